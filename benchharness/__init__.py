@@ -1,0 +1,34 @@
+"""Is training algorithm A better than B, fairly tuned, and why?
+
+The names in `__all__` are the public API; everything else is internal. Each is imported on first
+use, so that `import benchharness` does not start JAX.
+"""
+
+import importlib
+from typing import Any
+
+_HOMES = {
+    "DataSpec": "datasets.dataset",
+    "Dataset": "datasets.dataset",
+    "InputError": "errors",
+    "TrainingDivergedError": "errors",
+    "build_hparams": "hyperparameters.building",
+    "load_checkpoint": "storage.checkpoints",
+    "load_measurements": "analysis.loading",
+    "train": "training.trainer",
+}
+
+__all__ = ["registry"]
+__all__ += sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "registry":
+        return importlib.import_module(f"{__name__}.registry")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

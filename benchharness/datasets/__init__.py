@@ -1,0 +1,1 @@
+"""Datasets: what they are made of, and the built-in ones."""

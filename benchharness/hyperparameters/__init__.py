@@ -1,0 +1,1 @@
+"""The training hparams, and how all hparams are merged and checked."""

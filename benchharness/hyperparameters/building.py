@@ -1,0 +1,116 @@
+"""Builds one config from the defaults, suggestions, a recipe and overrides."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from benchharness import registry
+from benchharness.documents import PathLike, load_document, parse_json, shipped_folder
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.config import nested, read_config, select
+from benchharness.hyperparameters.merging import expand, merge
+from benchharness.hyperparameters.values import convert
+
+_DEFAULTS: dict[str, Any] = {
+    "model": "fully_connected",
+    "dataset": "digits",
+    "loss": "cross_entropy",
+    "metrics": "classification_metrics",
+    "initializer": "noop",
+    "optimizer": "momentum",
+    "opt_hparams": {},
+    "lr_hparams": {"schedule": "constant", "base_lr": 0.1},
+}
+
+
+def build_hparams(
+    *,
+    model: str | None = None,
+    dataset: str | None = None,
+    initializer: str | None = None,
+    loss: str | None = None,
+    metrics: str | None = None,
+    hparam_file: PathLike | None = None,
+    hparam_overrides: Mapping[str, Any] | str | None = None,
+) -> ConfigDict:
+    """Returns the checked, locked hparams of one trial.
+
+    Later wins: the defaults, what the dataset and then the model suggest, `hparam_file` (a path or
+    a recipe's name), `hparam_overrides` (a mapping or JSON), and the names given here.
+
+    Raises:
+        InputError: For an unknown name or key, a wrong type or an impossible value.
+    """
+    names = {
+        "model": model,
+        "dataset": dataset,
+        "initializer": initializer,
+        "loss": loss,
+        "metrics": metrics,
+    }
+    if isinstance(hparam_overrides, str):
+        hparam_overrides = parse_json(hparam_overrides.strip() or "{}", "hparam_overrides")
+    from_user = [
+        read_recipe(hparam_file) if hparam_file else {},
+        expand({} if hparam_overrides is None else hparam_overrides, "hparam_overrides"),
+        {key: name for key, name in names.items() if name is not None},
+    ]
+    chosen = _stack([_DEFAULTS, *from_user])
+    suggested = [
+        expand(select(table, chosen[key], key).suggests, f"the suggestions of {chosen[key]}")
+        for key, table in (("dataset", registry.datasets), ("model", registry.models))
+    ]
+    merged = _stack([_DEFAULTS, *suggested, *from_user])
+    _drop_suggested_decay(merged, from_user)
+    return ConfigDict(read_config(merged).to_dict()).lock()
+
+
+def recipe_names() -> list[str]:
+    return sorted(path.stem for path in shipped_folder("hparams").glob("*.json"))
+
+
+def read_recipe(name_or_path: PathLike) -> dict[str, Any]:
+    """The hparams in a file or shipped recipe, without its `description`."""
+    path = convert(name_or_path, Path, "hparam_file")
+    if not path.is_file() and str(path) in recipe_names():
+        path = shipped_folder("hparams") / f"{path}.json"
+    if not path.exists():
+        raise InputError(
+            f"hparam_file {path} is neither a file nor a recipe."
+            f"{suggestion(path.stem, recipe_names())} (benchharness list recipes)"
+        )
+    recipe = expand(load_document(path), str(path))
+    recipe.pop("description", None)
+    return recipe
+
+
+def _stack(layers: list[dict[str, Any]]) -> dict[str, Any]:
+    """Merges layers. One that names another optimizer or schedule discards the old one's hparams."""
+    merged = layers[0]
+    for layer in layers[1:]:
+        if layer.get("optimizer", merged["optimizer"]) != merged["optimizer"]:
+            merged = merged | {"opt_hparams": {}}
+        rates = nested(merged, "lr_hparams")
+        schedule = nested(layer, "lr_hparams").get("schedule", rates["schedule"])
+        if schedule != rates["schedule"]:
+            # The size of the rate belongs to the model and optimizer, not to the curve's shape.
+            kept = {"scale_by_batch_size"}
+            kept |= {"base_lr"} & set(select(registry.schedules, schedule, "schedule").schema)
+            merged = merged | {"lr_hparams": {key: rates[key] for key in kept & set(rates)}}
+        merged = merge(merged, layer)
+    return merged
+
+
+def _drop_suggested_decay(merged: dict[str, Any], from_user: list[dict[str, Any]]) -> None:
+    """Of L2 and weight decay, the one that the user turns on replaces a merely suggested other."""
+    opt_hparams = merged["opt_hparams"] = nested(merged, "opt_hparams")
+    user_set_l2 = any("l2_decay_factor" in layer for layer in from_user)
+    user_set_decay = "weight_decay" in opt_hparams and any(
+        "weight_decay" in nested(layer, "opt_hparams") for layer in from_user
+    )
+    if user_set_decay and not user_set_l2:
+        merged["l2_decay_factor"] = None
+    if user_set_l2 and not user_set_decay and "weight_decay" in opt_hparams:
+        opt_hparams["weight_decay"] = 0.0

@@ -1,0 +1,79 @@
+"""The hparams that the trainer itself reads, whatever the model."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Annotated, Literal
+
+from benchharness.errors import InputError
+from benchharness.hyperparameters.bounds import (
+    BelowOne,
+    Check,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveInt,
+)
+
+Seed = Annotated[int, Check("below 2^32", lambda seed: seed < 2**32)]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TrainingHparams:
+    batch_size: PositiveInt = 128
+    total_accumulated_batch_size: PositiveInt | None = None
+    rng_seed: Seed = 0
+    num_epochs: Positive | None = None
+    l2_decay_factor: NonNegative | None = None
+    l2_decay_rank_threshold: Count = 2
+    label_smoothing: Fraction | None = None
+    grad_clip: Positive | None = None
+    model_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    ema_decay: BelowOne | None = None
+    ema_warmup: bool = False
+    layer_rescale_factors: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    deterministic: bool = True
+
+    def __post_init__(self) -> None:
+        if self.examples_per_step % self.batch_size:
+            raise InputError(
+                f"total_accumulated_batch_size ({self.examples_per_step}) must be a multiple of "
+                f"batch_size ({self.batch_size})."
+            )
+
+    @property
+    def examples_per_step(self) -> int:
+        return self.total_accumulated_batch_size or self.batch_size
+
+    @property
+    def batches_per_step(self) -> int:
+        return self.examples_per_step // self.batch_size
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitSizes:
+    """Hparams of every dataset. One that generates its examples may declare them itself."""
+
+    train_size: PositiveInt | None = None
+    valid_size: Count | None = None
+    test_size: Count | None = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RateScaling:
+    """Hparams of every schedule."""
+
+    scale_by_batch_size: PositiveInt | None = None
+
+
+RENAMED = {
+    "gradient_clipping": "Use grad_clip.",
+    "use_shallue_label_smoothing": "Use label_smoothing, which gives (1-a) y + a/K.",
+    "decode": "Leave it out: models are trained and evaluated on whole sequences, never decoded.",
+    "learning_rate": "Use lr_hparams.base_lr.",
+    "lr": "Use lr_hparams.base_lr.",
+    "initial_value": "Use lr_hparams.base_lr.",
+    "output_shape": "The dataset decides it.",
+    "input_shape": "The dataset decides it.",
+}
+"""Keys that people bring from init2winit and elsewhere, and what to do instead."""

@@ -1,0 +1,34 @@
+"""What an initializer receives beside the parameters."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+
+from benchharness.datasets.dataset import DataSpec
+from benchharness.datasets.splits import Batch
+from benchharness.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class InitContext:
+    """
+    Attributes:
+        key: A random key of the initializer's own.
+        model: The Flax module.
+        data: The dataset's shapes.
+        apply: `(params, inputs) -> outputs` of the model in training mode.
+        objective: `(params, batch) -> scalar` that training minimizes.
+        batch: `(step) -> batch`, the first that training sees at that step.
+        record: `(**values)` adds a row to `init_measurements.csv`.
+    """
+
+    key: jax.Array
+    model: nn.Module
+    data: DataSpec
+    apply: Callable[[Tree, Tree], jax.Array]
+    objective: Callable[[Tree, Batch], jax.Array]
+    batch: Callable[[int], Batch]
+    record: Callable[..., Any]

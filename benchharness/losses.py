@@ -1,0 +1,57 @@
+"""Losses: `(outputs, targets) -> the loss of each example, token or label`.
+
+The harness sums any axes beyond those of the batch's weights, and takes the weighted mean.
+"""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchharness.registry import losses
+
+
+def dense_targets(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    """`targets` in the shape of `outputs`: class labels become one-hot."""
+    if are_labels(outputs, targets):
+        return jax.nn.one_hot(targets, outputs.shape[-1], dtype=outputs.dtype)
+    return targets.reshape(outputs.shape).astype(outputs.dtype)
+
+
+def are_labels(outputs: jax.Array, targets: jax.Array) -> bool:
+    return jnp.issubdtype(targets.dtype, jnp.integer) and targets.shape == outputs.shape[:-1]
+
+
+def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
+    """Sums `values` times `weights`. Padding counts for nothing, even where it is not finite."""
+    per_weight = values.reshape(*weights.shape, -1).sum(-1)
+    return jnp.where(weights != 0, per_weight * weights, 0).sum()
+
+
+@losses.register("cross_entropy")
+def cross_entropy(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    """Softmax cross-entropy, in nats, against labels or probabilities."""
+    return optax.softmax_cross_entropy(outputs, dense_targets(outputs, targets))
+
+
+@losses.register("sigmoid_binary_cross_entropy")
+def sigmoid_binary_cross_entropy(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    """The cross-entropy of each output as an independent logit."""
+    return optax.sigmoid_binary_cross_entropy(outputs, dense_targets(outputs, targets))
+
+
+@losses.register("sigmoid_mean_squared_error")
+def sigmoid_mean_squared_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    """The squared error of each output's sigmoid, summed over outputs."""
+    return jnp.square(jax.nn.sigmoid(outputs) - dense_targets(outputs, targets))
+
+
+@losses.register("mean_squared_error")
+def mean_squared_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    """Half the squared error, summed over outputs."""
+    return 0.5 * jnp.square(outputs - dense_targets(outputs, targets))
+
+
+@losses.register("mean_absolute_error")
+def mean_absolute_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    """The absolute error, summed over outputs."""
+    return jnp.abs(outputs - dense_targets(outputs, targets))

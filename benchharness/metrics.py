@@ -1,0 +1,107 @@
+"""Metric bundles: `(outputs, targets) -> {name: the value of each example, token or label}`.
+
+The harness takes each value's weighted mean over the split, and adds `num_examples`.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchharness import losses
+from benchharness.registry import metrics
+
+WholeSplit = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
+"""In place of values, a function of the whole split's outputs, targets and weights, in NumPy."""
+
+Bundle = dict[str, jax.Array | WholeSplit]
+
+
+def _labels(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    return losses.dense_targets(outputs, targets).argmax(-1)
+
+
+@metrics.register("classification_metrics")
+def classification_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
+    """`error_rate` and `ce_loss`."""
+    return {
+        "error_rate": _outside_top(1, outputs, targets),
+        "ce_loss": losses.cross_entropy(outputs, targets),
+    }
+
+
+@metrics.register("top5_classification_metrics")
+def top5_classification_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
+    """`error_rate`, `top5_error_rate` and `ce_loss`."""
+    top5 = {"top5_error_rate": _outside_top(5, outputs, targets)}
+    return classification_metrics(outputs, targets) | top5
+
+
+@metrics.register("binary_classification_metrics")
+def binary_classification_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
+    """`ce_loss`, `average_precision` and `auc_roc`."""
+    return {
+        "ce_loss": losses.sigmoid_binary_cross_entropy(outputs, targets),
+        "average_precision": _mean_over_tasks("average_precision_score"),
+        "auc_roc": _mean_over_tasks("roc_auc_score"),
+    }
+
+
+@metrics.register("binary_classification_metrics_ogbg_map")
+def binary_classification_metrics_ogbg_map(outputs: jax.Array, targets: jax.Array) -> Bundle:
+    """`ce_loss`, and `average_precision` over the tasks that have both classes."""
+    return {
+        "ce_loss": losses.sigmoid_binary_cross_entropy(outputs, targets),
+        "average_precision": _mean_over_tasks("average_precision_score"),
+        "num_examples": lambda outputs, targets, weights: len(outputs),  # Not labels.
+    }
+
+
+@metrics.register("binary_autoencoder_metrics")
+def binary_autoencoder_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
+    """`sigmoid_binary_cross_entropy` and `sigmoid_mean_squared_error`."""
+    return {
+        "sigmoid_binary_cross_entropy": losses.sigmoid_binary_cross_entropy(outputs, targets),
+        "sigmoid_mean_squared_error": losses.sigmoid_mean_squared_error(outputs, targets),
+    }
+
+
+@metrics.register("regression_metrics")
+def regression_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
+    """`mean_squared_error` and `mean_absolute_error`, as the losses of those names."""
+    return {
+        "mean_squared_error": losses.mean_squared_error(outputs, targets),
+        "mean_absolute_error": losses.mean_absolute_error(outputs, targets),
+    }
+
+
+def _outside_top(k: int, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    """Ties go to the lower class, as with argmax. NaN is always wrong."""
+    labels = _labels(outputs, targets)[..., None]
+    own = jnp.take_along_axis(outputs, labels, axis=-1)
+    ahead = (outputs > own) | ((outputs == own) & (jnp.arange(outputs.shape[-1]) < labels))
+    return (ahead.sum(-1) >= k) | jnp.isnan(outputs).any(-1)
+
+
+def _mean_over_tasks(sklearn_score: str) -> WholeSplit:
+    def compute(outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
+        import sklearn.metrics
+
+        score: Any = getattr(sklearn.metrics, sklearn_score)
+        if targets.size != outputs.size:  # Class labels: each class against the rest.
+            targets = targets[..., None] == np.arange(outputs.shape[-1])
+        outputs, targets, weights = (a.reshape(len(a), -1) for a in (outputs, targets, weights))
+        weights = np.broadcast_to(weights, outputs.shape)
+        if not np.isfinite(outputs[weights > 0]).all():
+            return math.nan
+        scores = [
+            score(truth[weight > 0], output[weight > 0], sample_weight=weight[weight > 0])
+            for output, truth, weight in zip(outputs.T, targets.T > 0.5, weights.T, strict=True)
+            if len(np.unique(truth[weight > 0])) == 2
+        ]
+        return float(np.mean(scores)) if scores else math.nan
+
+    return compute

@@ -1,0 +1,67 @@
+"""Activations and normalizers that models select by name."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from benchharness.errors import InputError
+
+Activation = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "swish", "tanh", "sigmoid", "id"]
+Normalizer = Literal["batch_norm", "layer_norm", "none"]
+
+
+def activation(name: Activation) -> Callable[[jax.Array], jax.Array]:
+    return (lambda x: x) if name == "id" else getattr(nn, name)
+
+
+class BatchNorm(nn.Module):
+    """Batch normalization over the global batch, or over ghost batches of `virtual_batch_size`.
+
+    Its variables are those of Flax's, which has no ghost batches. `mask` marks the rows that are
+    not padding.
+    """
+
+    train: bool
+    virtual_batch_size: int | None = None
+    momentum: float = 0.9
+    epsilon: float = 1e-5
+    scale_init: nn.initializers.Initializer = nn.initializers.ones
+
+    @nn.compact
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        channels = x.shape[-1]
+        scale = self.param("scale", self.scale_init, (channels,))
+        bias = self.param("bias", nn.initializers.zeros, (channels,))
+        running_mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
+        running_var = self.variable("batch_stats", "var", jnp.ones, channels)
+
+        measuring = self.train and not self.is_initializing()
+        groups = self._num_groups(len(x)) if measuring else 1
+        x_GxNxC = x.reshape(groups, -1, channels).astype(jnp.promote_types(x.dtype, jnp.float32))
+        mean, var = running_mean.value, running_var.value
+        if measuring:
+            where = None if mask is None else mask.reshape(groups, -1, 1)
+            mean = x_GxNxC.mean(1, keepdims=True, where=where)
+            var = jnp.maximum(jnp.square(x_GxNxC).mean(1, keepdims=True, where=where) - mean**2, 0)
+            for running, value in ((running_mean, mean), (running_var, var)):
+                running.value += (1 - self.momentum) * (value.mean((0, 1)) - running.value)
+        y = (x_GxNxC - mean) * (jax.lax.rsqrt(var + self.epsilon) * scale) + bias
+        return y.reshape(x.shape).astype(x.dtype)
+
+    def _num_groups(self, batch_size: int) -> int:
+        size = self.virtual_batch_size or batch_size
+        if batch_size % size:
+            raise InputError(f"virtual_batch_size ({size}) must divide the batch ({batch_size}).")
+        return batch_size // size
+
+
+def normalizer(
+    name: Normalizer, train: bool, virtual_batch_size: int | None = None
+) -> Callable[[jax.Array], jax.Array]:
+    """A new layer of the named kind."""
+    if name == "batch_norm":
+        return BatchNorm(train, virtual_batch_size)
+    return nn.LayerNorm() if name == "layer_norm" else lambda x: x

@@ -1,0 +1,1 @@
+"""Built-in optimizers, and what wraps any optimizer."""

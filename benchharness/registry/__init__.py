@@ -1,0 +1,28 @@
+"""The named tables of components."""
+
+from benchharness.registry.table import Registry
+
+models = Registry("model", "models", "benchharness.models")
+datasets = Registry("dataset", "datasets", "benchharness.datasets")
+losses = Registry("loss", "losses", "benchharness.losses")
+metrics = Registry("metric bundle", "metrics", "benchharness.metrics")
+initializers = Registry("initializer", "initializers", "benchharness.initializers")
+optimizers = Registry("optimizer", "optimizers", "benchharness.optimizers")
+schedules = Registry("schedule", "schedules", "benchharness.schedules")
+callbacks = Registry("callback", "callbacks")
+
+TABLES = {
+    table.plural: table
+    for table in (models, datasets, losses, metrics, initializers, optimizers, schedules, callbacks)
+}
+
+__all__ = [
+    "callbacks",
+    "datasets",
+    "initializers",
+    "losses",
+    "metrics",
+    "models",
+    "optimizers",
+    "schedules",
+]

@@ -1,0 +1,119 @@
+"""A table from names to the functions that build components."""
+
+import dataclasses
+import functools
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from benchharness.errors import InputError, suggestion
+from benchharness.registry import plugins
+from benchharness.registry.signature import REQUIRED, Schema, read_schema
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Derivation = Callable[[Callable[..., Any]], Callable[..., Any] | None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Component:
+    """A registered function, with what `register` was told about it."""
+
+    name: str
+    function: Callable[..., Any]
+    suggests: Mapping[str, Any]
+    traceable: bool
+
+    @functools.cached_property
+    def schema(self) -> Schema:
+        return read_schema(self.function)
+
+
+class Registry:
+    """The components of one kind. Built-in ones are imported on the first look-up."""
+
+    def __init__(self, kind: str, plural: str, *builtin_modules: str) -> None:
+        self.kind = kind
+        self.plural = plural
+        self._unloaded = list(builtin_modules)
+        self._components: dict[str, Component] = {}
+        self._derivations: dict[str, Derivation] = {}
+
+    def register(
+        self, name: str, *, suggests: Mapping[str, Any] | None = None, traceable: bool = False
+    ) -> Callable[[Function], Function]:
+        """A decorator that adds a function under `name`, and returns it unchanged.
+
+        Args:
+            name: What users write to select it.
+            suggests: For a model or dataset, hparams that apply unless the user sets others.
+            traceable: For an optimizer, that its float hparams may be JAX tracers. Trials that
+                differ only in them then share one compiled step.
+        """
+        if not isinstance(name, str):
+            raise InputError(f'register needs a name: @{self.plural}.register("my_name").')
+
+        def add(function: Function) -> Function:
+            if not getattr(function, "__module__", "").startswith("benchharness."):
+                self._load_builtins()
+            taken = self._components.get(name)
+            # Running a definition again, as notebooks do, replaces it.
+            if taken and not _same_definition(taken.function, function):
+                raise InputError(f"the {self.kind} {name!r} is already registered. Rename yours.")
+            self._components[name] = Component(name, function, suggests or {}, traceable)
+            for suffix, derive in self._derivations.items():
+                if variant := derive(function):
+                    self._components[name + suffix] = Component(name + suffix, variant, {}, False)
+            return function
+
+        return add
+
+    def get(self, name: str) -> Callable[..., Any]:
+        """The function that was registered under `name`."""
+        return self.component(name).function
+
+    def hparams(self, name: str) -> dict[str, Any]:
+        """The defaults of a component's hparams; None where it has no default."""
+        return {
+            key: None if hparam.default is REQUIRED else hparam.default
+            for key, hparam in self.component(name).schema.items()
+        }
+
+    def names(self) -> list[str]:
+        """Every registered name, sorted."""
+        self._load_builtins()
+        plugins.load_entry_points()
+        return sorted(self._components)
+
+    def component(self, name: str) -> Component:
+        """Internal: all that is known about `name`."""
+        names = self.names()
+        if name not in names:
+            hint = suggestion(name, names) or " If a plugin defines it, pass --plugin."
+            raise InputError(
+                f"there is no {self.kind} named {name!r}.{hint} (benchharness list {self.plural})"
+            )
+        return self._components[name]
+
+    def add_variants(self, suffix: str, derive: Derivation) -> None:
+        """Internal: each later NAME also gets NAME + `suffix`, unless `derive` returns None."""
+        self._derivations[suffix] = derive
+
+    def _load_builtins(self) -> None:
+        for name in list(self._unloaded):
+            module = importlib.import_module(name)
+            for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
+                importlib.import_module(f"{name}.{child.name}")
+        self._unloaded.clear()
+
+
+def _same_definition(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
+    if old is new:
+        return True
+    if not (inspect.isfunction(old) and inspect.isfunction(new)):
+        return False
+    same_place = old.__module__ == new.__module__ or (
+        old.__code__.co_filename == new.__code__.co_filename
+    )
+    return same_place and old.__qualname__ == new.__qualname__

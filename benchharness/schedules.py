@@ -1,0 +1,203 @@
+"""Learning-rate schedules: `(num_steps, *, ...) -> (step -> rate)`, with steps from 0.
+
+Every schedule NAME without a warm-up of its own, also a user's, has a variant NAME_warmup.
+"""
+
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.bounds import Count, Fraction, NonNegative, Positive, PositiveInt
+from benchharness.registry import schedules
+
+Schedule = Callable[[Any], Any]
+
+
+def _with_warmup(make: Callable[..., Schedule]) -> Callable[..., Schedule] | None:
+    signature = inspect.signature(make)
+    if "warmup_steps" in signature.parameters or "base_lr" not in signature.parameters:
+        return None
+
+    @functools.wraps(make)
+    def warmed_up(
+        num_steps: int, *, warmup_steps: Count, warmup_power: Positive = 1.0, **hparams: Any
+    ) -> Schedule:
+        later = make(max(num_steps - warmup_steps, 1), **hparams)
+        base_lr = hparams.get("base_lr", signature.parameters["base_lr"].default)
+
+        def schedule(step: Any) -> jax.Array:
+            rising = base_lr * (step / max(warmup_steps, 1)) ** warmup_power
+            return jnp.where(step < warmup_steps, rising, later(jnp.maximum(step - warmup_steps, 0)))
+
+        return schedule
+
+    own = inspect.signature(warmed_up, follow_wrapped=False).parameters
+    inherited = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    parameters = [*inherited, own["warmup_steps"], own["warmup_power"]]
+    warmed_up.__dict__["__signature__"] = signature.replace(parameters=parameters)
+    warmed_up.__doc__ = f"Rises from 0 over `warmup_steps`, then follows `{make.__name__}`."
+    return warmed_up
+
+
+schedules.add_variants("_warmup", _with_warmup)
+
+
+@schedules.register("constant")
+def constant(num_steps: int, *, base_lr: NonNegative) -> Schedule:
+    """Stays at `base_lr`."""
+    return lambda step: jnp.full(jnp.shape(step), base_lr, jnp.float32)
+
+
+@schedules.register("cosine")
+def cosine(
+    num_steps: int,
+    *,
+    base_lr: NonNegative,
+    end_factor: NonNegative = 0.0,
+    cooldown_steps: Count = 0,
+) -> Schedule:
+    """Half a cosine down to `end_factor` times `base_lr`; then, if asked, a line down to 0."""
+    end = base_lr * end_factor
+    length = max(num_steps - cooldown_steps, 1)
+
+    def schedule(step: Any) -> jax.Array:
+        # (1 + cos(pi t/T))/2 as a squared sine, which keeps its precision near the end.
+        left = jnp.maximum(length - step, 0) / length
+        rate = end + (base_lr - end) * jnp.sin(0.5 * jnp.pi * left) ** 2
+        return rate * jnp.clip((num_steps - step) / cooldown_steps, 0, 1) if cooldown_steps else rate
+
+    return schedule
+
+
+@schedules.register("polynomial")
+def polynomial(
+    num_steps: int,
+    *,
+    base_lr: NonNegative,
+    power: NonNegative = 1.0,
+    end_factor: NonNegative = 0.0,
+    decay_steps: PositiveInt | None = None,
+    decay_steps_factor: Positive | None = None,
+) -> Schedule:
+    """Decays as a power of the steps left, over `decay_steps`, a share of the run, or all of it."""
+    if decay_steps is not None and decay_steps_factor is not None:
+        raise InputError("give lr_hparams.decay_steps or decay_steps_factor, not both.")
+    length = decay_steps or max(int(round(num_steps * (decay_steps_factor or 1), 6)), 1)
+    end = base_lr * end_factor
+    return lambda step: end + (base_lr - end) * (jnp.maximum(length - step, 0) / length) ** power
+
+
+@schedules.register("piecewise_constant")
+def piecewise_constant(
+    num_steps: int,
+    *,
+    base_lr: NonNegative,
+    decay_events: tuple[Count, ...],
+    decay_factors: tuple[NonNegative, ...],
+) -> Schedule:
+    """`base_lr` times the factor of the last event strictly before the step; not cumulative."""
+    _check_events(decay_events, decay_factors)
+    events, factors = jnp.array(decay_events, jnp.int32), jnp.array([1.0, *decay_factors])
+    return lambda step: base_lr * factors[(events < jnp.expand_dims(step, -1)).sum(-1)]
+
+
+@schedules.register("piecewise_linear")
+def piecewise_linear(
+    num_steps: int,
+    *,
+    base_lr: NonNegative,
+    decay_events: tuple[Count, ...],
+    decay_factors: tuple[NonNegative, ...],
+) -> Schedule:
+    """`base_lr` times the line through (0, 1) and each (event, factor); flat after the last."""
+    _check_events(decay_events, decay_factors)
+    events, factors = jnp.array([0.0, *decay_events]), jnp.array([1.0, *decay_factors])
+    return lambda step: base_lr * jnp.interp(step, events, factors)
+
+
+@schedules.register("rsqrt_normalized_decay")
+def rsqrt_normalized_decay(
+    num_steps: int, *, base_lr: NonNegative, squash_steps: PositiveInt = 1000
+) -> Schedule:
+    """Starts at `base_lr` and falls as 1/sqrt(step + `squash_steps`)."""
+    return lambda step: base_lr / jnp.sqrt(1 + step / squash_steps)
+
+
+@schedules.register("t2t_rsqrt_normalized_decay")
+def t2t_rsqrt_normalized_decay(
+    num_steps: int, *, base_lr: NonNegative, defer_steps: PositiveInt = 1000
+) -> Schedule:
+    """Stays at `base_lr` for `defer_steps`, then falls as 1/sqrt(step)."""
+    return lambda step: base_lr * jnp.sqrt(defer_steps / jnp.maximum(step, defer_steps))
+
+
+@schedules.register("mlperf_polynomial")
+def mlperf_polynomial(
+    num_steps: int,
+    *,
+    base_lr: NonNegative,
+    warmup_steps: Count = 0,
+    warmup_power: Positive = 1.0,
+    start_lr: NonNegative = 0.0,
+    end_lr: NonNegative = 0.0,
+    power: NonNegative = 2.0,
+    decay_end: int = -1,
+) -> Schedule:
+    """MLPerf's ResNet schedule: from `start_lr` up to `base_lr`, then down to `end_lr`."""
+    length = max(num_steps - warmup_steps + 1, 1)
+
+    def schedule(step: Any) -> jax.Array:
+        step = jnp.minimum(step, decay_end) if decay_end > 0 else step
+        rising = start_lr + (base_lr - start_lr) * (step / max(warmup_steps, 1)) ** warmup_power
+        left = jnp.clip(length - (step - warmup_steps), 0, length) / length
+        return jnp.where(step < warmup_steps, rising, end_lr + (base_lr - end_lr) * left**power)
+
+    return schedule
+
+
+@schedules.register("compound")
+def compound(
+    num_steps: int, *, base_lr: NonNegative, factors: str = "constant", warmup_steps: Count = 0
+) -> Schedule:
+    """The product of `factors`, joined by `*`: `constant`, `linear_warmup`, `rsqrt_decay`."""
+    known: dict[str, Schedule] = {
+        "constant": constant(num_steps, base_lr=base_lr),
+        "linear_warmup": lambda t: jnp.where(t < warmup_steps, t / max(warmup_steps, 1), 1.0),
+        "rsqrt_decay": lambda t: 1 / jnp.sqrt(jnp.maximum(t, max(warmup_steps, 1))),
+    }
+    names = [name.strip() for name in factors.split("*")]
+    for name in names:
+        if name not in known:
+            raise InputError(
+                f"lr_hparams.factors has {name!r}, which is not one of {', '.join(known)}."
+                + suggestion(name, known)
+            )
+    return lambda step: math.prod(known[name](step) for name in names)
+
+
+@schedules.register("warmup_stable_decay")
+def warmup_stable_decay(
+    num_steps: int,
+    *,
+    base_lr: NonNegative,
+    cooldown_fraction: Fraction = 0.2,
+) -> Schedule:
+    """Stays at `base_lr`, then falls in a line to 0 over the last `cooldown_fraction`."""
+    cooldown = max(num_steps * cooldown_fraction, 1e-9)
+    return lambda step: base_lr * jnp.clip((num_steps - step) / cooldown, 0, 1)
+
+
+def _check_events(events: tuple[int, ...], factors: tuple[float, ...]) -> None:
+    if len(events) != len(factors):
+        raise InputError(
+            f"lr_hparams has {len(events)} decay_events but {len(factors)} decay_factors."
+        )
+    if any(later < earlier for earlier, later in itertools.pairwise(events)):
+        raise InputError(f"lr_hparams.decay_events must be in order, not steps {list(events)}.")

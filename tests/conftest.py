@@ -1,0 +1,38 @@
+"""Keeps every test, and its child processes, on this machine and out of the user's folders."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("NO_GCE_CHECK", "true")
+os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.pop("TFDS_DATA_DIR", None)
+_cache = tempfile.TemporaryDirectory(prefix="benchharness-test-cache-")
+os.environ["XDG_CACHE_HOME"] = _cache.name
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.quick)
+
+
+def existing_or_skip(folder, advice):
+    if not folder or not Path(folder).is_dir():
+        pytest.skip(advice)
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("BENCHHARNESS_TEST_DATA")
+    return existing_or_skip(folder, "set BENCHHARNESS_TEST_DATA to a folder of real data")
+
+
+@pytest.fixture(scope="session")
+def fashion_mnist_dir():
+    folder = "/usr/share/datasets/fashion-mnist"
+    return existing_or_skip(folder, "install Debian's package dataset-fashion-mnist")
