@@ -28,6 +28,11 @@ class TrainingHparams:
     l2_decay_rank_threshold: Count = 2
     label_smoothing: Fraction | None = None
     grad_clip: Positive | None = None
+    adaptive_grad_clip: Positive | None = None
+    adaptive_grad_clip_exclude: tuple[str, ...] = ()
+    weight_decay_exclude: tuple[str, ...] = ()
+    frozen_params: tuple[str, ...] = ()
+    lr_multipliers: tuple[tuple[str, NonNegative], ...] = ()
     model_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     ema_decay: BelowOne | None = None
     ema_warmup: bool = False
