@@ -1,27 +1,62 @@
-"""Builds the optimizer that the step uses: the selected one, inside clipping."""
+"""Builds the optimizer that the step uses: the selected one, in its groups, inside clipping."""
 
-import optax
+import collections
+import inspect
+from collections.abc import Collection
 
+from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.base import Optimizer, is_off, offering
+from benchharness.optimizers.clipping import clipped
+from benchharness.optimizers.groups import Group, grouped
+from benchharness.optimizers.patterns import all_but, all_paths, matching
+from benchharness.optimizers.rates import Rate, scaled
 from benchharness.trees import Tree
 
 
 def assemble(
-    choice: Choice, learning_rate: optax.ScalarOrSchedule, training: TrainingHparams, params: Tree
+    choice: Choice, learning_rate: Rate, training: TrainingHparams, params: Tree
 ) -> Optimizer:
     """Called while tracing: the rate and the non-zero floats of the hparams may be tracers."""
-    inner = offering(choice(learning_rate))
-    if is_off(training.grad_clip):
-        return inner
-    clip = optax.clip_by_global_norm(training.grad_clip)
+    frozen = matching(training.frozen_params, params, "frozen_params")
+    undecayed = _undecayed(choice, training, params)
+    multipliers = _multipliers(training, params)
 
-    def update(grads: Tree, state: optax.OptState, params: Tree = None, **extra: Tree) -> Tree:
-        return inner.update(clip.update(grads, optax.EmptyState())[0], state, params, **extra)
+    # A mask keeps the optimizer in one piece, which matters if it sums over tensors, as Prodigy
+    # does. One that takes no mask is built a second time, without decay.
+    takes_mask = "decay_mask" in inspect.signature(choice.component.function).parameters
+    masking = {"decay_mask": all_but(undecayed)} if takes_mask and undecayed else {}
 
-    return offering(
-        Optimizer(inner.init, update),
-        eval_params=inner.eval_params,
-        precondition=inner.precondition,
-    )
+    def build(multiplier: float, decay_off: bool) -> Optimizer:
+        rate = learning_rate if multiplier == 1 else scaled(learning_rate, multiplier)
+        return offering(choice(rate, **({"weight_decay": 0.0} if decay_off else masking)))
+
+    members = collections.defaultdict(set)
+    for path in all_paths(params):
+        if path not in frozen:
+            members[multipliers.get(path, 1.0), path in undecayed and not takes_mask].add(path)
+    if not members:
+        raise InputError("frozen_params matches every parameter, which leaves nothing to train.")
+    groups = [Group(paths, build(*kind), kind[0]) for kind, paths in members.items()]
+    is_plain = not frozen and list(members) == [(1.0, False)]
+    return clipped(groups[0].optimizer if is_plain else grouped(groups), training, params, frozen)
+
+
+def _undecayed(choice: Choice, training: TrainingHparams, params: Tree) -> Collection[str]:
+    paths = matching(training.weight_decay_exclude, params, "weight_decay_exclude")
+    if paths and "weight_decay" not in choice.hparams:
+        raise InputError(
+            f"weight_decay_exclude is set, but the optimizer {choice.name} has no hparam named "
+            "weight_decay."
+        )
+    return () if is_off(choice.hparams.get("weight_decay")) else paths
+
+
+def _multipliers(training: TrainingHparams, params: Tree) -> dict[str, float]:
+    """By path. Of several patterns that match one path, the first counts."""
+    return {
+        path: factor
+        for pattern, factor in reversed(training.lr_multipliers)
+        for path in matching([pattern], params, "lr_multipliers")
+    }

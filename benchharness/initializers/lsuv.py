@@ -1,0 +1,82 @@
+"""Layer-sequential unit-variance initialization (Mishkin and Matas 2016)."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from benchharness.errors import InputError
+from benchharness.hyperparameters.bounds import Positive, PositiveInt
+from benchharness.initializers.context import InitContext
+from benchharness.initializers.kernels import redraw_kernels
+from benchharness.optimizers.roles import matrix_shape
+from benchharness.registry import initializers
+from benchharness.trees import Tree, by_path, map_with_path
+
+_NO_RESPONSE = 1e-3
+
+
+@initializers.register("lsuv")
+def lsuv(
+    params: Tree,
+    context: InitContext,
+    *,
+    lsuv_tolerance: Positive = 0.01,
+    lsuv_max_steps: PositiveInt = 10,
+) -> Tree:
+    """Starts orthonormal, then rescales each kernel in turn to an output variance of 1."""
+    sample = jax.nn.initializers.orthogonal()
+    params = redraw_kernels(
+        params, context.key, lambda path, kernel, key: sample(key, matrix_shape(path, kernel))
+    )
+    inputs = context.batch(0)["inputs"]
+    in_order: list[str] = []
+
+    @jax.jit
+    def measure(params: Tree, inputs: Tree) -> dict[str, jax.Array]:
+        by_kernel = _output_variances(context.apply, params, inputs)
+        in_order[:] = by_kernel  # Taken while tracing, since jit returns dicts sorted.
+        return by_kernel
+
+    variances = jax.device_get(measure(params, inputs))
+    if not variances:
+        raise InputError("lsuv needs Linen layers with a parameter named kernel, and found none.")
+    for path in tuple(in_order):
+        before = variance = float(variances[path])
+        for _ in range(lsuv_max_steps):
+            if abs(variance - 1) <= lsuv_tolerance or not 0 < variance < math.inf:
+                break
+            rescaled = _rescaled(params, path, variance**-0.5)
+            measured = jax.device_get(measure(rescaled, inputs))
+            if abs(measured[path] - variance) < _NO_RESPONSE * abs(variance - 1):
+                break  # The layer standardizes its weights, so their scale does not matter.
+            params, variances, variance = rescaled, measured, float(measured[path])
+        context.record(tensor=path, variance_before=before, variance_after=variance)
+    return params
+
+
+def _output_variances(
+    apply: Callable[[Tree, Tree], jax.Array], params: Tree, inputs: Tree
+) -> dict[str, jax.Array]:
+    """For each layer with a kernel, by the kernel's path, in the order of their first calls."""
+    paths = by_path(params)
+    variances: dict[str, jax.Array] = {}
+
+    def observe(method: Callable[..., Any], args: Any, kwargs: Any, call: Any) -> Any:
+        output = method(*args, **kwargs)
+        if call.method_name == "__call__" and isinstance(output, jax.Array):
+            path = "/".join(("", *call.module.path, "kernel"))
+            if path in paths and path not in variances:
+                variances[path] = jnp.var(output.astype(jnp.float32))
+        return output
+
+    with nn.intercept_methods(observe):
+        apply(params, inputs)
+    return variances
+
+
+def _rescaled(params: Tree, target: str, factor: float) -> Tree:
+    return map_with_path(lambda path, tensor: factor * tensor if path == target else tensor, params)

@@ -1,0 +1,106 @@
+"""MetaInit (Dauphin and Schoenholz 2019), which needs no real data."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchharness.datasets.dataset import DataSpec
+from benchharness.datasets.splits import Batch
+from benchharness.errors import InputError
+from benchharness.hyperparameters.bounds import BelowOne, Count, Positive, PositiveInt
+from benchharness.initializers.context import InitContext
+from benchharness.registry import initializers
+from benchharness.trees import Tree
+
+
+@initializers.register("meta_init")
+def meta_init(
+    params: Tree,
+    context: InitContext,
+    *,
+    meta_learning_rate: Positive = 0.1,
+    meta_steps: Count = 50,
+    meta_batch_size: PositiveInt = 8,
+    meta_momentum: BelowOne = 0.5,
+    epsilon: Positive = 1e-5,
+) -> Tree:
+    """Tunes the kernels' norms so that a gradient step changes the gradient little."""
+    if context.data.input_kind not in ("features", "tokens"):
+        raise InputError(
+            f"meta_init draws random features or tokens, but this dataset has "
+            f"{context.data.input_kind}. Use lsuv, which works on a real batch."
+        )
+    real = context.batch(0)
+    like = {
+        name: jax.ShapeDtypeStruct((meta_batch_size, *real[name].shape[1:]), real[name].dtype)
+        for name in ("inputs", "targets", "weights")
+    }
+
+    def new_velocity(velocity: jax.Array, tensor: jax.Array, grad: jax.Array) -> jax.Array:
+        slope = jnp.nan_to_num(jnp.vdot(tensor, grad))
+        return meta_momentum * velocity - meta_learning_rate * jnp.sign(slope)
+
+    @jax.jit
+    def step(params: Tree, velocities: Tree, key: jax.Array) -> tuple[Tree, Tree, jax.Array]:
+        batch = _random_batch(key, like, context.data)
+        quotient, grads = jax.value_and_grad(gradient_quotient)(
+            params, lambda params: context.objective(params, batch), epsilon
+        )
+        velocities = jax.tree.map(new_velocity, velocities, params, grads)
+        return jax.tree.map(_lengthened, params, velocities), velocities, quotient
+
+    velocities = jax.tree.map(lambda _: jnp.zeros((), jnp.float32), params)
+    # A Python loop: on CPU, the gradient of a convolution is far slower inside a compiled one.
+    for index in range(meta_steps):
+        key = jax.random.fold_in(context.key, index)
+        params, velocities, quotient = step(params, velocities, key)
+        context.record(step=index, loss=float(quotient))
+    return params
+
+
+def gradient_quotient(params: Tree, loss: Callable[[Tree], jax.Array], epsilon: float) -> jax.Array:
+    """The mean over coordinates of |(g - Hg) / (g + epsilon sign(g)) - 1|."""
+    # Reverse mode twice, which also passes through layers with a custom_vjp.
+    grads, times_hessian = jax.vjp(jax.grad(loss), params)
+
+    def summed(g: jax.Array, hg: jax.Array) -> jax.Array:
+        return jnp.abs((g - hg) / (g + jnp.where(g < 0, -epsilon, epsilon)) - 1).sum()
+
+    total = optax.tree.sum(jax.tree.map(summed, grads, *times_hessian(grads)))
+    return total / optax.tree.size(params)
+
+
+def _lengthened(tensor: jax.Array, change: jax.Array) -> jax.Array:
+    if tensor.ndim < 2:
+        return tensor
+    norm = jnp.sqrt(jnp.sum(tensor**2))
+    # A step through 0 would turn the tensor around, so such a step halves it instead.
+    factor = jnp.where(norm + change > 0, 1 + change / norm, 0.5)
+    return jnp.where(norm > 0, factor * tensor, tensor)
+
+
+def _random_batch(key: jax.Array, like: dict[str, jax.ShapeDtypeStruct], data: DataSpec) -> Batch:
+    input_key, target_key = jax.random.split(key)
+    inputs, targets, weights = like["inputs"], like["targets"], like["weights"]
+    if data.input_kind == "tokens":
+        drawn = jax.random.randint(input_key, inputs.shape, 0, data.vocab_sizes[0])
+    else:
+        drawn = jax.random.normal(input_key, inputs.shape)
+    return {
+        "inputs": drawn,
+        "targets": _random_targets(target_key, targets, data).astype(targets.dtype),
+        "weights": jnp.ones(weights.shape, weights.dtype),
+    }
+
+
+def _random_targets(key: jax.Array, like: jax.ShapeDtypeStruct, data: DataSpec) -> jax.Array:
+    if data.target_kind == "values":
+        return jax.random.normal(key, like.shape)
+    if data.target_kind == "binary":
+        return jax.random.bernoulli(key, 0.5, like.shape)
+    if jnp.issubdtype(like.dtype, jnp.integer):
+        return jax.random.randint(key, like.shape, 0, data.num_outputs)
+    labels = jax.random.randint(key, like.shape[:-1], 0, data.num_outputs)
+    return jax.nn.one_hot(labels, data.num_outputs)

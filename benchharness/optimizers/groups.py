@@ -1,0 +1,72 @@
+"""Gives each group of tensors an optimizer of its own, like PyTorch's parameter groups."""
+
+import dataclasses
+import math
+from collections.abc import Collection, Sequence
+
+import optax
+
+from benchharness.optimizers.base import Optimizer, offering
+from benchharness.trees import Tree, by_path, map_with_path
+
+
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """`optimizer` updates the tensors at `paths`, and was given the rate times `multiplier`."""
+
+    paths: Collection[str]
+    optimizer: Optimizer
+    multiplier: float
+
+    def view(self, tree: Tree) -> Tree:
+        return map_with_path(
+            lambda path, leaf: leaf if path in self.paths else optax.MaskedNode(), tree
+        )
+
+
+def grouped(groups: Sequence[Group]) -> Optimizer:
+    """Its state has one entry a group. Tensors in no group are frozen, and have no state.
+
+    `optax.partition` does the same, but drops `eval_params` and `precondition`.
+    """
+
+    def init(params: Tree) -> optax.OptState:
+        return tuple(group.optimizer.init(group.view(params)) for group in groups)
+
+    def update(grads: Tree, state: Tree, params: Tree = None, **extra: Tree) -> Tree:
+        results = [
+            group.optimizer.update(group.view(grads), own, group.view(params), **extra)
+            for group, own in zip(groups, state, strict=True)
+        ]
+        updates, states = zip(*results, strict=True)
+        return _overlay(optax.tree.zeros_like(grads), updates), states
+
+    def eval_params(state: Tree, params: Tree) -> Tree:
+        parts = [
+            group.optimizer.eval_params(own, group.view(params))
+            for group, own in zip(groups, state, strict=True)
+            if group.optimizer.eval_params
+        ]
+        return _overlay(params, parts)
+
+    def precondition(state: Tree, params: Tree, vector: Tree) -> Tree:
+        parts = [
+            optax.tree.scale(
+                math.sqrt(group.multiplier),
+                group.optimizer.precondition(own, group.view(params), group.view(vector)),
+            )
+            for group, own in zip(groups, state, strict=True)
+            if group.optimizer.precondition
+        ]
+        return _overlay(optax.tree.zeros_like(vector), parts)
+
+    return offering(
+        Optimizer(init, update),
+        eval_params=eval_params if any(g.optimizer.eval_params for g in groups) else None,
+        precondition=precondition if all(g.optimizer.precondition for g in groups) else None,
+    )
+
+
+def _overlay(background: Tree, views: Sequence[Tree]) -> Tree:
+    leaves = {path: leaf for view in views for path, leaf in by_path(view).items()}
+    return map_with_path(leaves.get, background)

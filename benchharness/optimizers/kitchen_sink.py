@@ -1,0 +1,95 @@
+"""An optimizer written in JSON, as a chain of optax's transformations."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import optax
+
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
+from benchharness.hyperparameters.values import convert, convert_all
+from benchharness.optimizers.patterns import Mask, matching
+from benchharness.optimizers.rates import Rate
+from benchharness.registry import optimizers
+from benchharness.registry.signature import REQUIRED, Hparam
+from benchharness.trees import Tree, map_with_path
+
+_DECAY = "add_decayed_weights"
+_BETA1, _BETA2 = Hparam(BelowOne, 0.9), Hparam(BelowOne, 0.999)
+_EPSILON, _LIMIT = Hparam(NonNegative, 1e-8), Hparam(Positive, 1.0)
+_ADAM = {"beta1": _BETA1, "beta2": _BETA2, "epsilon": _EPSILON}
+
+# Each with its hparams, in the order in which optax takes them.
+TRANSFORMS: dict[str, tuple[Callable[..., Any], dict[str, Hparam]]] = {
+    _DECAY: (optax.add_decayed_weights, {}),
+    "centralize": (optax.centralize, {}),
+    "clip": (optax.clip, {"limit": _LIMIT}),
+    "clip_by_block_rms": (optax.clip_by_block_rms, {"limit": _LIMIT}),
+    "clip_by_global_norm": (optax.clip_by_global_norm, {"limit": _LIMIT}),
+    "ema": (optax.ema, {"beta1": _BETA1, "debias": Hparam(bool, True)}),
+    "scale": (optax.scale, {"factor": Hparam(float, REQUIRED)}),
+    "scale_by_adam": (optax.scale_by_adam, _ADAM),
+    "scale_by_amsgrad": (optax.scale_by_amsgrad, _ADAM),
+    "scale_by_lion": (optax.scale_by_lion, {"beta1": _BETA1, "beta2": Hparam(BelowOne, 0.99)}),
+    "scale_by_rms": (optax.scale_by_rms, {"beta2": Hparam(BelowOne, 0.9), "epsilon": _EPSILON}),
+    "scale_by_rss": (
+        optax.scale_by_rss,
+        {
+            "initial_accumulator_value": Hparam(NonNegative, 0.1),
+            "epsilon": Hparam(NonNegative, 1e-7),
+        },
+    ),
+    "scale_by_sign": (optax.scale_by_sign, {}),
+    "scale_by_trust_ratio": (optax.scale_by_trust_ratio, {}),
+    "trace": (optax.trace, {"momentum": Hparam(BelowOne, 0.9), "nesterov": Hparam(bool, False)}),
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Link:
+    """One transformation, for the tensors that match `include` and not `exclude`."""
+
+    name: str
+    hparams: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    include: tuple[str, ...] = ("*",)
+    exclude: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.name not in TRANSFORMS:
+            hint = suggestion(self.name, TRANSFORMS) or f" It has {', '.join(TRANSFORMS)}."
+            raise InputError(f"kitchen_sink has no transformation named {self.name!r}.{hint}")
+        _, schema = TRANSFORMS[self.name]
+        object.__setattr__(self, "hparams", convert_all(self.hparams, schema, self.name))
+
+    def mask(self, params: Tree) -> Tree:
+        included = matching(self.include, params, f"the include of {self.name}")
+        chosen = included - matching(self.exclude, params, f"the exclude of {self.name}")
+        return map_with_path(lambda path, _: path in chosen, params)
+
+
+_JUST_ADAM = (Link(name="scale_by_adam"),)
+
+
+@optimizers.register("kitchen_sink", traceable=True)
+def kitchen_sink(
+    learning_rate: Rate,
+    decay_mask: Mask = None,
+    *,
+    transforms: tuple[Link, ...] = _JUST_ADAM,
+    weight_decay: NonNegative = 0.0,
+) -> optax.GradientTransformation:
+    """Applies `transforms` in order, then the rate.
+
+    Decay comes last, unless a link named `add_decayed_weights` gives it another place.
+    """
+    links = convert(transforms, tuple[Link, ...], "transforms")
+    if all(link.name != _DECAY for link in links):
+        links = (*links, Link(name=_DECAY))
+
+    def build(link: Link) -> optax.GradientTransformation:
+        function, _ = TRANSFORMS[link.name]
+        arguments = (weight_decay, decay_mask) if link.name == _DECAY else link.hparams.values()
+        return optax.masked(function(*arguments), link.mask)
+
+    return optax.chain(*map(build, links), optax.scale_by_learning_rate(learning_rate))

@@ -1,0 +1,53 @@
+"""Prodigy, which estimates its own step size."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
+from benchharness.optimizers.patterns import Mask
+from benchharness.optimizers.rates import Rate
+from benchharness.registry import optimizers
+from benchharness.trees import Tree
+
+_TINY = 1e-30
+
+
+@optimizers.register("prodigy", traceable=True)
+def prodigy(
+    learning_rate: Rate,
+    decay_mask: Mask = None,
+    *,
+    beta1: BelowOne = 0.9,
+    beta2: BelowOne = 0.999,
+    epsilon: NonNegative = 1e-8,
+    initial_estimate: Positive = 1e-6,
+    estimate_coefficient: Positive = 1.0,
+    safeguard_warmup: bool = False,
+    weight_decay: NonNegative = 0.0,
+) -> optax.GradientTransformation:
+    """AdamW times a growing estimate of the distance to the solution (Mishchenko and Defazio 2024).
+
+    The rate multiplies that estimate, so 1 is its natural value.
+    """
+    inner = optax.contrib.prodigy(
+        learning_rate,
+        (beta1, beta2),
+        eps=epsilon,
+        estim_lr0=initial_estimate,
+        estim_lr_coef=estimate_coefficient,
+        weight_decay=weight_decay,
+        safeguard_warmup=safeguard_warmup,
+        weight_decay_mask=decay_mask,
+    )
+
+    def init(params: Tree) -> optax.OptState:
+        # The state keeps the parameters, and one buffer cannot be donated to a step twice.
+        return inner.init(jax.tree.map(jnp.copy, params))
+
+    def update(grads: Tree, state: Tree, params: Tree = None) -> Tree:
+        # Optax divides by the norm of this sum, which is 0 after a first rate or gradient of 0.
+        nonzero = jax.tree.map(lambda total: jnp.where(total == 0, _TINY, total), state.grad_sum)
+        return inner.update(grads, state._replace(grad_sum=nonzero), params)
+
+    return optax.GradientTransformation(init, update)

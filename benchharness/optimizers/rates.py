@@ -1,0 +1,24 @@
+"""Arithmetic on a rate that is either a number or an optax schedule."""
+
+import jax
+import optax
+
+from benchharness.optimizers.base import is_off
+from benchharness.optimizers.patterns import Mask
+
+Rate = optax.ScalarOrSchedule
+
+
+def rate_at(rate: Rate, step: jax.Array) -> jax.typing.ArrayLike:
+    return rate(step) if callable(rate) else rate
+
+
+def scaled(rate: Rate, factor: float) -> Rate:
+    return (lambda step: factor * rate(step)) if callable(rate) else factor * rate
+
+
+def decay_after(rate: Rate, weight_decay: float, mask: Mask) -> optax.GradientTransformation:
+    """Subtracts `rate` times `weight_decay` times the parameters from a finished update."""
+    if is_off(weight_decay):
+        return optax.identity()
+    return optax.add_decayed_weights(scaled(rate, -weight_decay), mask)

@@ -1,0 +1,65 @@
+"""Schedule-free optimizers (Defazio et al. 2024), which evaluate an average of their iterates."""
+
+from typing import Annotated
+
+import optax
+
+from benchharness.hyperparameters.bounds import BelowOne, Check, NonNegative
+from benchharness.optimizers.base import offering
+from benchharness.optimizers.diagonal import adam_diagonal, with_diagonal
+from benchharness.optimizers.patterns import Mask
+from benchharness.optimizers.rates import Rate
+from benchharness.registry import optimizers
+from benchharness.trees import Tree
+
+Interpolation = Annotated[float, Check("above 0 and below 1", lambda value: 0 < value < 1)]
+
+
+@optimizers.register("schedule_free_sgd", traceable=True)
+def schedule_free_sgd(
+    learning_rate: Rate,
+    decay_mask: Mask = None,
+    *,
+    beta1: Interpolation = 0.9,
+    weight_lr_power: NonNegative = 2.0,
+    weight_decay: NonNegative = 0.0,
+) -> optax.GradientTransformation:
+    """SGD with averaging in place of momentum and of a decaying rate."""
+    base = optax.chain(
+        optax.add_decayed_weights(weight_decay, decay_mask), optax.sgd(learning_rate)
+    )
+    return _averaged(base, learning_rate, beta1, weight_lr_power)
+
+
+@optimizers.register("schedule_free_adamw", traceable=True)
+def schedule_free_adamw(
+    learning_rate: Rate,
+    decay_mask: Mask = None,
+    *,
+    beta1: Interpolation = 0.9,
+    beta2: BelowOne = 0.999,
+    epsilon: NonNegative = 1e-8,
+    weight_lr_power: NonNegative = 2.0,
+    weight_decay: NonNegative = 0.0,
+) -> optax.GradientTransformation:
+    """AdamW with averaging in place of momentum and of a decaying rate."""
+    base = optax.chain(
+        optax.scale_by_rms(beta2, epsilon, eps_in_sqrt=False, bias_correction=True),
+        optax.add_decayed_weights(weight_decay, decay_mask),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+
+    def diagonal(state: Tree) -> Tree:
+        moments = state.base_optimizer_state[0]
+        return adam_diagonal(moments.nu, moments.count, beta2, epsilon)
+
+    return with_diagonal(_averaged(base, learning_rate, beta1, weight_lr_power), diagonal)
+
+
+def _averaged(
+    base: optax.GradientTransformation, rate: Rate, beta1: float, weight_lr_power: float
+) -> optax.GradientTransformation:
+    return offering(
+        optax.contrib.schedule_free(base, rate, beta1, weight_lr_power),
+        eval_params=optax.contrib.schedule_free_eval_params,
+    )

@@ -1,0 +1,132 @@
+"""SOAP (Vyas et al. 2024): AdamW in the eigenbases of Shampoo's statistics."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from benchharness.hyperparameters.bounds import BelowOne, Count, NonNegative, PositiveInt
+from benchharness.hyperparameters.values import convert
+from benchharness.optimizers.base import offering
+from benchharness.optimizers.diagonal import adam_diagonal
+from benchharness.optimizers.patterns import Mask
+from benchharness.optimizers.rates import Rate
+from benchharness.optimizers.shampoo import devices
+from benchharness.optimizers.shampoo.blocking import Blocking, Factors
+from benchharness.optimizers.shampoo.statistics import (
+    gram_matrices,
+    in_float32,
+    multiply,
+    scaled_identities,
+)
+from benchharness.registry import optimizers
+from benchharness.trees import Tree
+
+
+class SoapState(NamedTuple):
+    """`mu` is in the parameters' coordinates and `nu` in those of `bases`, which are columns."""
+
+    count: jax.Array
+    statistics: Factors
+    bases: Factors
+    mu: Tree
+    nu: Tree
+
+
+@optimizers.register("soap", traceable=True)
+def soap(
+    learning_rate: Rate,
+    decay_mask: Mask = None,
+    *,
+    beta1: BelowOne = 0.95,
+    beta2: BelowOne = 0.95,
+    epsilon: NonNegative = 1e-8,
+    weight_decay: NonNegative = 0.0,
+    precondition_frequency: PositiveInt = 10,
+    block_size: PositiveInt = 128,
+    best_effort_shape_interpretation: bool = True,
+    merge_small_dims_block_size: PositiveInt = 4096,
+    skip_preconditioning_dim_size_gt: Count = 4096,
+    precision: lax.Precision = lax.Precision.HIGHEST,
+) -> optax.GradientTransformation:
+    """AdamW in the eigenbases of Shampoo's statistics (Vyas et al. 2024)."""
+    precision = convert(precision, lax.Precision, "precision")
+    merge_limit = merge_small_dims_block_size if best_effort_shape_interpretation else None
+
+    def blocking_of(tree: Tree) -> Blocking:
+        return Blocking(tree, block_size, merge_limit, skip_preconditioning_dim_size_gt)
+
+    def divide_in_bases(tree: Tree, bases: Factors, diagonal: Tree) -> Tree:
+        blocking = blocking_of(tree)
+        divided = jax.tree.map(jnp.divide, multiply(blocking, tree, bases, precision), diagonal)
+        return multiply(blocking, divided, jax.tree.map(jnp.matrix_transpose, bases), precision)
+
+    def init(params: Tree) -> SoapState:
+        statistics, bases = (scaled_identities(blocking_of(params), scale) for scale in (0.0, 1.0))
+        mu, nu = (optax.tree.zeros_like(params, jnp.float32) for _ in range(2))
+        return SoapState(jnp.zeros((), jnp.int32), statistics, bases, mu, nu)
+
+    def update(grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, SoapState]:
+        blocking, exact, is_first = blocking_of(grads), in_float32(grads), state.count == 0
+        grams = gram_matrices(blocking, exact, precision)
+        statistics = optax.tree.update_moment(grams, state.statistics, beta2, 1)
+        branches = [
+            lambda: (_eigenbases(statistics), state.nu),
+            lambda: _refreshed(blocking, state, precision),
+            lambda: (state.bases, state.nu),
+        ]
+        is_due = state.count % precondition_frequency == 0
+        bases, nu = lax.switch(jnp.select([is_first, is_due], [0, 1], 2), branches)
+
+        count = optax.safe_increment(state.count)
+        mu = optax.tree.update_moment(exact, state.mu, beta1, 1)
+        nu = optax.tree.update_moment(multiply(blocking, exact, bases, precision), nu, beta2, 2)
+        mean = optax.tree.bias_correction(mu, beta1, count)
+        steps = divide_in_bases(mean, bases, adam_diagonal(nu, count, beta2, epsilon))
+        # In its own eigenbases the first gradient is diagonal, and Adam would raise the rounding
+        # errors beside the diagonal to full steps. So that one step is plain Adam's.
+        steps = jax.tree.map(
+            lambda g, step: jnp.where(is_first, g / (jnp.abs(g) + epsilon), step), exact, steps
+        )
+        return optax.tree.cast_like(steps, grads), SoapState(count, statistics, bases, mu, nu)
+
+    def precondition(state: Tree, params: Tree, vector: Tree) -> Tree:
+        diagonal = adam_diagonal(state[0].nu, state[0].count, beta2, epsilon)
+        return divide_in_bases(vector, state[0].bases, jax.tree.map(jnp.sqrt, diagonal))
+
+    chain = optax.chain(
+        optax.GradientTransformation(init, update),
+        optax.add_decayed_weights(weight_decay, decay_mask),
+        optax.scale_by_learning_rate(learning_rate),
+    )
+    return offering(chain, precondition=precondition)
+
+
+def _eigenbases(statistics: Factors) -> Factors:
+    def largest_first(matrix: jax.Array) -> jax.Array:
+        return jnp.linalg.eigh(matrix).eigenvectors[:, ::-1]
+
+    bases = {name: devices.map_divided(largest_first, stack) for name, stack in statistics.items()}
+    return devices.replicated(bases)
+
+
+def _refreshed(
+    blocking: Blocking, state: SoapState, precision: lax.Precision
+) -> tuple[Factors, Tree]:
+    """The bases after one power iteration, and the second moment in their new order."""
+
+    def iterate(matrix: jax.Array, basis: jax.Array) -> tuple[jax.Array, jax.Array]:
+        image = jnp.matmul(matrix, basis, precision=precision)
+        order = jnp.argsort(jnp.sum(basis * image, axis=0), descending=True)
+        return jnp.linalg.qr(image[:, order]).Q, order
+
+    def reorder(blocks: jax.Array, orders: jax.Array, axis: int) -> jax.Array:
+        return jax.vmap(lambda block, order: block.take(order, axis - 1))(blocks, orders)
+
+    bases, orders = {}, {}
+    for name, stack in state.statistics.items():
+        results = devices.map_divided(iterate, stack, state.bases[name])
+        bases[name], orders[name] = devices.replicated(results)
+    return bases, blocking.transform(state.nu, orders, reorder)
