@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from benchharness.errors import InputError
 from benchharness.registry import losses
 
 
@@ -30,6 +31,11 @@ def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
 @losses.register("cross_entropy")
 def cross_entropy(outputs: jax.Array, targets: jax.Array) -> jax.Array:
     """Softmax cross-entropy, in nats, against labels or probabilities."""
+    if outputs.shape[-1] == 1:
+        raise InputError(
+            "cross-entropy needs two or more classes, and this dataset has one output. Choose "
+            "--loss and --metrics that suit it. (benchharness list losses)"
+        )
     return optax.softmax_cross_entropy(outputs, dense_targets(outputs, targets))
 
 

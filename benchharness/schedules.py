@@ -34,7 +34,9 @@ def _with_warmup(make: Callable[..., Schedule]) -> Callable[..., Schedule] | Non
 
         def schedule(step: Any) -> jax.Array:
             rising = base_lr * (step / max(warmup_steps, 1)) ** warmup_power
-            return jnp.where(step < warmup_steps, rising, later(jnp.maximum(step - warmup_steps, 0)))
+            return jnp.where(
+                step < warmup_steps, rising, later(jnp.maximum(step - warmup_steps, 0))
+            )
 
         return schedule
 
@@ -71,7 +73,9 @@ def cosine(
         # (1 + cos(pi t/T))/2 as a squared sine, which keeps its precision near the end.
         left = jnp.maximum(length - step, 0) / length
         rate = end + (base_lr - end) * jnp.sin(0.5 * jnp.pi * left) ** 2
-        return rate * jnp.clip((num_steps - step) / cooldown_steps, 0, 1) if cooldown_steps else rate
+        return (
+            rate * jnp.clip((num_steps - step) / cooldown_steps, 0, 1) if cooldown_steps else rate
+        )
 
     return schedule
 

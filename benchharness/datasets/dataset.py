@@ -139,7 +139,7 @@ class Dataset:
         """A dataset streamed from objects with `__len__` and a thread-safe `__getitem__`.
 
         A record is (inputs, target), or `transform(record, rng)` makes it so; `rng` is a NumPy
-        generator in training and None in evaluation. Without `num_classes`, targets are real values.
+        generator in training and None in evaluation. Without `num_classes`, targets are real.
         """
         sources = {"train": train, "valid": valid, "test": test}
         splits: dict[str, Split] = {

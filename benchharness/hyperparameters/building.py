@@ -87,7 +87,7 @@ def read_recipe(name_or_path: PathLike) -> dict[str, Any]:
 
 
 def _stack(layers: list[dict[str, Any]]) -> dict[str, Any]:
-    """Merges layers. One that names another optimizer or schedule discards the old one's hparams."""
+    """Merges layers. Naming another optimizer or schedule discards the old one's hparams."""
     merged = layers[0]
     for layer in layers[1:]:
         if layer.get("optimizer", merged["optimizer"]) != merged["optimizer"]:

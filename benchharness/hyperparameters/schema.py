@@ -33,6 +33,7 @@ class TrainingHparams:
     weight_decay_exclude: tuple[str, ...] = ()
     frozen_params: tuple[str, ...] = ()
     lr_multipliers: tuple[tuple[str, NonNegative], ...] = ()
+    sam_rho: NonNegative = 0.0
     model_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     ema_decay: BelowOne | None = None
     ema_warmup: bool = False

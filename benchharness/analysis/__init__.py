@@ -1,0 +1,1 @@
+"""Loads, scores and reports results with pandas. Imports no JAX."""

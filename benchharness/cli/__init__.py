@@ -1,0 +1,1 @@
+"""Flags, progress and exit codes. The commands have no logic of their own."""

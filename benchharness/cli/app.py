@@ -1,0 +1,86 @@
+"""Finds the command, runs it, and turns its errors into messages and exit codes.
+
+A command is a module of this package with `USAGE`, `define_flags(flags)` and
+`run(flags, arguments)`, which may return an exit code. It imports JAX only inside `run`, so that
+`--help` is instant.
+"""
+
+import importlib
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from benchharness.cli.flags import Flags
+from benchharness.errors import InputError, TrainingDivergedError, suggestion
+from benchharness.training.monitor import Preempted
+
+COMMANDS = {
+    "train": ("train", "Run or resume one trial"),
+    "eval": ("evaluate", "Evaluate a checkpoint"),
+    "list": ("listing", "Show the registered names, or one component's hparams"),
+}
+"""Each command's module and summary."""
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    warnings.showwarning = _show_warning
+    sys.exit(run(sys.argv[1:] if argv is None else argv))
+
+
+def run(argv: Sequence[str]) -> int:
+    """Returns the exit code."""
+    try:
+        return _dispatch(argv) or 0
+    except InputError as error:
+        return _fail(f"error: {error}", 2)
+    except TrainingDivergedError as error:
+        return _fail(f"error: {error}", 3)
+    except Preempted as stop:
+        return _fail("stopped: run the same command to resume.", 128 + stop.signal_number)
+    except KeyboardInterrupt:
+        return _fail("stopped.", 128 + signal.SIGINT)
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        return _fail(f"error: {error}", 1)
+
+
+def _dispatch(argv: Sequence[str]) -> int | None:
+    if not argv or argv[0] in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    if argv[0] not in COMMANDS:
+        raise InputError(
+            f"{argv[0]} is not a command.{suggestion(argv[0], COMMANDS)} (benchharness --help)"
+        )
+    module, summary = COMMANDS[argv[0]]
+    command = importlib.import_module(f"benchharness.cli.{module}")
+    flags = Flags(argv[0])
+    command.define_flags(flags)
+    if {"-h", "--help", "--helpfull"} & set(argv):
+        print(f"usage: benchharness {command.USAGE}\n\n{summary}.\n{flags.help()}")
+        return 0
+    return command.run(flags, flags.parse(argv[1:]))
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<9}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        "usage: benchharness COMMAND [FLAGS]\n\n"
+        f"Benchmarks optimizers and initializers.\n\n{commands}\n\n"
+        "`benchharness COMMAND --help` lists a command's flags."
+    )
+
+
+def _fail(message: str, code: int) -> int:
+    print(message, file=sys.stderr)
+    return code
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)

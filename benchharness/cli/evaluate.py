@@ -1,0 +1,26 @@
+"""`benchharness eval`"""
+
+from pathlib import Path
+
+from benchharness.cli import shared_flags
+from benchharness.cli.flags import Flags, expect_arguments
+from benchharness.hyperparameters.bounds import Count
+from benchharness.storage.files import to_json
+
+USAGE = "eval TRIAL_DIR [FLAGS]"
+
+
+def define_flags(flags: Flags) -> None:
+    flags.add("step", "Default: the newest checkpoint. Flags left out are as in training.", Count)
+    shared_flags.define_evaluation_flags(flags)
+    shared_flags.define_data_flag(flags)
+    shared_flags.define_plugin_flag(flags)
+
+
+def run(flags: Flags, arguments: list[str]) -> None:
+    expect_arguments(arguments, USAGE, 1, 1)
+    from benchharness.training.saved_trial import evaluate_checkpoint
+
+    shared_flags.load_plugins_from(flags)
+    options = flags.given("data_dir", *shared_flags.EVALUATION)
+    print(to_json(evaluate_checkpoint(Path(arguments[0]), flags["step"], **options)))

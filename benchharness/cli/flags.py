@@ -1,0 +1,83 @@
+"""One command's flags, in Abseil's syntax: `--name=value`, `--noname`, `--flagfile=PATH`."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from absl import flags as absl_flags
+
+from benchharness.documents import parse_json
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.values import convert
+
+# init2winit's command lines often have these. Logs go to stderr in any case.
+_IGNORED = ("--logtostderr", "--alsologtostderr")
+_RETIRED = {"trainer": " There is one trainer, so leave it out."}
+
+
+class Flags:
+    """A flag that is not given is None, so that defaults are stated once, by the library."""
+
+    def __init__(self, command: str) -> None:
+        self._command = command
+        self._values = absl_flags.FlagValues()
+        self._types: dict[str, Any] = {}
+        self._json: set[str] = set()
+
+    def add(self, name: str, description: str, kind: Any = str) -> None:
+        """A flag whose value is converted to `kind`. A `bool` is a switch."""
+        define: Any = absl_flags.DEFINE_boolean if kind is bool else absl_flags.DEFINE_string
+        define(name, None, description, flag_values=self._values, module_name=self._command)
+        self._types[name] = kind
+
+    def add_json(self, name: str, description: str) -> None:
+        self.add(name, description)
+        self._json.add(name)
+
+    def add_repeatable(self, name: str, description: str) -> None:
+        absl_flags.DEFINE_multi_string(
+            name, None, description, flag_values=self._values, module_name=self._command
+        )
+        self._types[name] = tuple[str, ...]
+
+    def parse(self, argv: Sequence[str]) -> list[str]:
+        """Returns the arguments that are not flags."""
+        try:
+            return self._values([self._command, *(a for a in argv if a not in _IGNORED)])[1:]
+        except absl_flags.UnrecognizedFlagError as error:
+            name = error.flagname
+            hint = _RETIRED.get(name) or suggestion(name, [f"--{known}" for known in self._types])
+            raise InputError(
+                f"--{name} is not a flag of {self._command}.{hint} "
+                f"(benchharness {self._command} --help)"
+            ) from None
+        except absl_flags.Error as error:
+            raise InputError(str(error)) from None
+
+    def __getitem__(self, name: str) -> Any:
+        value = self._values[name].value
+        if value is None or value == "":
+            return None
+        if name in self._json:
+            return parse_json(value, f"--{name}")
+        return convert(value, self._types[name], f"--{name}")
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := self[name]) is not None}
+
+    def help(self) -> str:
+        indent = " " * 6
+        return "".join(
+            f"\n  --{name}\n"
+            + textwrap.fill(
+                self._values[name].help, 96, initial_indent=indent, subsequent_indent=indent
+            )
+            for name in self._types
+        )
+
+
+def expect_arguments(arguments: Sequence[str], usage: str, least: int, most: int | None) -> None:
+    if len(arguments) < least:
+        raise InputError(f"an argument is missing. Usage: benchharness {usage}")
+    if most is not None and len(arguments) > most:
+        raise InputError(f"{arguments[most]!r} is not expected here. Usage: benchharness {usage}")

@@ -1,0 +1,70 @@
+"""Shows a trial's progress on stderr, and passes signals on to it."""
+
+import os
+import signal
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from benchharness.training.monitor import Monitor
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class TerminalMonitor(Monitor):
+    """One line a report; on a terminal, also a progress bar."""
+
+    def __init__(self) -> None:
+        self.directory = Path()
+        self.has_started = False
+        self._end = 0
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        self._handlers = [signal.signal(number, self._on_signal) for number in _SIGNALS]
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+        for number, handler in zip(_SIGNALS, self._handlers, strict=True):
+            signal.signal(number, handler)
+
+    def started(self, step: int, end: int) -> None:
+        self.has_started, self._end = True, end
+        print(
+            f"{self.directory}: " + (f"from step {step}" if step else "starting"), file=sys.stderr
+        )
+        if sys.stderr.isatty():
+            from rich import console, progress
+
+            self._bar = progress.Progress(
+                progress.BarColumn(),
+                progress.MofNCompleteColumn(),
+                progress.TimeRemainingColumn(),
+                console=console.Console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+                refresh_per_second=4,
+            )
+            self._task = self._bar.add_task("", total=end, completed=step)
+            self._bar.start()
+
+    def advanced(self, step: int) -> None:
+        if self._bar is not None:
+            self._bar.update(self._task, completed=step)
+
+    def show(self, report: Mapping[str, Any]) -> None:
+        columns = [c for c in report if c.startswith("valid/") and c != "valid/num_examples"]
+        values = "  ".join(f"{c} {report[c]:.4g}" for c in ("train_cost", *columns))
+        step = f"{report['global_step']:>{len(str(self._end))}}"
+        print(f"step {step}/{self._end}  {values}", file=sys.stderr, flush=True)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        """Before the start nothing needs saving, and a second Ctrl-C does not want to wait."""
+        if not self.has_started or (self.signal_number and number == signal.SIGINT):
+            if self._bar is not None:
+                self._bar.stop()
+            os._exit(128 + number)
+        self.signal_number = number

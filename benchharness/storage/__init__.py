@@ -1,0 +1,1 @@
+"""The trial directory: measurements, checkpoints, metadata and the lock."""

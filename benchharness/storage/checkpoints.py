@@ -1,0 +1,164 @@
+"""Checkpoints: an Orbax tree of host arrays, with `progress.json` beside it.
+
+A save is staged under another name and renamed when it is on the disk, and a checksum covers it.
+"""
+
+import dataclasses
+import json
+import shutil
+import warnings
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax import traverse_util
+
+from benchharness.documents import PathLike
+from benchharness.errors import InputError
+from benchharness.storage.files import sync, write_atomically
+from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
+from benchharness.trees import by_path
+
+_PROGRESS_FILE = "progress.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """The training state's arrays by path, and the host's own counters."""
+
+    arrays: Mapping[str, np.ndarray]
+    progress: Mapping[str, Any]
+    path: Path | None = None
+
+    @property
+    def step(self) -> int:
+        return int(self.arrays["/step"])
+
+    def tree(self) -> dict[str, Any]:
+        return traverse_util.unflatten_dict({k[1:]: v for k, v in self.arrays.items()}, sep="/")
+
+    def checksum(self) -> int:
+        crc = zlib.crc32(json.dumps(self.progress, sort_keys=True).encode())
+        for path, array in sorted(self.arrays.items()):
+            crc = zlib.crc32(array.reshape(-1).view(np.uint8), zlib.crc32(path.encode(), crc))
+        return crc
+
+
+def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int | None = None) -> None:
+    """Writes `folder/ckpt_STEP`; then, with `keep`, deletes all but that many of the newest."""
+    final, staging = folder / f"ckpt_{checkpoint.step}", folder / ".staging"
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        staging.mkdir(parents=True)
+        _write(staging / "new", checkpoint)
+        if final.exists():
+            final.rename(staging / "replaced")
+        (staging / "new").rename(final)
+        sync(folder)
+        for old in list(checkpoints_in(folder).values())[:-keep] if keep else []:
+            old.rename(staging / old.name)  # So that none is ever seen half deleted.
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        reason = getattr(error, "strerror", None) or _first_line(error)
+        raise OSError(f"cannot save {final}: {reason}. Earlier checkpoints are intact.") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        recorded = json.loads((path / _PROGRESS_FILE).read_bytes())
+        with _checkpointer() as checkpointer:
+            arrays = by_path(checkpointer.restore(path.absolute()))
+        arrays = {name: np.asarray(array) for name, array in arrays.items()}
+        checkpoint = Checkpoint(arrays, recorded["progress"], path)
+        if checkpoint.checksum() != recorded["checksum"]:
+            raise ValueError("its checksum does not match")
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:  # Orbax and TensorStore raise many kinds, a bare Exception too.
+        raise InputError(f"the checkpoint {path} is damaged: {_first_line(error)}.") from error
+    return checkpoint
+
+
+def read_newest(paths: Iterable[Path]) -> Checkpoint | None:
+    """The first of `paths` that is whole, with a warning for each before it."""
+    failures = []
+    for path in paths:
+        try:
+            checkpoint = read_checkpoint(path)
+        except InputError as error:
+            failures.append(error)
+            continue
+        for failure in failures:
+            warnings.warn(f"{failure} Using {path} instead.", stacklevel=1)
+        return checkpoint
+    if failures:
+        raise InputError(
+            f"{failures[0]} No earlier one is whole. Restore it from a copy, or delete the damaged "
+            "checkpoints to train again from the start."
+        )
+    return None
+
+
+def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
+    """The checkpoint at `path`; or, of the trial there, the newest or the one at `step`."""
+    if step is None and checkpoint_step(path) is not None and path.exists():
+        return read_checkpoint(path)
+    trial = TrialDirectory.containing(path)
+    trial.read_metadata()
+    if step is not None:
+        return read_checkpoint(trial.checkpoint_at(step))
+    newest = read_newest(list(checkpoints_in(path).values())[::-1] or trial.checkpoints())
+    if newest is None:
+        raise InputError(f"{path} has no checkpoints.")
+    return newest
+
+
+def load_checkpoint(path: PathLike, step: int | None = None) -> dict[str, Any]:
+    """Reads a trial's newest checkpoint, the one at `step`, or the `ckpt_STEP` that `path` names.
+
+    Returns:
+        `params`, `batch_stats` and `optimizer_state` as nested dicts of NumPy arrays, and
+        `global_step`. With `ema_decay`, also `ema`, which has its own `params` and `batch_stats`.
+    """
+
+    def variables(tree: Mapping[str, Any]) -> dict[str, Any]:
+        batch_stats = tree.get("model_state", {}).get("batch_stats", {})
+        return {"params": tree.get("params", {}), "batch_stats": batch_stats}
+
+    checkpoint = find_checkpoint(Path(path).expanduser(), step)
+    tree = checkpoint.tree()
+    return {
+        **variables(tree),
+        "optimizer_state": tree.get("optimizer_state", {}),
+        "global_step": checkpoint.step,
+        **({"ema": variables(tree["average"])} if "average" in tree else {}),
+    }
+
+
+def _write(path: Path, checkpoint: Checkpoint) -> None:
+    with _checkpointer() as checkpointer:
+        checkpointer.save(path.absolute(), checkpoint.tree())
+    recorded = {"progress": checkpoint.progress, "checksum": checkpoint.checksum()}
+    write_atomically(path / _PROGRESS_FILE, json.dumps(recorded, indent=2))
+    for written in path.rglob("*"):
+        sync(written)
+
+
+def _checkpointer() -> Any:
+    import jax
+    import orbax.checkpoint as ocp
+
+    # Every process has the whole state on its host, so each acts alone.
+    own = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+
+
+def _first_line(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).split("\n")[0].split(" [")[0].rstrip(".")[:300] or type(error).__name__

@@ -1,0 +1,117 @@
+"""Where a trial's files lie, and its two JSON files."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+from benchharness.documents import load_document
+from benchharness.errors import InputError
+from benchharness.storage.files import write_json
+
+FORMAT_VERSION = 1
+
+_CHECKPOINT_NAME = re.compile(r"ckpt_(\d+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class TrialDirectory:
+    path: Path
+
+    @classmethod
+    def containing(cls, path: Path) -> "TrialDirectory":
+        """The trial that `path` is: itself, one of its checkpoint folders, or a checkpoint."""
+        if not path.exists():
+            raise InputError(f"{path} does not exist.")
+        depth = 2 if checkpoint_step(path) is not None else path.name in ("latest", "checkpoints")
+        for candidate in (path, *path.absolute().parents[:depth]):
+            if cls(candidate).metadata_file.is_file():
+                return cls(candidate)
+        inside = sorted(path.glob("*/meta_data.json"))
+        hint = f" Did you mean {inside[0].parent}?" if inside else ""
+        raise InputError(f"{path} is not a trial directory: it has no meta_data.json.{hint}")
+
+    @property
+    def hparams_file(self) -> Path:
+        return self.path / "hparams.json"
+
+    @property
+    def metadata_file(self) -> Path:
+        return self.path / "meta_data.json"
+
+    @property
+    def measurements_file(self) -> Path:
+        return self.path / "measurements.csv"
+
+    @property
+    def init_measurements_file(self) -> Path:
+        return self.path / "init_measurements.csv"
+
+    @property
+    def latest(self) -> Path:
+        return self.path / "latest"
+
+    @property
+    def kept(self) -> Path:
+        return self.path / "checkpoints"
+
+    def is_used(self) -> bool:
+        """Whether a trial began here. Its metadata is written last, so that marks it."""
+        if self.metadata_file.exists():
+            return True
+        for path in (self.measurements_file, self.latest, self.kept):
+            if path.exists():
+                raise InputError(
+                    f"{self.path} has {path.name} but no meta_data.json, so it is not a trial that "
+                    "can be resumed. Use another directory."
+                )
+        return False
+
+    def read_hparams(self) -> dict[str, Any]:
+        return _read_mapping(self.hparams_file)
+
+    def read_metadata(self) -> dict[str, Any]:
+        metadata = _read_mapping(self.metadata_file)
+        version = metadata.get("format_version")
+        if version is None:
+            raise InputError(f"{self.path} was written by another program. Use another directory.")
+        if version != FORMAT_VERSION:
+            raise InputError(
+                f"{self.path} has format {version}, and this release reads format "
+                f"{FORMAT_VERSION}. Upgrade benchharness."
+            )
+        return metadata
+
+    def write_metadata(self, metadata: dict[str, Any]) -> None:
+        write_json(self.metadata_file, metadata | {"format_version": FORMAT_VERSION})
+
+    def checkpoints(self) -> list[Path]:
+        """All of them, the newest first."""
+        found = [*checkpoints_in(self.latest).items(), *checkpoints_in(self.kept).items()]
+        return [path for _, path in sorted(found, key=lambda pair: -pair[0])]
+
+    def checkpoint_at(self, step: int) -> Path:
+        by_step = checkpoints_in(self.latest) | checkpoints_in(self.kept)
+        if step not in by_step:
+            raise InputError(
+                f"{self.path} has no checkpoint at step {step}, only at {sorted(by_step)}."
+            )
+        return by_step[step]
+
+
+def checkpoint_step(path: Path) -> int | None:
+    match = _CHECKPOINT_NAME.fullmatch(path.name)
+    return int(match[1]) if match else None
+
+
+def checkpoints_in(folder: Path) -> dict[int, Path]:
+    """By step, in order. Unfinished saves have other names."""
+    found = {checkpoint_step(path): path for path in folder.glob("ckpt_*")}
+    return {step: found[step] for step in sorted(step for step in found if step is not None)}
+
+
+def _read_mapping(path: Path) -> dict[str, Any]:
+    content = load_document(path)
+    if not isinstance(content, dict):
+        raise InputError(f"{path} is damaged: it does not hold a JSON object.")
+    return content

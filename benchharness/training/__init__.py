@@ -1,0 +1,1 @@
+"""Runs one trial: the generator, the step, the objective, evaluation and stopping."""

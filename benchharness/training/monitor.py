@@ -1,0 +1,21 @@
+"""How the command line watches a trial and asks it to stop."""
+
+
+class Preempted(BaseException):
+    """A signal stopped the trial. Its state is saved, and the same command resumes it."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(signal_number)
+        self.signal_number = signal_number
+
+
+class Monitor:
+    """The default watches nothing. Set `signal_number` to make the trial save and stop."""
+
+    signal_number = 0
+
+    def started(self, step: int, end: int) -> None:
+        """Input is checked and the step is compiled. Nothing has been written yet."""
+
+    def advanced(self, step: int) -> None:
+        """A chunk of steps has finished."""

@@ -1,0 +1,53 @@
+"""A model as two pure functions, computing in the trial's `model_dtype`."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.trees import Tree
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """`model_state` is every Flax collection but the parameters, such as `batch_stats`."""
+
+    module: nn.Module
+    training: TrainingHparams
+
+    def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
+        """Returns the model's own initial parameters and state."""
+        rngs = {"params": key, "dropout": jax.random.fold_in(key, 1)}
+        model_state = dict(self.module.init(rngs, inputs, train=False))
+        return model_state.pop("params", {}), model_state
+
+    def apply(
+        self,
+        params: Tree,
+        model_state: Tree,
+        inputs: Tree,
+        step: Tree,
+        key: jax.Array | None = None,
+    ) -> tuple[jax.Array, Tree]:
+        """Returns the outputs and the new state. With a dropout `key`, runs in training mode."""
+        train = key is not None
+        outputs, changed = self.module.apply(
+            {"params": self._to_compute_dtype(params), **model_state},
+            self._to_compute_dtype(inputs),
+            train=train,
+            rngs=None if key is None else {"dropout": key},
+            mutable=list(model_state) if train else [],
+        )
+        outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
+        return outputs, {**model_state, **changed}
+
+    def _to_compute_dtype(self, tree: Tree) -> Tree:
+        """Flax layers compute in the type of their inputs and parameters, so any model follows."""
+        if self.training.model_dtype == "float32":
+            return tree
+        dtype = jnp.dtype(self.training.model_dtype)
+        return jax.tree.map(
+            lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
+        )

@@ -1,0 +1,160 @@
+"""Checks all input, restores or initializes, compiles, and only then writes."""
+
+import contextlib
+import dataclasses
+import os
+import secrets
+from pathlib import Path
+from typing import Any
+
+from benchharness.datasets.dataset import Location
+from benchharness.errors import InputError, TrainingDivergedError
+from benchharness.hyperparameters.config import Config, read_config
+from benchharness.registry.plugins import load_plugins
+from benchharness.storage.checkpoints import read_newest
+from benchharness.storage.trial import TrialDirectory
+from benchharness.training import devices, processes, provenance
+from benchharness.training.callbacks import Callbacks, choose_callbacks
+from benchharness.training.evaluation import Evaluator
+from benchharness.training.initial_state import Row, StateBuilder
+from benchharness.training.monitor import Monitor
+from benchharness.training.options import RunOptions
+from benchharness.training.provenance import Metadata
+from benchharness.training.rates import Rates
+from benchharness.training.recorder import Recorder
+from benchharness.training.state import Progress, TrainState
+from benchharness.training.stepper import Stepper
+from benchharness.training.stopping import Stopping
+from benchharness.training.timetable import Timetable, num_train_steps
+from benchharness.training.trial import TRAINER_COLUMNS, Trial
+from benchharness.training.workload import Workload, load_dataset
+from benchharness.trees import by_path
+
+
+def open_trial(
+    hparams: Any, path: Path, options: RunOptions, monitor: Monitor, resources: contextlib.ExitStack
+) -> Trial | None:
+    """The trial, ready for its next step; or None if it has finished."""
+    loaded = load_plugins(options.plugin)
+    config = read_config(hparams)
+    callbacks = choose_callbacks(options.callback_configs)
+    plugins = provenance.plugin_hashes(loaded, [*config.choices, *callbacks.values()])
+    processes.join(options)
+    devices.check_batch_size(config.training.batch_size)
+    drawn_seed = processes.from_first(secrets.randbelow(2**31))
+    recorder = Recorder(TrialDirectory(path), resources)
+
+    with processes.failing_together():
+        config, stored = _inspect(recorder, config, drawn_seed)
+        dataset = load_dataset(config, Location(options.data_dir, options.download))
+        num_steps = num_train_steps(options, config.training, dataset.spec.train_size)
+        options = dataclasses.replace(options, num_train_steps=num_steps)
+        if stored is not None:
+            provenance.check_same_origin(path, stored, dataset.fingerprint, plugins, options)
+            _check_can_continue(path, stored, num_steps)
+    processes.check_same("the hparams or the data", (config.to_dict(), dataset.fingerprint))
+    processes.check_same("the run's options or its progress", (_shared_options(options), stored))
+    if stored is not None and provenance.is_finished(stored, options):
+        return None
+
+    with processes.failing_together():
+        workload = Workload(config, dataset)
+        rates = Rates(config, num_steps, dataset.spec.train_size)
+        builder = StateBuilder(workload, options.training_metrics_config, rates.typical())
+        checkpoint = read_newest(recorder.directory.checkpoints()) if stored else None
+    if checkpoint is not None:
+        state, progress, init_rows = (
+            builder.restored(checkpoint),
+            Progress(**checkpoint.progress),
+            [],
+        )
+    else:
+        state, progress, init_rows = _start(builder, options, stored)
+    step = int(state.step)
+    processes.check_same("the checkpoint to resume from", step)
+
+    timetable = Timetable(num_steps or step, options)
+    stepper = None
+    if step < timetable.end:
+        stepper = Stepper(workload, options, rates, state, timetable.end)
+        resources.callback(stepper.close)
+    evaluator = Evaluator(workload, options)
+    observers = Callbacks(callbacks, workload, path)
+    stopping = Stopping(options)
+    norms = [name[1:] for name in by_path(state.tally.layer_norms)]
+    stopping.check_target([*TRAINER_COLUMNS, *evaluator.columns, *norms], observers.prefixes)
+
+    monitor.started(step, timetable.end)
+    with processes.failing_together():
+        metadata = provenance.describe_run(stored, path, workload, options, plugins, state)
+        if stored is None:
+            recorder.create(config, metadata)
+        else:
+            recorder.rewind(checkpoint, progress)
+            recorder.update_metadata(**metadata)
+        recorder.write_init_measurements(init_rows)
+        if options.tensorboard:
+            recorder.open_tensorboard(progress.reported_step + 1)
+    parts = workload, timetable, stopping, stepper, evaluator, observers, recorder, monitor
+    return Trial(*parts, state, progress)
+
+
+def _inspect(recorder: Recorder, config: Config, drawn_seed: int) -> tuple[Config, Metadata | None]:
+    """Settles the seed. In a used directory, takes the lock and refuses other hparams."""
+    directory, draws_seed = recorder.directory, config.training.rng_seed < 0
+    if not directory.is_used():
+        _check_can_create(directory.path)
+        return (config.with_seed(drawn_seed) if draws_seed else config), None
+    # A finished trial in a read-only place still runs, and does nothing.
+    if directory.read_metadata()["status"] == "incomplete" or os.access(directory.path, os.W_OK):
+        recorder.lock()
+    stored_hparams = directory.read_hparams()
+    if draws_seed:
+        config = config.with_seed(stored_hparams["rng_seed"])
+    provenance.check_same_hparams(directory.path, stored_hparams, config)
+    return config, directory.read_metadata()
+
+
+def _check_can_create(path: Path) -> None:
+    """So that a wrong path is known before the data is loaded and the step compiled."""
+    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
+    if not nearest.is_dir():
+        raise InputError(f"cannot write to {path}: {nearest} is not a directory.")
+    if not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot write to {path}: {nearest} is read-only.")
+
+
+def _check_can_continue(path: Path, stored: Metadata, num_steps: int) -> None:
+    before = stored["run_options"]["num_train_steps"]
+    if num_steps < before:
+        raise InputError(
+            f"{path} holds a trial of {before} steps, which cannot become one of {num_steps}. "
+            "Use another directory, or `benchharness eval` to evaluate it."
+        )
+    if stored["status"] == "diverged":
+        raise TrainingDivergedError(
+            f"the trial in {path} diverged at step {stored['global_step']}."
+        )
+
+
+def _shared_options(options: RunOptions) -> RunOptions:
+    """Without those that may differ between the processes of a trial."""
+    return dataclasses.replace(
+        options, process_id=None, coordinator_address=None, data_dir=None, plugin=()
+    )
+
+
+def _start(
+    builder: StateBuilder, options: RunOptions, stored: Metadata | None
+) -> tuple[TrainState, Progress, list[Row]]:
+    origin = stored["run_options"]["external_checkpoint_path"] if stored else None
+    external = Path(origin) if origin else options.external_checkpoint_path
+    if external is None:
+        state, rows = builder.initialized()
+        return state, Progress(), rows
+    state = builder.external(external)
+    step, end = int(state.step), options.num_train_steps or 0
+    if 0 < end < step:
+        raise InputError(f"{external} is at step {step}, which is past num_train_steps ({end}).")
+    # The step that it starts from was the other trial's to report.
+    return state, Progress(reported_step=step if 0 < step < end else -1), []

@@ -1,0 +1,42 @@
+"""Reads streamed batches in threads, ahead of their use."""
+
+import collections
+import itertools
+import os
+from collections.abc import Callable, Generator
+
+from benchharness.training.options import RunOptions
+from benchharness.trees import Tree
+
+_MAX_AUTOMATIC_THREADS = 16
+
+
+def prefetched(
+    read: Callable[[int], Tree],
+    to_device: Callable[[Tree], Tree],
+    numbers: range,
+    options: RunOptions,
+) -> Generator[Tree]:
+    """Yields `to_device(read(number))` in order. Close it to end the threads."""
+    import grain
+
+    threads = options.num_tf_data_map_parallel_calls
+    if threads < 0:
+        threads = min(_available_cores(), _MAX_AUTOMATIC_THREADS)
+    ahead = threads + 2 if options.num_tf_data_prefetches < 0 else options.num_tf_data_prefetches
+    settings = grain.ReadOptions(num_threads=min(threads, ahead), prefetch_buffer_size=ahead)
+    dataset = grain.MapDataset.range(numbers.start, numbers.stop).map(read)
+    batches = iter(dataset.to_iter_dataset(settings))
+    try:
+        on_device = map(to_device, batches)
+        queue = collections.deque(itertools.islice(on_device, abs(options.num_device_prefetches)))
+        for batch in on_device:
+            queue.append(batch)
+            yield queue.popleft()
+        yield from queue
+    finally:
+        batches.close()
+
+
+def _available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,169 @@
+"""Several processes that train one trial: joining them, and keeping them in agreement."""
+
+import contextlib
+import ipaddress
+import json
+import os
+import socket
+import sys
+import time
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from benchharness.errors import InputError, TrainingDivergedError
+from benchharness.training.options import RunOptions
+
+JOIN_TIMEOUT_VARIABLE = "BENCHHARNESS_JOIN_TIMEOUT_SECS"
+_JOIN_TIMEOUT_SECS = 60
+_HEARTBEAT_TIMEOUT_SECS = 30
+
+
+def join(options: RunOptions) -> None:
+    """Starts `jax.distributed` if the options ask for it. Only `distributed` probes a cluster."""
+    address, count, own = options.coordinator_address, options.num_processes, options.process_id
+    wanted = options.distributed or address is not None or (count or 1) > 1 or own
+    if not wanted or jax.distributed.is_initialized():
+        return
+    # Its handler would take SIGTERM from ours.
+    jax.config.update("jax_enable_preemption_service", False)
+    bind_address = None
+    if not options.distributed:
+        if address is None or count is None or own is None:
+            raise InputError("give coordinator_address, num_processes and process_id together.")
+        if own >= count:
+            raise InputError(f"process_id {own} must be below num_processes ({count}).")
+        host, port = _host_and_port(address)
+        bind_address = address if _is_loopback(host) else None
+        if own == 0:
+            _check_port_is_free(host, port)
+        else:
+            _wait_for_coordinator(host, port)
+    try:
+        jax.distributed.initialize(
+            address,
+            count,
+            own,
+            cluster_detection_method=None if options.distributed else "deactivate",
+            coordinator_bind_address=bind_address,
+            initialization_timeout=_join_timeout(),
+            heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT_SECS,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"cannot join the other processes: {error}") from error
+
+
+def is_first() -> bool:
+    """Whether this is the process that writes."""
+    return jax.process_index() == 0
+
+
+def gather(*values: float) -> np.ndarray:
+    """Every process's `values`, a row for each. Every process must call this."""
+    own = np.array(values, np.float64)
+    if jax.process_count() == 1:
+        return own[None]
+    # As raw words, because JAX would round them to 32 bits.
+    return np.ascontiguousarray(multihost_utils.process_allgather(own.view(np.uint32))).view(float)
+
+
+def from_first(value: Any) -> Any:
+    """The first process's `value`, of JSON's types. Every process must call this."""
+    if jax.process_count() == 1:
+        return value
+    own = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    length = int(gather(len(own))[0, 0])
+    return json.loads(bytes(gather(*np.resize(own, length))[0].astype(np.uint8)))
+
+
+def check_same(what: str, value: object) -> None:
+    if len(np.unique(gather(zlib.crc32(repr(value).encode())))) > 1:
+        raise InputError(
+            f"the processes disagree on {what}. Give each the same flags, the same data and one "
+            "shared trial directory."
+        )
+
+
+@contextlib.contextmanager
+def failing_together() -> Iterator[None]:
+    """Bad input on one process becomes an error on all. The block must not communicate."""
+    try:
+        yield
+    except InputError:
+        gather(True)
+        raise
+    if (failed := gather(False)).any():
+        raise InputError(f"process {failed.argmax()} stopped with an error: see its output.")
+
+
+@contextlib.contextmanager
+def ending_if_a_peer_is_lost() -> Iterator[None]:
+    """For the command line: exits at once, where JAX's exit hook would wait for the dead."""
+    try:
+        yield
+    except (InputError, TrainingDivergedError):  # Every process has these, and they part in order.
+        raise
+    except Exception as error:
+        if not jax.distributed.is_initialized():
+            raise
+        cause = f"{type(error).__name__}: {str(error).splitlines()[0]:.300}"
+        print(
+            f"error: this process or another has failed ({cause}). Run the same commands again to "
+            "resume.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)
+
+
+def _join_timeout() -> int:
+    text = os.environ.get(JOIN_TIMEOUT_VARIABLE, str(_JOIN_TIMEOUT_SECS))
+    if not text.isdecimal():
+        raise InputError(f"{JOIN_TIMEOUT_VARIABLE} must be a whole number, not {text!r}.")
+    return int(text)
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and 0 < int(port) < 65536):
+        raise InputError(f"coordinator_address must be HOST:PORT, not {address!r}.")
+    return host.strip("[]"), int(port)
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _check_port_is_free(host: str, port: int) -> None:
+    """JAX's coordinator crashes the process when it cannot listen."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host if _is_loopback(host) else "", port), family=family).close()
+    except OSError as error:
+        raise InputError(
+            f"process 0 cannot be the coordinator at {host}:{port}: {error.strerror}."
+        ) from None
+
+
+def _wait_for_coordinator(host: str, port: int) -> None:
+    """JAX aborts the process, with no word of the address, when it cannot connect."""
+    deadline = time.monotonic() + _join_timeout()
+    while True:
+        try:
+            socket.create_connection((host, port), timeout=5).close()
+            return
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"cannot reach the coordinator at {host}:{port} after {_join_timeout()} s: "
+                    f"{error.strerror or error}. Is process 0 running? {JOIN_TIMEOUT_VARIABLE} "
+                    "sets the wait."
+                ) from None
+            time.sleep(0.2)

@@ -1,0 +1,172 @@
+"""What a trial records about how it was made, and what it refuses when it is run again."""
+
+import datetime
+import functools
+import importlib.metadata
+import platform
+import warnings
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchharness.errors import InputError
+from benchharness.hyperparameters.config import Choice, Config, read_config
+from benchharness.hyperparameters.merging import flatten
+from benchharness.hyperparameters.values import to_plain
+from benchharness.registry.plugins import Plugin, plugins_defining
+from benchharness.training import devices, stopping
+from benchharness.training.options import RunOptions
+from benchharness.training.rates import Rates
+from benchharness.training.state import TrainState
+from benchharness.training.workload import Workload
+from benchharness.trees import Tree
+
+Metadata = dict[str, Any]
+
+_LIBRARIES = ("benchharness", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_ADVICE = "Use another directory or --worker_id."
+
+
+def plugin_hashes(loaded: Iterable[Plugin], choices: Iterable[Choice]) -> dict[str, str]:
+    """Of the plugins that the user named, and the installed ones that the trial uses."""
+    used = plugins_defining(choice.component.function for choice in choices)
+    hashes: dict[str, set[str]] = {}
+    for plugin in (*loaded, *used):
+        hashes.setdefault(plugin.name, set()).add(plugin.source_hash)
+    return {name: " ".join(sorted(found)) for name, found in hashes.items()}
+
+
+def check_same_hparams(directory: Path, stored: Mapping[str, Any], config: Config) -> None:
+    try:
+        stored = read_config(stored).to_dict()  # Fills in the hparams that later releases added.
+    except InputError as error:
+        raise InputError(f"{directory} holds a trial with other hparams: {error}") from None
+    there, here = flatten(stored), flatten(config.to_dict())
+    keys = [key for key in here | there if there.get(key) != here.get(key)]
+    keys.sort(key=lambda key: not (key in here and key in there))
+    if keys:
+        changes = "; ".join(
+            f"{key} is {there.get(key)!r} there, {here.get(key)!r} here" for key in keys[:4]
+        )
+        raise InputError(f"{directory} holds a trial with other hparams: {changes}. {_ADVICE}")
+
+
+def check_same_origin(
+    directory: Path,
+    stored: Metadata,
+    fingerprint: str,
+    plugins: dict[str, str],
+    options: RunOptions,
+) -> None:
+    if stored["data_fingerprint"] != fingerprint:
+        raise InputError(f"{directory} holds a trial that was trained on other data. {_ADVICE}")
+    changed = [name for name, old in stored["plugins"].items() if plugins.get(name, old) != old]
+    if changed and not options.allow_code_change:
+        raise InputError(
+            f"the plugin {changed[0]} has changed since {directory} was written. Pass "
+            "--allow_code_change to go on with the new code, or use another directory."
+        )
+    before = stored["run_options"]["external_checkpoint_path"]
+    if options.external_checkpoint_path and to_plain(options.external_checkpoint_path) != before:
+        raise InputError(
+            f"{directory} holds a trial that started from {before or 'initialization'}, not from "
+            f"{options.external_checkpoint_path}. {_ADVICE}"
+        )
+
+
+def is_finished(stored: Metadata, options: RunOptions) -> bool:
+    """Whether the trial is done, and nothing in `options` asks for more."""
+    before = stored["run_options"]
+    same_rules = all(before[name] == getattr(options, name) for name in stopping.OPTION_NAMES)
+    if stored["stop_reason"] == "num_train_steps":
+        return before["num_train_steps"] == options.num_train_steps
+    return stored["status"] == "done" and same_rules
+
+
+def describe_run(
+    stored: Metadata | None,
+    directory: Path,
+    workload: Workload,
+    options: RunOptions,
+    plugins: dict[str, str],
+    state: TrainState,
+) -> Metadata:
+    """The metadata of a run that starts now; `stored` is that of the run before."""
+    now: Metadata = {
+        "status": "incomplete",
+        "stop_reason": None,
+        "global_step": None,
+        "run_options": to_plain(options),
+        "versions": _versions(),
+        "devices": devices.describe() | {"processor": _processor()},
+    }
+    if stored is None:
+        return now | {
+            "worker_id": int(directory.name) if directory.name.isdecimal() else 1,
+            "timestamp": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "preemption_count": 0,
+            "data_fingerprint": workload.dataset.fingerprint,
+            "plugins": plugins,
+            "num_params": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
+            "optimizer_state_bytes": _size_in_bytes(state.optimizer_state),
+            "schedule_changes": [],
+        }
+    if changed := [key for key in ("versions", "devices") if stored[key] != now[key]]:
+        warnings.warn(
+            f"{directory} goes on with other {' and '.join(changed)}, so it may round differently "
+            "from an unbroken run.",
+            stacklevel=1,
+        )
+    origin = "external_checkpoint_path"
+    now["run_options"][origin] = stored["run_options"][origin]
+    return {
+        **stored,
+        **now,
+        "preemption_count": stored["preemption_count"] + 1,
+        "plugins": stored["plugins"] | plugins,
+        "schedule_changes": stored["schedule_changes"]
+        + _schedule_changes(stored, workload, options, int(state.step)),
+    }
+
+
+def _schedule_changes(
+    stored: Metadata, workload: Workload, options: RunOptions, step: int
+) -> list[dict[str, Any]]:
+    before, after = stored["run_options"]["num_train_steps"], options.num_train_steps
+    if before == after or step == 0:
+        return []
+    size = workload.dataset.spec.train_size
+    if np.array_equal(*(Rates(workload.config, n, size).sample(step) for n in (before, after))):
+        return []
+    warnings.warn(
+        f"the first {step} steps followed the schedule for {before} steps, so this trial differs "
+        f"from one that was {after} steps long from the start.",
+        stacklevel=1,
+    )
+    return [{"global_step": step, "from_num_train_steps": before, "to_num_train_steps": after}]
+
+
+def _size_in_bytes(tree: Tree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:  # Run from a checkout.
+            found[name] = "unknown"
+    return found
+
+
+@functools.cache
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())

@@ -1,0 +1,59 @@
+"""The learning rate of every step.
+
+Rates reach the step as a table, so no schedule is compiled into it: trials that differ in warm-up,
+length or schedule share an executable, and the logged rate is the very number that was applied.
+"""
+
+from fractions import Fraction
+
+import jax
+import numpy as np
+
+from benchharness.errors import InputError
+from benchharness.hyperparameters.config import Config
+from benchharness.hyperparameters.durations import in_steps
+
+BLOCK = 1024
+"""Rates are computed in aligned blocks, so that they never depend on where a run began."""
+
+
+class Rates:
+    def __init__(self, config: Config, num_steps: int, train_size: int) -> None:
+        examples = config.training.examples_per_step
+        hparams = {
+            key: in_steps(value, num_steps, Fraction(train_size, examples))
+            for key, value in config.schedule.hparams.items()
+        }
+        if reference := config.rate_scaling.scale_by_batch_size:
+            if "base_lr" not in hparams:
+                raise InputError("lr_hparams.scale_by_batch_size needs a schedule with a base_lr.")
+            hparams["base_lr"] *= examples / reference
+        self._name = config.schedule.name
+        self._num_steps = max(num_steps, 1)
+        self._schedule = config.schedule(self._num_steps, **hparams)
+        self.sample(self._num_steps)
+
+    def block(self, number: int) -> np.ndarray:
+        """The rates of steps `number * BLOCK` on."""
+        return self._at(np.arange(BLOCK) + number * BLOCK)
+
+    def sample(self, stop: int) -> np.ndarray:
+        """The rates at evenly spread steps below `stop`."""
+        return self._at(np.linspace(0, stop - 1, BLOCK))
+
+    def typical(self) -> np.float32:
+        """A rate for building the optimizer's first state: the largest."""
+        return self.sample(self._num_steps).max()
+
+    def _at(self, steps: np.ndarray) -> np.ndarray:
+        steps = np.clip(steps, 0, self._num_steps - 1).astype(np.int32)
+        try:
+            rates = np.asarray(jax.vmap(self._schedule)(steps), np.float32)
+        except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # Written in plain Python.
+            rates = np.array([self._schedule(step) for step in steps.tolist()], np.float32)
+        if (invalid := ~(np.isfinite(rates) & (rates >= 0))).any():
+            raise InputError(
+                f"the schedule {self._name} gives the rate {rates[invalid][0]} at step "
+                f"{steps[invalid][0]}. Check lr_hparams."
+            )
+        return rates

@@ -1,0 +1,61 @@
+"""The generator that runs a trial."""
+
+import contextlib
+import sys
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from benchharness.documents import PathLike
+from benchharness.hyperparameters.values import convert
+from benchharness.training.monitor import Monitor, Preempted
+from benchharness.training.opening import open_trial
+from benchharness.training.options import RunOptions, read_options
+from benchharness.training.trial import Report
+
+
+def train(hparams: ConfigDict, trial_dir: PathLike, **options: Any) -> Generator[Report]:
+    """Runs or resumes one trial, and yields each row of `measurements.csv` as a dict.
+
+    Nothing happens until the first report is asked for. Closing the generator saves the state.
+
+    Args:
+        hparams: From `build_hparams`.
+        trial_dir: The trial's own directory.
+        **options: The flags of `benchharness train` from `num_train_steps` on.
+
+    Raises:
+        InputError: Before anything is written.
+        TrainingDivergedError: At the first step that is not finite.
+    """
+    path = convert(trial_dir, Path, "trial_dir")
+    yield from run_trial(hparams, path, read_options(options), Monitor())
+
+
+def run_trial(hparams: Any, path: Path, options: RunOptions, monitor: Monitor) -> Generator[Report]:
+    with contextlib.ExitStack() as resources:
+        trial = open_trial(hparams, path, options, monitor, resources)
+        if trial is None:
+            return
+        try:
+            while True:
+                report = trial.evaluate() if trial.report_is_due() else None
+                if report:
+                    trial.record(report)
+                reason = trial.stop_reason()
+                trial.save_if_due(ending=reason is not None)
+                if reason:
+                    trial.finish(reason)
+                    break
+                if report:
+                    yield report
+                trial.advance()
+        except (GeneratorExit, Preempted):
+            if not sys.is_finalizing():  # Orbax needs threads, which Python then no longer starts.
+                trial.save()
+            raise
+    # With the directory released, so that the caller need not ask for more to free it.
+    if report:
+        yield report

@@ -1,0 +1,83 @@
+"""What many tests need: running trials and commands, and comparing what they leave."""
+
+import csv
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import benchharness as bh
+from benchharness.storage.checkpoints import find_checkpoint
+
+ROOT = Path(__file__).parent.parent
+PLUGINS = ROOT / "tests" / "plugins"
+VARYING_COLUMNS = {
+    "preemption_count",
+    "train_time",
+    "eval_time",
+    "train_steps_per_sec",
+    "overall_steps_per_sec",
+}
+
+
+def hparams(**overrides):
+    """Write dotted keys as `**{"lr_hparams.base_lr": 0.1}`."""
+    return bh.build_hparams(hparam_overrides=overrides)
+
+
+def run(hps, trial_dir, **options):
+    return list(bh.train(hps, trial_dir, **options))
+
+
+def start_python(*arguments, env=None, **options):
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        **options,
+    )
+
+
+def finish(process, timeout=600):
+    try:
+        stdout, stderr = process.communicate(timeout=timeout)
+    finally:
+        process.kill()
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def python(*arguments, **options):
+    return finish(start_python(*arguments, **options))
+
+
+def command(*arguments, **options):
+    """Runs `benchharness ARGUMENTS` in a child process."""
+    return python("-m", "benchharness", *arguments, **options)
+
+
+def rows(trial_dir):
+    with (Path(trial_dir) / "measurements.csv").open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def repeatable(reports):
+    return [{k: v for k, v in row.items() if k not in VARYING_COLUMNS} for row in reports]
+
+
+def assert_same_trial(first, second):
+    """Bit for bit: the final state, and every column that the resume promise covers."""
+    assert repeatable(rows(first)) == repeatable(rows(second))
+    one, other = (find_checkpoint(Path(trial)).arrays for trial in (first, second))
+    assert one.keys() == other.keys()
+    for path in one:
+        np.testing.assert_array_equal(one[path], other[path], err_msg=path, strict=True)
+
+
+def files_under(folder):
+    """To show that nothing was touched."""
+    paths = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in paths}
