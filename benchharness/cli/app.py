@@ -21,6 +21,8 @@ COMMANDS = {
     "train": ("train", "Run or resume one trial"),
     "eval": ("evaluate", "Evaluate a checkpoint"),
     "list": ("listing", "Show the registered names, or one component's hparams"),
+    "check": ("check", "Test an optimizer before spending compute on it"),
+    "cost": ("cost", "Count a model's parameters, compute and memory"),
 }
 """Each command's module and summary."""
 

@@ -57,9 +57,10 @@ class ImageStream(Split):
                 if self._upright:
                     ImageOps.exif_transpose(image, in_place=True)
                 if seeds is None:
-                    inputs[row] = self._evaluation_view(image)
+                    view = self._evaluation_view(image)
                 else:
-                    inputs[row] = self._training_view(image, np.random.default_rng(seeds[row]))
+                    view = self._training_view(image, np.random.default_rng(seeds[row]))
+                inputs[row] = np.asarray(view)
         return {"inputs": inputs, "targets": targets}
 
     def _evaluation_view(self, image: "Image") -> "Image":

@@ -9,7 +9,8 @@ from typing import Any
 from benchharness.datasets.class_folders import ClassFolders, split_folders
 from benchharness.datasets.dataset import Dataset, Location
 from benchharness.datasets.image_options import ImageOptions, takes_image_options
-from benchharness.datasets.image_stream import EncodedImages, ImageStream, image_dataset
+from benchharness.datasets.image_stream import EncodedImages, ImageStream, image_dataset, image_spec
+from benchharness.datasets.known_specs import KNOWN_SPECS
 from benchharness.datasets.record_files import TFRecordShards
 from benchharness.datasets.tf_example import read_example
 from benchharness.datasets.tfds_classes import ClassificationRecords
@@ -18,6 +19,7 @@ from benchharness.errors import InputError
 from benchharness.registry import datasets
 
 NUM_CLASSES = 1000
+KNOWN_SPECS["imagenet"] = lambda **hparams: image_spec(ImageOptions(**hparams), NUM_CLASSES)
 
 _PUBLISHED_SPLITS = {"train": "train", "valid": "validation"}
 _EXPECTED = (
@@ -31,7 +33,7 @@ Sources = Mapping[str, EncodedImages]
 @datasets.register("imagenet", suggests={"metrics": "top5_classification_metrics"})
 @takes_image_options
 def imagenet(location: Location, **hparams: Any) -> Dataset:
-    """1,281,167 training and 50,000 validation photographs in 1,000 classes, or any part of them."""
+    """1,281,167 training and 50,000 validation photographs in 1,000 classes, or a part of them."""
     options = ImageOptions(**hparams)
     root = location.existing("imagenet", _EXPECTED)
     sources = _from_tfds(root) or _from_classic_records(root) or _from_folders(root)

@@ -5,12 +5,14 @@ from pathlib import Path
 from benchharness.datasets.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.idx import find_idx, read_idx
 from benchharness.datasets.image_arrays import Labelled, scale_pixels, standard_splits
+from benchharness.datasets.known_specs import KNOWN_SPECS
 from benchharness.datasets.tfds_classes import ClassificationRecords
 from benchharness.datasets.tfds_folder import open_tfds
 from benchharness.errors import InputError
 from benchharness.registry import datasets
 
 SPEC = DataSpec(input_shape=(28, 28, 1), output_shape=(10,))
+KNOWN_SPECS.update(mnist=lambda: SPEC, fashion_mnist=lambda: SPEC)
 
 _EXPECTED = "a folder with train-images-idx3-ubyte.gz and the three other IDX files, or a TFDS one"
 _TORCHVISION_FOLDERS = {"mnist": "MNIST/raw", "fashion_mnist": "FashionMNIST/raw"}

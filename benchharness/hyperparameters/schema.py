@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Literal
 
 from benchharness.errors import InputError
@@ -14,6 +15,7 @@ from benchharness.hyperparameters.bounds import (
     Positive,
     PositiveInt,
 )
+from benchharness.hyperparameters.quantization import Quantization
 
 Seed = Annotated[int, Check("below 2^32", lambda seed: seed < 2**32)]
 
@@ -38,6 +40,8 @@ class TrainingHparams:
     ema_decay: BelowOne | None = None
     ema_warmup: bool = False
     layer_rescale_factors: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    quantization: Quantization = dataclasses.field(default_factory=Quantization)
+    teacher_checkpoint: Path | None = None
     deterministic: bool = True
 
     def __post_init__(self) -> None:

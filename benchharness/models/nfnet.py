@@ -56,7 +56,7 @@ def nfnet(
     dropout_rate: BelowOne = 0.0,
     stochastic_depth_rate: BelowOne = 0.0,
 ) -> nn.Module:
-    """NFNet. `stage_depths` replaces the variant's; every width is a multiple of `group_width`/8."""
+    """NFNet. `stage_depths` replaces the variant's, and every width scales with `group_width`."""
     data.require("nfnet", "images")
     depths = stage_depths or tuple(depth * (int(variant[1]) + 1) for depth in _F0_DEPTHS)
     return NFNet(data.num_outputs, depths, group_width, dropout_rate, stochastic_depth_rate)

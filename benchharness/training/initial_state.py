@@ -11,6 +11,8 @@ import numpy as np
 
 from benchharness.errors import InputError, suggestion
 from benchharness.initializers.context import InitContext
+from benchharness.models.torch_resnet import read_torch_resnet
+from benchharness.quantization.activation_bounds import with_bounds_for
 from benchharness.storage.checkpoints import Checkpoint, find_checkpoint
 from benchharness.training import devices, sharing
 from benchharness.training.options import TrainingMetrics
@@ -48,14 +50,16 @@ class StateBuilder:
 
     def external(self, path: Path) -> TrainState:
         """Continues another trial from its step. What does not fit, but the model, starts anew."""
-        checkpoint = find_checkpoint(path)
+        checkpoint = self._imported(path) if path.is_file() else find_checkpoint(path)
+        arrays = with_bounds_for(self.template, checkpoint.arrays)
+        checkpoint = dataclasses.replace(checkpoint, arrays=arrays)
         state = self.around(
             self._required(checkpoint, self.template.params, "/params"),
             self._required(checkpoint, self.template.model_state, "/model_state"),
         )
         taken = {"step": devices.place(np.int32(checkpoint.step))}
         for part in ("optimizer_state", "average", "loss_scale"):
-            if (template := getattr(self.template, part)) is None:
+            if (template := getattr(self.template, part)) is None or path.is_file():
                 continue
             try:
                 taken[part] = from_arrays(template, checkpoint.arrays, f"/{part}")
@@ -85,6 +89,13 @@ class StateBuilder:
                 return with_shardings(jax.eval_shape(self._fresh_state, *arguments))
 
         return self._shared("state template", trace)
+
+    def _imported(self, file: Path) -> Checkpoint:
+        """A file of PyTorch's weights, as a checkpoint at step 0 that holds only the model."""
+        variables = {"params": self.template.params, **self.template.model_state}
+        params, batch_stats = read_torch_resnet(file, self.workload.config.model.name, variables)
+        state = {"step": np.int32(0), "params": params, "model_state": {"batch_stats": batch_stats}}
+        return Checkpoint(by_path(state), {}, file)
 
     def _fresh_state(self, *arguments: Any) -> TrainState:
         return fresh_state(self.workload, self.metrics, *arguments)

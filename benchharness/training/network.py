@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.quantization.interception import Quantizer
 from benchharness.trees import Tree
 
 
@@ -20,7 +21,10 @@ class Network:
     def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
         """Returns the model's own initial parameters and state."""
         rngs = {"params": key, "dropout": jax.random.fold_in(key, 1)}
-        model_state = dict(self.module.init(rngs, inputs, train=False))
+        quantizer = Quantizer(self.training.quantization, step=0)
+        with quantizer.intercepting():
+            model_state = dict(self.module.init(rngs, inputs, train=False))
+        quantizer.check_reach(model_state.get("params", {}))
         return model_state.pop("params", {}), model_state
 
     def apply(
@@ -33,13 +37,14 @@ class Network:
     ) -> tuple[jax.Array, Tree]:
         """Returns the outputs and the new state. With a dropout `key`, runs in training mode."""
         train = key is not None
-        outputs, changed = self.module.apply(
-            {"params": self._to_compute_dtype(params), **model_state},
-            self._to_compute_dtype(inputs),
-            train=train,
-            rngs=None if key is None else {"dropout": key},
-            mutable=list(model_state) if train else [],
-        )
+        with Quantizer(self.training.quantization, step).intercepting():
+            outputs, changed = self.module.apply(
+                {"params": self._to_compute_dtype(params), **model_state},
+                self._to_compute_dtype(inputs),
+                train=train,
+                rngs=None if key is None else {"dropout": key},
+                mutable=list(model_state) if train else [],
+            )
         outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
         return outputs, {**model_state, **changed}
 

@@ -13,6 +13,7 @@ from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.losses import dense_targets, weighted_sum
 from benchharness.optimizers.base import is_off
 from benchharness.training.network import Network
+from benchharness.training.teacher import Teacher
 from benchharness.trees import Tree
 
 
@@ -24,6 +25,7 @@ class Objective:
     loss: Choice
     data: DataSpec
     training: TrainingHparams
+    teacher: Teacher | None = None
 
     def __call__(
         self, params: Tree, model_state: Tree, batch: Batch, step: Tree, key: jax.Array
@@ -33,9 +35,10 @@ class Objective:
         return self.of_outputs(outputs, batch) + self.penalty(params), model_state
 
     def of_outputs(self, outputs: jax.Array, batch: Batch) -> jax.Array:
-        """The weighted mean loss, against smoothed targets."""
+        """The weighted mean loss, against smoothed targets: the teacher's, if there is one."""
         weights = batch["weights"]
-        values = self.loss(outputs, self._smoothed(outputs, batch["targets"]))
+        targets = self.teacher.targets(batch["inputs"]) if self.teacher else batch["targets"]
+        values = self.loss(outputs, self._smoothed(outputs, targets))
         check_per_example(values, weights, f"the loss {self.loss.name}")
         total_weight = weights.sum()
         return weighted_sum(values, weights) / jnp.where(total_weight > 0, total_weight, 1)

@@ -21,6 +21,7 @@ from benchharness.training import devices, sharing
 from benchharness.training.network import Network
 from benchharness.training.objective import Objective
 from benchharness.training.randomness import Purpose, key_for
+from benchharness.training.teacher import Teacher
 from benchharness.trees import Tree
 
 T = TypeVar("T")
@@ -76,13 +77,24 @@ class Workload:
         self.network = Network(module, config.training)
         static = sharing.static_part(config)
         choices = map(sharing.identity, (config.model, config.dataset, config.loss))
-        self._key = (*choices, repr(static.training), dataset.spec, dataset.fingerprint)
+        # A teacher is compiled in, and its path may hold another by the next trial.
+        unshared = config.training.teacher_checkpoint and object()
+        self._key = *choices, repr(static.training), dataset.spec, dataset.fingerprint, unshared
         self.outline = self.shared("outline", self._trace_outline)
 
     def objective(self, floats: sharing.Floats | None = None) -> Objective:
         """Inside a shared executable, pass the traced `floats`: the next trial has others."""
         config = sharing.with_floats(self.config, floats) if floats else self.config
-        return Objective(self.network, config.loss, self.dataset.spec, config.training)
+        spec = self.dataset.spec
+        return Objective(self.network, config.loss, spec, config.training, self.teacher)
+
+    @functools.cached_property
+    def teacher(self) -> Teacher | None:
+        """Read on first use, so that a student can be evaluated without it."""
+        if (path := self.config.training.teacher_checkpoint) is None:
+            return None
+        inputs = jax.eval_shape(self.prepare, self.example)["inputs"]
+        return Teacher.load(path, self.dataset.spec, inputs)
 
     @property
     def loops_are_slow(self) -> bool:

@@ -30,9 +30,7 @@ def pairs(images, labels):
 
 def test_splits_divide_the_examples_and_keep_their_labels(folder):
     splits = data.load("mnist", folder).splits
-    assert {name: len(split) for name, split in splits.items()} == dict(
-        train=100, valid=20, test=20
-    )
+    assert [len(split) for split in splits.values()] == [100, 20, 20]
     train, valid, test = (pairs(*split.arrays.values()) for split in splits.values())
     assert train | valid == pairs(*examples(120, 0))
     assert test == pairs(*examples(20, 1))

@@ -1,4 +1,4 @@
-"""Writes small datasets in their real formats; TFRecords and TFDS folders with their real writers."""
+"""Writes small datasets in their real formats, with TensorFlow's and TFDS's own writers."""
 
 import gzip
 import io

@@ -1,0 +1,26 @@
+"""`benchharness cost`"""
+
+from benchharness.cli import shared_flags
+from benchharness.cli.flags import Flags, expect_arguments
+from benchharness.storage.files import to_json
+
+USAGE = "cost [FLAGS]"
+
+
+def define_flags(flags: Flags) -> None:
+    shared_flags.define_hparam_flags(flags)
+    shared_flags.define_data_flag(flags)
+    shared_flags.define_plugin_flag(flags)
+
+
+def run(flags: Flags, arguments: list[str]) -> None:
+    expect_arguments(arguments, USAGE, 0, 0)
+    from benchharness.datasets.dataset import Location
+    from benchharness.hyperparameters.config import read_config
+    from benchharness.training.model_cost import model_cost
+    from benchharness.training.options import read_options
+
+    shared_flags.load_plugins_from(flags)
+    config = read_config(shared_flags.hparams_from(flags))
+    location = Location(read_options(flags.given("data_dir")).data_dir)
+    print(to_json(model_cost(config, location)))

@@ -1,0 +1,95 @@
+"""AQT's measures of cost, read from the traced computation of one example."""
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.extend.core
+
+from benchharness.hyperparameters.quantization import LayerBits, Quantization
+from benchharness.trees import Tree, by_path
+
+FULL_BITS = 16
+
+_SCOPE = re.compile(r"quantized_w(\d+)_a(\d+)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """A convolution or matrix product."""
+
+    multiplications: int
+    weight_bits: int = FULL_BITS
+    activation_bits: int = FULL_BITS
+
+    @property
+    def quadratic_cost(self) -> int:
+        return self.multiplications * self.weight_bits * self.activation_bits
+
+    @property
+    def linear_cost(self) -> int:
+        """Hardware has units for 4, 8 and 16 bits, and both operands take the wider one's."""
+        widest = max(self.weight_bits, self.activation_bits)
+        return self.multiplications * next(unit for unit in (4, 8, FULL_BITS) if unit >= widest)
+
+
+def bits_scope(bits: LayerBits) -> contextlib.AbstractContextManager:
+    """Labels the products traced inside with their precision."""
+    weight, activation = bits.weight_bits or FULL_BITS, bits.activation_bits or FULL_BITS
+    return jax.named_scope(f"quantized_w{weight}_a{activation}")
+
+
+def products_in(jaxpr: jax.extend.core.Jaxpr, repeats: int = 1) -> Iterator[Product]:
+    """A scan's body counts for each turn, a `while`'s once, and a choice as its dearest branch."""
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name in ("dot_general", "conv_general_dilated"):
+            label = _SCOPE.search(str(equation.source_info.name_stack))
+            bits = map(int, label.groups()) if label else ()
+            yield Product(repeats * _multiplications(equation), *bits)
+        turns = equation.params["length"] if name == "scan" else 1
+        bodies = jax.extend.core.jaxprs_in_params(equation.params)
+        inner = [list(products_in(body, repeats * turns)) for body in bodies]
+        if name == "cond":
+            inner = [max(inner, key=lambda branch: sum(p.multiplications for p in branch))]
+        for products in inner:
+            yield from products
+
+
+def summarize(
+    products: Sequence[Product], params: Tree, settings: Quantization
+) -> dict[str, int | float]:
+    """The sizes and costs, and each cost's ratio to that of the same model at 16 bits."""
+    arrays = by_path(params)
+    kernels = {
+        path.removesuffix("/kernel") or "/": array.size
+        for path, array in arrays.items()
+        if path.endswith("/kernel")
+    }
+    multiplications = sum(product.multiplications for product in products)
+    memory = sum(
+        n * (settings.bits(layer).weight_bits or FULL_BITS) for layer, n in kernels.items()
+    )
+    with_full_cost = {
+        "compute_cost": (sum(p.quadratic_cost for p in products), multiplications * FULL_BITS**2),
+        "compute_cost_linear": (sum(p.linear_cost for p in products), multiplications * FULL_BITS),
+        "memory_cost": (memory, sum(kernels.values()) * FULL_BITS),
+    }
+    summary: dict[str, int | float] = {
+        "num_params": sum(array.size for array in arrays.values()),
+        "multiplications": multiplications,
+    }
+    for name, (cost, full) in with_full_cost.items():
+        summary |= {name: cost, f"{name}_ratio": cost / full if full else 1.0}
+    return summary
+
+
+def _multiplications(equation: jax.extend.core.JaxprEqn) -> int:
+    """The outputs, times the terms that each of them sums."""
+    kernel, output = (getattr(v.aval, "shape", ()) for v in (equation.invars[1], *equation.outvars))
+    numbers = equation.params["dimension_numbers"]
+    summed = numbers[0][1] if equation.primitive.name == "dot_general" else numbers.rhs_spec[1:]
+    return math.prod(output) * math.prod(kernel[axis] for axis in summed)

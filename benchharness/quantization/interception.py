@@ -1,0 +1,129 @@
+"""Quantizes a Linen model from outside, by swapping the product that each layer computes."""
+
+import contextlib
+import fnmatch
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.quantization import Quantization
+from benchharness.quantization import activation_bounds
+from benchharness.quantization.activation_bounds import COLLECTION
+from benchharness.quantization.cost import bits_scope
+from benchharness.quantization.rounding import largest_magnitude, quantize
+from benchharness.trees import Tree, by_path
+
+Axes = tuple[int, ...]
+
+
+class Quantizer:
+    """For one call of a model, at one step of training."""
+
+    def __init__(self, settings: Quantization, step: Any) -> None:
+        self._settings, self._step = settings, step
+        self._reached: set[str] = set()
+
+    @contextlib.contextmanager
+    def intercepting(self) -> Iterator[None]:
+        with nn.intercept_methods(self._call) if self._settings.is_on else contextlib.nullcontext():
+            yield
+
+    def check_reach(self, params: Tree) -> None:
+        """After a call, refuses any kernel that it missed, and any pattern that is idle."""
+        if not self._settings.is_on:
+            return
+        layers = [
+            path.removesuffix("/kernel") for path in by_path(params) if path.endswith("/kernel")
+        ]
+        layers = [layer or "/" for layer in layers]
+        if not layers:
+            raise InputError(
+                "quantization needs Dense, DenseGeneral or Conv layers; there are none."
+            )
+        patterns = [("unsigned", pattern) for pattern in self._settings.unsigned]
+        patterns += [("exceptions", rule.layers) for rule in self._settings.exceptions]
+        for key, pattern in patterns:
+            if not any(fnmatch.fnmatchcase(layer, pattern) for layer in layers):
+                raise InputError(
+                    f"the pattern {pattern!r} in quantization.{key} matches no layer."
+                    f"{suggestion(pattern, layers)} Paths look like {layers[0]}."
+                )
+        for layer in layers:
+            if layer not in self._reached and self._settings.bits(layer).is_on:
+                raise InputError(
+                    f"quantization cannot reach the kernel of {layer}, which is not a plain Linen "
+                    "Dense, DenseGeneral or Conv. Give it null bits in quantization.exceptions."
+                )
+
+    def _call(self, method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
+        layer = context.module
+        is_supported = isinstance(layer, nn.Dense | nn.DenseGeneral | nn.Conv)
+        if not is_supported or context.method_name != "__call__":
+            return method(*args, **kwargs)
+        field = "conv_general_dilated" if isinstance(layer, nn.Conv) else "dot_general"
+        own = getattr(layer, field)
+        if isinstance(own, _Swapped):  # A subclass is calling its parent's __call__.
+            return method(*args, **kwargs)
+        # The layer is this call's private, bound copy, and frozen only by convention.
+        object.__setattr__(
+            layer, field, _Swapped(self._product, layer, own or getattr(jax.lax, field))
+        )
+        try:
+            return method(*args, **kwargs)
+        finally:
+            object.__setattr__(layer, field, own)
+
+    def _product(
+        self, layer: nn.Module, compute: Callable, x: Any, kernel: Any, *args: Any, **kwargs: Any
+    ) -> jax.Array:
+        path = "/" + "/".join(layer.path)
+        self._reached.add(path)
+        bits = self._settings.bits(path)
+        if isinstance(layer, nn.Conv):  # Linen keeps the channels of both last.
+            input_axes, output_axes = (x.ndim - 1,), (kernel.ndim - 1,)
+        else:
+            input_axes, summed = map(tuple, args[0][0])
+            output_axes = tuple(axis for axis in range(kernel.ndim) if axis not in summed)
+        if bits.activation_bits:
+            x = self._inputs(layer, path, x, input_axes, bits.activation_bits)
+        if bits.weight_bits:
+            rounded = quantize(kernel, largest_magnitude(kernel, output_axes), bits.weight_bits)
+            start = self._settings.weight_quant_start_step
+            kernel = jnp.where(self._step >= start, rounded, kernel) if start else rounded
+        with bits_scope(bits):
+            return compute(x, kernel, *args, **kwargs)
+
+    def _inputs(self, layer: nn.Module, path: str, x: Any, axes: Axes, bits: int) -> jax.Array:
+        unsigned = self._settings.is_unsigned(path)
+        if self._settings.activation_bound:
+            return quantize(x, self._settings.activation_bound, bits, unsigned)
+        largest = largest_magnitude(x, axes)
+        shape = tuple(x.shape[axis] for axis in sorted(axes))
+        if layer.is_initializing():
+            _create_bounds(layer, path, shape)
+        bounds = layer.get_variable(COLLECTION, "inputs")
+        if layer.is_mutable_collection(COLLECTION) and not layer.is_initializing():
+            bounds = activation_bounds.updated(
+                bounds, largest.reshape(shape), self._step, self._settings
+            )
+            layer.put_variable(COLLECTION, "inputs", bounds)
+        rounded = quantize(x, bounds["bound"].reshape(largest.shape), bits, unsigned)
+        return jnp.where(bounds["active"], rounded, x)
+
+
+class _Swapped(functools.partial):
+    """Marks a product as the quantizer's."""
+
+
+def _create_bounds(layer: nn.Module, path: str, shape: tuple[int, ...]) -> None:
+    if not layer.is_mutable_collection(COLLECTION):
+        raise InputError(
+            f"{path} cannot keep automatic bounds. Set quantization.activation_bound, or add "
+            f"{COLLECTION!r} to the variable_axes of the nn.scan or nn.vmap around it."
+        )
+    layer.put_variable(COLLECTION, "inputs", activation_bounds.unmeasured(shape))
