@@ -5,6 +5,7 @@ from collections.abc import Callable
 import jax
 
 from benchharness.errors import InputError
+from benchharness.optimizers.lapack import use_one_lapack_thread
 from benchharness.optimizers.roles import is_kernel
 from benchharness.trees import Tree, by_path, map_with_path
 
@@ -16,6 +17,8 @@ def redraw_kernels(
     paths = [path for path, tensor in by_path(params).items() if is_kernel(path, tensor)]
     if not paths:
         raise InputError("this initializer changes kernels, but the model has none. Use noop.")
+    # QR rounds differently with threads, which an earlier trial may have turned off.
+    use_one_lapack_thread()
     keys = dict(zip(paths, jax.random.split(key, len(paths)), strict=True))
 
     def redraw(path: str, tensor: jax.Array) -> jax.Array:

@@ -54,7 +54,7 @@ def lsuv(
             if abs(measured[path] - variance) < _NO_RESPONSE * abs(variance - 1):
                 break  # The layer standardizes its weights, so their scale does not matter.
             params, variances, variance = rescaled, measured, float(measured[path])
-        context.record(tensor=path, variance_before=before, variance_after=variance)
+        context.record(path=path, variance_before=before, variance_after=variance)
     return params
 
 

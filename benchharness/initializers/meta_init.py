@@ -1,5 +1,6 @@
 """MetaInit (Dauphin and Schoenholz 2019), which needs no real data."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -45,9 +46,8 @@ def meta_init(
     @jax.jit
     def step(params: Tree, velocities: Tree, key: jax.Array) -> tuple[Tree, Tree, jax.Array]:
         batch = _random_batch(key, like, context.data)
-        quotient, grads = jax.value_and_grad(gradient_quotient)(
-            params, lambda params: context.objective(params, batch), epsilon
-        )
+        loss = functools.partial(_unpenalized, context, batch)
+        quotient, grads = jax.value_and_grad(gradient_quotient)(params, loss, epsilon)
         velocities = jax.tree.map(new_velocity, velocities, params, grads)
         return jax.tree.map(_lengthened, params, velocities), velocities, quotient
 
@@ -70,6 +70,15 @@ def gradient_quotient(params: Tree, loss: Callable[[Tree], jax.Array], epsilon: 
 
     total = optax.tree.sum(jax.tree.map(summed, grads, *times_hessian(grads)))
     return total / optax.tree.size(params)
+
+
+def _unpenalized(context: InitContext, batch: Batch, params: Tree) -> jax.Array:
+    """The objective less L2, which is what remains of it when no example has weight.
+
+    L2's gradient hardly changes along a step, so with it the best network would be a dead one.
+    """
+    weightless = {**batch, "weights": jnp.zeros_like(batch["weights"])}
+    return context.objective(params, batch) - context.objective(params, weightless)
 
 
 def _lengthened(tensor: jax.Array, change: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Divides stacks of matrices among the devices of the current mesh, if there is one."""
 
+import functools
 from collections.abc import Callable
 
 import jax
@@ -7,19 +8,35 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from benchharness.optimizers.base import MESH_AXIS, Sharded
+from benchharness.optimizers.lapack import use_one_lapack_thread
 from benchharness.trees import Tree
 
 Stack = jax.Array | Sharded
 """As the state holds it: whole on every device, or divided."""
 
 
-def map_divided(function: Callable[..., Tree], *stacks: jax.Array) -> Tree:
-    """Like `vmap`, with each device taking its share of the rows."""
-    if _num_devices() == 1:
+def map_rows(function: Callable[..., Tree], *stacks: jax.Array) -> Tree:
+    """`vmap`, but a compiled loop on CPU.
+
+    There a program with several large batched decompositions can hang, and a loop is as fast.
+    """
+    if jax.default_backend() != "cpu":
         return jax.vmap(function)(*stacks)
+    use_one_lapack_thread()
+    return jax.lax.map(lambda rows: function(*rows), stacks)
+
+
+def map_divided(function: Callable[..., Tree], *stacks: jax.Array) -> Tree:
+    """Like `map_rows`, with each device taking its share of the rows."""
+    if _num_devices() == 1:
+        return map_rows(function, *stacks)
     rows = PartitionSpec(MESH_AXIS)
     divided = jax.shard_map(
-        jax.vmap(function), in_specs=rows, out_specs=rows, axis_names={MESH_AXIS}, check_vma=False
+        functools.partial(map_rows, function),
+        in_specs=rows,
+        out_specs=rows,
+        axis_names={MESH_AXIS},
+        check_vma=False,
     )
     return jax.tree.map(lambda result: result[: len(stacks[0])], divided(*map(_padded, stacks)))
 

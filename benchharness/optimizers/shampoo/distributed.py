@@ -23,6 +23,7 @@ from benchharness.optimizers.base import is_off, offering
 from benchharness.optimizers.patterns import Mask
 from benchharness.optimizers.rates import Rate, rate_at
 from benchharness.optimizers.shampoo.blocking import Blocking
+from benchharness.optimizers.shampoo.devices import map_rows
 from benchharness.optimizers.shampoo.grafting import Graft, GraftingType
 from benchharness.optimizers.shampoo.preconditioners import Matrices, Preconditioners, whole_roots
 from benchharness.optimizers.shampoo.roots import square_root
@@ -163,7 +164,7 @@ class _Shampoo:
     def precondition(self, state: Tree, params: Tree, vector: Tree) -> Tree:
         """P^(-1/2) `vector`, for the P of the last step."""
         blocking = self.blocking(params)
-        halves = jax.tree.map(square_root, whole_roots(state.matrices))
+        halves = jax.tree.map(functools.partial(map_rows, square_root), whole_roots(state.matrices))
         by_roots = multiply(blocking, vector, halves, lax.Precision.HIGHEST)
 
         def of_tensor(v: jax.Array, rooted: jax.Array, is_blocked: bool, own: Tree) -> jax.Array:

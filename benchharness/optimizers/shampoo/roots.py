@@ -50,11 +50,10 @@ def root_by_newton(matrix: jax.Array, p: int, epsilon: float) -> tuple[jax.Array
     return root * largest ** (-1 / p), error(m)
 
 
-def square_root(matrices: jax.Array) -> jax.Array:
-    """The symmetric square roots of a stack of positive semi-definite matrices."""
-    values, vectors = jnp.linalg.eigh(matrices)
-    halved = vectors * jnp.sqrt(jnp.maximum(values, 0))[:, None, :]
-    return jnp.matmul(halved, vectors.mT, precision="highest")
+def square_root(matrix: jax.Array) -> jax.Array:
+    """The symmetric square root of a positive semi-definite matrix."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return jnp.matmul(vectors * jnp.sqrt(jnp.maximum(values, 0)), vectors.T, precision="highest")
 
 
 def _largest_eigenvalue(matrix: jax.Array) -> jax.Array:

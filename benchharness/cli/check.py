@@ -1,0 +1,33 @@
+"""`benchharness check`"""
+
+from benchharness.cli import shared_flags
+from benchharness.cli.flags import Flags, expect_arguments
+from benchharness.errors import InputError
+from benchharness.hyperparameters.merging import expand
+
+USAGE = "check --optimizer=NAME [--plugin=FILE] [--hparam_overrides=JSON]"
+
+
+def define_flags(flags: Flags) -> None:
+    flags.add("optimizer", "The registered name. Exits with 1 if it fails a check.")
+    flags.add_json("hparam_overrides", 'Its hparams, as {"opt_hparams.beta1": 0.5}.')
+    shared_flags.define_plugin_flag(flags)
+
+
+def run(flags: Flags, arguments: list[str]) -> int:
+    expect_arguments(arguments, USAGE, 0, 0)
+    if flags["optimizer"] is None:
+        raise InputError(f"--optimizer is missing. Usage: benchharness {USAGE}")
+    from benchharness.hyperparameters.building import build_hparams
+    from benchharness.hyperparameters.config import read_config
+    from benchharness.training.optimizer_check import check_optimizer
+
+    shared_flags.load_plugins_from(flags)
+    overrides = expand(flags["hparam_overrides"] or {}, "hparam_overrides")
+    hparams = build_hparams(hparam_overrides=overrides | flags.given("optimizer"))
+    all_passed = True
+    for finding in check_optimizer(read_config(hparams)):
+        detail = f": {finding.detail}" if finding.detail else ""
+        print(f"{'ok  ' if finding.passed else 'FAIL'}  {finding.claim}{detail}", flush=True)
+        all_passed &= finding.passed
+    return 0 if all_passed else 1
