@@ -40,7 +40,8 @@ class BatchNorm(nn.Module):
 
         measuring = self.train and not self.is_initializing()
         groups = self._num_groups(len(x)) if measuring else 1
-        x_GxNxC = x.reshape(groups, -1, channels).astype(jnp.promote_types(x.dtype, jnp.float32))
+        x_GxNxC = jnp.reshape(x, (groups, -1, channels))
+        x_GxNxC = x_GxNxC.astype(jnp.promote_types(x.dtype, jnp.float32))
         mean, var = running_mean.value, running_var.value
         if measuring:
             where = None if mask is None else mask.reshape(groups, -1, 1)

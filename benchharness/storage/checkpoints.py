@@ -3,12 +3,14 @@
 A save is staged under another name and renamed when it is on the disk, and a checksum covers it.
 """
 
+import contextlib
 import dataclasses
 import json
+import logging
 import shutil
 import warnings
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +149,8 @@ def _write(path: Path, checkpoint: Checkpoint) -> None:
         sync(written)
 
 
-def _checkpointer() -> Any:
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[Any]:
     import jax
     import orbax.checkpoint as ocp
 
@@ -155,7 +158,14 @@ def _checkpointer() -> Any:
     own = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    return ocp.Checkpointer(handler, multiprocessing_options=alone)
+    # Orbax logs a traceback for each failure that it also raises, and that we explain.
+    logger = logging.getLogger("absl")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
+    finally:
+        logger.disabled = was_disabled
 
 
 def _first_line(error: BaseException) -> str:

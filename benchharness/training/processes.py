@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Iterator
@@ -43,6 +44,8 @@ def join(options: RunOptions) -> None:
             _check_port_is_free(host, port)
         else:
             _wait_for_coordinator(host, port)
+    watchdog = threading.Timer(_join_timeout(), _give_up_joining, [address])
+    watchdog.start()
     try:
         jax.distributed.initialize(
             address,
@@ -50,11 +53,13 @@ def join(options: RunOptions) -> None:
             own,
             cluster_detection_method=None if options.distributed else "deactivate",
             coordinator_bind_address=bind_address,
-            initialization_timeout=_join_timeout(),
+            initialization_timeout=_join_timeout() + 10,
             heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT_SECS,
         )
     except (RuntimeError, ValueError) as error:
         raise InputError(f"cannot join the other processes: {error}") from error
+    finally:
+        watchdog.cancel()
 
 
 def is_first() -> bool:
@@ -111,13 +116,23 @@ def ending_if_a_peer_is_lost() -> Iterator[None]:
         if not jax.distributed.is_initialized():
             raise
         cause = f"{type(error).__name__}: {str(error).splitlines()[0]:.300}"
-        print(
-            f"error: this process or another has failed ({cause}). Run the same commands again to "
-            "resume.",
-            file=sys.stderr,
-            flush=True,
+        _exit(
+            1, f"this process or another failed ({cause}). Run the same commands again to resume."
         )
-        os._exit(1)
+
+
+def _give_up_joining(address: str | None) -> None:
+    """JAX is about to abort the process, and no exception can interrupt it."""
+    _exit(
+        2,
+        f"some processes did not join at {address or 'the coordinator'} within {_join_timeout()} s. "
+        f"Are they all running? {JOIN_TIMEOUT_VARIABLE} sets the wait.",
+    )
+
+
+def _exit(code: int, message: str) -> None:
+    print(f"error: {message}", file=sys.stderr, flush=True)
+    os._exit(code)
 
 
 def _join_timeout() -> int:

@@ -12,6 +12,7 @@ import numpy as np
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
 from benchharness.hyperparameters.durations import in_steps
+from benchharness.hyperparameters.values import convert_all
 
 BLOCK = 1024
 """Rates are computed in aligned blocks, so that they never depend on where a run began."""
@@ -24,11 +25,14 @@ class Rates:
             key: in_steps(value, num_steps, Fraction(train_size, examples))
             for key, value in config.schedule.hparams.items()
         }
+        # Again, now that the lengths are numbers.
+        schema, name = config.schedule.component.schema, config.schedule.name
+        hparams = convert_all(hparams, schema, name, prefix="lr_hparams.")
         if reference := config.rate_scaling.scale_by_batch_size:
             if "base_lr" not in hparams:
                 raise InputError("lr_hparams.scale_by_batch_size needs a schedule with a base_lr.")
             hparams["base_lr"] *= examples / reference
-        self._name = config.schedule.name
+        self._name = name
         self._num_steps = max(num_steps, 1)
         self._schedule = config.schedule(self._num_steps, **hparams)
         self.sample(self._num_steps)

@@ -1,0 +1,34 @@
+# Each target sets up .venv first. PYTHON picks the interpreter for it.
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+# The pins are those tested on Python 3.11. A later Python takes the newest versions.
+PINS = $(shell $(BIN)/python -c "import sys; print('-c constraints.txt' * (sys.version_info < (3, 12)))")
+
+.PHONY: demo test quick lint
+
+demo: $(VENV)/.installed
+	$(BIN)/python -m benchharness.main --model=fully_connected --dataset=digits
+
+test: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal
+
+quick: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m quick
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet $(PINS) -e .
+	touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet $(PINS) -e '.[dev]'
+	touch $@ $(VENV)/.installed

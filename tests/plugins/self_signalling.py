@@ -1,0 +1,49 @@
+"""Sends its own process a signal at a chosen moment: STOP_AT is "SIGNAL PHASE STEP"."""
+
+import os
+import signal
+
+from benchharness.storage import checkpoints
+from benchharness.training import evaluation, stepper
+
+
+def arm(signal_name, phase, at_step):
+    def send_if(reached):
+        if reached:
+            os.kill(os.getpid(), signal.Signals[signal_name])
+
+    advance, evaluate, write = (
+        stepper.Stepper.advance,
+        evaluation.Evaluator.__call__,
+        checkpoints.write_atomically,
+    )
+
+    def in_training(self, state, step, count):
+        state = advance(self, state, step, min(count, max(at_step - step, 1)))
+        send_if(step + count >= at_step)
+        return state
+
+    def in_evaluation(self, state, between_batches):
+        batches = iter(range(1000))
+
+        def between():
+            send_if(int(state.step) == at_step and next(batches) == 1)
+            between_batches()
+
+        return evaluate(self, state, between)
+
+    def in_save(path, content):  # Orbax has written the arrays, and the rest is missing.
+        send_if(f'"reported_step": {at_step},' in content)
+        write(path, content)
+
+    if phase == "training":
+        stepper.Stepper.advance = in_training
+    elif phase == "evaluation":
+        evaluation.Evaluator.__call__ = in_evaluation
+    else:
+        checkpoints.write_atomically = in_save
+
+
+if "STOP_AT" in os.environ:
+    name, phase, step = os.environ["STOP_AT"].split()
+    arm(name, phase, int(step))

@@ -1,0 +1,56 @@
+"""The main job, installed outside the checkout. Dependencies come from this environment."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+
+from tests.support import ROOT, python
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def source(tmp_path):
+    copy = tmp_path / "source"
+    for name in ("benchharness", "hparams", "experiments"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    return copy
+
+
+def as_wheel(source):
+    result = python("-m", "build", "--wheel", "--no-isolation", source)
+    assert result.returncode == 0, result.stderr
+    return next(source.glob("dist/*.whl"))
+
+
+def as_git_url(source):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+        subprocess.run(["git", *arguments], cwd=source, check=True, capture_output=True)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_an_installed_copy_trains_and_has_the_recipes(tmp_path, source, package):
+    site, offline = tmp_path / "site", ["--no-index", "--no-deps", "--no-build-isolation"]
+    offline += ["--disable-pip-version-check"]
+    result = python("-m", "pip", "install", *offline, "--target", site, package(source))
+    assert result.returncode == 0, result.stderr
+    shutil.rmtree(source)
+
+    def installed(*arguments):
+        result = python(*arguments, cwd=tmp_path, env={"PYTHONPATH": str(site)})
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    assert installed("-c", "import benchharness; print(benchharness.__file__)").startswith(
+        str(site)
+    )
+    script = site / "bin" / "benchharness"
+    assert json.loads(installed(script, "train"))["test/error_rate"] < 0.06
+    recipes = sorted(path.stem for path in (ROOT / "hparams").glob("*.json"))
+    assert installed(script, "list", "recipes").split() == recipes

@@ -1,0 +1,116 @@
+import math
+
+import numpy as np
+import pytest
+
+import benchharness as bh
+from benchharness.hyperparameters.config import read_config
+from benchharness.training.rates import Rates
+from tests.support import hparams
+
+T, B = 100, 0.3
+EVENTS = {"decay_events": [10, 50], "decay_factors": [0.5, 0.1]}
+MLPERF = {"warmup_steps": 10, "warmup_power": 2, "start_lr": 0.01, "end_lr": 0.02, "power": 2}
+
+
+def mlperf(t):
+    if t <= 10:
+        return 0.01 + (B - 0.01) * (t / 10) ** 2
+    return 0.02 + (B - 0.02) * (1 - (t - 10) / 91) ** 2
+
+
+FORMULAS = [
+    ("constant", {}, lambda t: B),
+    ("cosine", {"end_factor": 0.1}, lambda t: 0.03 + 0.27 * (1 + math.cos(math.pi * t / T)) / 2),
+    (
+        "cosine",
+        {"end_factor": 0.5, "cooldown_steps": 20},
+        lambda t: (
+            0.15 + 0.075 * (1 + math.cos(math.pi * t / 80)) if t < 80 else 0.15 * (T - t) / 20
+        ),
+    ),
+    ("polynomial", {"power": 2, "decay_steps": 60}, lambda t: B * (1 - min(t, 60) / 60) ** 2),
+    (
+        "polynomial",
+        {"end_factor": 0.5, "decay_steps_factor": 0.29},
+        lambda t: 0.15 + 0.15 * (1 - min(t, 29) / 29),
+    ),
+    ("piecewise_constant", EVENTS, lambda t: B * (1 if t <= 10 else 0.5 if t <= 50 else 0.1)),
+    ("piecewise_linear", EVENTS, lambda t: B * np.interp(t, [0, 10, 50], [1, 0.5, 0.1])),
+    ("rsqrt_normalized_decay", {"squash_steps": 7}, lambda t: B * math.sqrt(7 / (t + 7))),
+    ("t2t_rsqrt_normalized_decay", {"defer_steps": 10}, lambda t: B * math.sqrt(10 / max(t, 10))),
+    ("mlperf_polynomial", MLPERF, mlperf),
+    ("mlperf_polynomial", MLPERF | {"decay_end": 70}, lambda t: mlperf(min(t, 70))),
+    (
+        "compound",
+        {"factors": "constant * linear_warmup*rsqrt_decay", "warmup_steps": 9},
+        lambda t: B * min(1, t / 9) / math.sqrt(max(t, 9)),
+    ),
+    ("warmup_stable_decay", {"cooldown_fraction": 0.25}, lambda t: B * min(1, (T - t) / 25)),
+    (
+        "cosine_warmup",
+        {"warmup_steps": 20, "warmup_power": 2},
+        lambda t: B * (t / 20) ** 2 if t < 20 else B * (1 + math.cos(math.pi * (t - 20) / 80)) / 2,
+    ),
+    ("halving", {}, lambda t: B if t < 50 else B / 2),
+    ("constant", {"scale_by_batch_size": 256}, lambda t: B / 2),
+]
+
+
+@bh.registry.schedules.register("halving")
+def halving(num_steps, *, base_lr: float):
+    return lambda step: base_lr if step < num_steps // 2 else base_lr / 2
+
+
+def rates(schedule, **lr_hparams):
+    config = read_config(hparams(lr_hparams={"schedule": schedule, "base_lr": B} | lr_hparams))
+    return Rates(config, T, train_size=1000).block(0)[:T]
+
+
+@pytest.mark.parametrize(("name", "lr_hparams", "formula"), FORMULAS)
+def test_every_step_follows_the_formula(name, lr_hparams, formula):
+    np.testing.assert_allclose(rates(name, **lr_hparams), list(map(formula, range(T))), rtol=1e-5)
+
+
+def test_the_t2t_schedule_gives_its_published_value():
+    schedule = bh.registry.schedules.get("t2t_rsqrt_normalized_decay")
+    assert schedule(T, base_lr=0.01, defer_steps=10)(11) == pytest.approx(0.009534625)
+
+
+def test_lengths_can_be_epochs_or_shares_of_the_run():
+    def with_lengths(warmup, events):
+        lengths = {"warmup_steps": warmup, "decay_events": events}
+        return rates("piecewise_constant_warmup", **EVENTS | lengths)
+
+    np.testing.assert_array_equal(with_lengths("1.5ep", ["29%", "5ep"]), with_lengths(11, [29, 39]))
+
+
+def test_a_users_schedule_gets_a_warm_up():
+    expected = [B * t / 10 if t < 10 else B if t < 55 else B / 2 for t in range(T)]
+    np.testing.assert_allclose(rates("halving_warmup", warmup_steps=10), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("name", ["cosine", "polynomial", "warmup_stable_decay"])
+def test_a_warmed_up_decay_rises_to_the_base_rate_and_then_falls(name, seed):
+    warmup = int(np.random.default_rng(seed).integers(0, T))
+    values = rates(f"{name}_warmup", warmup_steps=warmup)
+    assert values[warmup] == pytest.approx(B)
+    assert (np.diff(values[: warmup + 1]) > 0).all()
+    assert (np.diff(values[warmup:]) <= 0).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "lr_hparams", "message"),
+    [
+        ("piecewise_linear", EVENTS | {"decay_factors": [1]}, "2 decay_events but 1"),
+        ("piecewise_linear", EVENTS | {"decay_events": [9, 3]}, "in order"),
+        ("polynomial", {"decay_steps": 3, "decay_steps_factor": 0.5}, "not both"),
+        ("polynomial", {"decay_steps": "0.1%"}, "lr_hparams.decay_steps must be above 0"),
+        ("compound", {"factors": "constnt"}, "Did you mean constant"),
+        ("halving", {"base_lr": -1}, "rate -1.0 at step 0"),
+    ],
+)
+def test_an_impossible_schedule_is_named(name, lr_hparams, message):
+    with pytest.raises(bh.InputError, match=message):
+        rates(name, **lr_hparams)
