@@ -84,6 +84,7 @@ def measure(optimizer):
 
 
 if __name__ == "__main__":
+    jax.jit(jax.numpy.linalg.eigh)(np.eye(2))  # So that the first contender pays for no imports.
     print(f"{'':12} {'compile (s)':>12} {f'{CYCLE} steps (s)':>13}")
     for contender in sys.argv[1:] or CONTENDERS:
         compile_time, cycle_time = measure(CONTENDERS[contender]())

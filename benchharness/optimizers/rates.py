@@ -1,15 +1,18 @@
 """Arithmetic on a rate that is either a number or an optax schedule."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import optax
 
 from benchharness.optimizers.base import is_off
 from benchharness.optimizers.patterns import Mask
 
-Rate = optax.ScalarOrSchedule
+Rate = float | jax.Array | Callable[[Any], Any]
 
 
-def rate_at(rate: Rate, step: jax.Array) -> jax.typing.ArrayLike:
+def rate_at(rate: Rate, step: jax.Array) -> float | jax.Array:
     return rate(step) if callable(rate) else rate
 
 

@@ -18,8 +18,13 @@ from benchharness.training import devices, sharing
 from benchharness.training.state import from_arrays, shardings_of, to_arrays, with_shardings
 from benchharness.trees import Tree, by_path
 
-_BASIC_SHAPES = {"kernel": (6, 4), "bias": (4,)}
-_OTHER_SHAPES = {"takes scalars": {"gain": ()}, "takes 4-D kernels": {"filter": (3, 3, 2, 4)}}
+_Shapes = dict[str, tuple[int, ...]]
+
+_BASIC_SHAPES: _Shapes = {"kernel": (6, 4), "bias": (4,)}
+_OTHER_SHAPES: dict[str, _Shapes] = {
+    "takes scalars": {"gain": ()},
+    "takes 4-D kernels": {"filter": (3, 3, 2, 4)},
+}
 _SMALL_RATE = 1e-3
 _RATES = (0.01, 0.1, 1.0, 1e-3, 10.0, 1e-4, 1e-5)
 _DESCENT_STEPS = 200
@@ -91,7 +96,7 @@ def _loss(params: Tree) -> jax.Array:
 class _Problem:
     """A `point` is the pair of parameters and optimizer state."""
 
-    def __init__(self, config: Config, shapes: dict[str, tuple[int, ...]]) -> None:
+    def __init__(self, config: Config, shapes: _Shapes) -> None:
         self._config, self._shapes = config, shapes
         self._floats = sharing.floats_of(config)
         rng = np.random.default_rng(0)
@@ -105,11 +110,9 @@ class _Problem:
         arguments = self._abstract_arguments()
         results = jax.eval_shape(self._update, *arguments)
         for name, before, after in zip(("update", "state"), arguments[0], results, strict=True):
-            if jax.tree.structure(before) != jax.tree.structure(after):
-                raise _Failure(
-                    f"the {name} should be {jax.tree.structure(before)}, "
-                    f"but is {jax.tree.structure(after)}"
-                )
+            expected: Tree = jax.tree.structure(before)
+            if expected != (found := jax.tree.structure(after)):
+                raise _Failure(f"the {name} should be {expected}, but is {found}")
             for (path, old), new in zip(
                 by_path(before).items(), jax.tree.leaves(after), strict=True
             ):

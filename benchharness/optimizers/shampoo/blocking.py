@@ -137,7 +137,7 @@ class Blocking:
         leaves, structure = jax.tree.flatten(tree)
         for index, regions in self._regions.items():
             leaves[index] = _assemble(regions, stacks).reshape(leaves[index].shape)
-        return structure.unflatten(leaves)
+        return jax.tree.unflatten(structure, leaves)
 
     def _split(self, tree: Tree) -> dict[Shape, jax.Array]:
         leaves = jax.tree.leaves(tree)

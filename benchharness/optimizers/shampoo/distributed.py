@@ -23,6 +23,7 @@ from benchharness.optimizers.base import is_off, offering
 from benchharness.optimizers.patterns import Mask
 from benchharness.optimizers.rates import Rate, rate_at
 from benchharness.optimizers.shampoo.blocking import Blocking
+from benchharness.optimizers.shampoo.bundles import Bundles, bundle_name, bundled, unbundled
 from benchharness.optimizers.shampoo.devices import map_rows
 from benchharness.optimizers.shampoo.grafting import Graft, GraftingType
 from benchharness.optimizers.shampoo.preconditioners import Matrices, Preconditioners, whole_roots
@@ -43,9 +44,10 @@ class TensorState(NamedTuple):
 
 
 class ShampooState(NamedTuple):
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     matrices: Matrices
-    tensors: Tree
+    tensors: dict[str, TensorState]
+    """By shape, with a row for each tensor of that shape."""
 
 
 @optimizers.register("distributed_shampoo", traceable=True)
@@ -139,7 +141,8 @@ class _Shampoo:
             return TensorState(first, second, self.graft.init(param), jnp.ones((), jnp.float32))
 
         matrices = self.preconditioners.init(self.blocking(params))
-        return ShampooState(jnp.zeros((), jnp.int32), matrices, jax.tree.map(of_tensor, params))
+        tensors = jax.tree.map(jax.vmap(of_tensor), bundled(params))
+        return ShampooState(jnp.zeros((), jnp.int32), matrices, tensors)
 
     def update(self, grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, ShampooState]:
         blocking, exact = self.blocking(grads), in_float32(grads)
@@ -147,19 +150,19 @@ class _Shampoo:
         directions = multiply(
             blocking, exact, whole_roots(matrices), self.preconditioners.precision
         )
-        structure = jax.tree.structure(grads)
-        by_tensor = map(
-            structure.flatten_up_to, (exact, directions, self._decay(exact, params), state.tensors)
+        inputs: Tree = (
+            bundled(exact),
+            bundled(directions),
+            self._decay(exact, params),
+            state.tensors,
         )
-        results = [
-            self._step(state.count >= self.start_step, *arguments)
-            for arguments in zip(blocking.is_blocked, *by_tensor, strict=True)
-        ]
-        outputs = structure.unflatten([output for output, _ in results])
-        tensors = structure.unflatten([tensor for _, tensor in results])
-        updates = optax.tree.scale(-rate_at(self.rate, state.count), outputs)
+        rate, outputs, tensors = rate_at(self.rate, state.count), {}, {}
+        for name, is_blocked in _blocked_bundles(blocking, grads).items():
+            step = functools.partial(self._step, state.count >= self.start_step, is_blocked)
+            output, tensors[name] = jax.vmap(step)(*(bundles[name] for bundles in inputs))
+            outputs[name] = -rate * output
         new_state = ShampooState(optax.safe_increment(state.count), matrices, tensors)
-        return optax.tree.cast_like(updates, grads), new_state
+        return optax.tree.cast_like(unbundled(outputs, grads), grads), new_state
 
     def precondition(self, state: Tree, params: Tree, vector: Tree) -> Tree:
         """P^(-1/2) `vector`, for the P of the last step."""
@@ -172,15 +175,16 @@ class _Shampoo:
             used_roots = is_blocked & (state.count > self.start_step)
             return jnp.sqrt(own.graft_scale) * jnp.where(used_roots, rooted, by_graft)
 
-        is_blocked = jax.tree.structure(vector).unflatten(blocking.is_blocked)
-        return jax.tree.map(of_tensor, vector, by_roots, is_blocked, state.tensors)
+        inputs = bundled(vector), bundled(by_roots), _blocked_bundles(blocking, params)
+        of_bundle = jax.vmap(of_tensor, in_axes=(0, 0, None, 0))
+        return unbundled(jax.tree.map(of_bundle, *inputs, state.tensors), vector)
 
-    def _decay(self, grads: Tree, params: Tree) -> Tree:
-        zeros = optax.tree.zeros_like(grads)
+    def _decay(self, grads: Tree, params: Tree) -> Bundles:
         if is_off(self.weight_decay):
-            return zeros
+            return optax.tree.zeros_like(bundled(grads))
+        zeros = optax.tree.zeros_like(grads)
         decay = optax.add_decayed_weights(self.weight_decay, self.decay_mask)
-        return decay.update(zeros, decay.init(zeros), params)[0]
+        return bundled(decay.update(zeros, decay.init(zeros), params)[0])
 
     def _step(
         self,
@@ -209,3 +213,7 @@ class _Shampoo:
         new = self.beta1 * old.astype(jnp.float32) + self.momentum_weight * step
         output = self.momentum_weight * step + self.beta1 * new if self.nesterov else new
         return output, new.astype(old.dtype)
+
+
+def _blocked_bundles(blocking: Blocking, tree: Tree) -> dict[str, bool]:
+    return dict(zip(map(bundle_name, jax.tree.leaves(tree)), blocking.is_blocked, strict=True))

@@ -6,7 +6,6 @@ import enum
 import jax
 import jax.numpy as jnp
 
-from benchharness.optimizers.base import is_off
 from benchharness.optimizers.shampoo.statistics import accumulate
 
 _MIN_NORM = 1e-25
@@ -51,7 +50,7 @@ class Graft:
             grad = grad / (_norm(grad) + _MIN_NORM)
         squares = accumulate(squares, grad**2, self.beta2 if self.kind in _RMSPROPS else 1.0)
         step = grad / self.diagonal(squares)
-        if self.kind in _RMSPROPS and not is_off(self.max_rms):
+        if self.kind in _RMSPROPS and self.max_rms is not None:
             step /= jnp.maximum(1, jnp.sqrt(jnp.mean(step**2)) / self.max_rms)
         return step, squares
 

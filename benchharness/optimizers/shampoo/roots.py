@@ -45,7 +45,7 @@ def root_by_newton(matrix: jax.Array, p: int, epsilon: float) -> tuple[jax.Array
         correction = identity + (identity - m) / p
         return steps + 1, jnp.linalg.matrix_power(correction, p) @ m, root @ correction
 
-    first = jnp.int32(0), start * ridged, start ** (1 / p) * identity
+    first: tuple[jax.Array, ...] = jnp.int32(0), start * ridged, start ** (1 / p) * identity
     _, m, root = jax.lax.while_loop(is_unfinished, improve, first)
     return root * largest ** (-1 / p), error(m)
 

@@ -28,7 +28,7 @@ from benchharness.trees import Tree
 class SoapState(NamedTuple):
     """`mu` is in the parameters' coordinates and `nu` in those of `bases`, which are columns."""
 
-    count: jax.Array
+    count: jax.Array  # type: ignore[assignment]
     statistics: Factors
     bases: Factors
     mu: Tree

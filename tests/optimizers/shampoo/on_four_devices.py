@@ -26,6 +26,10 @@ SETTINGS = {
 }
 
 
+def is_stack(leaf):
+    return leaf.shape[1:] == (8, 8)
+
+
 def count_decompositions(program):
     """The trips of the loops that call LAPACK's eigensolver, in the program of one device."""
     bodies = dict(re.findall(r"^(%\S+) [^\n]*\{\n(.*?)^\}", program, re.MULTILINE | re.DOTALL))
@@ -45,14 +49,14 @@ def measure(name, hparams, num_devices):
         update = jax.jit(optimizer.update).lower(gradients[0], state, params).compile()
         for grads in gradients:
             updates, state = update(grads, state, params)
-    stacks = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim == 3]
+    stacks = [leaf for leaf in jax.tree.leaves(state) if is_stack(leaf)]
     stored = flax.serialization.to_state_dict(state)
     restored = flax.serialization.from_state_dict(state, jax.device_get(stored))
     return {
         "updates": flat(updates).tolist(),
         "roots": count_decompositions(update.as_text()),
         "matrices_held": sum(len(stack.addressable_shards[0].data) for stack in stacks),
-        "matrices_stored": sum(len(leaf) for leaf in jax.tree.leaves(stored) if leaf.ndim == 3),
+        "matrices_stored": sum(len(leaf) for leaf in jax.tree.leaves(stored) if is_stack(leaf)),
         "restores_exactly": np.array_equal(flat(restored), flat(state)),
     }
 

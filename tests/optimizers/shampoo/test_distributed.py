@@ -116,7 +116,7 @@ def test_a_failed_root_is_counted_and_the_old_one_stays(root_method):
 def test_memory_reduction_halves_the_momenta_and_changes_little():
     params, gradients = random_tree(0, MATRIX), random_gradients(4, MATRIX)
     final, state = run(shampoo(best_effort_memory_usage_reduction=True), params, gradients)
-    assert state.tensors["w"].momentum.dtype == jnp.bfloat16
+    assert state.tensors["5x3"].momentum.dtype == jnp.bfloat16
     assert_close(final, run(plain("nesterov"), params, gradients)[0], 1e-2)
 
 
