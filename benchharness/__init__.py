@@ -13,6 +13,8 @@ _HOMES = {
     "InputError": "errors",
     "TrainingDivergedError": "errors",
     "build_hparams": "hyperparameters.building",
+    "eval_checkpoints": "curvature.checkpoints",
+    "lanczos": "curvature.iteration",
     "load_checkpoint": "storage.checkpoints",
     "load_measurements": "analysis.loading",
     "train": "training.trainer",

@@ -1,11 +1,13 @@
 """What many tests need: running trials and commands, and comparing what they leave."""
 
+import contextlib
 import csv
 import os
 import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 
 import benchharness as bh
@@ -57,6 +59,27 @@ def python(*arguments, **options):
 def command(*arguments, **options):
     """Runs `benchharness ARGUMENTS` in a child process."""
     return python("-m", "benchharness", *arguments, **options)
+
+
+def virtual_devices(count):
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count={count}"
+    return {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
+
+
+@contextlib.contextmanager
+def count_compilations():
+    """Yields a list that gets an entry for each program compiled, or loaded from a cache."""
+    compiled = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            compiled.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def rows(trial_dir):

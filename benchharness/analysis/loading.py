@@ -40,7 +40,7 @@ def find_trials(root: Path) -> Iterator[TrialDirectory]:
 
 def _table(trial: TrialDirectory) -> pd.DataFrame:
     text = io.StringIO(whole_lines(trial.measurements_file))
-    table = pd.read_csv(text, float_precision="round_trip")
+    table = pd.read_csv(text)
     about = {"trial_dir": str(trial.path), "status": trial.read_metadata()["status"]}
     about |= {k: v for k, v in flatten(to_plain(trial.read_hparams())).items() if v != {}}
     constant = {key: [value] * len(table) for key, value in about.items() if key not in table}

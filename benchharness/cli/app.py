@@ -20,6 +20,7 @@ from benchharness.training.monitor import Preempted
 COMMANDS = {
     "train": ("train", "Run or resume one trial"),
     "eval": ("evaluate", "Evaluate a checkpoint"),
+    "hessian": ("hessian", "Measure the curvature at a trial's checkpoints"),
     "list": ("listing", "Show the registered names, or one component's hparams"),
     "check": ("check", "Test an optimizer before spending compute on it"),
     "cost": ("cost", "Count a model's parameters, compute and memory"),

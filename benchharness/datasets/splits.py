@@ -136,5 +136,7 @@ def checksum(tree: Tree) -> str:
     crc = 0
     for leaf in jax.tree.leaves(tree):
         array = np.ascontiguousarray(leaf)
-        crc = zlib.crc32(array.reshape(-1).view(np.uint8), zlib.crc32(b"%a" % (array.shape,), crc))
+        crc = zlib.crc32(
+            array.reshape(-1).view(np.uint8).data, zlib.crc32(b"%a" % (array.shape,), crc)
+        )
     return f"{crc:08x}"

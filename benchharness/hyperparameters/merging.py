@@ -35,7 +35,7 @@ def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
 
 def flatten(hparams: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """The inverse of `expand`."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in hparams.items():
         if isinstance(value, Mapping) and value:
             flat |= flatten(value, f"{prefix}{key}.")

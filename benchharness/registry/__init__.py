@@ -9,7 +9,7 @@ metrics = Registry("metric bundle", "metrics", "benchharness.metrics")
 initializers = Registry("initializer", "initializers", "benchharness.initializers")
 optimizers = Registry("optimizer", "optimizers", "benchharness.optimizers")
 schedules = Registry("schedule", "schedules", "benchharness.schedules")
-callbacks = Registry("callback", "callbacks")
+callbacks = Registry("callback", "callbacks", "benchharness.curvature.callback")
 
 TABLES = {
     table.plural: table

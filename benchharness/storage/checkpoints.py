@@ -44,7 +44,7 @@ class Checkpoint:
     def checksum(self) -> int:
         crc = zlib.crc32(json.dumps(self.progress, sort_keys=True).encode())
         for path, array in sorted(self.arrays.items()):
-            crc = zlib.crc32(array.reshape(-1).view(np.uint8), zlib.crc32(path.encode(), crc))
+            crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, zlib.crc32(path.encode(), crc))
         return crc
 
 

@@ -14,6 +14,7 @@ from benchharness import registry
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice, select
 from benchharness.hyperparameters.values import convert_all
+from benchharness.training.options import RunOptions
 from benchharness.training.state import TrainState
 from benchharness.training.workload import Workload
 from benchharness.trees import Tree
@@ -21,11 +22,12 @@ from benchharness.trees import Tree
 
 @dataclasses.dataclass(frozen=True)
 class TrialContext:
-    """What a callback is built from. The directory may not exist yet. `workload` is internal."""
+    """What a callback is built from. The directory may not exist yet. The rest is internal."""
 
     hparams: ConfigDict
     directory: Path
     workload: Workload
+    options: RunOptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Snapshot:
 
 def choose_callbacks(configs: Sequence[Mapping[str, Any]]) -> dict[str, Choice]:
     """By the prefix of their columns: the hparam `name` if they have one, else their own."""
-    chosen = {}
+    chosen: dict[str, Choice] = {}
     for number, config in enumerate(configs):
         key, hparams = f"callback_configs[{number}]", dict(config)
         if "callback_name" not in hparams:
@@ -68,8 +70,11 @@ def choose_callbacks(configs: Sequence[Mapping[str, Any]]) -> dict[str, Choice]:
 
 
 class Callbacks:
-    def __init__(self, choices: Mapping[str, Choice], workload: Workload, directory: Path) -> None:
-        context = TrialContext(ConfigDict(workload.config.to_dict()).lock(), directory, workload)
+    def __init__(
+        self, choices: Mapping[str, Choice], workload: Workload, options: RunOptions, path: Path
+    ) -> None:
+        hparams = ConfigDict(workload.config.to_dict()).lock()
+        context = TrialContext(hparams, path, workload, options)
         self._callbacks: dict[str, Callable[[Snapshot], Mapping[str, Any] | None]] = {
             f"{prefix}/": choice(context) for prefix, choice in choices.items()
         }

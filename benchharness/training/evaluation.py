@@ -68,7 +68,7 @@ class Evaluator:
         models = [evaluated_variables(self._workload, state)]
         if state.average is not None:
             models.append((state.average.params, state.average.model_state))
-        values = {}
+        values: dict[str, float] = {}
         for split, indices in self._indices.items():
             results: list[list[Tree]] = [[] for _ in models]
             with self._batches(split) as batches:
@@ -83,7 +83,7 @@ class Evaluator:
         return {column: values[column] for column in self.columns}
 
     def _combine(self, results: list[Tree], count: int) -> dict[str, float]:
-        *sums, weight = np.sum([sums for sums, _ in results], axis=0, dtype=np.float64).tolist()
+        *sums, weight = np.array([sums for sums, _ in results], np.float64).sum(0).tolist()
         means = [total / weight if weight else math.nan for total in sums]
         metrics = dict(zip(self._measurer.means, means, strict=True))
         metrics["num_examples"] = int(weight) if weight.is_integer() else weight

@@ -62,14 +62,11 @@ def open_trial(
         rates = Rates(config, num_steps, dataset.spec.train_size)
         builder = StateBuilder(workload, options.training_metrics_config, rates.typical())
         checkpoint = read_newest(recorder.directory.checkpoints()) if stored else None
-    if checkpoint is not None:
-        state, progress, init_rows = (
-            builder.restored(checkpoint),
-            Progress(**checkpoint.progress),
-            [],
-        )
-    else:
+    if checkpoint is None:
         state, progress, init_rows = _start(builder, options, stored)
+    else:
+        state, progress = builder.restored(checkpoint), Progress(**checkpoint.progress)
+        init_rows = []
     step = int(state.step)
     processes.check_same("the checkpoint to resume from", step)
 
@@ -79,7 +76,7 @@ def open_trial(
         stepper = Stepper(workload, options, rates, state, timetable.end)
         resources.callback(stepper.close)
     evaluator = Evaluator(workload, options)
-    observers = Callbacks(callbacks, workload, path)
+    observers = Callbacks(callbacks, workload, options, path)
     stopping = Stopping(options)
     norms = [name[1:] for name in by_path(state.tally.layer_norms)]
     stopping.check_target([*TRAINER_COLUMNS, *evaluator.columns, *norms], observers.prefixes)

@@ -91,4 +91,5 @@ def read_options(keywords: Mapping[str, Any]) -> RunOptions:
     if os.environ.get("TFDS_DATA_DIR"):
         given.setdefault("data_dir", os.environ["TFDS_DATA_DIR"])
     values = convert_all(given, schema, "train")
-    return RunOptions(**{k: v.absolute() if isinstance(v, Path) else v for k, v in values.items()})
+    values |= {key: value.absolute() for key, value in values.items() if isinstance(value, Path)}
+    return RunOptions(**values)

@@ -125,7 +125,7 @@ def _give_up_joining(address: str | None) -> None:
     """JAX is about to abort the process, and no exception can interrupt it."""
     _exit(
         2,
-        f"some processes did not join at {address or 'the coordinator'} within {_join_timeout()} s. "
+        f"a process did not join at {address or 'the coordinator'} within {_join_timeout()} s. "
         f"Are they all running? {JOIN_TIMEOUT_VARIABLE} sets the wait.",
     )
 

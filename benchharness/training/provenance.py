@@ -139,7 +139,8 @@ def _schedule_changes(
     if before == after or step == 0:
         return []
     size = workload.dataset.spec.train_size
-    if np.array_equal(*(Rates(workload.config, n, size).sample(step) for n in (before, after))):
+    old, new = (Rates(workload.config, n, size).sample(step) for n in (before, after or 0))
+    if np.array_equal(old, new):
         return []
     warnings.warn(
         f"the first {step} steps followed the schedule for {before} steps, so this trial differs "

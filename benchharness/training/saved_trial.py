@@ -17,7 +17,13 @@ from benchharness.training.options import RunOptions, TrainingMetrics, read_opti
 from benchharness.training.state import TrainState
 from benchharness.training.workload import Workload, load_dataset
 
-_INHERITED = ("data_dir", "eval_batch_size", "eval_num_batches", "eval_train_num_batches")
+_INHERITED = (
+    "num_train_steps",
+    "data_dir",
+    "eval_batch_size",
+    "eval_num_batches",
+    "eval_train_num_batches",
+)
 
 
 @dataclasses.dataclass(frozen=True)

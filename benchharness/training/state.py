@@ -131,7 +131,7 @@ def from_arrays(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = 
     restored = [restore(prefix + path, leaf) for path, leaf in zip(paths, leaves, strict=True)]
     if unused:
         raise InputError(f"it has an extra {min(unused)}")
-    return structure.unflatten(restored)
+    return jax.tree.unflatten(structure, restored)
 
 
 def _is_sharded(node: Any) -> bool:

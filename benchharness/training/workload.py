@@ -142,10 +142,14 @@ class Workload:
         with jax.set_mesh(devices.mesh()):
             return jax.jit(function, **jit_options).lower(*arguments).compile()
 
-    def run_shared(self, depends_on: Hashable, function: Callable[..., T], *arguments: Any) -> T:
+    def run_shared(
+        self, depends_on: Hashable, function: Callable[..., T], *arguments: Any, **jit_options: Any
+    ) -> T:
         """Calls `function` compiled. All that differs between trials must be in `arguments`."""
         key = depends_on, sharing.shapes(arguments)
-        return self.shared(key, lambda: self.compile(function, *arguments))(*arguments)
+        return self.shared(key, lambda: self.compile(function, *arguments, **jit_options))(
+            *arguments
+        )
 
     @functools.cached_property
     def example(self) -> Batch:

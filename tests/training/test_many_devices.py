@@ -1,6 +1,5 @@
 """One device, four virtual ones, and two real processes on loopback."""
 
-import os
 import signal
 import socket
 
@@ -19,6 +18,7 @@ from tests.support import (
     rows,
     run,
     start_python,
+    virtual_devices,
 )
 
 pytestmark = pytest.mark.slow
@@ -46,11 +46,6 @@ def arguments(hps, experiment_dir):
         *("--checkpoint_frequency_secs=0", "--checkpoint_steps=10"),
         *(f"--plugin={PLUGINS / name}" for name in ("noisy.py", "self_signalling.py")),
     ]
-
-
-def virtual_devices(count):
-    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_force_host_platform_device_count={count}"
-    return {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu"}
 
 
 def free_address():

@@ -1,14 +1,21 @@
 import json
 import math
 
-import jax
 import numpy as np
 import pytest
 
 import benchharness as bh
 from benchharness.training import sharing
 from benchharness.trees import by_path
-from tests.support import assert_same_trial, files_under, hparams, repeatable, rows, run
+from tests.support import (
+    assert_same_trial,
+    count_compilations,
+    files_under,
+    hparams,
+    repeatable,
+    rows,
+    run,
+)
 
 
 def metadata(trial):
@@ -162,21 +169,13 @@ def test_trials_that_differ_in_floats_seed_or_schedule_compile_nothing(tmp_path)
         hps = hparams(hid_sizes=[9], rng_seed=seed, lr_hparams=schedule, **floats)
         run(hps, tmp_path / name, num_train_steps=10 * warmup)
 
-    compiled = []
-
-    def listen(event, duration, **details):
-        compiled.extend([details] * event.endswith("backend_compile_duration"))
-
     trial("first", 0.9, 0, 2)
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
+    with count_compilations() as compiled:
         trial("shared", 0.5, 1, 3)
         assert compiled == []
         sharing._entries.clear()
         trial("alone", 0.5, 1, 3)
         assert compiled
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
     assert_same_trial(tmp_path / "shared", tmp_path / "alone")
 
 
@@ -191,7 +190,7 @@ def test_tensorboard_and_the_profiler_write_their_files(tmp_path):
     while content:  # TFRecord framing: length, CRC, record, CRC.
         length = int.from_bytes(content[:8], "little")
         event, content = Event.FromString(content[12 : 12 + length]), content[16 + length :]
-        costs |= {event.step: v.simple_value for v in event.summary.value if v.tag == "train_cost"}
+        costs.update((event.step, v.simple_value) for v in event.summary.value if "cost" in v.tag)
     assert costs == pytest.approx({r["global_step"]: r["train_cost"] for r in reports})
     assert list((tmp_path / "profile").rglob("*.xplane.pb"))
 

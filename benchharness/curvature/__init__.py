@@ -1,0 +1,1 @@
+"""Curvature of the training objective: operators, Lanczos, checkpoints and the callback."""

@@ -1,0 +1,85 @@
+"""The orthonormal vectors of a Lanczos run, which are nearly all of its memory."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+
+from benchharness.errors import InputError
+
+Vector = Any
+"""A flat NumPy or JAX array."""
+
+_USABLE_SHARE = 0.7  # The rest is for the products themselves.
+
+
+def fits_on_device(num_vectors: int, size: int, itemsize: int = 4) -> bool:
+    """False if the basis must go to the host. Refuses one that is too large for that too."""
+    needed = num_vectors * size * itemsize
+    if needed <= _USABLE_SHARE * free_device_bytes():
+        return True
+    if needed > (room := _USABLE_SHARE * psutil.virtual_memory().available):
+        raise InputError(
+            f"a Lanczos basis of {num_vectors:,} vectors of {size:,} numbers takes "
+            f"{needed / 1e9:,.1f} GB, and this machine has room for {room / 1e9:,.1f} GB. "
+            f"Use at most {int(room / (size * itemsize)):,} Lanczos steps."
+        )
+    return False
+
+
+def free_device_bytes() -> float:
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
+    return psutil.virtual_memory().available / jax.local_device_count()  # CPU devices share it.
+
+
+class Basis:
+    """Grows a vector at a time. Vectors on the host visit the device one by one."""
+
+    def __init__(self, num_vectors: int, like: Vector) -> None:
+        self._on_device = fits_on_device(num_vectors, like.size, like.dtype.itemsize)
+        self.vectors: list[Vector] = []
+
+    def append(self, vector: Vector) -> None:
+        self.vectors.append(vector if self._on_device else np.array(vector))
+
+    def remove_from(self, vector: Vector, last: int | None = None) -> Vector:
+        """`vector` without its parts along the basis, or along its `last` vectors."""
+        remove = _remove if isinstance(vector, np.ndarray) else _remove_on_device
+        for direction in reversed(self.vectors[-last:] if last else self.vectors):
+            vector = remove(vector, direction)
+            if not self._on_device:
+                jax.block_until_ready(vector)  # Or the transfers would pile up.
+        return vector
+
+    def combine(self, coefficients: np.ndarray) -> Vector:
+        terms = (c * v for c, v in zip(coefficients.tolist(), self.vectors, strict=True))
+        return sum(terms, 0)
+
+
+def dot(one: Vector, other: Vector) -> float:
+    return float(_dot(one, other) if isinstance(one, np.ndarray) else _dot_on_device(one, other))
+
+
+def _dot(one: Vector, other: Vector) -> Vector:
+    # Not `@`: a sum is pairwise, and no accelerator lowers its precision.
+    return (one * other).sum()
+
+
+def _remove(vector: Vector, direction: Vector) -> Vector:
+    return vector - _dot(vector, direction) * direction
+
+
+_dot_on_device = jax.jit(_dot)
+_remove_on_device = jax.jit(_remove)
+
+
+def norm(vector: Vector) -> float:
+    return dot(vector, vector) ** 0.5
+
+
+def precision_of(vector: Vector) -> float:
+    return float(jnp.finfo(vector.dtype).eps)

@@ -1,0 +1,180 @@
+"""All that a curvature config asks for, at one state."""
+
+import collections
+import dataclasses
+import functools
+import math
+import warnings
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchharness.curvature.basis import Vector, fits_on_device, norm
+from benchharness.curvature.batches import FixedBatches
+from benchharness.curvature.config import CurvatureConfig
+from benchharness.curvature.directions import along_directions
+from benchharness.curvature.iteration import NotFiniteError, Operator, Spectrum, iterate
+from benchharness.curvature.landscape import Landscape
+from benchharness.errors import InputError
+from benchharness.training import devices, sharing
+from benchharness.training.options import RunOptions
+from benchharness.training.rates import Rates
+from benchharness.training.state import TrainState
+from benchharness.training.step import build_optimizer
+from benchharness.training.workload import Workload
+from benchharness.trees import by_path
+
+Results = dict[str, Any]
+"""Python floats, which become columns, and NumPy arrays."""
+
+
+class CurvatureEvaluator:
+    """Refuses what cannot be done when it is made, before any work."""
+
+    def __init__(self, workload: Workload, options: RunOptions, config: CurvatureConfig) -> None:
+        self._workload, self._options, self._config = _in_float32(workload), options, config
+        devices.check_batch_size(workload.config.training.batch_size)
+        self._batches = FixedBatches(self._workload, options, config.num_batches, config.rng_key)
+        self._sizes = {path: w.size for path, w in by_path(workload.outline.params).items()}
+        size = sum(self._sizes.values())
+        fits_on_device(min(config.num_lanczos_steps, size) + min(config.num_eigens, size), size)
+        if config.precondition:
+            _check_offers_preconditioner(workload)
+        if config.eval_gradient_covariance and len(self._batches) < 2:
+            raise InputError("eval_gradient_covariance needs at least two different batches.")
+
+    def __call__(self, state: TrainState) -> Results:
+        results: Results = {}
+        try:
+            self._measure(state, results)
+        except NotFiniteError:
+            message = f"the curvature at step {int(state.step)} is not finite: cells stay empty."
+            warnings.warn(message, stacklevel=1)
+        return results
+
+    def _measure(self, state: TrainState, results: Results) -> None:
+        config, landscape = self._config, Landscape(self._workload, self._batches, state)
+        matrix = functools.partial(landscape.product, config.matrix)
+        eigenvectors: list[Vector] = []
+        if config.eval_hessian:
+            with_directions = config.compute_stats or config.compute_interps
+            count = config.num_eigens if with_directions else 1
+            spectrum, eigenvectors = self._lanczos(matrix, self._probe(0), count)
+            results |= self._extremes(spectrum, eigenvectors[0])
+            results |= self._density(spectrum, matrix, landscape.size)
+        if config.eval_hess_grad_overlap:
+            gradient = landscape.gradient()
+            results["tridiag_hess_grad_overlap"] = (
+                self._lanczos(matrix, gradient)[0].tridiag if norm(gradient) else np.zeros((0, 0))
+            )
+        if config.eval_gradient_covariance:
+            spectrum, _ = self._lanczos(landscape.covariance_product, self._probe(0))
+            results |= {"max_eig_cov": _largest(spectrum), "tridiag_cov": spectrum.tridiag}
+        if config.block_hessian:
+            results |= self._blocks(matrix)
+        if config.precondition:
+            root = landscape.precondition
+            spectrum, _ = self._lanczos(lambda v: root(matrix(root(v))), self._probe(0))
+            results |= {"max_eig_precond": _largest(spectrum), "tridiag_precond": spectrum.tridiag}
+        if config.compute_stats or config.compute_interps:
+            results |= along_directions(landscape, config, eigenvectors, self._rate(state))
+
+    def _extremes(self, spectrum: Spectrum, top_vector: Vector) -> Results:
+        values, count = spectrum.eigenvalues, self._config.num_eigens
+        starts = np.cumsum([0, *self._sizes.values()])[:-1]
+        return {
+            "max_eig_hess": _largest(spectrum),
+            "min_eig_hess": float(values[0]),
+            "max_eig_hess_ratio": _ratio(values[-1], values[-2:][0]),
+            "pos_neg_ratio": _ratio(values[0], values[-1]),
+            "max_eig_hess_residual": float(spectrum.residuals[-1]),
+            "tridiag_hess": spectrum.tridiag,
+            "top_eigs_hess": values[::-1][:count],
+            "bottom_eigs_hess": values[:count],
+            "max_evec_decomp": np.add.reduceat(np.asarray(top_vector, np.float64) ** 2, starts),
+            "param_paths": np.array(list(self._sizes)),
+        }
+
+    def _density(self, first: Spectrum, matrix: Operator, size: int) -> Results:
+        """Stochastic Lanczos quadrature. The first moment of each probe estimates the trace."""
+        count = self._config.num_probes
+        spectra = [first, *(self._lanczos(matrix, self._probe(i))[0] for i in range(1, count))]
+        traces = np.array([size * spectrum.tridiag[0, 0] for spectrum in spectra])
+        error = {"trace_hess_stderr": float(traces.std(ddof=1) / count**0.5)} if count > 1 else {}
+        return {
+            "trace_hess": float(traces.mean()),
+            **error,
+            "density_nodes": np.concatenate([spectrum.eigenvalues for spectrum in spectra]),
+            "density_weights": np.concatenate([spectrum.weights for spectrum in spectra]) / count,
+        }
+
+    def _blocks(self, matrix: Operator) -> Results:
+        """A mask keeps exact zeros outside the layer, so one executable serves every block."""
+        layers = collections.defaultdict(set)
+        for path in self._sizes:
+            layers[path.rpartition("/")[0] or path].add(path)
+        results = {}
+        for layer, paths in layers.items():
+            inside = [path in paths for path in self._sizes]
+            mask = devices.place(np.repeat(np.float32(inside), list(self._sizes.values())))
+            block = functools.partial(_masked, matrix, mask)
+            spectrum, _ = self._lanczos(block, mask * self._probe(0))
+            results[f"max_eig_block{layer}"] = _largest(spectrum)
+        return results
+
+    def _lanczos(
+        self, operator: Operator, start: Vector, num_vectors: int = 0
+    ) -> tuple[Spectrum, list[Vector]]:
+        if not math.isfinite(norm(start)):
+            raise NotFiniteError
+        config = self._config
+        return iterate(operator, start, config.num_lanczos_steps, config.tolerance, num_vectors)
+
+    def _probe(self, number: int) -> jax.Array:
+        """Gaussian: random signs can miss an eigenvector of a small, symmetric model altogether."""
+        rng = np.random.default_rng([self._config.rng_key, number])
+        return devices.place(rng.standard_normal(sum(self._sizes.values()), np.float32))
+
+    def _rate(self, state: TrainState) -> float:
+        """That of the last update, or before any, of the first."""
+        if math.isfinite(rate := float(state.tally.learning_rate)):
+            return rate
+        size = self._workload.dataset.spec.train_size
+        return Rates(self._workload.config, self._options.num_train_steps or 0, size).block(0)[0]
+
+
+def scalars_of(results: Results) -> dict[str, float]:
+    return {key: value for key, value in results.items() if isinstance(value, float)}
+
+
+def _in_float32(workload: Workload) -> Workload:
+    """In 16 bits, a product is too coarse to be linear, and Lanczos would report the noise."""
+    config = workload.config
+    if config.training.model_dtype == "float32":
+        return workload
+    training = dataclasses.replace(config.training, model_dtype="float32")
+    return Workload(dataclasses.replace(config, training=training), workload.dataset)
+
+
+def _check_offers_preconditioner(workload: Workload) -> None:
+    if build_optimizer(workload, sharing.floats_of(workload.config), 1.0).precondition is None:
+        raise InputError(
+            f"precondition is on, but the optimizer {workload.config.optimizer.name} offers no "
+            "preconditioner. Turn it off to measure the plain sharpness."
+        )
+
+
+def _masked(matrix: Operator, mask: Vector, vector: Vector) -> Vector:
+    return mask * matrix(vector)
+
+
+def _largest(spectrum: Spectrum) -> float:
+    return float(spectrum.eigenvalues[-1])
+
+
+def _ratio(numerator: float, denominator: float) -> float:
+    """Never NaN: a spectrum of one point, even 0, has the ratio 1."""
+    if numerator == denominator:
+        return 1.0
+    return float(numerator / denominator) if denominator else math.copysign(math.inf, numerator)

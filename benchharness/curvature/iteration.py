@@ -1,0 +1,122 @@
+"""The Lanczos iteration, fully reorthogonalized."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from benchharness.curvature.basis import Basis, Vector, dot, norm, precision_of
+from benchharness.errors import InputError
+from benchharness.hyperparameters.bounds import Positive, PositiveInt
+from benchharness.hyperparameters.values import convert
+from benchharness.trees import Tree
+
+Operator = Callable[[Vector], Vector]
+
+_ROUNDING_UNITS = 64
+"""A remainder this many roundings below the operator's norm is noise: the space is exhausted."""
+
+
+class NotFiniteError(InputError):
+    """The operator gave NaN or infinity."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Spectrum:
+    """The result of Lanczos, in float64.
+
+    Attributes:
+        eigenvalues: The Ritz values, ascending. The extreme ones converge first.
+        weights: The share of the start vector's squared norm at each; they sum to 1.
+        tridiag: The tridiagonal matrix, with a row for each step taken.
+        residuals: For each Ritz value, a distance within which a true eigenvalue lies.
+    """
+
+    eigenvalues: np.ndarray
+    weights: np.ndarray
+    tridiag: np.ndarray
+    residuals: np.ndarray
+
+
+def lanczos(
+    matvec: Callable[[Tree], Tree], start: Tree, num_steps: int, *, tolerance: float | None = None
+) -> Spectrum:
+    """Estimates the spectrum of the symmetric operator `matvec`.
+
+    It ends before `num_steps` when no new direction is left, or when the largest Ritz value's
+    residual is within `tolerance` of its size. `start` is an array of any shape or a tree of
+    arrays; with a NumPy array, the arithmetic stays in NumPy and in its precision.
+    """
+    num_steps = convert(num_steps, PositiveInt, "num_steps")
+    tolerance = convert(tolerance, Positive | None, "tolerance")
+    if isinstance(start, np.ndarray):
+        flat: Vector = start.ravel()
+
+        def operator(vector: Vector) -> Vector:
+            return np.ravel(np.asarray(matvec(vector.reshape(start.shape))))
+    else:
+        flat, unravel = ravel_pytree(jax.tree.map(lambda leaf: leaf * 1.0, start))
+
+        def operator(vector: Vector) -> Vector:
+            return ravel_pytree(matvec(unravel(vector)))[0]
+
+    return iterate(operator, flat * 1.0, num_steps, tolerance)[0]
+
+
+def iterate(
+    operator: Operator, start: Vector, num_steps: int, tolerance: float | None, num_vectors: int = 0
+) -> tuple[Spectrum, list[Vector]]:
+    """Also returns the Ritz vectors of the `num_vectors` largest values, the largest first."""
+    num_steps = min(num_steps, start.size)
+    basis = Basis(num_steps, start)
+    remainder, length = start, norm(start)
+    if not 0 < length < math.inf:
+        raise InputError("the start vector of Lanczos must be finite and not zero.")
+    diagonal: list[float] = []
+    lengths: list[float] = []
+    converged_steps = 0
+    for _ in range(num_steps):
+        direction = remainder / length
+        basis.append(direction)
+        product = operator(direction)
+        if product.shape != direction.shape:
+            raise InputError(f"matvec turned {direction.size} numbers into {product.size}.")
+        diagonal.append(dot(product, direction))
+        remainder, length = _orthogonalize(product, basis)
+        lengths.append(length)
+        if not math.isfinite(length):
+            raise NotFiniteError("a matrix-vector product is not finite.")
+        scale = max(*map(abs, diagonal), *lengths)
+        if length <= _ROUNDING_UNITS * precision_of(product) * scale:
+            break
+        if tolerance is not None:
+            # Twice in a row: a start that barely touches an outlier looks converged at first.
+            spectrum, _ = _solve(diagonal, lengths)
+            converged = spectrum.residuals[-1] <= tolerance * abs(spectrum.eigenvalues[-1])
+            converged_steps = converged_steps + 1 if converged else 0
+            if converged_steps == 2:
+                break
+    spectrum, coordinates = _solve(diagonal, lengths)
+    return spectrum, [basis.combine(column) for column in coordinates.T[::-1][:num_vectors]]
+
+
+def _orthogonalize(product: Vector, basis: Basis) -> tuple[Vector, float]:
+    # Exact arithmetic would need only the last two. A full pass then removes the rounding, and a
+    # second is needed only if that was most of what was left.
+    remainder = basis.remove_from(product, last=2)
+    length = norm(remainder)
+    for _ in range(2):
+        remainder, before = basis.remove_from(remainder), length
+        if (length := norm(remainder)) > 0.7 * before:
+            break
+    return remainder, length
+
+
+def _solve(diagonal: list[float], lengths: list[float]) -> tuple[Spectrum, np.ndarray]:
+    tridiag = np.diag(diagonal) + np.diag(lengths[:-1], 1) + np.diag(lengths[:-1], -1)
+    values, coordinates = np.linalg.eigh(tridiag)
+    residuals = lengths[-1] * np.abs(coordinates[-1])
+    return Spectrum(values, coordinates[0] ** 2, tridiag, residuals), coordinates
