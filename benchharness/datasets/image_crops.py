@@ -1,7 +1,8 @@
 """Which part of a photograph the model sees, and its resampling to a square."""
 
+import functools
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -42,10 +43,34 @@ def squashed_box(width: int, height: int, size: int, padding: int) -> Box:
     return start * width, start * height, end * width, end * height
 
 
-def resample(image: "Image", box: Box, size: int, interpolation: str) -> "Image":
-    """The `box` of `image` as an RGB square, with antialiasing."""
+def resample(image: "Image", box: Box, size: int, interpolation: str) -> np.ndarray:
+    """The `box` of `image` as an RGB square, antialiased by Pillow as in torchvision and timm."""
     from PIL.Image import Resampling
 
     if image.mode != "L":  # Grey is cheaper to convert afterwards.
         image = in_mode(image, "RGB")
-    return in_mode(image.resize((size, size), Resampling[interpolation.upper()], box), "RGB")
+    square = image.resize((size, size), Resampling[interpolation.upper()], box)
+    return np.asarray(in_mode(square, "RGB"))
+
+
+def resample_quickly(pixels: np.ndarray, size: int, interpolation: str) -> np.ndarray:
+    """`resample` of a whole RGB image, to within rounding, in a quarter of the time."""
+    simd, (height, width, _) = _simd_resizer(), pixels.shape
+    if simd is None:
+        import PIL.Image
+
+        return resample(PIL.Image.fromarray(pixels), (0, 0, width, height), size, interpolation)
+    kernel = simd.FilterType["catmull_rom" if interpolation == "bicubic" else interpolation]
+    source = simd.ImageData(width, height, simd.PixelType.U8x3, pixels.tobytes())
+    square = simd.ImageData(size, size, simd.PixelType.U8x3)
+    simd.Resizer().resize(source, square, simd.ResizeOptions(simd.ResizeAlg.convolution(kernel)))
+    return np.frombuffer(square.get_buffer(), np.uint8, size * size * 3).reshape(size, size, 3)
+
+
+@functools.cache
+def _simd_resizer() -> Any:
+    try:
+        import cykooz_resizer
+    except ImportError:  # It has no wheels for some processors.
+        return None
+    return cykooz_resizer

@@ -22,12 +22,16 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 @contextlib.contextmanager
-def opened(content: bytes, name: str) -> Iterator["Image"]:
-    """The image, not yet decoded. Failing to decode it inside the block is an error naming it."""
+def opened(content: bytes, name: str, upright: bool = False) -> Iterator["Image"]:
+    """The image, turned as its EXIF says if `upright`. Failing to decode it inside names it."""
     import PIL.Image
+    import PIL.ImageOps
 
     try:
-        yield PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
+        image = PIL.Image.open(io.BytesIO(content), formats=_FORMATS)
+        if upright:
+            PIL.ImageOps.exif_transpose(image, in_place=True)
+        yield image
     except PIL.UnidentifiedImageError:
         raise InputError(f"{name} is not an image. Replace or remove it.") from None
     except (OSError, ValueError, SyntaxError, TypeError, PIL.Image.DecompressionBombError) as error:

@@ -1,21 +1,27 @@
-"""Streams photographs: threads decode and crop to bytes, and the device normalizes and mixes."""
+"""Streams photographs: threads decode and crop to bytes, and the device does the rest."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from benchharness.datasets.dataset import Dataset, DataSpec
-from benchharness.datasets.image_crops import center_box, random_box, resample, squashed_box
-from benchharness.datasets.image_decoding import opened
+from benchharness.datasets.image_crops import (
+    Box,
+    center_box,
+    random_box,
+    resample,
+    resample_quickly,
+    squashed_box,
+)
+from benchharness.datasets.image_decoding import in_mode, opened
 from benchharness.datasets.image_options import ImageOptions
-from benchharness.datasets.mixing import mixing
+from benchharness.datasets.mixing import mixing, randomly_mirrored
+from benchharness.datasets.quick_jpeg import ordinary_jpeg
 from benchharness.datasets.randaugment import randaugment
 from benchharness.datasets.splits import Batch, Split
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 
 class EncodedImages(Protocol):
@@ -46,39 +52,44 @@ class ImageStream(Split):
         return self._images.fingerprint()
 
     def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
-        from PIL import ImageOps
-
         size = self._eval_size if seeds is None else self._options.image_size
         inputs = np.empty((len(indices), size, size, 3), np.uint8)
         targets = np.empty(len(indices), np.int32)
         for row, index in enumerate(indices.tolist()):
             content, targets[row] = self._images.encoded(index)
-            with opened(content, self._images.describe(index)) as image:
-                if self._upright:
-                    ImageOps.exif_transpose(image, in_place=True)
-                if seeds is None:
-                    view = self._evaluation_view(image)
-                else:
-                    view = self._training_view(image, np.random.default_rng(seeds[row]))
-                inputs[row] = np.asarray(view)
+            name = self._images.describe(index)
+            if seeds is None:
+                inputs[row] = self._evaluation_view(content, name)
+            else:
+                inputs[row] = self._training_view(content, name, np.random.default_rng(seeds[row]))
         return {"inputs": inputs, "targets": targets}
 
-    def _evaluation_view(self, image: "Image") -> "Image":
+    def _evaluation_view(self, content: bytes, name: str) -> np.ndarray:
         options = self._options
         find_box = center_box if options.eval_crop == "center_crop" else squashed_box
-        box = find_box(*image.size, self._eval_size, options.eval_crop_padding)
-        return resample(image, box, self._eval_size, options.interpolation)
+        with opened(content, name, self._upright) as image:
+            box = find_box(*image.size, self._eval_size, options.eval_crop_padding)
+            return resample(image, box, self._eval_size, options.interpolation)
 
-    def _training_view(self, image: "Image", rng: np.random.Generator) -> "Image":
-        from PIL.Image import Transpose
-
+    def _training_view(self, content: bytes, name: str, rng: np.random.Generator) -> np.ndarray:
         options = self._options
-        box = random_box(*image.size, options.min_crop_area, rng)
-        box = box or center_box(*image.size, options.image_size, options.eval_crop_padding)
-        image = resample(image, box, options.image_size, options.interpolation)
-        if rng.random() < options.flip_probability:
-            image = image.transpose(Transpose.FLIP_LEFT_RIGHT)
-        return randaugment(image, options.randaug_num_layers, options.randaug_magnitude, rng)
+        crop = self._random_crop(content, name, rng)
+        pixels = resample_quickly(crop, options.image_size, options.interpolation)
+        return randaugment(pixels, options.randaug_num_layers, options.randaug_magnitude, rng)
+
+    def _random_crop(self, content: bytes, name: str, rng: np.random.Generator) -> np.ndarray:
+        jpeg = ordinary_jpeg(content)
+        if jpeg and not (self._upright and jpeg.has_exif):
+            left, top, right, bottom = map(int, self._training_box(jpeg.width, jpeg.height, rng))
+            if (rows := jpeg.top_rows(bottom)) is not None:
+                return rows[top:bottom, left:right]
+        with opened(content, name, self._upright) as image:
+            return np.asarray(in_mode(image.crop(self._training_box(*image.size, rng)), "RGB"))
+
+    def _training_box(self, width: int, height: int, rng: np.random.Generator) -> Box:
+        options = self._options
+        box = random_box(width, height, options.min_crop_area, rng)
+        return box or center_box(width, height, options.image_size, options.eval_crop_padding)
 
 
 def image_spec(options: ImageOptions, num_classes: int) -> DataSpec:
@@ -94,5 +105,13 @@ def image_dataset(splits: Mapping[str, Split], num_classes: int, options: ImageO
         return batch | {"inputs": (batch["inputs"].astype(jnp.float32) - mean) / std}
 
     mixup_alpha = options.alpha if options.use_mixup else None
-    augment = mixing(num_classes, mixup_alpha=mixup_alpha, cutmix=options.use_cutmix)
+    mix = mixing(num_classes, mixup_alpha=mixup_alpha, cutmix=options.use_cutmix)
+
+    def augment(batch: Batch, key: jax.Array) -> Batch:
+        flip_key, mix_key = jax.random.split(key)
+        batch = batch | {
+            "inputs": randomly_mirrored(batch["inputs"], options.flip_probability, flip_key)
+        }
+        return mix(batch, mix_key) if mix else batch
+
     return Dataset(image_spec(options, num_classes), splits, normalize, augment)

@@ -1,4 +1,4 @@
-"""Mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019), on the device."""
+"""Flips, mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019), on the device."""
 
 from collections.abc import Callable
 
@@ -6,6 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from benchharness.datasets.splits import Batch
+
+
+def randomly_mirrored(images: jax.Array, probability: float, key: jax.Array) -> jax.Array:
+    chosen = jax.random.bernoulli(key, float(probability), (len(images), 1, 1, 1))
+    return jnp.where(chosen, images[:, :, ::-1], images)
 
 
 def mixing(

@@ -16,13 +16,17 @@ _GREY = (128, 128, 128)
 
 
 def randaugment(
-    image: "Image", num_layers: int, magnitude: float, rng: np.random.Generator
-) -> "Image":
-    """Applies `num_layers` operations, each drawn uniformly."""
-    choices = list(operations().values())
+    pixels: np.ndarray, num_layers: int, magnitude: float, rng: np.random.Generator
+) -> np.ndarray:
+    """Applies `num_layers` operations, each drawn uniformly, to RGB bytes."""
+    if not num_layers:
+        return pixels
+    import PIL.Image
+
+    image, choices = PIL.Image.fromarray(pixels), list(operations().values())
     for _ in range(num_layers):
         image = choices[rng.integers(len(choices))](image, magnitude, rng)
-    return image
+    return np.asarray(image)
 
 
 @functools.cache

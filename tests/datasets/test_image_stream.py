@@ -1,10 +1,16 @@
+import io
+
+import jax
 import numpy as np
 import pytest
 from PIL import Image
 
+from benchharness.datasets import image_crops
 from benchharness.datasets.image_crops import center_box, random_box
 from benchharness.datasets.image_options import ImageOptions
 from benchharness.datasets.image_stream import ImageStream, image_dataset
+from benchharness.datasets.quick_jpeg import ordinary_jpeg
+from benchharness.errors import InputError
 from tests.datasets import written_data as data
 
 
@@ -66,10 +72,64 @@ def test_training_crops_span_the_stated_areas_aspects_and_places(min_area):
 
 
 def test_where_no_crop_fits_training_takes_the_centre():
-    options = {"image_size": 8, "flip_probability": 0, "min_crop_area": 0.5}
+    view = views(ruler(250, 40), seed=0, image_size=8, min_crop_area=0.5)[0]
+    np.testing.assert_equal(view, np.array(ruler(250, 40))[16:24, 121:129])
+
+
+@pytest.mark.parametrize("has_simd", [True, False])
+@pytest.mark.parametrize("interpolation", ["bicubic", "bilinear"])
+@pytest.mark.parametrize("size", [(20, 31), (150, 90)])
+def test_quick_resampling_is_pillows_to_within_rounding(monkeypatch, has_simd, interpolation, size):
+    if not has_simd:
+        monkeypatch.setattr(image_crops, "_simd_resizer", lambda: None)
+    image = Image.fromarray(np.random.default_rng(0).integers(64, 192, (*size, 3), dtype="u1"))
+    expected = np.asarray(image.resize((48, 48), Image.Resampling[interpolation.upper()]), int)
+    actual = image_crops.resample_quickly(np.asarray(image), 48, interpolation)
+    np.testing.assert_allclose(actual, expected, atol=2)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [{"subsampling": 0}, {"subsampling": 2}, {"restart_marker_rows": 1}, {"progressive": True}],
+)
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_skipping_a_jpegs_lower_rows_changes_no_pixel(saved, mode):
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(70, 50, 3), dtype="u1"))
+    jpeg = Copies(noise.convert(mode), 60, "JPEG", comment=b"\xff\xc0 is no frame here", **saved)
+    assert (ordinary_jpeg(jpeg.content) is None) == ("progressive" in saved or mode == "CMYK")
+    actual = data.read_all(ImageStream(jpeg, ImageOptions(image_size=32)), seed=0)["inputs"]
     np.testing.assert_equal(
-        views(ruler(250, 10), seed=0, **options), views(ruler(250, 10), **options)
+        actual, views(Image.open(io.BytesIO(jpeg.content)).convert("RGB"), 60, 0, image_size=32)
     )
+
+
+def test_a_jpeg_that_is_cut_short_is_refused_in_training_too():
+    jpeg = Copies(data.photograph(0), kind="JPEG")
+    jpeg.content = jpeg.content[:-100]
+    with pytest.raises(InputError, match="the image"):
+        data.read_all(ImageStream(jpeg, ImageOptions(image_size=8)), seed=0)
+
+
+def test_training_turns_a_photograph_upright_if_asked():
+    exif = Image.Exif()
+    exif[0x0112] = 3  # Upside down.
+    jpeg, options = Copies(ruler(99, 99), kind="JPEG", exif=exif), ImageOptions(image_size=8)
+    for upright in (False, True):
+        green = data.read_all(ImageStream(jpeg, options, upright), seed=0)["inputs"][0, :, 0, 1]
+        assert (green[0] > green[-1]) == upright
+
+
+def test_a_damaged_jpeg_header_gives_an_image_or_an_error_that_names_it():
+    rng, jpeg = np.random.default_rng(0), Copies(data.photograph(0), kind="JPEG")
+    good, refused = jpeg.content, 0
+    for position in range(200):
+        jpeg.content = good[:position] + rng.bytes(1) + good[position + 1 :]
+        try:
+            data.read_all(ImageStream(jpeg, ImageOptions(image_size=8)), seed=0)
+        except InputError as error:
+            refused += 1
+            assert "the image" in str(error)
+    assert refused > 10
 
 
 @pytest.mark.parametrize("size", [(1, 1), (1, 200), (200, 2)])
@@ -78,13 +138,17 @@ def test_tiny_and_thin_images_are_cropped_too(size):
         assert (views(Image.new("L", size, 7), 20, seed, image_size=8) == 7).all()
 
 
-def test_half_the_training_views_are_mirrored():
-    red = views(ruler(60, 60), 400, seed=0, image_size=4)[:, 0, :, 0]
-    assert (red[:, 0] > red[:, -1]).mean() == pytest.approx(0.5, abs=0.07)
+@pytest.mark.parametrize("probability", [0, 0.5, 1])
+def test_training_views_are_mirrored_with_the_stated_probability(probability):
+    options = ImageOptions(image_size=4, flip_probability=probability)
+    stream = ImageStream(Copies(ruler(60, 60), 400), options)
+    augment = image_dataset({"train": stream}, 2, options).augment
+    red = augment(data.read_all(stream, seed=0), jax.random.key(0))["inputs"][:, 0, :, 0]
+    assert (red[:, 0] > red[:, -1]).mean() == pytest.approx(probability, abs=0.07)
 
 
 def test_a_view_depends_on_its_own_seed_alone():
-    options = ImageOptions(image_size=16, randaug_num_layers=2)
+    options = ImageOptions(image_size=64, randaug_num_layers=2, randaug_magnitude=3)
     stream = ImageStream(Copies(data.photograph(0), 8), options)
     batch = data.read_all(stream, seed=3)["inputs"]
     alone = stream.read(np.array([5]), np.array([[3, 5]]))["inputs"]

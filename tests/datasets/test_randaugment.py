@@ -70,6 +70,5 @@ def test_all_sixteen_operations_keep_the_shape_at_any_magnitude(magnitude):
 
 
 def test_the_generator_alone_decides_the_result():
-    image = Image.fromarray(PIXELS)
-    results = [randaugment(image, 4, 5, np.random.default_rng(s)).tobytes() for s in (0, 0, 1)]
+    results = [randaugment(PIXELS, 4, 5, np.random.default_rng(s)).tobytes() for s in (0, 0, 1)]
     assert results[0] == results[1] != results[2]
