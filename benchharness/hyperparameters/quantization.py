@@ -32,7 +32,7 @@ class Quantization:
     unsigned: tuple[str, ...] = ()
     weight_quant_start_step: Count = 0
     activation_bound: Positive | None = None
-    activation_bound_start_step: Count = 0
+    activation_bound_start_step: Count = 100
     activation_bound_update_freq: Frequency = 100
 
     def __post_init__(self) -> None:

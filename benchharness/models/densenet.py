@@ -13,6 +13,7 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
 from benchharness.models.layers import BatchNorm
 from benchharness.models.residual_parts import classify, conv, stem_pool
+from benchharness.models.resnet import StageDepths
 from benchharness.registry import models
 
 _GROWTH_AND_BLOCKS = {
@@ -20,7 +21,6 @@ _GROWTH_AND_BLOCKS = {
     161: (48, (6, 12, 36, 24)),
     169: (32, (6, 12, 32, 32)),
 }
-_MIN_SIDE = 29  # Halved twice rounding up, then three times rounding down, it leaves one pixel.
 
 
 class DenseLayer(nn.Module):
@@ -65,16 +65,17 @@ def densenet(
     *,
     num_layers: Literal[121, 161, 169] = 121,
     growth_rate: PositiveInt | None = None,
-    stage_depths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] | None = None,
+    stage_depths: StageDepths | None = None,
     dropout_rate: BelowOne = 0.0,
     virtual_batch_size: PositiveInt | None = None,
 ) -> nn.Module:
     """DenseNet-BC. `growth_rate` and `stage_depths` replace those that `num_layers` stands for."""
     data.require("densenet", "images")
-    if min(data.input_shape[:2]) < _MIN_SIDE:
-        raise InputError(
-            f"densenet needs images of at least {_MIN_SIDE}x{_MIN_SIDE}, not {data.input_shape}."
-        )
     usual_growth, usual_depths = _GROWTH_AND_BLOCKS[num_layers]
     growth, depths = growth_rate or usual_growth, stage_depths or usual_depths
+    side = 2 ** (len(depths) + 1) - 3  # The stem halves twice rounding up; transitions round down.
+    if min(data.input_shape[:2]) < side:
+        raise InputError(
+            f"densenet needs images of at least {side}x{side}, not {data.input_shape}."
+        )
     return DenseNet(data.num_outputs, growth, depths, dropout_rate, virtual_batch_size)

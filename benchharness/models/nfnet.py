@@ -16,6 +16,7 @@ _GROUPS_PER_STAGE = (1, 2, 6, 6)
 _STEM = ((8, 2), (4, 1), (2, 1), (1, 2))  # What divides the group width, and the stride.
 
 GroupWidth = Annotated[int, Check("a positive multiple of 8", lambda n: n > 0 and n % 8 == 0)]
+StageDepths = Annotated[tuple[PositiveInt, ...], Check("1 to 4 stages", lambda d: 0 < len(d) < 5)]
 
 
 class NFNet(nn.Module):
@@ -51,7 +52,7 @@ def nfnet(
     data: DataSpec,
     *,
     variant: Literal["F0", "F1", "F2", "F3", "F4", "F5", "F6"] = "F0",
-    stage_depths: tuple[PositiveInt, PositiveInt, PositiveInt, PositiveInt] | None = None,
+    stage_depths: StageDepths | None = None,
     group_width: GroupWidth = 128,
     dropout_rate: BelowOne = 0.0,
     stochastic_depth_rate: BelowOne = 0.0,

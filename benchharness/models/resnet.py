@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import Annotated, Literal
 
 import flax.linen as nn
 import jax
 
 from benchharness.datasets.dataset import DataSpec
-from benchharness.hyperparameters.bounds import BelowOne, Positive, PositiveInt
+from benchharness.hyperparameters.bounds import BelowOne, Check, Positive, PositiveInt
 from benchharness.models.layers import Activation, BatchNorm, activation
 from benchharness.models.residual_parts import (
     SqueezeExcite,
@@ -20,6 +20,7 @@ from benchharness.models.residual_parts import (
 from benchharness.registry import models
 
 Depth = Literal[18, 34, 50, 101, 152, 200]
+StageDepths = Annotated[tuple[PositiveInt, ...], Check("at least one stage", bool)]
 BLOCKS_PER_STAGE = {
     18: (2, 2, 2, 2),
     34: (3, 4, 6, 3),
@@ -83,6 +84,7 @@ class Block(nn.Module):
 class ResNet(nn.Module):
     num_classes: int
     num_layers: int
+    stage_depths: tuple[int, ...]
     num_filters: int
     pre_activation: bool
     small_stem: bool
@@ -109,7 +111,7 @@ class ResNet(nn.Module):
             x = act(norm(name="stem_norm")(x))
         if not self.small_stem:
             x = stem_pool(x)
-        depths = BLOCKS_PER_STAGE[self.num_layers]
+        depths = self.stage_depths
         blocks = [(stage, block) for stage, depth in enumerate(depths) for block in range(depth)]
         for index, (stage, block) in enumerate(blocks):
             stride = 2 if stage and not block else 1
@@ -132,6 +134,7 @@ def resnet(
     data: DataSpec,
     *,
     num_layers: Depth = 50,
+    stage_depths: StageDepths | None = None,
     num_filters: PositiveInt = 64,
     block_type: Literal["post_activation", "pre_activation"] = "post_activation",
     stem: Literal["standard", "small"] = "standard",
@@ -148,6 +151,7 @@ def resnet(
     return ResNet(
         num_classes=data.num_outputs,
         num_layers=num_layers,
+        stage_depths=stage_depths or BLOCKS_PER_STAGE[num_layers],
         num_filters=num_filters,
         pre_activation=block_type == "pre_activation",
         small_stem=stem == "small",

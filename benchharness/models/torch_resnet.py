@@ -83,7 +83,7 @@ def _read(path: Path) -> dict[str, np.ndarray]:
 
 def _fit_head(tensors: dict[str, np.ndarray], shape: tuple[int, ...], path: Path) -> None:
     features, classes = shape
-    weight, bias = (getattr(tensors.get(f"fc.{name}"), "shape", ()) for name in ("weight", "bias"))
+    weight, bias = (np.shape(tensors.get(name, 0)) for name in ("fc.weight", "fc.bias"))
     if len(bias) == 1 and weight == (*bias, features) and bias != (classes,):
         warnings.warn(
             f"fc.weight of {path} is for {bias[0]} classes and the dataset has {classes}, so the "

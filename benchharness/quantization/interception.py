@@ -84,6 +84,8 @@ class Quantizer:
         path = "/" + "/".join(layer.path)
         self._reached.add(path)
         bits = self._settings.bits(path)
+        input_axes: Axes
+        output_axes: Axes
         if isinstance(layer, nn.Conv):  # Linen keeps the channels of both last.
             input_axes, output_axes = (x.ndim - 1,), (kernel.ndim - 1,)
         else:
@@ -106,7 +108,7 @@ class Quantizer:
         shape = tuple(x.shape[axis] for axis in sorted(axes))
         if layer.is_initializing():
             _create_bounds(layer, path, shape)
-        bounds = layer.get_variable(COLLECTION, "inputs")
+        bounds: Any = layer.get_variable(COLLECTION, "inputs")
         if layer.is_mutable_collection(COLLECTION) and not layer.is_initializing():
             bounds = activation_bounds.updated(
                 bounds, largest.reshape(shape), self._step, self._settings

@@ -25,6 +25,7 @@ class Holder(nn.Module):
 
 
 def network(make, **quantization):
+    quantization.setdefault("activation_bound_start_step", 0)
     return Network(Holder(make), build(TrainingHparams, {"quantization": quantization}, "hparams"))
 
 

@@ -18,15 +18,15 @@ from tests.datasets import written_data
 
 TRAIN_SIZE = 1_281_167
 
-SMALL_RESNET = {"num_layers": 18, "num_filters": 4}
+SMALL_RESNET = {"stage_depths": [1], "num_filters": 4}
 SMALL_QUANTIZED = SMALL_RESNET | {"quantization.activation_bound_start_step": 3}
-SMALL_DENSENET = {"growth_rate": 2, "stage_depths": [1, 1, 1, 1]}
+SMALL_DENSENET = {"growth_rate": 2, "stage_depths": [1, 1]}
 SMALL_MODELS = {
     "resnet50_tpu": SMALL_RESNET,
     "resnet50_jaxline": SMALL_RESNET,
     "resnet50_w8a8": SMALL_QUANTIZED,
     "resnet50_w4a4": SMALL_QUANTIZED,
-    "nfnet_f0": {"group_width": 8, "stage_depths": [1, 1, 1, 1], "eval_image_size": 40},
+    "nfnet_f0": {"group_width": 8, "stage_depths": [1], "eval_image_size": 40},
     # The depth is only a name for the two sizes, so these share one compiled step.
     **{f"densenet{n}": SMALL_DENSENET | {"num_layers": 121} for n in (121, 161, 169)},
 }
@@ -123,8 +123,8 @@ def test_each_recipe_trains_when_small_and_resumes_bit_for_bit(recipe, sample, t
 @pytest.mark.slow
 def test_the_main_command_lowers_a_resnets_cost_on_real_photographs(sample, tmp_path):
     sizes = {
-        "num_layers": 18,
-        "num_filters": 4,
+        "stage_depths": [1],
+        "num_filters": 8,
         "image_size": 32,
         "batch_size": 20,
         "train_size": 20,
