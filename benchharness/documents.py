@@ -32,6 +32,11 @@ def shipped_folder(name: str) -> Path:
     return installed if installed.is_dir() else package.parent / name
 
 
+def marked_encoding(start: bytes) -> str | None:
+    """UTF-16 or UTF-32, if a byte-order mark says so."""
+    return next((encoding for mark, encoding in _BYTE_ORDER_MARKS if start.startswith(mark)), None)
+
+
 def read_text(path: Path, max_bytes: int | None = MAX_BYTES) -> str:
     """Decodes UTF-8, UTF-16 or UTF-32 with a byte-order mark, or else Windows-1252."""
     try:
@@ -41,8 +46,8 @@ def read_text(path: Path, max_bytes: int | None = MAX_BYTES) -> str:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
     if max_bytes is not None and len(content) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
-    marked = [encoding for mark, encoding in _BYTE_ORDER_MARKS if content.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8-sig", "cp1252"]:
+    marked = marked_encoding(content)
+    for encoding in [marked] if marked else ["utf-8-sig", "cp1252"]:
         try:
             text = content.decode(encoding)
         except UnicodeDecodeError:

@@ -1,23 +1,19 @@
 """Constant data, for timing a model or trying a config."""
 
-from typing import Annotated
-
 import jax.numpy as jnp
 import numpy as np
 
 from benchharness.datasets.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.splits import Arrays, Batch
-from benchharness.hyperparameters.bounds import Check, Count, PositiveInt
+from benchharness.hyperparameters.bounds import Count, PositiveInt, Sizes
 from benchharness.registry import datasets
-
-Shape = Annotated[tuple[PositiveInt, ...], Check("at least one axis", bool)]
 
 
 @datasets.register("fake")
 def fake(
     location: Location,
     *,
-    input_shape: Shape = (28, 28, 1),
+    input_shape: Sizes = (28, 28, 1),
     output_shape: tuple[PositiveInt] = (10,),
     train_size: PositiveInt = 1024,
     valid_size: Count = 256,

@@ -1,4 +1,4 @@
-"""Activations and normalizers that models select by name."""
+"""Activations, normalizers and embeddings that several models use."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -6,6 +6,7 @@ from typing import Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchharness.errors import InputError
 
@@ -66,3 +67,9 @@ def normalizer(
     if name == "batch_norm":
         return BatchNorm(train, virtual_batch_size)
     return nn.LayerNorm() if name == "layer_norm" else lambda x: x
+
+
+def embed_columns(ids_BxF: jax.Array, vocab_sizes: tuple[int, ...], width: int) -> jax.Array:
+    """A vector for each id. Each column has its own rows of one table."""
+    offsets = np.cumsum([0, *vocab_sizes[:-1]])
+    return nn.Embed(sum(vocab_sizes), width)(ids_BxF.astype(jnp.int32) + offsets)

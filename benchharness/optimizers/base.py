@@ -3,10 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import flax.serialization
 import flax.struct
 import jax
-import numpy as np
 import optax
 
 from benchharness.trees import Tree
@@ -59,20 +57,3 @@ class Sharded:
 
     value: jax.Array
     count: int = flax.struct.field(pytree_node=False)
-
-
-def _without_padding(sharded: Sharded) -> Any:
-    value = sharded.value
-    if isinstance(value, jax.ShapeDtypeStruct):
-        return jax.ShapeDtypeStruct((sharded.count, *value.shape[1:]), value.dtype)
-    return value[: sharded.count]
-
-
-def _with_padding(template: Sharded, stored: Any) -> Sharded:
-    padding = np.zeros((template.value.shape[0] - len(stored), *stored.shape[1:]), stored.dtype)
-    return Sharded(np.concatenate([stored, padding]), template.count)  # type: ignore[arg-type]
-
-
-flax.serialization.register_serialization_state(
-    Sharded, _without_padding, _with_padding, override=True
-)

@@ -9,7 +9,12 @@ metrics = Registry("metric bundle", "metrics", "benchharness.metrics")
 initializers = Registry("initializer", "initializers", "benchharness.initializers")
 optimizers = Registry("optimizer", "optimizers", "benchharness.optimizers")
 schedules = Registry("schedule", "schedules", "benchharness.schedules")
-callbacks = Registry("callback", "callbacks", "benchharness.curvature.callback")
+callbacks = Registry(
+    "callback",
+    "callbacks",
+    "benchharness.curvature.callback",
+    "benchharness.quantization.activation_bounds",
+)
 
 TABLES = {
     table.plural: table

@@ -37,6 +37,18 @@ class _Measurer:
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.means, *self.whole_split, "num_examples"]))
 
+    def combine(self, results: list[Tree], count: int) -> dict[str, float]:
+        *sums, weight = np.array([sums for sums, _ in results], np.float64).sum(0).tolist()
+        means = [total / weight if weight else math.nan for total in sums]
+        metrics = dict(zip(self.means, means, strict=True))
+        metrics["num_examples"] = int(weight) if weight.is_integer() else weight
+        if self.whole_split:
+            parts = zip(*(rows for _, rows in results), strict=True)
+            whole = [np.concatenate(part)[:count] for part in parts]
+            for name, compute in self.whole_split.items():
+                metrics[name] = np.asarray(compute(*whole)).item()
+        return metrics
+
 
 class Evaluator:
     def __init__(self, workload: Workload, options: RunOptions) -> None:
@@ -46,9 +58,7 @@ class Evaluator:
         self._indices = _chosen_examples(workload, options, requested)
         self._on_device: dict[str, list[Tree]] = {}
         self._prefixes = ["", *["ema_"] * (workload.config.training.ema_decay is not None)]
-        if self._indices:
-            depends_on = "evaluation", sharing.identity(workload.config.metrics), self._batch_size
-            self._measurer = workload.shared(depends_on, self._compile)
+        self._measurers = {split: self._measurer_for(split) for split in self._indices}
 
     @property
     def columns(self) -> list[str]:
@@ -56,7 +66,7 @@ class Evaluator:
             f"{split}/{prefix}{name}"
             for split in self._indices
             for prefix in self._prefixes
-            for name in self._measurer.names
+            for name in self._measurers[split].names
             if not (prefix and name == "num_examples")
         ]
 
@@ -70,29 +80,18 @@ class Evaluator:
             models.append((state.average.params, state.average.model_state))
         values: dict[str, float] = {}
         for split, indices in self._indices.items():
+            measurer = self._measurers[split]
             results: list[list[Tree]] = [[] for _ in models]
             with self._batches(split) as batches:
                 for batch in batches:
                     between_batches()
                     for model, collected in zip(models, results, strict=True):
-                        collected.append(self._measurer.run(*model, state.step, *batch))
+                        collected.append(measurer.run(*model, state.step, *batch))
                     jax.block_until_ready(results[0][-2:-1])  # Bounds the batches in flight.
             for prefix, collected in zip(self._prefixes, results, strict=True):
-                metrics = self._combine(jax.device_get(collected), len(indices))
+                metrics = measurer.combine(jax.device_get(collected), len(indices))
                 values |= {f"{split}/{prefix}{name}": value for name, value in metrics.items()}
         return {column: values[column] for column in self.columns}
-
-    def _combine(self, results: list[Tree], count: int) -> dict[str, float]:
-        *sums, weight = np.array([sums for sums, _ in results], np.float64).sum(0).tolist()
-        means = [total / weight if weight else math.nan for total in sums]
-        metrics = dict(zip(self._measurer.means, means, strict=True))
-        metrics["num_examples"] = int(weight) if weight.is_integer() else weight
-        if self._measurer.whole_split:
-            parts = zip(*(rows for _, rows in results), strict=True)
-            whole = [np.concatenate(part)[:count] for part in parts]
-            for name, compute in self._measurer.whole_split.items():
-                metrics[name] = np.asarray(compute(*whole)).item()
-        return metrics
 
     @contextlib.contextmanager
     def _batches(self, split: str) -> Iterator[Iterable[Tree]]:
@@ -114,7 +113,14 @@ class Evaluator:
         stored = self._workload.dataset.splits[split].read(indices[positions % len(indices)], None)
         return stored, positions < len(indices)
 
-    def _compile(self) -> _Measurer:
+    def _measurer_for(self, split: str) -> _Measurer:
+        """Splits share one, unless their examples have different shapes."""
+        workload = self._workload
+        shapes = sharing.shapes(workload.dataset.splits[split].read(np.zeros(1, np.int64), None))
+        key = "evaluation", sharing.identity(workload.config.metrics), self._batch_size, shapes
+        return workload.shared(key, lambda: self._compile(split))
+
+    def _compile(self, split: str) -> _Measurer:
         workload = self._workload
         means: list[str] = []
         whole_split: dict[str, WholeSplit] = {}
@@ -137,7 +143,7 @@ class Evaluator:
             return jnp.stack([*sums, weights.sum()]), rows
 
         variables = workload.outline.params, workload.outline.model_state, np.int32(0)
-        batch = devices.from_own_rows(self._read(next(iter(self._indices)), 0))
+        batch = devices.from_own_rows(self._read(split, 0))
         run = workload.compile(measure, *sharing.abstract(variables, devices.replicated()), *batch)
         return _Measurer(run, means, whole_split)
 

@@ -103,17 +103,24 @@ def describe_run(
         "versions": _versions(),
         "devices": devices.describe() | {"processor": _processor()},
     }
+    teacher = workload.teacher.fingerprint if workload.teacher else None
     if stored is None:
         return now | {
             "worker_id": int(directory.name) if directory.name.isdecimal() else 1,
             "timestamp": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "preemption_count": 0,
             "data_fingerprint": workload.dataset.fingerprint,
+            "teacher_fingerprint": teacher,
             "plugins": plugins,
             "num_params": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
             "optimizer_state_bytes": _size_in_bytes(state.optimizer_state),
             "schedule_changes": [],
         }
+    if stored["teacher_fingerprint"] != teacher:
+        raise InputError(
+            f"teacher_checkpoint holds other weights than when {directory} began. Put those "
+            "back, or use another directory."
+        )
     if changed := [key for key in ("versions", "devices") if stored[key] != now[key]]:
         warnings.warn(
             f"{directory} goes on with other {' and '.join(changed)}, so it may round differently "

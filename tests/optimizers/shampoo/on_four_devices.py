@@ -3,12 +3,12 @@
 import json
 import re
 
-import flax.serialization
 import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from benchharness.optimizers.base import MESH_AXIS
+from benchharness.training.state import from_arrays, to_arrays, with_shardings
 from tests.optimizers.support import flat, plain, random_gradients, random_tree
 
 SHAPES = {"a": (24, 24), "b": (16, 8)}  # 11 blocks of 8x8, so 22 roots.
@@ -50,8 +50,8 @@ def measure(name, hparams, num_devices):
         for grads in gradients:
             updates, state = update(grads, state, params)
     stacks = [leaf for leaf in jax.tree.leaves(state) if is_stack(leaf)]
-    stored = flax.serialization.to_state_dict(state)
-    restored = flax.serialization.from_state_dict(state, jax.device_get(stored))
+    stored = to_arrays(state)
+    restored = from_arrays(with_shardings(state), stored)
     return {
         "updates": flat(updates).tolist(),
         "roots": count_decompositions(update.as_text()),
