@@ -17,6 +17,7 @@ _HOMES = {
     "lanczos": "curvature.iteration",
     "load_checkpoint": "storage.checkpoints",
     "load_measurements": "analysis.loading",
+    "run_study": "studies.sweep",
     "train": "training.trainer",
 }
 

@@ -1,47 +1,65 @@
 """Every trial's measurements under a folder, as one table."""
 
-import io
-import os
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 
+from benchharness.analysis.manifest import is_study, read_manifest
+from benchharness.analysis.records import Record, find_trials, read_record
+from benchharness.analysis.results import load_results
 from benchharness.documents import PathLike
 from benchharness.errors import InputError
-from benchharness.hyperparameters.merging import flatten
-from benchharness.hyperparameters.values import to_plain
-from benchharness.storage.measurements import whole_lines
-from benchharness.storage.trial import TrialDirectory
+from benchharness.hyperparameters.values import convert
 
 
 def load_measurements(*directories: PathLike) -> pd.DataFrame:
     """One row for each report of each trial at or below `directories`.
 
     Beside the columns of `measurements.csv`, a row has `trial_dir`, `status` and the trial's
-    hparams under dotted names, such as `lr_hparams.base_lr`.
+    hparams under dotted names, such as `lr_hparams.base_lr`. The trials of a study's present plan
+    also have `workload`, `algorithm`, `phase` and `repeat`.
     """
-    tables = []
+    paths, read = trial_paths(directories), functools.cache(read_record)
+    roles = {
+        run.record.path: {
+            "workload": run.workload.name,
+            "algorithm": run.algorithm,
+            "phase": run.phase,
+            "repeat": run.repeat,
+        }
+        for root in {path.parents[3] for path in paths if len(path.parents) > 3}
+        if is_study(root)
+        for run in load_results(root, read_manifest(root), read).runs
+    }
+    records = [record for record in map(read, paths) if len(record.reports)]
+    if not records:
+        return pd.DataFrame(columns=["global_step", "trial_dir", "status"])
+    reports = pd.concat([record.reports for record in records], ignore_index=True)
+    about = pd.DataFrame([_about(record) | roles.get(record.path, {}) for record in records])
+    about = about.drop(columns=reports.columns, errors="ignore")
+    owners = np.repeat(np.arange(len(records)), [len(record.reports) for record in records])
+    return pd.concat([reports, about.take(owners).reset_index(drop=True)], axis=1)
+
+
+def trial_paths(directories: Iterable[PathLike]) -> list[Path]:
+    """Each trial once, even if the directories overlap."""
+    found: dict[Path, Path] = {}
     for directory in directories:
-        trials = list(find_trials(Path(directory).expanduser()))
-        if not trials:
-            raise InputError(f"there is no trial in {directory}.")
-        tables += [_table(trial) for trial in trials if trial.measurements_file.exists()]
-    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+        root = convert(directory, Path, "a directory of trials")
+        if not root.exists():
+            raise InputError(f"{root} does not exist.")
+        if not (paths := list(find_trials(root))):
+            raise InputError(f"there is no trial in {root}: no folder has a measurements.csv.")
+        for path in paths:
+            found.setdefault(path.resolve(), path)
+    if not found:
+        raise InputError("name at least one directory of trials.")
+    return list(found.values())
 
 
-def find_trials(root: Path) -> Iterator[TrialDirectory]:
-    for folder, subfolders, files in os.walk(root):
-        subfolders.sort()
-        if "meta_data.json" in files:
-            subfolders.clear()
-            yield TrialDirectory(Path(folder))
-
-
-def _table(trial: TrialDirectory) -> pd.DataFrame:
-    text = io.StringIO(whole_lines(trial.measurements_file))
-    table = pd.read_csv(text)
-    about = {"trial_dir": str(trial.path), "status": trial.read_metadata()["status"]}
-    about |= {k: v for k, v in flatten(to_plain(trial.read_hparams())).items() if v != {}}
-    constant = {key: [value] * len(table) for key, value in about.items() if key not in table}
-    return pd.concat([table, pd.DataFrame(constant)], axis=1)
+def _about(record: Record) -> dict[str, Any]:
+    return record.hparams | {"trial_dir": str(record.path), "status": record.status}

@@ -37,19 +37,22 @@ class TerminalMonitor(Monitor):
             f"{self.directory}: " + (f"from step {step}" if step else "starting"), file=sys.stderr
         )
         if sys.stderr.isatty():
-            from rich import console, progress
+            self.start_bar(step, end)
 
-            self._bar = progress.Progress(
-                progress.BarColumn(),
-                progress.MofNCompleteColumn(),
-                progress.TimeRemainingColumn(),
-                console=console.Console(stderr=True),
-                transient=True,
-                redirect_stdout=False,
-                refresh_per_second=4,
-            )
-            self._task = self._bar.add_task("", total=end, completed=step)
-            self._bar.start()
+    def start_bar(self, step: int, end: int) -> None:
+        from rich import console, progress
+
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            console=console.Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("", total=end, completed=step)
+        self._bar.start()
 
     def advanced(self, step: int) -> None:
         if self._bar is not None:

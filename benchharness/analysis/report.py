@@ -1,0 +1,71 @@
+"""Writes the report of a study, or of plain trials."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from benchharness.analysis.loading import trial_paths
+from benchharness.analysis.manifest import is_study, read_manifest
+from benchharness.analysis.page import to_html, to_latex
+from benchharness.analysis.records import read_record
+from benchharness.analysis.results import load_results
+from benchharness.analysis.spreadsheets import to_csv
+from benchharness.errors import InputError
+from benchharness.storage.files import write_atomically
+
+REPORT_FILE = "report.html"
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    tables: dict[str, pd.DataFrame]
+    text: str
+    """The verdicts and warnings for a terminal, then the page's path."""
+
+
+def write_report(directories: Sequence[Path], output: Path | None = None) -> Report:
+    # These import matplotlib.
+    from benchharness.analysis.charts import render
+    from benchharness.analysis.plain_page import plain_page
+    from benchharness.analysis.study_page import study_page
+
+    first = directories[0]
+    output = output or (first.parent if first.is_file() else first)
+    if any(map(is_study, directories)):
+        if len(directories) > 1:
+            raise InputError("a study has a report of its own. Name its directory alone.")
+        page = study_page(load_results(first, read_manifest(first)))
+    else:
+        page = plain_page([read_record(path) for path in trial_paths(directories)])
+    if is_study(output) and output.resolve() != first.resolve():
+        raise InputError(f"{output} holds another study's report. Use another --output_dir.")
+    pictures = {plot.name: render(plot.draw) for plot in page.plots}
+    files: dict[str, str | bytes] = {
+        **{f"plots/{name}.pdf": formats["pdf"] for name, formats in pictures.items()},
+        **{f"{name}.csv": to_csv(table) for name, table in page.tables.items()},
+        "summary.tex": to_latex(page.summaries),
+        REPORT_FILE: to_html(page, {name: formats["svg"] for name, formats in pictures.items()}),
+    }
+    _prepare_folder(output, list(files))
+    for name, content in files.items():
+        write_atomically(output / name, content)
+    lines = [f"{name}: {sentence}" for name, sentence in page.verdicts.items()]
+    lines += [*page.notes, *(f"Warning: {warning}" for warning in page.warnings)]
+    return Report(page.tables, "\n".join([*lines, str(output / REPORT_FILE)]))
+
+
+def _prepare_folder(output: Path, names: list[str]) -> None:
+    """Only an earlier report is ever overwritten."""
+    marker = output / "plots" / ".report"
+    taken = [name for name in names if (output / name).exists()]
+    if taken and not marker.exists() and not is_study(output):
+        raise InputError(f"{output} has a {taken[0]} that is no report's. Pass --output_dir.")
+    try:
+        marker.parent.mkdir(parents=True, exist_ok=True)
+        marker.touch()
+    except OSError as error:
+        raise InputError(
+            f"cannot write to {output}: {error.strerror}. Pass --output_dir."
+        ) from None

@@ -1,0 +1,87 @@
+"""Paired tests, intervals and corrections, on plain arrays."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import optimize, stats
+
+ALPHA = 0.05
+POWER = 0.8
+MIN_REPEATS = 3
+"""From this many repeats on, the repeat is the unit of a test, so that it covers tuning luck."""
+
+
+def units(by_repeat: Sequence[Sequence[float]]) -> np.ndarray:
+    """The independent values in a list of each repeat's seeds. NaN marks a seed to leave out."""
+    groups = [[value for value in group if math.isfinite(value)] for group in by_repeat]
+    if len(groups) >= MIN_REPEATS:
+        return np.array([np.mean(group) for group in groups if group])
+    return np.array([value for group in groups for value in group])
+
+
+def mean_interval(values: np.ndarray) -> tuple[float, float, float]:
+    """The mean, and the ends of its 95% t-interval."""
+    if len(values) < 2:
+        return float(values[0]) if len(values) else math.nan, math.nan, math.nan
+    mean = float(values.mean())
+    margin = float(stats.t.isf(ALPHA / 2, len(values) - 1)) * _standard_error(values)
+    return mean, mean - margin, mean + margin
+
+
+def t_test(differences: np.ndarray) -> float:
+    """The two-sided p-value for a mean of 0."""
+    if len(differences) < 2:
+        return math.nan
+    if error := _standard_error(differences):
+        return float(2 * stats.t.sf(abs(differences.mean()) / error, len(differences) - 1))
+    # Error rates and steps are coarse, so that two differences are often equal by chance.
+    return 0.0 if differences[0] and len(differences) > 2 else sign_test(differences)
+
+
+def sign_test(differences: np.ndarray) -> float:
+    """The exact two-sided p-value. Zeros and NaN are ties, and are left out."""
+    above, below = int((differences > 0).sum()), int((differences < 0).sum())
+    return min(1.0, 2 * float(stats.binom.cdf(min(above, below), above + below, 0.5)))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted p-values. A NaN stays one, and still counts as a test of the family."""
+    values = np.asarray(p_values, float)
+    order = np.argsort(values)
+    values[order] = np.maximum.accumulate(values[order] * np.arange(len(values), 0, -1))
+    return np.minimum(values, 1).tolist()
+
+
+def detectable_difference(differences: np.ndarray, alpha: float) -> float:
+    """The smallest true difference that a t-test at `alpha` finds in 80% of such samples."""
+    if len(differences) < 2 or not (error := _standard_error(differences)):
+        return math.nan
+    freedom = len(differences) - 1
+    critical = stats.t.isf(alpha / 2, freedom)
+    shift = optimize.brentq(
+        lambda shift: stats.nct.sf(critical, freedom, shift) - POWER, 0, 2 * critical + 2
+    )
+    return float(shift * error)
+
+
+def expected_best(values: Sequence[float]) -> np.ndarray:
+    """The mean lowest of 1, 2, ... values drawn without replacement. Infinity is a failure.
+
+    Draws in which every value failed are left out of the mean.
+    """
+    ordered, count = np.sort(values), len(values)
+    finite = ordered[np.isfinite(ordered)]
+    if not len(finite):
+        return np.full(count, np.nan)
+    worse = count - 1 - np.arange(len(finite))
+    weights, means = np.ones(len(finite)), []
+    for size in range(1, count + 1):  # A value is the lowest in C(worse, size - 1) of the draws.
+        weights /= weights.sum()
+        means.append(weights @ finite)
+        weights *= np.maximum(worse - size + 1, 0)
+    return np.array(means)
+
+
+def _standard_error(values: np.ndarray) -> float:
+    return float(values.std(ddof=1)) / math.sqrt(len(values)) if np.ptp(values) else 0.0

@@ -1,0 +1,20 @@
+"""`benchharness score`"""
+
+from pathlib import Path
+
+from benchharness.cli.flags import Flags, expect_arguments
+
+USAGE = "score TIMES_CSV"
+
+
+def define_flags(flags: Flags) -> None:
+    pass
+
+
+def run(flags: Flags, arguments: list[str]) -> None:
+    expect_arguments(arguments, USAGE, 1, 1)
+    from benchharness.analysis.scoring import read_times, scores
+    from benchharness.analysis.spreadsheets import to_csv
+
+    table = scores(read_times(Path(arguments[0]).expanduser()))
+    print(to_csv(table.rename_axis("submission").reset_index()), end="")

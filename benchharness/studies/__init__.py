@@ -1,0 +1,1 @@
+"""Study files, search spaces, and the executors that run a study's trials."""

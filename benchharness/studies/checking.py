@@ -1,0 +1,97 @@
+"""Finds what would make a trial fail at its start, without compiling its step."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from benchharness.datasets.dataset import Location
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.config import Config
+from benchharness.storage.trial import TrialDirectory
+from benchharness.training import devices, provenance, sharing
+from benchharness.training.callbacks import Callbacks, choose_callbacks
+from benchharness.training.evaluation import Evaluator
+from benchharness.training.initial_state import StateBuilder, initialize
+from benchharness.training.options import RunOptions
+from benchharness.training.rates import Rates
+from benchharness.training.step import train_step
+from benchharness.training.stopping import Stopping
+from benchharness.training.timetable import Timetable, num_train_steps
+from benchharness.training.trial import TRAINER_COLUMNS
+from benchharness.training.workload import Workload, load_dataset
+from benchharness.trees import by_path
+
+_NUM_REPORTS = 100
+
+
+class CheckedTrial:
+    """Building one checks the data, the model, the schedule and the step, by tracing alone."""
+
+    def __init__(self, config: Config, options: RunOptions) -> None:
+        devices.check_batch_size(config.training.batch_size)
+        dataset = load_dataset(config, Location(options.data_dir, options.download))
+        self.num_steps = num_train_steps(options, config.training, dataset.spec.train_size)
+        frequency = None if options.eval_steps else max(self.num_steps // _NUM_REPORTS, 1)
+        self.options = dataclasses.replace(
+            options,
+            num_train_steps=self.num_steps,
+            eval_frequency=options.eval_frequency or frequency,
+        )
+        Timetable(self.num_steps, self.options)
+        rate = Rates(config, self.num_steps, dataset.spec.train_size).typical()
+        self._workload = Workload(config, dataset)
+        self._builder = StateBuilder(self._workload, options.training_metrics_config, rate)
+        self._callbacks = choose_callbacks(options.callback_configs)
+        optimizer = sharing.identity(sharing.static_part(config).optimizer)
+        if self.num_steps:
+            self._workload.shared(("traced step", optimizer), self._trace_step)
+
+    def check_start_and_reports(self, metric: str) -> None:
+        """The dearer checks, which initialize the model and compile its evaluation."""
+        workload, options = self._workload, self.options
+        if options.external_checkpoint_path:
+            self._builder.external(options.external_checkpoint_path)
+        else:
+            initializer = sharing.identity(workload.config.initializer)
+            workload.shared(("initializes", initializer), lambda: bool(initialize(workload)))
+        norms = [name[1:] for name in by_path(self._builder.template.tally.layer_norms)]
+        columns = [*TRAINER_COLUMNS, *Evaluator(workload, options).columns, *norms]
+        prefixes = Callbacks(self._callbacks, workload, options, Path()).prefixes
+        Stopping(options).check_target(columns, prefixes)
+        if metric not in columns and not metric.startswith(prefixes):
+            raise InputError(
+                f"target.metric {metric} is in no report.{suggestion(metric, columns)} The "
+                f"columns are: {', '.join(columns)}."
+            )
+
+    def check_can_reuse(self, path: Path, seed: int) -> None:
+        """A finished trial is never opened again, so the trainer cannot refuse it."""
+        directory, config = TrialDirectory(path), self._workload.config
+        if directory.is_used():
+            plugins = provenance.plugin_hashes([], [*config.choices, *self._callbacks.values()])
+            fingerprint, stored = self._workload.dataset.fingerprint, directory.read_metadata()
+            try:
+                provenance.check_same_origin(path, stored, fingerprint, plugins, self.options)
+                hparams = directory.read_hparams()
+                provenance.check_same_hparams(path, hparams, config.with_seed(seed))
+            except InputError as error:
+                raise InputError(str(error).replace(" or --worker_id", "")) from None
+
+    def _trace_step(self) -> None:
+        workload, training = self._workload, self._workload.config.training
+        leading = training.batches_per_step, training.batch_size
+        stored = jax.tree.map(
+            lambda rows: jax.ShapeDtypeStruct((*leading, *rows.shape[1:]), rows.dtype),
+            sharing.abstract(workload.read_training_batch(0, slice(1))),
+        )
+        step = functools.partial(train_step, workload, self.options.training_metrics_config)
+        arguments = stored, np.float32(1), workload.seed, sharing.floats_of(workload.config)
+        try:
+            with jax.set_mesh(devices.mesh()):
+                jax.eval_shape(step, self._builder.template, *arguments)
+        except jax.errors.ConcretizationTypeError as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(f"a component uses a traced value as a number: {cause}") from error

@@ -1,0 +1,166 @@
+"""Runs a study: check, tune, select, retest, report."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import warnings
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from benchharness.analysis import manifest as manifests
+from benchharness.analysis.records import CRASH_FILE, FINISHED, read_status
+from benchharness.analysis.report import REPORT_FILE, Report, write_report
+from benchharness.documents import PathLike
+from benchharness.errors import InputError
+from benchharness.hyperparameters.bounds import NonNegative, Positive
+from benchharness.hyperparameters.values import convert
+from benchharness.storage.lock import writer_lock
+from benchharness.studies.executors import Executor, InProcess
+from benchharness.studies.jobs import Job, Plan
+from benchharness.studies.monitor import StudyMonitor
+from benchharness.studies.ray_executor import OnRay
+from benchharness.studies.reading import read_fields
+from benchharness.studies.study_file import read_study
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SweepOptions:
+    """The keywords of `run_study`, and the flags of the same names."""
+
+    executor: Literal["local", "ray"] = "local"
+    ray_address: str | None = None
+    cpus_per_trial: Positive | None = None
+    gpus_per_trial: NonNegative | None = None
+    phase: Literal["tune", "retest"] | None = None
+    shard: str | None = None
+    allow_code_change: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("ray_address", "cpus_per_trial", "gpus_per_trial"):
+            if getattr(self, name) is not None and self.executor != "ray":
+                raise InputError(f"{name} needs --executor=ray.")
+        index, count = self.share
+        if index >= count:
+            raise InputError(f"shard must be I/N with I from 0 to N - 1, not {self.shard}.")
+        if self.shard and not self.phase:
+            raise InputError("shard needs --phase=tune, and when all have ended, --phase=retest.")
+
+    @property
+    def share(self) -> tuple[int, int]:
+        match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", self.shard or "0/1")
+        return (int(match[1]), int(match[2])) if match else (0, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    crashed: list[Job]
+    report: Report | None
+
+    @property
+    def complaint(self) -> str:
+        return (
+            f"{len(self.crashed)} of the trials crashed: see {self.crashed[0].path / CRASH_FILE}. "
+            "Running the study again retries them."
+        )
+
+
+def run_study(study: PathLike, experiment_dir: PathLike, **options: Any) -> pd.DataFrame | None:
+    """Runs or resumes a study, writes its report, and returns the table `summary.csv`.
+
+    A trial that crashes gives a warning. A shard, or the phase `tune`, reports nothing and returns
+    None.
+
+    Args:
+        study: A YAML or JSON file, or the name of a shipped study.
+        experiment_dir: The study's own directory.
+        **options: The flags of `benchharness sweep` from `executor` on.
+
+    Raises:
+        InputError: Before any trial runs.
+    """
+    directory = convert(experiment_dir, Path, "experiment_dir")
+    outcome = sweep(study, directory, read_fields(SweepOptions, options, ""), StudyMonitor())
+    if outcome.crashed:
+        warnings.warn(outcome.complaint, stacklevel=2)
+    return outcome.report.tables["summary"] if outcome.report else None
+
+
+def dry_run(study: PathLike, directory: Path, options: SweepOptions) -> Plan:
+    with contextlib.ExitStack() as resources:
+        return _prepare(study, directory, options, StudyMonitor(), resources)[1]
+
+
+def sweep(
+    study: PathLike, directory: Path, options: SweepOptions, monitor: StudyMonitor
+) -> Outcome:
+    with contextlib.ExitStack() as resources:
+        executor, plan = _prepare(study, directory, options, monitor, resources)
+        if options.phase == "retest":
+            _check_tuning_ended(plan)
+        # Shards run side by side, and each trial has a lock of its own.
+        shard_lock = directory / ".shards" / "{}-of-{}".format(*options.share)
+        resources.enter_context(writer_lock(shard_lock if options.shard else directory))
+        manifests.write_manifest(directory, plan.manifest)
+        (index, count), crashed = options.share, []
+        for phase in [options.phase] if options.phase else ["tune", "retest"]:
+            jobs = [job for job in plan.jobs(phase) if job.shard(count) == index]
+            left = [job for job in jobs if read_status(job.path) not in FINISHED]
+            monitor.phase_began(phase, len(jobs) - len(left), len(jobs))
+            for job in executor.run(left):
+                status = read_status(job.path)
+                crashed += [job] * (status == "crashed")
+                monitor.trial_ended(f"{job.workload}: {job.algorithm}", status)
+        is_whole = not options.shard and options.phase != "tune"
+        return Outcome(crashed, write_report([directory]) if is_whole else None)
+
+
+def _prepare(
+    name_or_path: PathLike,
+    directory: Path,
+    options: SweepOptions,
+    monitor: StudyMonitor,
+    resources: contextlib.ExitStack,
+) -> tuple[Executor, Plan]:
+    study, before = read_study(name_or_path), _earlier_manifest(directory)
+    executor: Executor
+    if options.executor == "ray":
+        needs = options.cpus_per_trial or 1, options.gpus_per_trial
+        executor = OnRay(options.ray_address, *needs, resources)
+    else:
+        executor = InProcess(monitor, resources)
+    plan = executor.plan(study, directory.absolute(), options.allow_code_change)
+    if before is not None:
+        new_seeds = set().union(*plan.manifest.retest_seeds).difference(*before.retest_seeds)
+        looked = before.exploratory or (bool(new_seeds) and (directory / REPORT_FILE).exists())
+        manifest = dataclasses.replace(plan.manifest, exploratory=looked)
+        plan = dataclasses.replace(plan, manifest=manifest)
+    return executor, plan
+
+
+def _earlier_manifest(directory: Path) -> manifests.Manifest | None:
+    """Also refuses a directory that cannot become a study's without loss."""
+    if manifests.is_study(directory):
+        return manifests.read_manifest(directory)
+    nearest = next(path for path in (directory, *directory.absolute().parents) if path.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot write to {directory}: {nearest} is not a writable directory.")
+    taken = [manifests.FILE_NAME, "meta_data.json"]
+    if not (directory / "trials").is_dir():
+        taken += [REPORT_FILE, "summary.csv", "comparisons.csv", "trials.csv", "scores.csv"]
+    for name in taken:
+        # Looked at again, since another shard may just have begun the study.
+        if (directory / name).exists() and not manifests.is_study(directory):
+            raise InputError(f"{directory} has a {name} that is no study's. Use another directory.")
+    return None
+
+
+def _check_tuning_ended(plan: Plan) -> None:
+    left = [job for job in plan.jobs("tune") if read_status(job.path) not in (*FINISHED, "crashed")]
+    if left:
+        raise InputError(
+            f"the retest cannot start: {len(left)} of the tuning trials have not ended, such as "
+            f"{left[0].path}. Run --phase=tune, with every shard."
+        )

@@ -1,0 +1,28 @@
+# benchharness sweep quickstart
+description: Momentum, Adam, Muon and Shampoo on a small MLP, each with the same tuning budget.
+num_trials: 16
+num_seeds: 10
+
+workloads:
+  digits_mlp:
+    model: fully_connected
+    dataset: digits
+    hparam_overrides: {hid_sizes: [64, 64], batch_size: 64}
+    num_train_steps: 200
+    eval_frequency: 4
+    eval_batch_size: 300
+    target: {metric: valid/error_rate, value: 0.03, mode: below, objective: steps}
+
+algorithms:
+  momentum:
+    hparam_overrides: {optimizer: momentum}
+    search_space: default
+  adam:
+    hparam_overrides: {optimizer: adam}
+    search_space: default
+  muon:
+    hparam_overrides: {optimizer: muon}
+    search_space: default
+  shampoo:
+    hparam_overrides: {optimizer: distributed_shampoo}
+    search_space: default
