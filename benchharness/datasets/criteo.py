@@ -13,7 +13,7 @@ from typing import Annotated
 import numpy as np
 
 from benchharness.datasets.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.delimited import Row, is_missing, read_rows
+from benchharness.datasets.delimited import Row, binary_label, is_missing, read_rows
 from benchharness.datasets.flat_files import Converted, converted
 from benchharness.datasets.splits import Batch, Split, hold_out_tenths
 from benchharness.errors import InputError
@@ -28,7 +28,7 @@ _COLUMNS = ["label", *(f"i{n + 1}" for n in range(_COUNTS))]
 _COLUMNS += [f"c{n + 1}" for n in range(_CATEGORIES)]
 _LOG_NAME = re.compile(r"day_\d+(\.gz)?|(?!readme|\.).*\.(txt|tsv|csv)(\.gz)?", re.IGNORECASE)
 _EXPECTED = "a click log, or a folder of them such as day_0.gz"
-_LABELS = {"0": 0, "1": 1, "0.0": 0, "1.0": 1, "0,0": 0, "1,0": 1, "false": 0, "true": 1}
+_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\s]\d{3})+")
 _ROWS_A_CHUNK = 4096
 
 VocabSizes = Annotated[
@@ -93,13 +93,13 @@ def _body(path: Path) -> Iterator[Row]:
     """The rows below any title or header, with the columns in the log's own order."""
     order, header, is_empty = None, None, True
     for line, cells in read_rows(path):
-        if is_empty and cells[0].lower() not in _LABELS:
+        if is_empty and order is None and binary_label(cells[0]) is None:
             names = [cell.lower() for cell in cells]
             if set(_COLUMNS) <= set(names):
                 order, header = [names.index(name) for name in _COLUMNS], cells
                 continue
             # A title, or a header of other names: unlike a record, it has no number in it.
-            if not any(re.fullmatch(r"-?[\d.,]+", cell) for cell in cells[: 1 + _COUNTS]):
+            if not any(re.fullmatch(r"-?[\d.,]+", cell) for cell in cells):
                 header = cells
                 continue
         if cells == header:
@@ -118,7 +118,7 @@ def _body(path: Path) -> Iterator[Row]:
 
 def _pack(path: Path, row: Row) -> bytes:
     line, cells = row
-    if (label := _LABELS.get(cells[0].lower())) is None:
+    if (label := binary_label(cells[0])) not in (0, 1):
         raise InputError(f"{path}, line {line}: the label must be 0 or 1, not {cells[0]!r:.40}.")
     try:
         counts = [max(_count(cell), 0) if cell else 0 for cell in cells[1 : 1 + _COUNTS]]
@@ -129,13 +129,19 @@ def _pack(path: Path, row: Row) -> bytes:
 
 
 def _count(cell: str) -> float:
-    try:
-        # Counts are whole, so a comma before one or two zeros can only be a decimal mark.
-        value = float(re.sub(r",00?$", "", cell) if "," in cell else cell)
-    except ValueError:
-        value = math.nan
-    if value.is_integer() and abs(value) < 1e38:
-        return value
+    """Counts are whole, so a mark is a decimal one before zeros, and else one of thousands."""
+    if cell.isdecimal() and len(cell) < 38:
+        return int(cell)
     if is_missing(cell):
         return 0
-    raise ValueError(f"a count must be a whole number without grouping marks, not {cell!r:.40}.")
+    if _GROUPED.fullmatch(cell) and re.fullmatch(r"\d+[.,]000", cell):
+        raise ValueError(f"the count {cell} could have decimals or thousands. Remove the mark.")
+    try:
+        value = float(
+            re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else cell.replace(",", ".")
+        )
+    except ValueError:
+        value = math.nan
+    if not (value.is_integer() and abs(value) < 1e38):
+        raise ValueError(f"a count must be a whole number, not {cell!r:.40}.")
+    return value

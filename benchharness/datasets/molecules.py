@@ -1,13 +1,19 @@
 """The user's own molecules: a table of SMILES and binary labels."""
 
-import math
 import warnings
 from typing import Any
 
 import numpy as np
 
 from benchharness.datasets.dataset import Dataset, Location
-from benchharness.datasets.delimited import Sheet, find_column, is_missing, read_sheet
+from benchharness.datasets.delimited import (
+    Sheet,
+    binary_label,
+    column_key,
+    find_column,
+    is_missing,
+    read_sheet,
+)
 from benchharness.datasets.graphs import (
     ATOM_VOCAB_SIZES,
     BOND_VOCAB_SIZES,
@@ -20,11 +26,6 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive
 from benchharness.registry import datasets
 
-_LABEL_WORDS = {
-    word: float(value)
-    for pair in ("false true", "no yes", "n y", "inactive active", "negative positive")
-    for value, word in enumerate(pair.split())
-}
 _CHIRALITIES = ["CHI_UNSPECIFIED", "CHI_TETRAHEDRAL_CW", "CHI_TETRAHEDRAL_CCW", "CHI_OTHER"]
 _HYBRIDIZATIONS = ["SP", "SP2", "SP3", "SP3D", "SP3D2"]
 _BOND_TYPES = ["SINGLE", "DOUBLE", "TRIPLE", "AROMATIC"]
@@ -40,14 +41,14 @@ def molecules(
     max_nodes_multiplier: Positive | None = None,
     max_edges_multiplier: Positive | None = None,
 ) -> Dataset:
-    """Without `label_columns`, every column of binary labels is a task. An empty cell is unknown."""
+    """Without `label_columns`, each column of binary labels is a task. Empty means unknown."""
     path = location.existing("molecules", "a CSV file with a column of SMILES and some of labels")
     sheet = read_sheet(path, smiles_column, "smiles_column")
     smiles_column = find_column(list(sheet.columns), smiles_column, path, "smiles_column")
     if label_columns:
         tasks = [find_column(list(sheet.columns), c, path, "label_columns") for c in label_columns]
     else:
-        tasks = _guess_tasks(sheet, smiles_column)
+        tasks = sorted(_guess_tasks(sheet, smiles_column), key=column_key)
     labels = np.array([_labels(sheet, task) for task in tasks], np.float32).T
     graphs = list(map(_graph, _parse(sheet.columns[smiles_column]), labels))
     failed = [line for line, graph in zip(sheet.lines, graphs, strict=True) if graph is None]
@@ -63,24 +64,13 @@ def molecules(
     return graph_dataset({"train": table}, max_nodes_multiplier, max_edges_multiplier)
 
 
-def _label(cell: str) -> float | None:
-    """0, 1, NaN if it is missing, or None if it is no label."""
-    if is_missing(cell):
-        return math.nan
-    try:
-        number = float(cell.replace(",", "."))
-    except ValueError:
-        return _LABEL_WORDS.get(cell.casefold())
-    return number if number in (0, 1) else None
-
-
 def _guess_tasks(sheet: Sheet, smiles_column: str) -> list[str]:
     """A column that is mostly labels is one, so that a stray cell in it becomes an error."""
     others = [name for name in sheet.columns if name != smiles_column]
     tasks = []
     for name in others:
         filled = [cell for cell in sheet.columns[name] if not is_missing(cell)]
-        if 2 * sum(_label(cell) is not None for cell in filled) > len(filled):
+        if 2 * sum(binary_label(cell) is not None for cell in filled) > len(filled):
             tasks.append(name)
     ignored = ", ".join(name for name in others if name not in tasks)
     if not tasks:
@@ -96,7 +86,7 @@ def _guess_tasks(sheet: Sheet, smiles_column: str) -> list[str]:
 
 
 def _labels(sheet: Sheet, task: str) -> list[float | None]:
-    labels = [_label(cell) for cell in sheet.columns[task]]
+    labels = [binary_label(cell) for cell in sheet.columns[task]]
     if None in labels:
         row = labels.index(None)
         raise InputError(

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from benchharness.datasets.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.delimited import find_column
+from benchharness.datasets.delimited import column_key, find_column, folded
 from benchharness.datasets.splits import Arrays, hold_out_tenths
 from benchharness.datasets.table_files import DecimalMark, Table, read_table
 from benchharness.errors import InputError
@@ -29,7 +29,8 @@ def table(
     path = location.existing("table", "a CSV, Parquet or .npz file")
     source = read_table(path, target_column, ignore_columns, decimal_mark)
     target = find_column(list(source.columns), target_column, path, "target_column")
-    features = [_feature(source, name) for name in source.columns if name != target]
+    names = sorted(source.columns, key=column_key)  # So that the file's order does not matter.
+    features = [_feature(source, name) for name in names if name != target]
     if not features or not len(features[0]):
         raise InputError(f"{path} has no features beside {target}.")
     # A lone array keeps its shape, so that images stay images.
@@ -70,7 +71,14 @@ def _classes(source: Table, name: str) -> np.ndarray:
     _refuse(source, name, column == "" if is_text else np.isnan(column), "is missing")
     if not is_text:
         _refuse(source, name, column != np.round(column), f"is not a class. {advice[:-1]}")
-    return _codes(source, name, advice)
+    codes = _codes(source, name, advice)
+    if (alone := np.bincount(codes)[codes] == 1).any():
+        row = int(alone.argmax())
+        message = (
+            f"{source.place(row, name)}: no other row has the class {column[row]}. Is it a slip?"
+        )
+        warnings.warn(message, stacklevel=1)
+    return codes
 
 
 def _values(source: Table, name: str) -> np.ndarray:
@@ -84,7 +92,7 @@ def _values(source: Table, name: str) -> np.ndarray:
 def _codes(source: Table, name: str, advice: str) -> np.ndarray:
     """Numbered by first appearance, so that renaming the values changes nothing."""
     column = source.columns[name].ravel()
-    values = np.strings.lower(column) if column.dtype.kind == "U" else column
+    values = np.array(list(map(folded, column))) if column.dtype.kind == "U" else column
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     if len(first) > min(_MAX_CATEGORIES, max(len(column) // 2, 10)):
         raise InputError(

@@ -25,7 +25,7 @@ codecs.register_error(_FALLBACK, _as_windows_1252)
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
-    """Gzipped or not, with every line ending as "\\n". Bytes that are not UTF-8 are Windows-1252."""
+    """Gzipped or not, with one kind of line ending. Bytes that are not UTF-8 are Windows-1252."""
     try:
         with path.open("rb") as raw:
             file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw

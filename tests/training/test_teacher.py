@@ -57,3 +57,12 @@ def test_a_missing_or_unfit_teacher_is_refused_before_anything_is_written(teache
     with pytest.raises(bh.InputError, match=r"Dense_0/kernel has the shape \(64, 32\)"):
         train(tmp_path / "1", 5, teacher_checkpoint=str(teacher), dataset="fake")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_student_does_not_resume_with_another_teacher(tmp_path):
+    student = {"teacher_checkpoint": str(tmp_path / "teacher")}
+    train(tmp_path / "teacher", 0)
+    train(tmp_path / "student", 0, **student)
+    train(tmp_path / "teacher", 5)
+    with pytest.raises(bh.InputError, match="teacher_checkpoint holds other weights"):
+        train(tmp_path / "student", 5, **student)
