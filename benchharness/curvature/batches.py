@@ -1,7 +1,8 @@
-"""The fixed training batches on which curvature is measured, read anew for each pass."""
+"""The fixed training batches on which curvature is measured."""
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import jax
@@ -14,6 +15,9 @@ from benchharness.training.options import RunOptions
 from benchharness.training.prefetch import prefetched
 from benchharness.training.workload import Workload
 from benchharness.trees import Tree
+
+_MAX_KEPT_BYTES = 16_000_000
+"""Batches this small in all stay on the device, since reading them costs more than a product."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +37,14 @@ class FixedBatches:
         return min(self.num_batches, -(-len(self.workload.train_split) // size))
 
     def __iter__(self) -> Iterator[Tree]:
+        return self._read_anew() if self._kept is None else iter(self._kept)
+
+    @functools.cached_property
+    def _kept(self) -> list[Tree] | None:
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(self[0]))
+        return list(self._read_anew()) if size * len(self) <= _MAX_KEPT_BYTES else None
+
+    def _read_anew(self) -> Iterator[Tree]:
         if isinstance(self.workload.train_split, Arrays):
             yield from map(self.__getitem__, range(len(self)))
             return

@@ -14,7 +14,7 @@ from benchharness.training.callbacks import Snapshot, TrialContext
 def hessian(trial: TrialContext, **config: Any) -> Callable[[Snapshot], dict[str, float]]:
     """Adds the scalars of `benchharness hessian` to each report, as NAME/KEY."""
     # The callback keeps no arrays, so it skips the work that gives nothing else.
-    arrays_off = {"eval_hess_grad_overlap": False, "compute_interps": False}
+    arrays_off: dict[str, Any] = {"eval_hess_grad_overlap": False, "compute_interps": False}
     evaluate = CurvatureEvaluator(
         trial.workload, trial.options, CurvatureConfig(**config | arrays_off)
     )

@@ -91,7 +91,8 @@ def _chosen_checkpoints(
     if (step := checkpoint_step(path)) is not None:
         found = {step: path}
     else:
-        found = checkpoints_in(trial.kept) or dict(list(checkpoints_in(trial.latest).items())[-1:])
+        kept = {} if path.resolve() == trial.latest.resolve() else checkpoints_in(trial.kept)
+        found = kept or dict(list(checkpoints_in(trial.latest).items())[-1:])
     if not found:
         raise InputError(f"{path} has no checkpoints.")
     chosen = {

@@ -73,7 +73,9 @@ class CurvatureEvaluator:
             results |= {"max_eig_cov": _largest(spectrum), "tridiag_cov": spectrum.tridiag}
         if config.block_hessian:
             results |= self._blocks(matrix)
-        if config.precondition:
+        if config.precondition and int(state.step) == 0:  # No step has had a preconditioner yet.
+            results |= {"max_eig_precond": math.nan, "tridiag_precond": np.zeros((0, 0))}
+        elif config.precondition:
             root = landscape.precondition
             spectrum, _ = self._lanczos(lambda v: root(matrix(root(v))), self._probe(0))
             results |= {"max_eig_precond": _largest(spectrum), "tridiag_precond": spectrum.tridiag}
@@ -117,7 +119,9 @@ class CurvatureEvaluator:
         results = {}
         for layer, paths in layers.items():
             inside = [path in paths for path in self._sizes]
-            mask = devices.place(np.repeat(np.float32(inside), list(self._sizes.values())))
+            mask = devices.place(
+                np.repeat(np.array(inside, np.float32), list(self._sizes.values()))
+            )
             block = functools.partial(_masked, matrix, mask)
             spectrum, _ = self._lanczos(block, mask * self._probe(0))
             results[f"max_eig_block{layer}"] = _largest(spectrum)

@@ -8,6 +8,7 @@ import pytest
 
 import benchharness as bh
 from benchharness.cli import app
+from benchharness.curvature import batches
 from benchharness.curvature.evaluator import CurvatureEvaluator
 from benchharness.registry.plugins import load_plugins
 from tests.support import (
@@ -100,6 +101,24 @@ def test_without_kept_checkpoints_the_latest_serves_and_without_any_the_folder_i
     shutil.rmtree(trial / "latest")
     with pytest.raises(bh.InputError, match=f"{trial} has no checkpoints"):
         bh.eval_checkpoints(trial)
+
+
+def test_the_folder_of_latest_checkpoints_means_the_latest(trial):
+    assert bh.eval_checkpoints(trial / "latest", CONFIG)["step"].tolist() == [40]
+
+
+def test_before_the_first_step_there_is_no_preconditioned_sharpness(tmp_path):
+    config = {"callback_name": "hessian", "precondition": True} | CONFIG
+    options = {"num_train_steps": 1, "eval_steps": [0], "callback_configs": [config]}
+    first, second = (row["hessian/max_eig_precond"] for row in run(noisy(), tmp_path, **options))
+    assert np.isnan(first)
+    assert second > 0
+
+
+def test_batches_that_are_read_anew_give_the_rows_of_kept_ones(trial, expected, monkeypatch):
+    monkeypatch.setattr(batches, "_MAX_KEPT_BYTES", 0)
+    table = bh.eval_checkpoints(trial, CONFIG, max_global_step=11)
+    pd.testing.assert_frame_equal(table, expected[:1], check_exact=True)
 
 
 @pytest.mark.parametrize(
