@@ -1,7 +1,8 @@
 """A trial's hparams, checked and divided among the components that declare them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from benchharness import registry
@@ -35,7 +36,15 @@ class Choice:
         return self.component.name
 
     def __call__(self, *from_harness: Any, **replaced: Any) -> Any:
-        return self.component.function(*from_harness, **{**self.hparams, **replaced})
+        function, hparams = self.component.function, {**self.hparams, **replaced}
+        try:
+            inspect.signature(function).bind(*from_harness, **hparams)
+        except TypeError as error:
+            raise InputError(
+                f"{self.name} must take {len(from_harness)} positional argument(s) from the "
+                f"harness, then a *, then its hparams: {error}."
+            ) from None
+        return function(*from_harness, **hparams)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,6 +101,10 @@ def read_config(hparams: Any) -> Config:
         "lr_hparams.": {"schedule", *schedule.schema, *read_schema(RateScaling)},
     }
     selected = f"{values['model']}, {values['dataset']}, {values['initializer']} or the trainer"
+    for component in flat.values():
+        _refuse_positional(component, values.keys() - keys[""])
+    _refuse_positional(optimizer, opt_hparams)
+    _refuse_positional(schedule, lr_hparams.keys() - keys["lr_hparams."])
     _refuse_unknown(values, "", keys, selected, "")
     _refuse_unknown(opt_hparams, "opt_hparams.", keys, optimizer.name, "optimizers")
     _refuse_unknown(lr_hparams, "lr_hparams.", keys, schedule.name, "schedules")
@@ -133,6 +146,19 @@ def _flat_keys(components: Mapping[str, Component]) -> set[str]:
             if owners.setdefault(key, owner) != owner:
                 raise InputError(f"{owners[key]} and {owner} both declare the hparam {key}.")
     return set(owners)
+
+
+def _refuse_positional(component: Component, given: Iterable[str]) -> None:
+    """The commonest slip in a user's component is to leave out the `*`."""
+    if component.is_built_in:
+        return
+    parameters = inspect.signature(component.function).parameters.values()
+    optional = {p.name for p in parameters if p.default is not p.empty}
+    if slipped := sorted(optional.intersection(given) - component.schema.keys()):
+        raise InputError(
+            f"{slipped[0]} is not an hparam of {component.name}, since it is not keyword-only. "
+            "Put a * before the hparams in its signature."
+        )
 
 
 def _refuse_unknown(

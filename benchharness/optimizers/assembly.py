@@ -30,7 +30,13 @@ def assemble(
 
     def build(multiplier: float, decay_off: bool) -> Optimizer:
         rate = learning_rate if multiplier == 1 else scaled(learning_rate, multiplier)
-        return offering(choice(rate, **({"weight_decay": 0.0} if decay_off else masking)))
+        built = choice(rate, **({"weight_decay": 0.0} if decay_off else masking))
+        if not (hasattr(built, "init") and hasattr(built, "update")):
+            raise InputError(
+                f"the optimizer {choice.name} returned a {type(built).__name__}. It must return an "
+                "optax.GradientTransformation."
+            )
+        return offering(built)
 
     members = collections.defaultdict(set)
     for path in all_paths(params):

@@ -56,6 +56,9 @@ def plugins_defining(functions: Iterable[Callable[..., Any]]) -> list[Plugin]:
 
 
 def _load(source: str) -> Plugin:
+    # `python -m` searches the working directory, so the installed command must too.
+    if "" not in sys.path:
+        sys.path.append("")
     is_file = source.lower().endswith(".py") or "/" in source
     plugin = _load_file(Path(source).expanduser()) if is_file else _load_module(source)
     _loaded[plugin.module_name] = plugin
@@ -79,9 +82,6 @@ def _load_file(path: Path) -> Plugin:
 
 
 def _load_module(name: str) -> Plugin:
-    # `python -m` searches the working directory, so the installed command must too.
-    if "" not in sys.path:
-        sys.path.append("")
     module = _run_user_code(name, lambda: importlib.import_module(name))
     if hasattr(module, "__path__"):
         files = sorted(file for folder in module.__path__ for file in Path(folder).rglob("*.py"))

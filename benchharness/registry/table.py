@@ -29,6 +29,10 @@ class Component:
     def schema(self) -> Schema:
         return read_schema(self.function)
 
+    @property
+    def is_built_in(self) -> bool:
+        return _is_built_in(self.function)
+
 
 class Registry:
     """The components of one kind. Built-in ones are imported on the first look-up."""
@@ -55,7 +59,7 @@ class Registry:
             raise InputError(f'register needs a name: @{self.plural}.register("my_name").')
 
         def add(function: Function) -> Function:
-            if not getattr(function, "__module__", "").startswith("benchharness."):
+            if not _is_built_in(function):
                 self._load_builtins()
             taken = self._components.get(name)
             # Running a definition again, as notebooks do, replaces it.
@@ -106,6 +110,10 @@ class Registry:
             for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
                 importlib.import_module(f"{name}.{child.name}")
         self._unloaded.clear()
+
+
+def _is_built_in(function: Callable[..., Any]) -> bool:
+    return getattr(function, "__module__", "").startswith("benchharness.")
 
 
 def _same_definition(old: Callable[..., Any], new: Callable[..., Any]) -> bool:

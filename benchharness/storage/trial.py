@@ -11,6 +11,7 @@ from benchharness.storage.files import write_json
 
 FORMAT_VERSION = 1
 
+_NEEDED_METADATA = ("status", "stop_reason", "run_options", "data_fingerprint", "plugins")
 _CHECKPOINT_NAME = re.compile(r"ckpt_(\d+)")
 
 
@@ -79,6 +80,11 @@ class TrialDirectory:
             raise InputError(
                 f"{self.path} has format {version}, and this release reads format "
                 f"{FORMAT_VERSION}. Upgrade benchharness."
+            )
+        if missing := [key for key in _NEEDED_METADATA if key not in metadata]:
+            raise InputError(
+                f"{self.metadata_file} is damaged: it has no {missing[0]}. Use another directory, "
+                "or restore it from a copy."
             )
         return metadata
 

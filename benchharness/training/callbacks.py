@@ -78,6 +78,12 @@ class Callbacks:
         self._callbacks: dict[str, Callable[[Snapshot], Mapping[str, Any] | None]] = {
             f"{prefix}/": choice(context) for prefix, choice in choices.items()
         }
+        for choice, callback in zip(choices.values(), self._callbacks.values(), strict=True):
+            if not callable(callback):
+                raise InputError(
+                    f"the callback {choice.name} returned a {type(callback).__name__}. It must "
+                    "return the function that each report calls with a snapshot."
+                )
 
     @property
     def prefixes(self) -> tuple[str, ...]:
@@ -88,10 +94,18 @@ class Callbacks:
             return {}
         snapshot = Snapshot(step, jax.tree.map(jnp.copy, state))  # The next step reuses `state`.
         return {
-            prefix + key: _number(value, prefix + key)
+            f"{prefix}{key}": _number(value, f"{prefix}{key}")
             for prefix, callback in self._callbacks.items()
-            for key, value in (callback(snapshot) or {}).items()
+            for key, value in _named(callback(snapshot), prefix).items()
         }
+
+
+def _named(values: Any, prefix: str) -> Mapping[Any, Any]:
+    if not isinstance(values, Mapping | None):
+        raise InputError(
+            f"the callback for {prefix}... must give a dict of numbers, not {values!r:.100}."
+        )
+    return values or {}
 
 
 def _number(value: Any, column: str) -> float:

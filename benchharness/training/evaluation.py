@@ -54,8 +54,9 @@ class Evaluator:
     def __init__(self, workload: Workload, options: RunOptions) -> None:
         self._workload, self._options = workload, options
         requested = options.eval_batch_size or workload.config.training.batch_size
-        self._batch_size = -(-requested // devices.mesh().size) * devices.mesh().size
         self._indices = _chosen_examples(workload, options, requested)
+        needed = min(requested, max(map(len, workload.dataset.splits.values())))
+        self._batch_size = -(-needed // devices.mesh().size) * devices.mesh().size
         self._on_device: dict[str, list[Tree]] = {}
         self._prefixes = ["", *["ema_"] * (workload.config.training.ema_decay is not None)]
         self._measurers = {split: self._measurer_for(split) for split in self._indices}

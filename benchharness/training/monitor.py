@@ -4,6 +4,8 @@
 class Preempted(BaseException):
     """A signal stopped the trial. Its state is saved, and the same command resumes it."""
 
+    advice = "run the same command to resume"
+
     def __init__(self, signal_number: int) -> None:
         super().__init__(signal_number)
         self.signal_number = signal_number

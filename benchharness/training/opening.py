@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import secrets
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from benchharness.errors import InputError, TrainingDivergedError
 from benchharness.hyperparameters.config import Config, read_config
 from benchharness.registry.plugins import load_plugins
 from benchharness.storage.checkpoints import read_newest
-from benchharness.storage.trial import TrialDirectory
+from benchharness.storage.trial import TrialDirectory, checkpoints_in
 from benchharness.training import devices, processes, provenance
 from benchharness.training.callbacks import Callbacks, choose_callbacks
 from benchharness.training.evaluation import Evaluator
@@ -20,6 +21,7 @@ from benchharness.training.initial_state import Row, StateBuilder
 from benchharness.training.monitor import Monitor
 from benchharness.training.options import RunOptions
 from benchharness.training.provenance import Metadata
+from benchharness.training.rate_use import check_follows_schedule
 from benchharness.training.rates import Rates
 from benchharness.training.recorder import Recorder
 from benchharness.training.state import Progress, TrainState
@@ -55,6 +57,7 @@ def open_trial(
     processes.check_same("the hparams or the data", (config.to_dict(), dataset.fingerprint))
     processes.check_same("the run's options or its progress", (_shared_options(options), stored))
     if stored is not None and provenance.is_finished(stored, options):
+        _warn_of_missed_checkpoints(recorder.directory, options, stored["global_step"] + 1)
         return None
 
     with processes.failing_together():
@@ -69,10 +72,16 @@ def open_trial(
         init_rows = []
     step = int(state.step)
     processes.check_same("the checkpoint to resume from", step)
+    if 0 < num_steps < step:  # Only a trial that began at another's checkpoint can be.
+        raise InputError(
+            f"{checkpoint.path if checkpoint else _origin(options, stored)} is at step {step}, "
+            f"which is past num_train_steps ({num_steps}). That counts the steps before it too."
+        )
 
     timetable = Timetable(num_steps or step, options)
     stepper = None
     if step < timetable.end:
+        check_follows_schedule(workload, rates, state)
         stepper = Stepper(workload, options, rates, state, timetable.end)
         resources.callback(stepper.close)
     evaluator = Evaluator(workload, options)
@@ -81,6 +90,7 @@ def open_trial(
     norms = [name[1:] for name in by_path(state.tally.layer_norms)]
     stopping.check_target([*TRAINER_COLUMNS, *evaluator.columns, *norms], observers.prefixes)
 
+    _warn_of_missed_checkpoints(recorder.directory, options, step)
     monitor.started(step, timetable.end)
     with processes.failing_together():
         metadata = provenance.describe_run(stored, path, workload, options, plugins, state)
@@ -134,6 +144,16 @@ def _check_can_continue(path: Path, stored: Metadata, num_steps: int) -> None:
         )
 
 
+def _warn_of_missed_checkpoints(directory: TrialDirectory, options: RunOptions, below: int) -> None:
+    passed = {step for step in options.checkpoint_steps if step < below}
+    if missed := sorted(passed - checkpoints_in(directory.kept).keys()):
+        warnings.warn(
+            f"{directory.path} is already past the checkpoint_steps {missed}, and has not kept "
+            "them. Only a new trial can.",
+            stacklevel=1,
+        )
+
+
 def _shared_options(options: RunOptions) -> RunOptions:
     """Without those that may differ between the processes of a trial."""
     return dataclasses.replace(
@@ -141,17 +161,18 @@ def _shared_options(options: RunOptions) -> RunOptions:
     )
 
 
+def _origin(options: RunOptions, stored: Metadata | None) -> Path | None:
+    recorded = stored["run_options"]["external_checkpoint_path"] if stored else None
+    return Path(recorded) if recorded else options.external_checkpoint_path
+
+
 def _start(
     builder: StateBuilder, options: RunOptions, stored: Metadata | None
 ) -> tuple[TrainState, Progress, list[Row]]:
-    origin = stored["run_options"]["external_checkpoint_path"] if stored else None
-    external = Path(origin) if origin else options.external_checkpoint_path
-    if external is None:
+    if (external := _origin(options, stored)) is None:
         state, rows = builder.initialized()
         return state, Progress(), rows
     state = builder.external(external)
     step, end = int(state.step), options.num_train_steps or 0
-    if 0 < end < step:
-        raise InputError(f"{external} is at step {step}, which is past num_train_steps ({end}).")
     # The step that it starts from was the other trial's to report.
     return state, Progress(reported_step=step if 0 < step < end else -1), []

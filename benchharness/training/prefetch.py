@@ -4,11 +4,19 @@ import collections
 import itertools
 import os
 from collections.abc import Callable, Generator
+from typing import Any
 
 from benchharness.training.options import RunOptions
 from benchharness.trees import Tree
 
 _MAX_AUTOMATIC_THREADS = 16
+
+
+def load_grain() -> Any:
+    """The import is slow: call this before starting a clock."""
+    import grain
+
+    return grain
 
 
 def prefetched(
@@ -18,7 +26,7 @@ def prefetched(
     options: RunOptions,
 ) -> Generator[Tree]:
     """Yields `to_device(read(number))` in order. Close it to end the threads."""
-    import grain
+    grain = load_grain()
 
     threads = options.num_tf_data_map_parallel_calls
     if threads < 0:

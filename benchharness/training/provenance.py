@@ -63,7 +63,7 @@ def check_same_origin(
 ) -> None:
     if stored["data_fingerprint"] != fingerprint:
         raise InputError(f"{directory} holds a trial that was trained on other data. {_ADVICE}")
-    changed = [name for name, old in stored["plugins"].items() if plugins.get(name, old) != old]
+    changed = _changed_plugins(stored["plugins"], plugins)
     if changed and not options.allow_code_change:
         raise InputError(
             f"the plugin {changed[0]} has changed since {directory} was written. Pass "
@@ -75,6 +75,14 @@ def check_same_origin(
             f"{directory} holds a trial that started from {before or 'initialization'}, not from "
             f"{options.external_checkpoint_path}. {_ADVICE}"
         )
+
+
+def _changed_plugins(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """An edited copy under another name counts too: old source is gone, and new source is here."""
+    if edited := [name for name, old in before.items() if now.get(name, old) != old]:
+        return edited
+    gone = [name for name, old in before.items() if old not in now.values()]
+    return gone if set(now.values()) - set(before.values()) else []
 
 
 def is_finished(stored: Metadata, options: RunOptions) -> bool:

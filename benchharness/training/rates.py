@@ -49,6 +49,9 @@ class Rates:
         """A rate for building the optimizer's first state: the largest."""
         return self.sample(self._num_steps).max()
 
+    def is_constant(self) -> bool:
+        return not np.ptp(self.sample(self._num_steps))
+
     def _at(self, steps: np.ndarray) -> np.ndarray:
         steps = np.clip(steps, 0, self._num_steps - 1).astype(np.int32)
         try:

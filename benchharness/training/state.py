@@ -126,7 +126,8 @@ def from_arrays(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = 
             return jax.random.wrap_key_data(stored, dtype=leaf.dtype)
         return devices.place(take(path, leaf.shape, leaf.dtype))
 
-    paths = by_path(jax.tree.map(lambda _: 0, template, is_leaf=_is_sharded))
+    paths = list(by_path(jax.tree.map(lambda _: 0, template, is_leaf=_is_sharded)))
+    paths = [""] if paths == ["/"] else paths  # The part is one bare array.
     leaves, structure = jax.tree.flatten(template, is_leaf=_is_sharded)
     restored = [restore(prefix + path, leaf) for path, leaf in zip(paths, leaves, strict=True)]
     if unused:

@@ -12,13 +12,14 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.assembly import assemble
 from benchharness.optimizers.base import Optimizer, is_off
+from benchharness.optimizers.patterns import matching
 from benchharness.training import gradients, sharing
 from benchharness.training.gradients import Gradient
 from benchharness.training.options import TrainingMetrics
 from benchharness.training.randomness import Purpose, key_for
 from benchharness.training.state import Average, LossScale, Tally, TrainState
 from benchharness.training.workload import Workload
-from benchharness.trees import Tree
+from benchharness.trees import Tree, by_path, map_with_path
 
 
 def build_optimizer(workload: Workload, floats: sharing.Floats, rate: Any) -> Optimizer:
@@ -64,7 +65,7 @@ def train_step(
     updates, optimizer_state = build_optimizer(workload, floats, rate).update(
         grads, state.optimizer_state, state.params, value=cost
     )
-    _check_unchanged_shapes(state.optimizer_state, optimizer_state, workload.config.optimizer.name)
+    _check_state_fits(state.optimizer_state, optimizer_state, workload.config.optimizer.name)
     params = optax.apply_updates(state.params, updates)
     grad_norm = optax.tree.norm(grads)
     count = state.tally.num_costs + 1
@@ -97,15 +98,21 @@ def _gradient(
 ) -> Gradient:
     objective = workload.objective(floats)
     training = objective.training
+    frozen = matching(training.frozen_params, state.params, "frozen_params")
+
+    def held(path: str, tensor: jax.Array) -> jax.Array:
+        """A frozen tensor has no gradient, so neither SAM nor `grad_norm` sees it."""
+        return jax.lax.stop_gradient(tensor) if path in frozen else tensor
 
     def of_part(params: Tree, model_state: Tree, part: Any) -> tuple[Gradient, jax.Array]:
         own = jax.tree.map(lambda array: array[part], stored)
         batch = workload.prepare_for_training(own, seed, state.step, part)
         key = key_for(Purpose.DROPOUT, seed, state.step, part)
-        gradient = gradients.differentiate(
-            lambda p: objective(p, model_state, batch, state.step, key), params, state.loss_scale
-        )
-        return gradient, batch["weights"].sum()
+
+        def cost(params: Tree) -> tuple[jax.Array, Tree]:
+            return objective(map_with_path(held, params), model_state, batch, state.step, key)
+
+        return gradients.differentiate(cost, params, state.loss_scale), batch["weights"].sum()
 
     def at(params: Tree) -> Gradient:
         return gradients.accumulate(
@@ -139,7 +146,7 @@ def _layer_norms(metrics: TrainingMetrics, grads: Tree, updates: Tree, params: T
     return {name: jax.tree.map(optax.tree.norm, tree) for name, (on, tree) in trees.items() if on}
 
 
-def _check_unchanged_shapes(before: Tree, after: Tree, optimizer: str) -> None:
+def _check_state_fits(before: Tree, after: Tree, optimizer: str) -> None:
     def outline(tree: Tree) -> Any:
         return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
 
@@ -148,3 +155,10 @@ def _check_unchanged_shapes(before: Tree, after: Tree, optimizer: str) -> None:
             f"the optimizer {optimizer} changes the structure or shapes of its state in an update. "
             f"(benchharness check --optimizer={optimizer})"
         )
+    for (path, old), new in zip(by_path(before).items(), jax.tree.leaves(after), strict=True):
+        is_whole = jnp.issubdtype(old.dtype, jnp.integer) or old.dtype == bool
+        if is_whole and jnp.issubdtype(jnp.result_type(new), jnp.inexact):
+            raise InputError(
+                f"the optimizer {optimizer} starts {path} of its state as {old.dtype} and updates "
+                "it to a float, which would lose its fraction. Start it as a float: 0.0, not 0."
+            )

@@ -13,7 +13,7 @@ from benchharness.datasets.splits import Arrays, Batch
 from benchharness.errors import InputError
 from benchharness.training import devices, sharing
 from benchharness.training.options import RunOptions
-from benchharness.training.prefetch import prefetched
+from benchharness.training.prefetch import load_grain, prefetched
 from benchharness.training.rates import BLOCK, Rates
 from benchharness.training.state import TrainState, shardings_of, with_shardings
 from benchharness.training.step import train_step
@@ -44,6 +44,8 @@ class Stepper:
         )
         split = workload.train_split
         self._arrays = devices.place(split.arrays) if isinstance(split, Arrays) else None
+        if self._arrays is None:
+            load_grain()  # Or it would count in the `train_time` of a process's first trial.
         self._loops_on_device = self._arrays is not None and not workload.loops_are_slow
         optimizer = sharing.identity(sharing.static_part(workload.config).optimizer)
         self._executable = workload.shared(

@@ -18,6 +18,11 @@ def num_train_steps(options: RunOptions, training: TrainingHparams, train_size: 
     if training.num_epochs is None:
         return _DEFAULT_STEPS
     steps = math.floor(Fraction(str(training.num_epochs)) * train_size / training.examples_per_step)
+    if steps >= 2**31:
+        raise InputError(
+            f"num_epochs {training.num_epochs:g} makes {steps:,} steps, and a trial has fewer than "
+            "2^31. Use fewer epochs."
+        )
     return max(steps, 1)
 
 

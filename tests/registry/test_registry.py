@@ -1,3 +1,6 @@
+import importlib
+import sys
+
 import pytest
 
 import benchharness as bh
@@ -56,6 +59,16 @@ def test_a_plugin_that_does_not_load_is_named(tmp_path, monkeypatch, source, mes
     (tmp_path / "broken.py").write_text("\n1 / 0\n")
     with pytest.raises(bh.InputError, match=message):
         load_plugins([source])
+
+
+def test_a_plugin_file_imports_from_the_working_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
+    (tmp_path / "beside_the_plugin.py").write_text(PLUGIN.format(name="from_beside"))
+    (tmp_path / "mine.py").write_text("import beside_the_plugin\n")
+    importlib.invalidate_caches()
+    load_plugins(["mine.py"])
+    assert "from_beside" in bh.registry.optimizers.names()
 
 
 @pytest.mark.slow

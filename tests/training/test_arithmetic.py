@@ -82,6 +82,19 @@ def test_training_equals_a_float64_version(tmp_path, rho):
     np.testing.assert_allclose(weights_of(bh.load_checkpoint(tmp_path)["params"]), w, atol=1e-5)
 
 
+def test_frozen_tensors_count_neither_in_sam_nor_in_the_gradient_norm(tmp_path):
+    hps = hparams(hid_sizes=[], l2_decay_factor=0, sam_rho=0.5, frozen_params=["*/kernel"])
+    (report,) = run(hps, tmp_path, num_train_steps=1, checkpoint_steps=[0])
+    w = weights_of(bh.load_checkpoint(tmp_path, 0)["params"])
+    batch = DIGITS["train"].read(training_indices(0, 0, 128, 1197), None)
+    is_bias = np.arange(65)[:, None] == 64
+    g = is_bias * cost_and_gradient(w, batch)[1]
+    g = is_bias * cost_and_gradient(w + 0.5 * g / np.linalg.norm(g), batch)[1]
+    assert report["grad_norm"] == pytest.approx(np.linalg.norm(g), rel=1e-5)
+    after = weights_of(bh.load_checkpoint(tmp_path)["params"])
+    np.testing.assert_allclose(after, w - 0.1 * g, atol=1e-7)
+
+
 def test_three_batches_of_four_equal_one_of_twelve(tmp_path):
     schedule = {"schedule": "cosine_warmup", "warmup_steps": 3}
     common = {"dataset": "unequal_weights", "grad_clip": 0.7, "lr_hparams": schedule}
@@ -125,7 +138,7 @@ def test_float16_that_never_recovers_diverges(tmp_path):
         run(hps, tmp_path, num_train_steps=100, eval_frequency=100)
 
 
-@pytest.mark.parametrize("batch_size", [7, 300, 1000])
+@pytest.mark.parametrize("batch_size", [7, 300, 1000, 10**12])
 def test_each_example_counts_once_at_any_evaluation_batch_size(tmp_path, batch_size):
     (report,) = run(hparams(hid_sizes=[]), tmp_path, num_train_steps=0, eval_batch_size=batch_size)
     w, test = weights_of(bh.load_checkpoint(tmp_path)["params"]), DIGITS["test"].arrays

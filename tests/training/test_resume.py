@@ -1,3 +1,4 @@
+import builtins
 import json
 import shutil
 import signal
@@ -236,6 +237,36 @@ def test_a_changed_plugin_is_refused_unless_allowed(tmp_path):
     assert len(run(noisy(), trial, plugin=plugin, allow_code_change=True, **OPTIONS)) == 3
 
 
+def test_an_edited_copy_of_a_plugin_is_refused_but_a_renamed_or_added_one_is_not(tmp_path):
+    for name, rate in (("mine", 1), ("renamed", 1), ("mine_v2", 2)):
+        (tmp_path / f"{name}.py").write_text(f"RATE = {rate}\n")
+
+    def run_with(*names):
+        plugins = [tmp_path / f"{name}.py" for name in names]
+        return run(hparams(), tmp_path / "trial", plugin=plugins, num_train_steps=1)
+
+    run_with("mine")
+    assert run_with("renamed") == run_with("mine", "mine_v2") == run_with() == []
+    with pytest.raises(bh.InputError, match="plugin mine has changed"):
+        run_with("mine_v2")
+
+
+@pytest.mark.slow
+def test_train_time_leaves_out_the_import_of_grain(tmp_path, monkeypatch):
+    clock, import_module = [0.0], builtins.__import__
+
+    def first_import_is_slow(name, *arguments, **options):
+        if name == "grain":
+            clock[0] = 1000.0
+        return import_module(name, *arguments, **options)
+
+    perf_counter = time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: perf_counter() + clock[0])
+    monkeypatch.setattr(builtins, "__import__", first_import_is_slow)
+    (report,) = run(noisy("noisy_stream"), tmp_path, num_train_steps=1)
+    assert report["train_time"] < clock[0]
+
+
 def test_a_second_writer_is_refused(tmp_path, unbroken):
     first = bh.train(noisy(), tmp_path, **OPTIONS)
     next(first)
@@ -247,7 +278,7 @@ def test_a_second_writer_is_refused(tmp_path, unbroken):
     assert_same_trial(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize("metadata", [None, "{}", '{"format_version": 2}'])
+@pytest.mark.parametrize("metadata", [None, "{}", '{"format_version": 1}', '{"format_version": 2}'])
 def test_a_directory_of_another_program_or_release_is_left_alone(tmp_path, metadata):
     (tmp_path / "measurements.csv").write_text("global_step\n1\n")
     if metadata:

@@ -202,3 +202,22 @@ def test_a_dense_network_learns_fashion_mnist(tmp_path, fashion_mnist_dir):
     (report,) = run(hps, tmp_path, **options)
     assert report["test/num_examples"] == 10_000
     assert report["test/error_rate"] < 0.155
+
+
+def test_an_evaluated_external_checkpoint_cannot_be_trained_to_an_earlier_step(tmp_path):
+    run(hparams(), tmp_path / "a", num_train_steps=30)
+    origin = {"external_checkpoint_path": tmp_path / "a"}
+    with pytest.raises(bh.InputError, match=r"is at step 30, which is past num_train_steps \(20"):
+        run(hparams(), tmp_path / "b", num_train_steps=20, **origin)
+    run(hparams(), tmp_path / "b", num_train_steps=0, **origin)
+    before = files_under(tmp_path)
+    with pytest.raises(bh.InputError, match="is at step 30"):
+        run(hparams(), tmp_path / "b", num_train_steps=20)
+    assert files_under(tmp_path) == before
+
+
+@pytest.mark.parametrize("num_steps", [20, 30])
+def test_checkpoint_steps_that_have_passed_get_a_warning(tmp_path, num_steps):
+    run(hparams(), tmp_path, num_train_steps=20, checkpoint_steps=[5])
+    with pytest.warns(UserWarning, match=r"past the checkpoint_steps \[10\]"):
+        run(hparams(), tmp_path, num_train_steps=num_steps, checkpoint_steps=[5, 10])
