@@ -46,7 +46,7 @@ def run(argv: Sequence[str]) -> int:
     except TrainingDivergedError as error:
         return _fail(f"error: {error}", 3)
     except Preempted as stop:
-        return _fail("stopped: run the same command to resume.", 128 + stop.signal_number)
+        return _fail(f"stopped: {stop.advice}.", 128 + stop.signal_number)
     except KeyboardInterrupt:
         return _fail("stopped.", 128 + signal.SIGINT)
     except BrokenPipeError:  # As under `| head`.

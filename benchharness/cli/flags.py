@@ -8,11 +8,15 @@ from absl import flags as absl_flags
 
 from benchharness.documents import parse_json
 from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.hyperparameters.values import convert
+from benchharness.registry.signature import read_schema
 
 # init2winit's command lines often have these. Logs go to stderr in any case.
 _IGNORED = ("--logtostderr", "--alsologtostderr")
 _RETIRED = {"trainer": " There is one trainer, so leave it out."}
+_RATE_NAMES = ("learning_rate", "lr", "base_lr")
+_OTHER_HPARAMS = ("optimizer", "opt_hparams", "lr_hparams")
 
 
 class Flags:
@@ -46,13 +50,19 @@ class Flags:
             return self._values([self._command, *(a for a in argv if a not in _IGNORED)])[1:]
         except absl_flags.UnrecognizedFlagError as error:
             name = error.flagname
-            hint = _RETIRED.get(name) or suggestion(name, [f"--{known}" for known in self._types])
             raise InputError(
-                f"--{name} is not a flag of {self._command}.{hint} "
+                f"--{name} is not a flag of {self._command}.{self._hint(name)} "
                 f"(benchharness {self._command} --help)"
             ) from None
         except absl_flags.Error as error:
             raise InputError(str(error)) from None
+
+    def _hint(self, name: str) -> str:
+        key = "lr_hparams.base_lr" if name in _RATE_NAMES else name
+        is_hparam = key.partition(".")[0] in {*read_schema(TrainingHparams), *_OTHER_HPARAMS}
+        if is_hparam and "hparam_overrides" in self._types:
+            return f""" It is an hparam: --hparam_overrides='{{"{key}": ...}}'."""
+        return _RETIRED.get(name) or suggestion(name, [f"--{known}" for known in self._types])
 
     def __getitem__(self, name: str) -> Any:
         value = self._values[name].value

@@ -11,6 +11,8 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Count
 from benchharness.registry.signature import read_schema
 from benchharness.storage.files import to_json
+from benchharness.storage.trial import TrialDirectory
+from benchharness.training.monitor import Preempted
 from benchharness.training.options import RunOptions, read_options
 
 USAGE = "train [FLAGS]"
@@ -70,15 +72,31 @@ def run(flags: Flags, arguments: list[str]) -> None:
         from benchharness.training.trainer import run_trial
 
         worker_id = 1 if flags["worker_id"] is None else flags["worker_id"]
-        monitor.directory = (flags["experiment_dir"] or _new_folder(options)) / str(worker_id)
+        folder = flags["experiment_dir"] or _new_folder(options)
+        _check_is_no_trial(folder)
+        monitor.directory = folder / str(worker_id)
         last = None
-        with processes.ending_if_a_peer_is_lost():
-            for last in run_trial(hparams, monitor.directory, options, monitor):
-                monitor.show(last)
+        try:
+            with processes.ending_if_a_peer_is_lost():
+                for last in run_trial(hparams, monitor.directory, options, monitor):
+                    monitor.show(last)
+        except Preempted as stop:
+            if flags["experiment_dir"] is None:  # The same command would make another folder.
+                stop.advice = f"to resume, run the same command with --experiment_dir={folder}"
+            raise
     if not monitor.has_started:
         print(f"{monitor.directory} has already finished.", file=sys.stderr)
     elif last and processes.is_first():
         print(to_json(last | {"trial_dir": str(monitor.directory)}, indent=None))
+
+
+def _check_is_no_trial(folder: Path) -> None:
+    """Or a command that is meant to resume a trial would start another inside it."""
+    if TrialDirectory(folder).metadata_file.exists():
+        raise InputError(
+            f"{folder} is a trial's own directory. A trial lies in EXPERIMENT_DIR/WORKER_ID, so "
+            f"give --experiment_dir the folder above it, {folder.absolute().parent}."
+        )
 
 
 def _new_folder(options: RunOptions) -> Path:

@@ -9,6 +9,7 @@ import pytest
 
 import benchharness as bh
 from benchharness.cli.app import COMMANDS, run
+from benchharness.cli.terminal import TerminalMonitor
 from tests.support import assert_same_trial, command, python, rows
 
 
@@ -55,6 +56,17 @@ def test_list_shows_names_and_hparams(capsys):
     assert "beta2 = 0.999" in output
 
 
+def test_a_trial_stopped_in_a_new_folder_says_how_to_resume_it(tmp_path, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(TerminalMonitor, "show", lambda *_: signal.raise_signal(signal.SIGTERM))
+        assert run(["train", "--num_train_steps=20"]) == 128 + signal.SIGTERM
+    flag = capsys.readouterr().err.split()[-1].rstrip(".")
+    assert run(["train", "--num_train_steps=20", f"{flag}/1"]) == 2
+    assert "is a trial's own directory" in capsys.readouterr().err
+    assert run(["train", "--num_train_steps=20", flag]) == 0
+    assert "from step 2\n" in capsys.readouterr().err
+
+
 def test_divergence_exits_3(capsys):
     assert run(["train", '--hparam_overrides={"lr_hparams.base_lr": 1e30}']) == 3
     assert "diverged at step 2" in capsys.readouterr().err
@@ -68,6 +80,8 @@ STOPPING = "--early_stopping_mode=less --early_stopping_target_value=0.1"
     [
         ("--modle=x", "Did you mean --model?"),
         ("--trainer=standard", "one trainer"),
+        ("--batch_size=64", """--hparam_overrides='{"batch_size": ...}'"""),
+        ("--learning_rate=1", '{"lr_hparams.base_lr": ...}'),
         ("--dataset=digit", "Did you mean digits?"),
         ("stray", "'stray' is not expected"),
         ("--num_train_steps=ten", "--num_train_steps must be a whole number"),
@@ -79,6 +93,7 @@ STOPPING = "--early_stopping_mode=less --early_stopping_target_value=0.1"
         ("--hparam_file=nothing.json", "neither a file nor a recipe"),
         ('--hparam_overrides={"layer_rescale_factors":{"/Dense1/kernel":2}}', "/Dense_1/kernel?"),
         ('--hparam_overrides={"kernel_scales":[1]}', "kernel_scales needs 3 values"),
+        ('--hparam_overrides={"num_epochs":1e9}', "Use fewer epochs"),
         ('--hparam_overrides={"train_size":5000}', "there are 1197"),
         (
             '--dataset=fake --model=simple_cnn --hparam_overrides={"input_shape":[5]}',
