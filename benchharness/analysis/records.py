@@ -98,7 +98,7 @@ def _own_reports(file: Path) -> pd.DataFrame:
     if not (text := whole_lines(file)).strip():
         return pd.DataFrame()
     with contextlib.suppress(ValueError):
-        reports = pd.read_csv(io.StringIO(text), float_precision="round_trip")
+        reports = pd.read_csv(io.StringIO(text))
         if "global_step" in reports and all(kind.kind in "if" for kind in reports.dtypes):
             return reports
     return _foreign_reports(file)  # A spreadsheet has saved it.

@@ -1,0 +1,178 @@
+"""Whole studies: in process, in shards, on Ray, and interrupted."""
+
+import collections
+import shutil
+import signal
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import benchharness as bh
+from benchharness.analysis.manifest import read_manifest
+from benchharness.cli import app
+from benchharness.storage.lock import writer_lock
+from tests.studies.support import RATE, STUDY, run_phases, study_file
+from tests.support import (
+    PLUGINS,
+    assert_same_trial,
+    command,
+    count_compilations,
+    files_under,
+    python,
+    run,
+)
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference")
+    summary = bh.run_study(study_file(folder), folder / "out")
+    assert list(summary.algorithm) == ["a", "b"]
+    return folder / "out"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def with_mishaps(folder, *orders):
+    for order in orders:
+        (folder / order).touch()
+    callback = {"callback_name": "mishaps", "folder": str(folder)}
+    workload = {"callback_configs": [callback], "checkpoint_frequency_secs": 0}
+    return study_file(folder, plugins=[str(PLUGINS / "mishaps.py")], w=workload)
+
+
+def repeated_reports(folder):
+    counts = collections.Counter((folder / "log").read_text().splitlines())
+    return sum(counts.values()) - len(counts)
+
+
+def assert_same_study(one, other):
+    tables = [pd.read_csv(folder / "trials.csv") for folder in (one, other)]
+    pd.testing.assert_frame_equal(*(table.drop(columns="trial_dir") for table in tables))
+    assert (one / "comparisons.csv").read_text() == (other / "comparisons.csv").read_text()
+    for pair in zip(*(table.trial_dir[table.status == "done"] for table in tables), strict=True):
+        assert_same_trial(*pair)
+
+
+def test_the_best_point_is_retested_on_fresh_seeds_as_ordinary_trials(reference, tmp_path):
+    trials = pd.read_csv(reference / "trials.csv")
+    tuning, retest = trials[trials.phase == "tune"], trials[trials.phase == "retest"]
+    assert list(tuning.status) == ["done", "done", "diverged", "done"]
+    best = tuning.loc[tuning.groupby("algorithm")["valid/ce_loss"].idxmin(), RATE]
+    assert list(retest[RATE]) == list(best.repeat(2))
+    assert not set(retest.rng_seed) & set(tuning.rng_seed)
+    means = retest.groupby("algorithm")["test/ce_loss"].mean()
+    assert list(pd.read_csv(reference / "summary.csv")["mean"]) == pytest.approx(list(means))
+    trial = Path(retest.trial_dir.iloc[0])
+    hparams = bh.build_hparams(hparam_file=trial / "hparams.json")
+    run(hparams, tmp_path, num_train_steps=15, eval_frequency=5)
+    assert_same_trial(trial, tmp_path)
+
+
+def test_a_moved_study_runs_only_what_is_new_and_compiles_nothing(reference, tmp_path, out):
+    shutil.copytree(reference, out)
+    before = files_under(out / "trials")
+    assert run_phases(study_file(tmp_path), out) == 0
+    assert not read_manifest(out).exploratory
+    with count_compilations() as compiled:
+        assert run_phases(study_file(tmp_path, num_seeds=3), out) == 2
+        algorithms = STUDY["algorithms"] | {"c": STUDY["algorithms"]["a"]}
+        assert run_phases(study_file(tmp_path, num_seeds=3, algorithms=algorithms), out) == 5
+    assert not compiled
+    assert read_manifest(out).exploratory
+    assert before.items() <= files_under(out / "trials").items()
+
+
+def test_shards_give_the_same_study(reference, tmp_path, out, capsys):
+    def shard(phase, index):
+        flags = [f"--experiment_dir={out}", f"--phase={phase}", f"--shard={index}/3"]
+        return app.run(["sweep", str(study_file(tmp_path)), *flags])
+
+    assert shard("tune", 2) == 0
+    assert shard("retest", 2) == 2
+    assert [shard("tune", 0), shard("tune", 1), *(shard("retest", i) for i in range(3))] == [0] * 5
+    assert capsys.readouterr().err.count("  w: ") == 8
+    assert app.run(["report", str(out)]) == 0
+    assert_same_study(reference, out)
+
+
+def test_a_study_that_is_killed_loses_nothing_and_repeats_no_trial(reference, tmp_path, out):
+    arguments = ["sweep", str(with_mishaps(tmp_path, "SIGKILL-5")), f"--experiment_dir={out}"]
+    assert command(*arguments).returncode == -signal.SIGKILL
+    (tmp_path / "SIGTERM-14").touch()
+    assert command(*arguments).returncode == 128 + signal.SIGTERM
+    assert app.run(arguments) == 0
+    assert repeated_reports(tmp_path) == 1  # The one that the kill cut short.
+    assert_same_study(reference, out)
+
+
+ON_RAY = """
+import sys, psutil, ray
+from benchharness.cli import app
+from benchharness.studies.ray_session import ray_session
+
+with ray_session(None):
+    code = app.run(sys.argv[1:])
+    for child in psutil.Process().children(recursive=True):
+        try:
+            sockets, line = child.net_connections(), " ".join(child.cmdline())
+        except psutil.NoSuchProcess:
+            continue
+        assert "dashboard/dashboard.py" not in line.split("--")[0], line
+        ends = [end for socket in sockets for end in (socket.laddr, socket.raddr) if end]
+        hosts = {end.ip.removeprefix("::ffff:") for end in ends}
+        assert hosts <= {"127.0.0.1", "::1"}, (line, hosts)
+sys.exit(code)
+"""
+
+
+def test_ray_stays_on_loopback_and_survives_a_killed_worker(reference, tmp_path, out):
+    pytest.importorskip("ray")
+    arguments = ["sweep", with_mishaps(tmp_path, "SIGKILL-5"), f"--experiment_dir={out}"]
+    # Ray keeps a token in the home directory.
+    result = python("-c", ON_RAY, *arguments, "--executor=ray", env={"HOME": str(tmp_path)})
+    assert result.returncode == 0, result.stderr
+    assert not (tmp_path / "SIGKILL-5").exists()
+    assert repeated_reports(tmp_path) == 1
+    assert_same_study(reference, out)
+
+
+def test_a_crash_is_recorded_while_the_others_go_on_and_is_retried(tmp_path, out, capsys):
+    path = with_mishaps(tmp_path, "crash-momentum")
+    assert app.run(["sweep", str(path), f"--experiment_dir={out}"]) == 1
+    assert "No verdict, because 2 of the trials of a crashed" in capsys.readouterr().out
+    statuses = list(pd.read_csv(out / "trials.csv").status)
+    assert statuses == ["crashed", "crashed", "diverged", "done", "done", "done"]
+    assert "MemoryError: as ordered" in next(out.rglob("crash.txt")).read_text()
+    (tmp_path / "crash-momentum").unlink()
+    assert run_phases(path, out) == 4
+    assert not list(out.rglob("crash.txt"))
+
+
+def test_finished_trials_of_a_changed_plugin_are_not_reused_unasked(tmp_path, out):
+    source = "import benchharness as bh\n@bh.registry.schedules.register('own_rate')\n"
+    source += "def own_rate(n, *, base_lr: float): return lambda step: base_lr + 0 * step\n"
+    (tmp_path / "own.py").write_text(source)
+    algorithms = {"a": {"hparam_overrides": {"lr_hparams.schedule": "own_rate"}}}
+    path = study_file(tmp_path, plugins=["own.py"], algorithms=algorithms, num_seeds=1)
+    assert run_phases(path, out) == 2
+    (tmp_path / "own.py").write_text(source.replace("+ 0", "+ 1"))
+    with pytest.raises(bh.InputError, match="the plugin own has changed"):
+        run_phases(path, out)
+    assert run_phases(path, out, allow_code_change=True) == 0
+
+
+def test_a_directory_in_other_use_is_refused(tmp_path, out):
+    with writer_lock(out), pytest.raises(bh.InputError, match="another run is writing"):
+        bh.run_study(study_file(tmp_path), out)
+    own_file = study_file(tmp_path).rename(out / "study.json")
+    before = files_under(out)
+    with pytest.raises(bh.InputError, match="that is no study's"):
+        bh.run_study(own_file, out)
+    assert files_under(out) == before
