@@ -52,6 +52,10 @@ def lanczos(
     """
     num_steps = convert(num_steps, PositiveInt, "num_steps")
     tolerance = convert(tolerance, Positive | None, "tolerance")
+    if not callable(matvec):
+        raise InputError("matvec must be a function, such as lambda vector: matrix @ vector.")
+    if isinstance(start, list | tuple) and all(isinstance(x, int | float) for x in start):
+        start = np.array(start)
     if isinstance(start, np.ndarray):
         flat: Vector = start.ravel()
 

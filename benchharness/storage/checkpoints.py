@@ -19,6 +19,7 @@ from flax import traverse_util
 
 from benchharness.documents import PathLike
 from benchharness.errors import InputError
+from benchharness.hyperparameters.values import convert
 from benchharness.storage.files import sync, write_atomically
 from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
 from benchharness.trees import by_path
@@ -130,7 +131,7 @@ def load_checkpoint(path: PathLike, step: int | None = None) -> dict[str, Any]:
         batch_stats = tree.get("model_state", {}).get("batch_stats", {})
         return {"params": tree.get("params", {}), "batch_stats": batch_stats}
 
-    checkpoint = find_checkpoint(Path(path).expanduser(), step)
+    checkpoint = find_checkpoint(convert(path, Path, "path"), convert(step, int | None, "step"))
     tree = checkpoint.tree()
     return {
         **variables(tree),

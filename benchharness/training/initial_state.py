@@ -123,7 +123,9 @@ def initialize(workload: Workload) -> tuple[Tree, Tree, list[Row]]:
     """
     config = workload.config
     arguments = workload.seed, workload.example
-    init = workload.shared("init", lambda: jax.jit(workload.init).lower(*arguments).compile())
+    init = workload.shared(
+        "init", lambda: jax.jit(workload.init).lower(*arguments).compile(_options_for_one_call())
+    )
     own_params, model_state = init(*arguments)
     params = _rescaled(own_params, config.training.layer_rescale_factors)
     rows: list[Row] = []
@@ -140,6 +142,11 @@ def initialize(workload: Workload) -> tuple[Tree, Tree, list[Row]]:
             for path in before
         ]
     return params, model_state, rows
+
+
+def _options_for_one_call() -> dict[str, Any]:
+    """On CPU, random draws then compile in a third of the time, and run about as fast."""
+    return {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else {}
 
 
 def _rescaled(params: Tree, factors: Any) -> Tree:

@@ -74,7 +74,8 @@ def test_a_basis_too_large_for_the_device_lies_on_the_host_with_the_same_result(
     ("matvec", "start", "steps", "message"),
     [
         (abs, np.ones(10**7, np.float32), 10**7, "takes 400,000.0 GB"),
-        (abs, np.zeros(3), 2, "not zero"),
+        (abs, [0, 0], 2, "not zero"),
+        (np.eye(3), np.ones(3), 2, "matvec must be a function"),
         (abs, np.ones(3), 0, "num_steps must be above 0"),
         (lambda v: v * np.nan, np.ones(3), 2, "not finite"),
         (lambda v: v[:2], np.ones(3), 2, "3 numbers into 2"),
