@@ -2,6 +2,7 @@ import pytest
 
 import benchharness as bh
 from tests.analysis.support import plan, trial, write_init2winit_trial, write_study, write_trial
+from tests.support import ROOT
 
 
 def test_rows_carry_their_trials_hparams(tmp_path):
@@ -65,3 +66,18 @@ def test_a_damaged_file_is_named(tmp_path, file, content, message):
     (tmp_path / file).write_text(content)
     with pytest.raises(bh.InputError, match=message):
         bh.load_measurements(tmp_path)
+
+
+def test_the_questions_in_the_manual_get_the_right_answers(tmp_path, monkeypatch):
+    def outcome(algorithm, point, seed):
+        metadata, reports = trial(0.5, 0.04 - 0.02 * point, 0.1 - 0.02 * point)
+        about = {"optimizer": ord(algorithm), "lr_hparams.base_lr": point}
+        return metadata, reports.assign(**{"valid/error_rate": reports["valid/loss"]}, **about)
+
+    write_study(tmp_path / "runs" / "quickstart", plan(), outcome)
+    monkeypatch.chdir(tmp_path)
+    manual, answers = (ROOT / "docs" / "analysis.md").read_text("utf-8"), {}
+    exec(manual.split("```python")[1].split("```")[0], answers)
+    assert list(answers["best"]["lr_hparams.base_lr"]) == [1, 1]
+    assert {*answers["peaks"].global_step, *answers["reached"].global_step} == {20}
+    assert list(answers["curves"]["a"]) == pytest.approx([0.5, 0.02, 0.08])

@@ -45,7 +45,7 @@ MISTAKES = {
     f"sets {RATE}, which is under vary": {"w": {"vary": {RATE: [1]}}},
     "absent": {"w": {"dataset": "mnist", "data_dir": "absent"}},
     "workloads.w: kernel_scales needs 2 values": overrides(kernel_scales=[1]),
-    "workloads.w: frozen_params": overrides(frozen_params=["/nothing"]),
+    "'/nothing' in frozen_params": overrides(frozen_params=["/nothing"]),
     "workloads.w: layer_rescale_factors names": overrides(layer_rescale_factors={"/x": 2}),
     "workloads.w.hparam_overrides sets rng_seed": overrides(rng_seed=1),
     "algorithms.a.optimizer is not a known key": {"a": {"optimizer": "adam"}},
