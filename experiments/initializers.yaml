@@ -1,8 +1,8 @@
 # benchharness sweep initializers
 description: Does the initializer of a deep MLP still matter once the optimizer is tuned for it?
-num_trials: 8
-num_studies: 3
-num_seeds: 4
+num_trials: 6
+num_studies: 6  # The test is over repeats, and 15 pairs need more than three.
+num_seeds: 3
 
 workloads:
   deep_digits_mlp:

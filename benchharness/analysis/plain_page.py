@@ -3,6 +3,7 @@
 import collections
 import math
 import os
+import re
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,7 +39,7 @@ def plain_page(records: list[Record]) -> Page:
         sign = -1 if any(word in main[0] for word in _HIGHER_IS_BETTER) else 1
         summary.sort(key=lambda row: (math.isnan(row[main[0]]), sign * row[main[0]]))
     best = {row["configuration"]: groups[row["configuration"]] for row in summary[:_MAX_CURVES]}
-    table = _table(summary, main)
+    table = _table(summary, main[:2])
     statuses = collections.Counter(record.status for record in records)
     trials = pd.DataFrame(
         {"trial_dir": str(record.path), "status": record.status}
@@ -85,7 +86,7 @@ def _grouped(records: list[Record]) -> dict[str, list[Record]]:
         identity = str(sorted(one.items())) if record.hparams else folder
         if identity not in names:
             name = ", ".join(f"{key}={value}" for key, value in one.items() if len(values[key]) > 1)
-            name = name or one.get("optimizer", folder)
+            name = re.sub(r"\b(lr|opt)_hparams\.", "", name) or one.get("optimizer", folder)
             names[identity] = f"{name} ({folder})" if name in groups else name
         groups[names[identity]].append(record)
     return groups

@@ -113,7 +113,7 @@ def _foreign_reports(file: Path) -> pd.DataFrame:
         try:
             columns[name] = [sheet.number(line, index) for line in sheet.rows]
         except InputError:
-            if name == "global_step" or name.startswith(("train/", "valid/", "test/")):
+            if name in ("global_step", "train_cost", "train_time") or "/" in name:
                 raise
             columns[name] = [cells[index] for cells in sheet.rows.values()]
     columns.pop("", None)  # The index that pandas writes.

@@ -49,6 +49,8 @@ def read_times(path: Path) -> pd.DataFrame:
         if not name or name in times:
             fault = f"{name} is there twice" if name else "the first cell must be a name"
             raise InputError(f"{path}, line {line}: {fault}.")
+        if name.lower() in ("total", "sum", "mean", "average"):
+            raise InputError(f"{path}, line {line}: {name} would count as a submission. Delete it.")
         times[name] = [sheet.number(line, column) for column in range(1, len(sheet.header))]
         if any(time <= 0 for time in times[name]):
             raise InputError(f"{path}, line {line}: times must be above 0. Write inf for a miss.")

@@ -88,7 +88,7 @@ def _evidence(
         caption = (
             "Left: each mark is one seed and the bar their median; a cross on the right edge "
             "missed the target or diverged. Right: each pair's mean difference and its 95% "
-            "interval; a filled dot has a winner."
+            "interval. A filled dot has a winner, after allowing for the number of pairs."
         )
         draw = partial(study_plots.seeds_and_differences, workload=workload, comparisons=pairs)
         blocks.append(Plot(f"{folder}-seeds", "Every seed, and every pair", caption, draw))

@@ -1,7 +1,6 @@
 """The plots that only a study has."""
 
 import math
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,13 +18,14 @@ from benchharness.analysis.records import FINISHED
 from benchharness.analysis.results import Run, WorkloadResults
 
 _RATE = "lr_hparams.base_lr"
+_MAX_LABEL = 32
 
 
 def seeds_and_differences(
     figure: Figure, workload: WorkloadResults, comparisons: Sequence[Comparison]
 ) -> None:
     tested = [row for row in comparisons if math.isfinite(row.ci_low)]
-    height = 1.0 + 0.34 * max(len(workload.entries), len(tested), 3)
+    height = 1.0 + 0.38 * max(len(workload.entries), len(tested), 3)
     left, *right = panels(figure, 1 + bool(tested), height)
     names, measure = _names(workload), _measure_label(workload)
     for row, (entry, look) in enumerate(zip(workload.entries, looks(names).values(), strict=True)):
@@ -36,7 +36,7 @@ def seeds_and_differences(
         if len(values) and math.isfinite(middle := _median(values, workload)):
             left.vlines(middle, row - 0.33, row + 0.33, color="black", linewidth=1.5)
     use_log_if_wide(left, "x")
-    _label_rows(left, names, measure + _direction(workload))
+    _label_rows(left, [_short(name) for name in names], measure + _direction(workload))
     for axes in right:
         for row, pair in enumerate(tested):
             color = GREY if pair.verdict == UNDECIDED else "black"
@@ -44,7 +44,9 @@ def seeds_and_differences(
             axes.hlines(row, pair.ci_low, pair.ci_high, color=color)
             axes.plot(pair.difference, row, "o", color=color, markerfacecolor=face)
         axes.axvline(0, color=GREY, linewidth=0.9)
-        pairs = [f"{pair.algorithm_a} \N{MINUS SIGN} {pair.algorithm_b}" for pair in tested]
+        pairs = [f"{_short(p.algorithm_a)}\n\N{MINUS SIGN} {_short(p.algorithm_b)}" for p in tested]
+        if max(map(len, pairs)) <= _MAX_LABEL:
+            pairs = [pair.replace("\n", " ") for pair in pairs]
         _label_rows(axes, pairs, f"difference in {measure}")
 
 
@@ -152,9 +154,14 @@ def _direction(workload: WorkloadResults) -> str:
     )
 
 
+def _short(name: str) -> str:
+    """Keeps both ends, where names differ."""
+    half = _MAX_LABEL // 2
+    return name if len(name) <= _MAX_LABEL else f"{name[:half]}\u2026{name[1 - half :]}"
+
+
 def _label_rows(axes: Axes, labels: list[str], measure: str) -> None:
-    wrapped = [textwrap.fill(label, 34, max_lines=2, placeholder="\u2026") for label in labels]
-    axes.set_yticks(range(len(labels)), wrapped)
+    axes.set_yticks(range(len(labels)), labels)
     axes.set(ylim=(len(labels) - 0.5, -0.5), xlabel=measure)
     axes.grid(False, axis="y")
 

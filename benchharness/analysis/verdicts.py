@@ -28,7 +28,9 @@ def verdict(
         sentence = f"Undecided: the study shows no difference in {measure_in_words(workload)}."
         sizes = [r.detectable_difference for r in tested if math.isfinite(r.detectable_difference)]
         if sizes:
-            sentence += f" It could have missed one smaller than {shown(max(sizes))}."
+            ends = dict.fromkeys(map(shown, (min(sizes), max(sizes))))
+            sentence += f" It could have missed one smaller than {' to '.join(ends)}"
+            sentence += ", depending on the pair." if len(ends) > 1 else "."
     return sentence + (f" Some pairs have no verdict, because {listed(reasons)}." * bool(reasons))
 
 

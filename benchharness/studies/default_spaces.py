@@ -1,7 +1,7 @@
 """`search_space: default`: the same breadth of search for each main optimizer."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from benchharness import registry
@@ -55,15 +55,15 @@ DEFAULTS = {
 }
 
 
-def default_space(optimizer: str, held: Hparams) -> tuple[Hparams, Space]:
-    """The fixed settings and the space, without the hparams that the study itself has `held`."""
+def default_space(optimizer: str, given: Hparams, held: Collection[str]) -> tuple[Hparams, Space]:
+    """The fixed hparams, among which those `given` win, and the space without the keys `held`."""
     if optimizer not in DEFAULTS:
         raise InputError(
             f"search_space is `default`, but {optimizer} has none. Write one out. Those with a "
             f"default are {', '.join(DEFAULTS)}."
         )
     default = DEFAULTS[optimizer]
-    settings = {_SCHEDULE: default.schedule, "l2_decay_factor": None, **default.settings}
+    settings = {_SCHEDULE: default.schedule, "l2_decay_factor": None, **default.settings} | given
     dimensions = {
         _RATE: _three_decades(default.max_rate),
         _DECAY: _three_decades(default.max_decay),
@@ -72,13 +72,10 @@ def default_space(optimizer: str, held: Hparams) -> tuple[Hparams, Space]:
     if default.momentum_key:
         momenta = Dimension(min=0.5, max=0.99, scaling="one_minus_log")
         dimensions[f"opt_hparams.{default.momentum_key}"] = momenta
-    schedule = select(registry.schedules, (settings | held)[_SCHEDULE], _SCHEDULE)
+    schedule = select(registry.schedules, settings[_SCHEDULE], _SCHEDULE)
     unused = {key for key in (_RATE, _WARM_UP) if key.split(".")[1] not in schedule.schema}
-    unused |= {*held, *[_DECAY] * bool(held.get("l2_decay_factor"))}
-    return (
-        {key: value for key, value in settings.items() if key not in held},
-        Space({key: dimension for key, dimension in dimensions.items() if key not in unused}),
-    )
+    unused |= {*held, _DECAY} if settings["l2_decay_factor"] else set(held)
+    return settings, Space({key: dimensions[key] for key in dimensions if key not in unused})
 
 
 def _three_decades(top: float) -> Dimension:

@@ -134,12 +134,13 @@ class _Planner:
 
 def _fixed_and_searched(workload: StudyWorkload, algorithm: Algorithm) -> tuple[Hparams, Space]:
     fixed, space = stack(workload.hparams, algorithm.hparams), algorithm.space
+    varied = {workload.variation.key} if workload.variation else set()
     if space is None:
         names = {key: fixed[key] for key in (*FLAT_TABLES, "optimizer") if key in fixed}
-        settings, space = default_space(_build(workload, names)["optimizer"], fixed)
-        fixed = settings | fixed
-    if workload.variation and workload.variation.key in {*algorithm.hparams, *space.keys}:
-        raise InputError(f"the algorithm sets {workload.variation.key}, which is under vary.")
+        optimizer = _build(workload, names)["optimizer"]
+        fixed, space = default_space(optimizer, fixed, {*algorithm.hparams, *varied})
+    if clash := varied & {*algorithm.hparams, *space.keys}:
+        raise InputError(f"the algorithm sets {clash.pop()}, which is under vary.")
     return fixed, space
 
 

@@ -79,6 +79,7 @@ def test_times_are_read_as_spreadsheets_save_them(tmp_path, content):
         ("name,w\na,fast\n", "line 2, column w: 'fast' is not a number"),
         ("name,w\na,-1\n", "line 2: times must be above 0"),
         ("name,w\na,1\na,2\n", "line 3: a is there twice"),
+        ("name,w\na,1\nTotal,1\n", "line 3: Total would count as a submission"),
         ("name,w,w\na,1,2\n", "column w twice"),
         ("name,w,x\na,1,2,3\n", "line 2: the cells do not match"),
         ("name;w\na;1.234\n", "could be a fraction or thousands"),

@@ -44,13 +44,13 @@ def test_more_trials_or_reordered_keys_keep_the_points():
 
 @pytest.mark.parametrize("optimizer", DEFAULTS)
 def test_every_default_space_holds_valid_hparams(optimizer):
-    settings, space = default_space(optimizer, {})
+    settings, space = default_space(optimizer, {}, ())
     for point in space.extremes():
         hparams = bh.build_hparams(hparam_overrides={"optimizer": optimizer} | settings | point)
         assert hparams.opt_hparams.weight_decay == point["opt_hparams.weight_decay"]
 
 
 def test_a_default_space_leaves_alone_what_the_study_sets():
-    held = {"lr_hparams.schedule": "constant", "l2_decay_factor": 1e-4, "opt_hparams.beta1": 0.9}
-    settings, space = default_space("adam", held)
-    assert (settings, space.keys) == ({}, {"lr_hparams.base_lr"})
+    given = {"lr_hparams.schedule": "constant", "l2_decay_factor": 1e-4, "lr_hparams.base_lr": 1}
+    settings, space = default_space("adam", given, held=["opt_hparams.beta1"])
+    assert (settings, space.keys) == (given, {"lr_hparams.base_lr"})
