@@ -3,12 +3,13 @@
 import hashlib
 import os
 import unicodedata
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from benchharness.datasets.image_decoding import SUFFIXES
+from benchharness.datasets.image_decoding import SUFFIXES, UNREAD_SUFFIXES
 from benchharness.errors import InputError, suggestion
 
 _SPLIT_FOLDERS = {
@@ -46,7 +47,8 @@ class ClassFolders:
         targets: list[int] = []
         for name, folder in subfolders(root).items():
             files = list(_image_files(folder, folder.name, frozenset()))
-            if files:
+            _warn_of_unread(root, files)
+            if files := [file for file in files if file.lower().endswith(SUFFIXES)]:
                 self._files += files
                 targets += [_label(name, labels, folder, classes_from)] * len(files)
         if not self._files:
@@ -80,7 +82,17 @@ class ClassFolders:
 
 
 def has_images(folder: Path) -> bool:
-    return any(_image_files(folder, folder.name, frozenset()))
+    files = _image_files(folder, folder.name, frozenset())
+    return any(file.lower().endswith(SUFFIXES) for file in files)
+
+
+def _warn_of_unread(root: Path, files: list[str]) -> None:
+    if unread := [file for file in files if file.lower().endswith(UNREAD_SUFFIXES)]:
+        warnings.warn(
+            f"{len(unread)} photographs such as {root / unread[0]} are left out, as their format "
+            "is not read. Convert them to JPEG or PNG.",
+            stacklevel=1,
+        )
 
 
 def _label(name: str, labels: Mapping[str, int], folder: Path, classes_from: str) -> int:
@@ -96,7 +108,7 @@ def _image_files(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Itera
     for entry in _visible(folder):
         if entry.is_dir():
             yield from _image_files(Path(entry), f"{prefix}/{entry.name}", ancestors | {real})
-        elif entry.name.lower().endswith(SUFFIXES):
+        elif entry.name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES):
             yield f"{prefix}/{entry.name}"
 
 

@@ -13,8 +13,9 @@ from typing import Annotated
 import numpy as np
 
 from benchharness.datasets.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.delimited import Row, binary_label, is_missing, read_rows
+from benchharness.datasets.delimited import MISSING, Row, binary_label, is_missing, read_rows
 from benchharness.datasets.flat_files import Converted, converted
+from benchharness.datasets.split_files import files_by_split
 from benchharness.datasets.splits import Batch, Split, hold_out_tenths
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Check, PositiveInt
@@ -61,8 +62,10 @@ class _Clicks(Split):
 def criteo1tb(location: Location, *, vocab_sizes: VocabSizes = (1024,) * _CATEGORIES) -> Dataset:
     """Counts become log(1 + x), with 0 for missing or negative ones. Categories are hashed."""
     root = location.existing("criteo1tb", _EXPECTED)
-    paths = [root] if root.is_file() else _logs_in(root)
-    logs = converted("clicks-1", paths, _RECORD, functools.partial(_convert, paths))
+    splits: dict[str, Split] = {}
+    for split, paths in ({"train": [root]} if root.is_file() else _logs_in(root)).items():
+        logs = converted("clicks-1", paths, _RECORD, functools.partial(_convert, paths))
+        splits[split] = _Clicks(logs, vocab_sizes)
     spec = DataSpec(
         input_shape=(_COUNTS + _CATEGORIES,),
         output_shape=(1,),
@@ -70,16 +73,16 @@ def criteo1tb(location: Location, *, vocab_sizes: VocabSizes = (1024,) * _CATEGO
         target_kind="binary",
         vocab_sizes=vocab_sizes,
     )
-    return Dataset(spec, hold_out_tenths({"train": _Clicks(logs, vocab_sizes)}))
+    return Dataset(spec, hold_out_tenths(splits))
 
 
-def _logs_in(folder: Path) -> list[Path]:
+def _logs_in(folder: Path) -> dict[str, list[Path]]:
     paths = [path for path in folder.iterdir() if _LOG_NAME.fullmatch(path.name) and path.is_file()]
     # One copy of a log that lies there both packed and unpacked.
     paths = [path for path in paths if not (path.suffix == ".gz" and path.with_suffix("") in paths)]
     if not paths:
         raise InputError(f"{folder} holds no click logs. data_dir must be {_EXPECTED}.")
-    return sorted(paths, key=lambda path: (len(path.stem), path.stem))
+    return files_by_split(sorted(paths, key=lambda path: (len(path.stem), path.stem)))
 
 
 def _convert(paths: list[Path]) -> Iterator[bytes]:
@@ -124,7 +127,8 @@ def _pack(path: Path, row: Row) -> bytes:
         counts = [max(_count(cell), 0) if cell else 0 for cell in cells[1 : 1 + _COUNTS]]
     except ValueError as error:
         raise InputError(f"{path}, line {line}: {error}") from None
-    hashes = [zlib.crc32(cell.lower().encode()) for cell in cells[1 + _COUNTS :]]
+    names = map(str.lower, cells[1 + _COUNTS :])
+    hashes = [0 if name in MISSING else zlib.crc32(name.encode()) for name in names]
     return _PACKED.pack(label, *counts, *hashes)
 
 

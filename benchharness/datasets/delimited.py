@@ -3,6 +3,7 @@
 import collections
 import csv
 import dataclasses
+import inspect
 import itertools
 import math
 import re
@@ -20,7 +21,7 @@ Row = tuple[int, list[str]]
 _SEPARATORS = "\t;|,"  # The comma last, since it may also be a decimal mark.
 _SAMPLE_LINES = 200
 _MAX_LINE = 10_000_000
-_MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"])
+MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"])
 _LABEL_WORDS = {
     word: float(value)
     for pair in ("false true", "no yes", "n y", "inactive active", "negative positive")
@@ -29,7 +30,7 @@ _LABEL_WORDS = {
 
 
 def is_missing(cell: str) -> bool:
-    return cell.casefold() in _MISSING
+    return cell.casefold() in MISSING
 
 
 def binary_label(cell: str) -> float | None:
@@ -62,12 +63,14 @@ def read_rows(path: Path) -> Iterator[Row]:
             separator, sample[0] = declared[1], "\n"
         else:
             separator = _separator(sample)
-        reader = csv.reader(
-            itertools.chain(sample, lines), delimiter=separator, skipinitialspace=True
-        )
+        source = (line for part in (sample, lines) for line in part)
+        reader = csv.reader(source, delimiter=separator, skipinitialspace=True)
         start = 1
         try:
             for cells in reader:
+                # Only inside a quote does the reader look past a row's last line.
+                if inspect.getgeneratorstate(source) == inspect.GEN_CLOSED:
+                    raise csv.Error("a cell runs to the end of the file")
                 stripped = [cell.strip() for cell in cells]
                 if any(stripped) and stripped != ["\x1a"]:  # DOS marked the end of a file so.
                     yield start, stripped

@@ -91,7 +91,7 @@ def _labels(sheet: Sheet, task: str) -> list[float | None]:
         row = labels.index(None)
         raise InputError(
             f"{sheet.place(row, task)}: {sheet.columns[task][row]!r:.40} is not a binary label. "
-            "Use 0, 1, or an empty cell."
+            "Use 0, 1, or an empty cell, or list the tasks in label_columns."
         )
     return labels
 

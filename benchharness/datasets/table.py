@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from benchharness.datasets.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.delimited import column_key, find_column, folded
+from benchharness.datasets.delimited import column_key, find_column, folded, is_missing
 from benchharness.datasets.splits import Arrays, hold_out_tenths
 from benchharness.datasets.table_files import DecimalMark, Table, read_table
 from benchharness.errors import InputError
@@ -27,11 +27,15 @@ def table(
 ) -> Dataset:
     """A CSV, Parquet or .npz file. Text becomes one-hot, and a missing number the mean."""
     path = location.existing("table", "a CSV, Parquet or .npz file")
+    if column_key(target_column) in map(column_key, ignore_columns):
+        raise InputError(f"{target_column} is the target_column. Take it out of ignore_columns.")
     source = read_table(path, target_column, ignore_columns, decimal_mark)
     target = find_column(list(source.columns), target_column, path, "target_column")
     names = sorted(source.columns, key=column_key)  # So that the file's order does not matter.
-    features = [_feature(source, name) for name in names if name != target]
-    if not features or not len(features[0]):
+    if not len(source.columns[target]):
+        raise InputError(f"{path} has no rows.")
+    features = [_feature(source, n) for n in names if n != target and source.columns[n].size]
+    if not features:
         raise InputError(f"{path} has no features beside {target}.")
     # A lone array keeps its shape, so that images stay images.
     flat = (feature.reshape(len(feature), -1) for feature in features)
@@ -72,6 +76,17 @@ def _classes(source: Table, name: str) -> np.ndarray:
     if not is_text:
         _refuse(source, name, column != np.round(column), f"is not a class. {advice[:-1]}")
     codes = _codes(source, name, advice)
+    if not codes.any():
+        raise InputError(f"{name} in {source.path} has only the class {column[0]}.")
+    if (
+        is_text
+        and (row := next((i for i, c in enumerate(column) if is_missing(c)), None)) is not None
+    ):
+        warnings.warn(
+            f"{source.place(row, name)}: {column[row]} counts as a class. If it stands for an "
+            "unknown one, remove those rows.",
+            stacklevel=1,
+        )
     if (alone := np.bincount(codes)[codes] == 1).any():
         row = int(alone.argmax())
         message = (

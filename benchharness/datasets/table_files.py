@@ -50,6 +50,9 @@ def read_table(
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
 
+    if magic == b"\x93NUM":
+        raise InputError(f"{path} is one .npy array. Save features and target with numpy.savez.")
+
     def kept(names: list[str]) -> list[str]:
         dropped = {find_column(names, name, path, "ignore_columns") for name in ignored}
         return [name for name in names if name not in dropped]
@@ -105,7 +108,9 @@ def _typed(array: np.ndarray, path: Path, name: str) -> np.ndarray:
     if array.dtype.kind in "biuf":
         return array.astype(np.float64 if array.ndim == 1 else np.float32)
     if array.dtype.kind in "SU" and array.ndim == 1:
-        return np.strings.strip(array.astype(str))
+        if array.dtype.kind == "S":
+            array = np.strings.decode(array, "utf-8", "backslashreplace")
+        return np.strings.strip(array)
     raise InputError(f"{name} in {path} is neither numbers nor text. List it in ignore_columns.")
 
 

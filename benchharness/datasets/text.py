@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import numpy as np
 
 from benchharness.datasets.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.flat_files import FlatFile, converted
+from benchharness.datasets.split_files import files_by_split
 from benchharness.datasets.splits import Batch, Split
 from benchharness.datasets.text_files import open_text
 from benchharness.errors import InputError
@@ -68,7 +68,7 @@ def text(
     The vocabulary has 256 bytes for text, and reaches the largest token for token files.
     """
     root = location.existing("text", _EXPECTED)
-    tokens = {split: _load(paths) for split, paths in _files_by_split(root).items()}
+    tokens = {split: _load(paths) for split, paths in _files_in(root).items()}
     if "valid" not in tokens:
         whole = tokens["train"]
         edge = len(whole.span) * 9 // 10
@@ -91,18 +91,13 @@ def text(
     return Dataset(spec, {split: _Windows(part, lengths[split]) for split, part in tokens.items()})
 
 
-def _files_by_split(root: Path) -> dict[str, list[Path]]:
+def _files_in(root: Path) -> dict[str, list[Path]]:
     if root.is_file():
         return {"train": [root]}
     visible = sorted(path for path in root.iterdir() if path.is_file() and path.name[0] != ".")
     token_files = [path for path in visible if path.suffix.lower() == ".bin"]
     texts = [path for path in visible if path.name.lower().endswith((".txt", ".txt.gz"))]
-    found: dict[str, list[Path]] = {}
-    for path in token_files or texts:
-        words = set(re.split(r"[^a-z]+", path.name.lower()))
-        is_valid = words & {"val", "valid", "validation", "dev"}
-        split = "valid" if is_valid else "test" if "test" in words else "train"
-        found.setdefault(split, []).append(path)
+    found = files_by_split(token_files or texts)
     if "train" not in found:
         raise InputError(f"{root} has no training text. data_dir must be {_EXPECTED}.")
     return found
@@ -131,9 +126,17 @@ def _as_utf8(paths: list[Path]) -> Iterator[bytes]:
 def _summarize(path: Path) -> Iterator[bytes]:
     if path.stat().st_size % _TOKEN.itemsize:
         raise InputError(f"{path} has an odd number of bytes, so it is not tokens of uint16.")
-    largest, digest = 0, hashlib.sha256()
+    even, odd, digest = 0, 0, hashlib.sha256()
     with path.open("rb") as file:
         while chunk := file.read(_CHUNK):
-            largest = max(largest, int(np.frombuffer(chunk, _TOKEN).max()))
+            tokens = np.frombuffer(chunk, _TOKEN)
+            even = max(even, int(tokens[::2].max()))
+            odd = max(odd, int(tokens[1::2].max(initial=0)))
             digest.update(chunk)
-    yield largest.to_bytes(2, "little") + digest.digest()
+    # In wider tokens, every second uint16 is a high half: at most 3, for any usual vocabulary.
+    if odd < 4 and even > 16 and path.stat().st_size > 100:
+        raise InputError(
+            f"{path} seems to hold tokens of 32 or 64 bits. Save them as uint16, which allows a "
+            "vocabulary of 65,536."
+        )
+    yield max(even, odd).to_bytes(2, "little") + digest.digest()

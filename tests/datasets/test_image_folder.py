@@ -116,3 +116,10 @@ def test_a_folder_at_the_wrong_level_is_explained(tmp_path):
         data.load("image_folder", tmp_path)
     with pytest.raises(InputError, match="no images in class folders"):
         data.load("image_folder", tmp_path / "pets" / "cat")
+
+
+def test_photographs_in_a_format_that_is_not_read_are_counted(tmp_path):
+    for name in ("a.HEIC", "b.avif"):
+        data.write(write_tree(tmp_path) / "eel" / name, b"a photograph")
+    with pytest.warns(UserWarning, match=r"2 photographs such as .*eel/a\.HEIC are left out"):
+        assert data.load("image_folder", tmp_path).spec.num_outputs == 2

@@ -67,9 +67,33 @@ def test_images_in_an_npz_keep_their_shape(tmp_path):
     assert load("table", tmp_path / "a.npz", target_column="y").spec.input_shape == (4, 4, 3)
 
 
+def test_an_npz_may_have_bytes_as_classes_but_needs_rows_and_features(tmp_path):
+    def spec(x):
+        np.savez(tmp_path / "a.npz", x=x, y=np.resize(["é".encode(), b"\xe9"], len(x)))
+        return load("table", tmp_path / "a.npz", target_column="y").spec
+
+    assert spec(np.ones((20, 3))).output_shape == (2,)
+    for shape, message in {(0, 3): "no rows", (20, 0): "no features"}.items():
+        with pytest.raises(bh.InputError, match=message):
+            spec(np.ones(shape))
+
+
 def test_a_class_of_one_row_is_pointed_out(tmp_path):
     with pytest.warns(UserWarning, match="line 8, column label: no other row has the class 11"):
         table(tmp_path, edited(7, 3, "11"))
+
+
+def test_a_class_that_may_mean_unknown_is_pointed_out(tmp_path):
+    rows = [["x", "label"], *([str(i), ["cat", "dog", "NA"][i % 3]] for i in range(20))]
+    with pytest.warns(UserWarning, match="line 4, column label: NA counts as a class"):
+        table(tmp_path, rows)
+
+
+def test_a_last_cell_may_be_quoted_and_span_lines(tmp_path):
+    noted = as_text([[*row, "a\nnote"] for row in ROWS]).rstrip().encode()
+    np.testing.assert_equal(
+        table(tmp_path, noted, ignore_columns=("a note",)), table(tmp_path, ROWS)
+    )
 
 
 def test_a_missing_feature_becomes_the_mean_with_a_warning(tmp_path):
@@ -98,10 +122,18 @@ def test_a_missing_feature_becomes_the_mean_with_a_warning(tmp_path):
         ),
         ([["id", "label"], *([f"a{i}", "1"] for i in range(30))], {}, "ignore_columns"),
         ([["x", "label"], *([["1,234", "1"]] * 20)], {}, "line 2, column x: 1,234 .* decimal_mark"),
+        (
+            b"x,label,note\n" + b'1,0,a\n2,1,"b\n' + b"3,1,c\n" * 20,
+            {},
+            "line 3: .* quote left open",
+        ),
+        (ROWS, {"ignore_columns": ("Label",)}, "label is the target_column"),
+        ([["x", "label"], *([str(i), "cat"] for i in range(20))], {}, "only the class cat"),
         (b"\0\1\2", {}, "not text"),
+        (b"\x93NUMPY\1\0", {}, "numpy.savez"),
         (b"PAR1 and nothing else", {}, "as Parquet"),
     ],
-    ids=range(15),
+    ids=range(19),
 )
 def test_a_fault_is_named_with_its_place(tmp_path, rows, hparams, message):
     with pytest.raises(bh.InputError, match=message):

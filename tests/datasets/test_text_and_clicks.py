@@ -54,6 +54,13 @@ def test_token_files_give_their_tokens_and_vocabulary(tmp_path):
         load("text", tmp_path)
 
 
+@pytest.mark.parametrize(("dtype", "vocabulary"), [("<u4", 65), ("<u4", 200_000), ("<i8", 50_000)])
+def test_wider_tokens_are_not_read_as_uint16(tmp_path, dtype, vocabulary):
+    tokens = np.random.default_rng(0).integers(vocabulary, size=500).astype(dtype)
+    with pytest.raises(bh.InputError, match="tokens of 32 or 64 bits"):
+        load("text", write(tmp_path / "train.bin", tokens.tobytes()))
+
+
 def test_a_changed_file_or_a_damaged_cache_is_converted_again(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     before = load("text", write(tmp_path / "a.txt", TEXT.encode()))
@@ -104,6 +111,20 @@ def test_a_folder_of_days_equals_one_log(tmp_path):
     write(tmp_path / "days" / "readme.txt", b"Click logs")
     whole = clicks(tmp_path, as_text(CLICKS, "\t").encode())
     np.testing.assert_equal(contents(load("criteo1tb", tmp_path / "days")), whole)
+
+
+def test_logs_named_as_held_out_are_not_trained_on(tmp_path):
+    for name, rows in {"train": CLICKS[:30], "val": CLICKS[30:50], "Test": CLICKS[50:]}.items():
+        write(tmp_path / f"{name}.csv", as_text(rows).encode())
+    splits = load("criteo1tb", tmp_path).splits
+    labels = [read_all(split)["targets"].ravel().tolist() for split in splits.values()]
+    assert list(map(len, labels)) == [30, 20, 10]
+    assert np.concatenate(labels).tolist() == [int(row[0]) for row in CLICKS]
+
+
+def test_missing_cells_may_be_written_as_na(tmp_path):
+    logs = [[cell or "NA" for cell in row] for row in CLICKS], CLICKS
+    np.testing.assert_equal(*(clicks(tmp_path, as_text(log, "\t").encode()) for log in logs))
 
 
 @pytest.mark.parametrize(
