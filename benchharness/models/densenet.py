@@ -45,6 +45,7 @@ class DenseNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        _check_size(x.shape[1:], len(self.layers_per_block))  # Evaluation may have its own.
         norm = functools.partial(BatchNorm, train, self.virtual_batch_size)
         x = conv(2 * self.growth_rate, 7, 2, name="stem_conv")(x)
         x = stem_pool(nn.relu(norm(name="stem_norm")(x)))
@@ -73,9 +74,11 @@ def densenet(
     data.require("densenet", "images")
     usual_growth, usual_depths = _GROWTH_AND_BLOCKS[num_layers]
     growth, depths = growth_rate or usual_growth, stage_depths or usual_depths
-    side = 2 ** (len(depths) + 1) - 3  # The stem halves twice rounding up; transitions round down.
-    if min(data.input_shape[:2]) < side:
-        raise InputError(
-            f"densenet needs images of at least {side}x{side}, not {data.input_shape}."
-        )
+    _check_size(data.input_shape, len(depths))
     return DenseNet(data.num_outputs, growth, depths, dropout_rate, virtual_batch_size)
+
+
+def _check_size(shape: tuple[int, ...], num_blocks: int) -> None:
+    side = 2 ** (num_blocks + 1) - 3  # The stem halves twice rounding up; transitions round down.
+    if min(shape[:2]) < side:
+        raise InputError(f"densenet needs images of at least {side}x{side}, not {shape}.")

@@ -6,17 +6,19 @@ import jax
 from benchharness.datasets.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive, PositiveInt
-from benchharness.models.layers import Activation, activation
+from benchharness.models.layers import Activation, activation, require_shape
 from benchharness.registry import models
 
 
 class FullyConnected(nn.Module):
+    input_shape: tuple[int, ...]
     widths: tuple[int, ...]
     kernel_scales: tuple[float, ...]
     activation_function: Activation
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        require_shape(x, self.input_shape, "fully_connected")
         x = x.reshape(len(x), -1)
         for layer, (width, scale) in enumerate(zip(self.widths, self.kernel_scales, strict=True)):
             if layer:
@@ -43,4 +45,4 @@ def fully_connected(
             f"kernel_scales needs {len(widths)} values, one for each of hid_sizes and one for the "
             f"output layer, not {len(scales)}."
         )
-    return FullyConnected(widths, scales, activation_function)
+    return FullyConnected(data.input_shape, widths, scales, activation_function)

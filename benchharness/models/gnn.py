@@ -21,9 +21,13 @@ class Update(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, context: list[jax.Array], real: jax.Array) -> jax.Array:
+        def masked(rows: jax.Array) -> jax.Array:
+            """Also of each layer's inputs, since quantization takes its bounds from all rows."""
+            return jnp.where(real[:, None], rows, 0)
+
         y = jnp.concatenate([x, *context], axis=-1)
         for width in self.hidden_dims:
-            y = nn.Dense(width)(y)
+            y = nn.Dense(width)(masked(y))
             if self.normalizer == "batch_norm":
                 y = layers.BatchNorm(self.train)(y, real)
             else:
@@ -31,7 +35,7 @@ class Update(nn.Module):
             y = nn.Dropout(self.dropout_rate, deterministic=not self.train)(nn.relu(y))
         # Small at first, since sums over a graph's nodes and edges compound from step to step.
         small = nn.initializers.variance_scaling(0.01, "fan_in", "truncated_normal")
-        return jnp.where(real[:, None], x + nn.Dense(x.shape[-1], kernel_init=small)(y), 0)
+        return masked(x + nn.Dense(x.shape[-1], kernel_init=small)(masked(y)))
 
 
 class GraphNetwork(nn.Module):

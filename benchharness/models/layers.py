@@ -1,5 +1,6 @@
 """Activations, normalizers and embeddings that several models use."""
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -16,6 +17,15 @@ Normalizer = Literal["batch_norm", "layer_norm", "none"]
 
 def activation(name: Activation) -> Callable[[jax.Array], jax.Array]:
     return (lambda x: x) if name == "id" else getattr(nn, name)
+
+
+def require_shape(x: jax.Array, shape: tuple[int, ...], model: str) -> None:
+    """For a model whose parameters depend on the size of its input."""
+    if math.prod(x.shape[1:]) != math.prod(shape):
+        raise InputError(
+            f"{model} is built for inputs of shape {shape}, and cannot also take {x.shape[1:]}. "
+            "Leave out eval_image_size."
+        )
 
 
 class BatchNorm(nn.Module):
@@ -41,15 +51,17 @@ class BatchNorm(nn.Module):
 
         measuring = self.train and not self.is_initializing()
         groups = self._num_groups(len(x)) if measuring else 1
-        x_GxNxC = jnp.reshape(x, (groups, -1, channels))
+        x_GxNxC = jnp.asarray(x).reshape(groups, -1, channels)
         x_GxNxC = x_GxNxC.astype(jnp.promote_types(x.dtype, jnp.float32))
         mean, var = running_mean.value, running_var.value
         if measuring:
-            where = None if mask is None else mask.reshape(groups, -1, 1)
+            # A batch of only padding, such as molecules without bonds, must not give 0 / 0.
+            where = None if mask is None else (mask | ~mask.any()).reshape(groups, -1, 1)
             mean = x_GxNxC.mean(1, keepdims=True, where=where)
             var = jnp.maximum(jnp.square(x_GxNxC).mean(1, keepdims=True, where=where) - mean**2, 0)
             for running, value in ((running_mean, mean), (running_var, var)):
-                running.value += (1 - self.momentum) * (value.mean((0, 1)) - running.value)
+                change = (1 - self.momentum) * (value.mean((0, 1)) - running.value)
+                running.value += change if mask is None else change * mask.any()
         y = (x_GxNxC - mean) * (jax.lax.rsqrt(var + self.epsilon) * scale) + bias
         return y.reshape(x.shape).astype(x.dtype)
 

@@ -6,11 +6,12 @@ import jax
 from benchharness.datasets.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import PositiveInt
-from benchharness.models.layers import Activation, activation
+from benchharness.models.layers import Activation, activation, require_shape
 from benchharness.registry import models
 
 
 class SimpleCNN(nn.Module):
+    input_shape: tuple[int, ...]
     num_outputs: int
     num_filters: tuple[int, ...]
     kernel_sizes: tuple[int, ...]
@@ -18,6 +19,7 @@ class SimpleCNN(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        require_shape(x, self.input_shape, "simple_cnn")
         for filters, size in zip(self.num_filters, self.kernel_sizes, strict=True):
             x = activation(self.activation_function)(nn.Conv(filters, (size, size))(x))
         return nn.Dense(self.num_outputs)(x.reshape(len(x), -1))
@@ -37,4 +39,6 @@ def simple_cnn(
         raise InputError(
             f"num_filters has {len(num_filters)} layers, but kernel_sizes has {len(kernel_sizes)}."
         )
-    return SimpleCNN(data.num_outputs, num_filters, kernel_sizes, activation_function)
+    return SimpleCNN(
+        data.input_shape, data.num_outputs, num_filters, kernel_sizes, activation_function
+    )

@@ -11,6 +11,7 @@ from benchharness.datasets.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
 from benchharness.models.attention import Block, check_heads, sinusoids
+from benchharness.models.layers import require_shape
 from benchharness.registry import models
 
 _SIZES = {"Ti": (192, 12, 3), "S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16)}
@@ -18,7 +19,7 @@ _SIZES = {"Ti": (192, 12, 3), "S": (384, 12, 6), "B": (768, 12, 12), "L": (1024,
 
 
 class VisionTransformer(nn.Module):
-    num_classes: int
+    data: DataSpec
     patch_size: int
     width: int
     depth: int
@@ -31,6 +32,7 @@ class VisionTransformer(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array, train: bool) -> jax.Array:
         count, height, width, _ = images.shape
+        _check_tiling(images.shape[1:], self.patch_size)  # Evaluation may have its own size.
         size, rows, columns = self.patch_size, height // self.patch_size, width // self.patch_size
         patches = images.reshape(count, rows, size, columns, size, -1).swapaxes(2, 3)
         x = nn.Dense(self.width, name="patches")(patches.reshape(count, rows * columns, -1))
@@ -42,6 +44,7 @@ class VisionTransformer(nn.Module):
             token = self.param("cls", nn.initializers.zeros, (self.width,))
             x = jnp.concatenate([jnp.broadcast_to(token, (count, 1, self.width)), x], axis=1)
         if self.posemb == "learn":
+            require_shape(images, self.data.input_shape, "vit with posemb learn")
             x += self.param("pos_embedding", nn.initializers.normal(self.width**-0.5), x.shape[1:])
         x = nn.Dropout(self.dropout_rate, deterministic=not train)(x)
         for _ in range(self.depth):
@@ -50,7 +53,7 @@ class VisionTransformer(nn.Module):
         x = x[:, 0] if self.pool_type == "tok" else x.mean(1)
         if self.rep_size:
             x = nn.tanh(nn.Dense(self.rep_size, name="pre_logits")(x))
-        return nn.Dense(self.num_classes, kernel_init=nn.initializers.zeros, name="head")(x)
+        return nn.Dense(self.data.num_outputs, kernel_init=nn.initializers.zeros, name="head")(x)
 
 
 @models.register("vit", suggests={"optimizer": "adam", "lr_hparams.base_lr": 1e-3})
@@ -78,9 +81,14 @@ def vit(
     check_heads("emb_dim", width, heads)
     if posemb == "sincos2d" and width % 4:
         raise InputError(f"sincos2d needs an emb_dim that is a multiple of 4, not {width}.")
-    if any(side % patch_size for side in data.input_shape[:2]):
-        raise InputError(
-            f"the patches of vit {variant} do not tile images of shape {data.input_shape}."
-        )
+    _check_tiling(data.input_shape, patch_size)
     sizes = patch_size, width, depth, heads
-    return VisionTransformer(data.num_outputs, *sizes, pool_type, posemb, rep_size, dropout_rate)
+    return VisionTransformer(data, *sizes, pool_type, posemb, rep_size, dropout_rate)
+
+
+def _check_tiling(shape: tuple[int, ...], patch_size: int) -> None:
+    if any(side % patch_size for side in shape[:2]):
+        raise InputError(
+            f"vit's patches of {patch_size} do not tile images of shape {shape}. Change the number "
+            "in variant, or the images' size."
+        )

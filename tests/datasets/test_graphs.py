@@ -1,3 +1,6 @@
+import itertools
+
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -126,3 +129,31 @@ def test_molpcba_reads_what_tfds_wrote(tmp_path):
             )
             labels = np.where(batch["weights"][row], batch["targets"][row], np.nan)
             np.testing.assert_array_equal(labels, written["labels"])
+
+
+def test_no_dense_layer_reads_padding_which_would_enter_its_quantization_bounds(tmp_path):
+    data = molecules(tmp_path, max_nodes_multiplier=3, max_edges_multiplier=3)
+    inputs = data.splits["train"].read(np.arange(4), None)["inputs"]
+    sizes = {"latent_dim": 4, "hidden_dims": (4,), "num_message_passing_steps": 1}
+    model = bh.registry.models.get("gnn")(data.spec, **sizes)
+    shapes = jax.eval_shape(lambda: model.init(jax.random.key(0), inputs, False))
+    ones = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), shapes)
+
+    @jax.jit
+    def inputs_of_layers(variables, inputs):
+        seen = {}
+
+        def record(method, args, kwargs, context):
+            if isinstance(context.module, nn.Dense) and context.method_name == "__call__":
+                seen[context.module.path] = args[0]
+            return method(*args, **kwargs)
+
+        with nn.intercept_methods(record):
+            model.apply(variables, inputs, False)
+        return seen
+
+    seen = jax.device_get(inputs_of_layers(ones, inputs))
+    for kind, layer in itertools.product(("nodes", "edges"), ("Dense_0", "Dense_1")):
+        rows, real = seen[f"{kind}_0", layer], inputs[f"real_{kind}"].ravel()
+        assert rows[real].any()
+        assert not rows[~real].any()

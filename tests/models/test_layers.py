@@ -38,3 +38,9 @@ def test_dense_kernels_start_with_the_stated_variance():
     params = model.init(jax.random.key(0), np.ones((1, 400)), train=False)["params"]
     variances = [float(params[layer]["kernel"].var()) for layer in ("Dense_0", "Dense_1")]
     assert variances == pytest.approx([2 / 400, 0.1 / 500], rel=0.01)
+
+
+def test_a_batch_of_only_padding_is_finite_and_leaves_the_statistics():
+    outputs, state = apply(BatchNorm(True), X[:, 0], mask=np.zeros(8, bool))
+    assert np.isfinite(outputs).all()
+    assert_close(state["batch_stats"], VARIABLES["batch_stats"])

@@ -84,3 +84,20 @@ def test_the_noisy_quadratic_follows_its_closed_form(tmp_path):
     error = np.std(losses, axis=0, ddof=1) / 6
     assert (abs(np.mean(losses, axis=0) - expected) <= 3 * error + 1e-5).all()
     assert (error < 0.1 * expected).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "side", "message"),
+    [
+        ("fully_connected", {}, 48, "Leave out eval_image_size"),
+        ("simple_cnn", {}, 48, "Leave out eval_image_size"),
+        ("vit", {"posemb": "learn"}, 48, "Leave out eval_image_size"),
+        ("vit", {}, 40, "patches of 16 do not tile"),
+        ("densenet", {}, 28, "at least 29x29"),
+    ],
+)
+def test_an_evaluation_size_that_the_model_cannot_take_is_refused(name, sizes, side, message):
+    model = bh.registry.models.get(name)(images(32, 10), **sizes)
+    inputs = np.zeros((1, side, side, 3))
+    with pytest.raises(bh.InputError, match=message):
+        jax.eval_shape(lambda: model.init(jax.random.key(0), inputs, train=False))
