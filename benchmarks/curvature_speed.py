@@ -7,6 +7,7 @@ Needs Fashion-MNIST's IDX files. The sides alternate, and figures are medians.
 """
 
 import argparse
+import dataclasses
 import functools
 import statistics
 import tempfile
@@ -19,12 +20,11 @@ import numpy as np
 
 import benchharness as bh
 from benchharness.curvature.batches import FixedBatches
-from benchharness.curvature.config import CurvatureConfig
-from benchharness.curvature.evaluator import CurvatureEvaluator
 from benchharness.curvature.iteration import iterate
 from benchharness.curvature.landscape import Landscape
 from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.training.saved_trial import SavedTrial
+from benchharness.training.workload import Workload
 
 DENSE = {"hid_sizes": [256, 256], "lr_hparams.base_lr": 0.05, "l2_decay_factor": 0}
 CONVOLUTIONAL = {"model": "simple_cnn", "batch_size": 32}
@@ -67,7 +67,6 @@ def cost_of_a_step(name: str, trial: SavedTrial, state, num_batches: int, steps:
 
 
 def against_pyhessian(trial: SavedTrial, state) -> None:
-    """Each side gets the loosest tolerance at which all five of its runs reach the accuracy."""
     import torch
     from pyhessian import hessian
 
@@ -82,9 +81,13 @@ def against_pyhessian(trial: SavedTrial, state) -> None:
     batches = [jax.device_get(trial.workload.prepare(batch[0])) for batch in fixed]
     pairs = [(torch.tensor(b["inputs"]), torch.tensor(b["targets"]).long()) for b in batches]
     whole = tuple(map(torch.cat, zip(*pairs, strict=True)))
-    landscape = Landscape(trial.workload, fixed, state)
+    config = trial.workload.config
+    training = dataclasses.replace(config.training, batch_size=len(whole[0]))
+    at_once = Workload(dataclasses.replace(config, training=training), trial.workload.dataset)
+    in_batches = Landscape(trial.workload, fixed, state)
+    in_one = Landscape(at_once, FixedBatches(at_once, trial.options, 1, 0), state)
 
-    def ours(tolerance: float | None, seed: int) -> float:
+    def ours(landscape: Landscape, tolerance: float | None, seed: int) -> float:
         start = np.random.default_rng(seed).standard_normal(landscape.size, np.float32)
         product = functools.partial(landscape.product, "hessian")
         return iterate(product, jax.device_put(start), 60, tolerance)[0].eigenvalues[-1]
@@ -94,17 +97,21 @@ def against_pyhessian(trial: SavedTrial, state) -> None:
         operator = hessian(model, torch.nn.CrossEntropyLoss(), cuda=False, **data)
         return operator.eigenvalues(maxIter=1000, tol=tolerance)[0][0]
 
-    config = CurvatureConfig(eval_hess_grad_overlap=False)
-    truth = CurvatureEvaluator(trial.workload, trial.options, config)(state)["max_eig_hess"]
-    sides = {
-        "benchharness": ours,
-        "PyHessian, in batches": functools.partial(theirs, {"dataloader": pairs}),
-        "PyHessian, all data at once": functools.partial(theirs, {"data": whole}),
-    }
+    truth = ours(in_batches, None, 99)
+    for title, landscape, data in (
+        ("10 batches of 128", in_batches, {"dataloader": pairs}),
+        ("1 batch of 1,280", in_one, {"data": whole}),
+    ):
+        race(title, truth, functools.partial(ours, landscape), functools.partial(theirs, data))
+
+
+def race(title: str, truth: float, ours: Callable, theirs: Callable) -> None:
+    """Each side gets the loosest tolerance at which all five of its runs reach the accuracy."""
+    sides = {"benchharness": ours, "PyHessian": theirs}
     tolerances = {
         name: next(
             tolerance
-            for tolerance in np.geomspace(1e-1, 1e-7, 13)
+            for tolerance in np.geomspace(1, 1e-7, 29)
             if all(abs(side(tolerance, seed) / truth - 1) < ACCURACY for seed in range(5))
         )
         for name, side in sides.items()
@@ -116,7 +123,7 @@ def against_pyhessian(trial: SavedTrial, state) -> None:
     for name, times in seconds.items():
         ratio = statistics.median(times) / statistics.median(seconds["benchharness"])
         print(
-            f"{name}: {truth:.4f} to {ACCURACY} in {statistics.median(times):.3f} s "
+            f"{title}, {name}: {truth:.4f} to {ACCURACY} in {statistics.median(times):.3f} s "
             f"(tolerance {tolerances[name]:.0e}), {ratio:.2f} times ours"
         )
 

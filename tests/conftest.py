@@ -12,6 +12,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.pop("TFDS_DATA_DIR", None)
 _cache = tempfile.TemporaryDirectory(prefix="benchharness-test-cache-")
 os.environ["XDG_CACHE_HOME"] = _cache.name
+# Compiling is most of the suite's time, and the tests' models are too small to gain from more.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 # Workers and child processes compile many of the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_cache.name}/jax")
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")

@@ -76,7 +76,8 @@ def test_a_model_trains_with_shampoo_resumes_exactly_and_has_curvature(tmp_path,
     }
     shampoo |= {"preconditioning_compute_steps": 5, "skip_preconditioning_dim_size_gt": 64}
     algorithm = {"optimizer": "distributed_shampoo", "opt_hparams": shampoo, "batch_size": 16}
-    hps = hparams(model=model, lr_hparams={"base_lr": 0.003}, **algorithm, **SMALL[model])
+    rate = 0.03 if model == "resnet" else 0.003
+    hps = hparams(model=model, lr_hparams={"base_lr": rate}, **algorithm, **SMALL[model])
     data_dir = data_for(hps.dataset, tmp_path)
     options = {"num_train_steps": 30, "eval_steps": [0, 7], "data_dir": data_dir}
     first, *_, last = run(hps, tmp_path / "unbroken", **options)

@@ -54,3 +54,6 @@ def test_an_installed_copy_trains_and_has_the_recipes(tmp_path, source, package)
     assert json.loads(installed(script, "train"))["test/error_rate"] < 0.06
     recipes = sorted(path.stem for path in (ROOT / "hparams").glob("*.json"))
     assert installed(script, "list", "recipes").split() == recipes
+    assert "muon" in installed(script, "sweep", "quickstart", "--dry_run")
+    installed(script, "report", "runs")
+    assert (tmp_path / "runs" / "report.html").exists()

@@ -82,10 +82,16 @@ class Landscape:
         self._workload, self._batches, self._state = workload, batches, state
         self._floats = devices.place(sharing.floats_of(workload.config))
         self._optimizer = sharing.identity(sharing.static_part(workload.config).optimizer)
+        model = _Model(state.params, state.model_state, state.step)
+        self._fixed = model, {"training": self._floats["training"], "optimizer": {}}
+        self._linear: dict[str, Tree] = {}
         self.size = sum(leaf.size for leaf in jax.tree.leaves(state.params))
 
     def product(self, matrix: str, vector: Vector) -> Vector:
         """With the `hessian` or the `gauss_newton` matrix."""
+        if len(self._batches) == 1:
+            linear = self._linearized(matrix)
+            return self._workload.run_shared(("linear", matrix), _apply, linear, vector)
         return _ravel(self._mean(matrix, self.as_tree(vector), self._batches))
 
     def covariance_product(self, vector: Vector) -> Vector:
@@ -134,28 +140,49 @@ class Landscape:
 
     def _mean(self, term: str, argument: Tree, batches: Iterable[Tree], zero: Any = None) -> Tree:
         """A Python loop holds one batch at a time, and keeps convolutions off XLA's slow path."""
-        model = _Model(self._state.params, self._state.model_state, self._state.step)
-        fixed = model, {"training": self._floats["training"], "optimizer": {}}, argument
         like = (self._state.params if zero is None else zero), np.float32(0)
         sums = self._workload.run_shared("zeros", optax.tree.zeros_like, like)
         add = functools.partial(self._add, term)
         for batch in batches:
-            arguments = jax.block_until_ready(sums), *fixed, batch
+            arguments = jax.block_until_ready(sums), *self._fixed, argument, batch
             sums = self._workload.run_shared(("curvature", term), add, *arguments, donate_argnums=0)
         return _divide(*sums)
 
     def _add(
         self, term: str, sums: Tree, state: _Model, floats: Tree, argument: Tree, read: Tree
     ) -> Tree:
+        on_batch = self._on_batch(state, floats, read)
+        with jax.default_matmul_precision("highest"):
+            value = getattr(on_batch, term)(argument)
+        weight = on_batch.batch["weights"].sum()
+        return optax.tree.add_scale(sums[0], weight, value), sums[1] + weight
+
+    def _linearized(self, matrix: str) -> Tree:
+        """With a single batch, all that does not depend on the vector is computed once and kept."""
+
+        def linearize(state: _Model, floats: Tree, read: Tree) -> Tree:
+            product = getattr(self._on_batch(state, floats, read), matrix)
+            flat, unravel = ravel_pytree(state.params)
+            with jax.default_matmul_precision("highest"):
+                return jax.linearize(lambda v: ravel_pytree(product(unravel(v)))[0], flat)[1]
+
+        if matrix not in self._linear:
+            arguments = *self._fixed, self._batches[0]
+            self._linear[matrix] = self._workload.run_shared(
+                ("linearize", matrix), linearize, *arguments, out_shardings=None
+            )
+        return self._linear[matrix]
+
+    def _on_batch(self, state: _Model, floats: Tree, read: Tree) -> _OnBatch:
         stored, counts, seed, number = read
         batch = self._workload.prepare_for_training(stored, seed, number)
         batch = batch | {"weights": (batch["weights"].T * counts).T}
         key = key_for(Purpose.DROPOUT, seed, number, 0)
-        with jax.default_matmul_precision("highest"):
-            on_batch = _OnBatch(self._workload.objective(floats), state, batch, key)
-            value = getattr(on_batch, term)(argument)
-        weight = batch["weights"].sum()
-        return optax.tree.add_scale(sums[0], weight, value), sums[1] + weight
+        return _OnBatch(self._workload.objective(floats), state, batch, key)
+
+
+def _apply(linear: Callable[[Vector], Vector], vector: Vector) -> Vector:
+    return linear(vector)
 
 
 @jax.jit

@@ -70,12 +70,21 @@ def _output_variances(
         if call.method_name == "__call__" and isinstance(output, jax.Array):
             path = "/".join(("", *call.module.path, "kernel"))
             if path in paths and path not in variances:
-                variances[path] = jnp.var(output.astype(jnp.float32))
+                variances[path] = jnp.var(
+                    output.astype(jnp.float32), where=_real_rows(args, output)
+                )
         return output
 
     with nn.intercept_methods(observe):
         apply(params, inputs)
     return variances
+
+
+def _real_rows(args: Any, output: jax.Array) -> jax.Array | None:
+    """Rows of zeros are padding, as in a batch of graphs, and must not lower the variance."""
+    if not args or not isinstance(args[0], jax.Array) or (args[0].ndim, output.ndim) != (2, 2):
+        return None
+    return (args[0] != 0).any(1, keepdims=True) if len(args[0]) == len(output) else None
 
 
 def _rescaled(params: Tree, target: str, factor: float) -> Tree:

@@ -74,6 +74,11 @@ class Workload:
                 f"the model {config.model.name} returned a {type(module).__name__}. It must return "
                 "a Linen module; wrap an NNX one with flax.nnx.bridge.to_linen."
             )
+        if dataset.spec.target_kind == "values" and config.loss.name == "cross_entropy":
+            raise InputError(
+                f"cross_entropy needs classes, but the dataset {config.dataset.name} has real "
+                "values. Pass --loss=mean_squared_error --metrics=regression_metrics."
+            )
         self.network = Network(module, config.training)
         static = sharing.static_part(config)
         choices = map(sharing.identity, (config.model, config.dataset, config.loss))
@@ -153,8 +158,10 @@ class Workload:
 
     @functools.cached_property
     def example(self) -> Batch:
-        """One stored example, as a batch, for its shapes."""
-        return next(iter(self.dataset.splits.values())).read(np.zeros(1, np.int64), None)
+        """One stored example, as a batch, for its shapes: those of training, if there is any."""
+        name, split = next(iter(self.dataset.splits.items()))
+        seeds = order.example_seeds(0, 0, 1) if name == "train" else None
+        return split.read(np.zeros(1, np.int64), seeds)
 
     def init(self, seed: Tree, stored: Batch) -> tuple[Tree, Tree]:
         return self.network.init(key_for(Purpose.PARAMETERS, seed), self.prepare(stored)["inputs"])

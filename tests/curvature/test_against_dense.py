@@ -157,6 +157,12 @@ def test_the_gauss_newton_matrix(trial):
     assert row["min_eig_hess"] == pytest.approx(values[0], abs=1e-4 * values[-1])
 
 
+def test_a_single_batch_gives_the_hessian_of_its_examples(trial):
+    row, _ = measure(trial, name="single", num_batches=1, eval_hess_grad_overlap=False)
+    dense = hessian(weights(trial), training_indices(0, 0, 40, 100))
+    assert row["max_eig_hess"] == pytest.approx(largest(dense), rel=1e-4)
+
+
 def test_the_trace_and_the_densitys_moments_lie_within_their_errors(trial):
     row, arrays = measure(trial, name="density", num_probes=100, num_lanczos_steps=4)
     values = np.linalg.eigvalsh(hessian(weights(trial), ALL))

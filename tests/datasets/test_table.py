@@ -157,3 +157,11 @@ def test_the_regression_recipe_fits_a_line(tmp_path):
     hps = bh.build_hparams(hparam_file="table_regression")
     *_, last = bh.train(hps, tmp_path / "trial", data_dir=tmp_path / "a.csv")
     assert last["test/mean_squared_error"] < 0.01
+
+
+def test_real_values_are_not_trained_with_cross_entropy(tmp_path):
+    np.savez(tmp_path / "a.npz", x=rng.normal(size=(50, 3)), y=rng.normal(size=(50, 2)))
+    overrides = {"target_column": "y", "task": "regression"}
+    hps = bh.build_hparams(dataset="table", hparam_overrides=overrides)
+    with pytest.raises(bh.InputError, match="has real values"):
+        next(bh.train(hps, tmp_path / "trial", data_dir=tmp_path / "a.npz"))

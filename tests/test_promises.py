@@ -1,0 +1,46 @@
+"""What releases have offered, which every later one must keep."""
+
+import json
+import shutil
+
+import pytest
+
+import benchharness as bh
+from benchharness.cli.app import run
+from tests.support import ROOT, repeatable, rows
+
+STORED = ROOT / "tests" / "stored"
+OFFERED = json.loads((STORED / "offered.json").read_text())
+
+
+def test_the_public_names_are_those_offered():
+    assert dir(bh) == OFFERED["names"]
+    assert all(getattr(bh, name) for name in dir(bh))
+
+
+@pytest.mark.parametrize("command", OFFERED["flags"])
+def test_a_command_keeps_its_flags(command, capsys):
+    assert run([command, "--help"]) == 0
+    assert {f"--{flag}" for flag in OFFERED["flags"][command].split()} <= set(
+        capsys.readouterr().out.split()
+    )
+
+
+@pytest.mark.parametrize("kind", OFFERED["components"])
+def test_components_keep_their_names_and_hparams(kind):
+    for name, keys in OFFERED["components"][kind].items():
+        assert set(keys.split()) <= set(getattr(bh.registry, kind).hparams(name)), name
+
+
+@pytest.mark.filterwarnings("ignore:.*goes on with other")
+def test_a_trial_of_format_1_opens_and_resumes(tmp_path):
+    """It stopped at step 10 of 20. `finished.csv` has the rows of the unbroken run."""
+    trial = shutil.copytree(STORED / "trial_format_1", tmp_path / "trial")
+    assert bh.load_checkpoint(trial)["global_step"] == 10
+    assert bh.load_measurements(trial)["global_step"].tolist() == [5, 10]
+    hps = bh.build_hparams(hparam_file=trial / "hparams.json")
+    assert len(list(bh.train(hps, trial, num_train_steps=20, eval_frequency=5))) == 2
+    shutil.copy(trial / "finished.csv", tmp_path / "measurements.csv")
+    for row, expected in zip(*(repeatable(rows(t)) for t in (trial, tmp_path)), strict=True):
+        numbers = [{key: float(value) for key, value in r.items()} for r in (row, expected)]
+        assert numbers[0] == pytest.approx(numbers[1], rel=1e-4)
