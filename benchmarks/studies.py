@@ -111,7 +111,10 @@ def report(folder: Path, count: int = 2000) -> None:
             for job in plan.jobs(phase):
                 shutil.copytree(real, job.path, ignore=shutil.ignore_patterns("latest"))
         write_manifest(out, plan.manifest)
-        loading, reporting = seconds(bh.load_measurements, out), seconds(write_report, [out])
+        # As many trials at either size: one short load can fall between two garbage collections.
+        repeats = count // size
+        loading = sum(seconds(bh.load_measurements, out) for _ in range(repeats)) / repeats
+        reporting = seconds(write_report, [out])
         print(f"{size:5} trials: load_measurements {loading:.2f} s, report {reporting:.2f} s")
 
 

@@ -101,7 +101,9 @@ def use_log(axes: Axes, which: str) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis = getattr(axes, f"{which}axis")
     low, high = sorted(axis.get_view_interval())
-    axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 200 * low else (1,)))
+    subs = (1, 2, 5) if high < 200 * low else (1,)
+    is_crowded = which == "x" and high > 1e8 * low  # Its labels would run into each other.
+    axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=5 if is_crowded else None))
     axis.set_major_formatter(lambda value, _: shown(float(value)))
     axis.set_minor_locator(ticker.NullLocator())
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from benchharness.analysis.manifest import Dimension
 from benchharness.analysis.page import listed, shown
-from benchharness.analysis.records import CRASH_FILE, PLACEMENT_FILE, read_json
+from benchharness.analysis.records import CRASH_FILE, FINISHED, PLACEMENT_FILE, read_json
 from benchharness.analysis.results import Entry, Results, Run, WorkloadResults
 
 _EDGE = 0.05
@@ -20,10 +20,15 @@ def warnings_about(results: Results) -> list[str]:
         for workload in results.workloads
         for warning in _about_workload(workload)
     ]
+    if left := sum(run.status not in (*FINISHED, "crashed") for run in results.runs):
+        found.append(
+            f"{left} of the trials have not finished. Means leave them out, and hits and scores "
+            "count them as misses. Run the sweep again to finish them."
+        )
     if results.manifest.exploratory:
         found.append(
-            "This study is exploratory: seeds were added after a report, which makes a false "
-            "winner likelier than 5%. Confirm it with another seed, in a new directory."
+            "This study is exploratory: its retest seeds changed after a report, which makes a "
+            "false winner likelier than 5%. Confirm it with another seed, in a new directory."
         )
     if _shared_hardware(list(results.runs)):
         found.append("Trials ran side by side on one machine, so their times are not comparable.")
@@ -55,6 +60,15 @@ def _about_workload(workload: WorkloadResults) -> Iterator[str]:
         yield "the trials ran on different hardware, so their times are not comparable."
     if done and target.value is not None and all(math.isinf(r.to_target("steps")) for r in done):
         yield f"no trial reached the target of {target.value:g}. Ease it, or train for longer."
+    if done and all(run.to_target("steps") == _first_step(run) for run in done):
+        yield (
+            f"every trial met the target of {target.value:g} at its first report, so steps and "
+            "times to it say nothing. Check its value and mode, or lower eval_frequency."
+        )
+
+
+def _first_step(run: Run) -> int:
+    return int(run.record.reports["global_step"].iat[0])
 
 
 def _about_entry(entry: Entry) -> Iterator[str]:

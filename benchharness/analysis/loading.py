@@ -52,6 +52,8 @@ def trial_paths(directories: Iterable[PathLike]) -> list[Path]:
         root = convert(directory, Path, "a directory of trials")
         if not root.exists():
             raise InputError(f"{root} does not exist.")
+        if root.is_file() and root.suffix.lower() in (".yaml", ".yml", ".json", ".html"):
+            raise InputError(f"{root} holds no measurements. Name the experiment's directory.")
         if not (paths := list(find_trials(root))):
             raise InputError(f"there is no trial in {root}: no folder has a measurements.csv.")
         for path in paths:

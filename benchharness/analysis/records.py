@@ -98,7 +98,9 @@ def _own_reports(file: Path) -> pd.DataFrame:
     if not (text := whole_lines(file)).strip():
         return pd.DataFrame()
     with contextlib.suppress(ValueError):
-        reports = pd.read_csv(io.StringIO(text))
+        # The copy joins the columns of one type, which leaves the garbage collector a third of
+        # the objects to walk again and again while thousands of trials are read.
+        reports = pd.read_csv(io.StringIO(text), low_memory=False).copy()
         if "global_step" in reports and all(kind.kind in "if" for kind in reports.dtypes):
             return reports
     return _foreign_reports(file)  # A spreadsheet has saved it.

@@ -57,14 +57,18 @@ def write_report(directories: Sequence[Path], output: Path | None = None) -> Rep
 
 
 def _prepare_folder(output: Path, names: list[str]) -> None:
-    """Only an earlier report is ever overwritten."""
+    """Only an earlier report's files are ever overwritten, or removed if this one has no such."""
     marker = output / "plots" / ".report"
     taken = [name for name in names if (output / name).exists()]
     if taken and not marker.exists() and not is_study(output):
         raise InputError(f"{output} has a {taken[0]} that is no report's. Pass --output_dir.")
     try:
         marker.parent.mkdir(parents=True, exist_ok=True)
-        marker.touch()
+        earlier = marker.read_text(errors="replace").split() if marker.exists() else []
+        for file in [*output.glob("*.csv"), *marker.parent.glob("*.pdf")]:
+            if (name := file.relative_to(output).as_posix()) in earlier and name not in names:
+                file.unlink()
+        write_atomically(marker, "\n".join(names))
     except OSError as error:
         raise InputError(
             f"cannot write to {output}: {error.strerror}. Pass --output_dir."

@@ -1,6 +1,7 @@
 """Performance profiles and scores, as MLCommons' AlgoPerf defines them."""
 
 import math
+import re
 import warnings
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from benchharness.analysis.results import Entry, Results, median_to_target
-from benchharness.analysis.spreadsheets import read_sheet
+from benchharness.analysis.spreadsheets import Sheet, read_sheet
 from benchharness.errors import InputError
 
 TAUS = np.linspace(1, 4, 100)
+_TOTALS = ("total", "sum", "mean", "average", "score")
 
 
 def profiles(times: pd.DataFrame) -> pd.DataFrame:
@@ -44,12 +46,13 @@ def study_times(results: Results, phase: str) -> pd.DataFrame:
 
 def read_times(path: Path) -> pd.DataFrame:
     sheet = read_sheet(path)
+    _check_header(sheet)
     times: dict[str, list[float]] = {}
     for line, (name, *_) in sheet.rows.items():
         if not name or name in times:
             fault = f"{name} is there twice" if name else "the first cell must be a name"
             raise InputError(f"{path}, line {line}: {fault}.")
-        if name.lower() in ("total", "sum", "mean", "average"):
+        if name.lower() in _TOTALS:
             raise InputError(f"{path}, line {line}: {name} would count as a submission. Delete it.")
         times[name] = [sheet.number(line, column) for column in range(1, len(sheet.header))]
         if any(time <= 0 for time in times[name]):
@@ -65,6 +68,18 @@ def read_times(path: Path) -> pd.DataFrame:
                 stacklevel=1,
             )
     return table
+
+
+def _check_header(sheet: Sheet) -> None:
+    corner, *workloads = sheet.header
+    are_times = all(re.fullmatch(r"[\d.,]+(e[-+]?\d+)?|inf", name.lower()) for name in workloads)
+    if are_times and corner.lower() not in ("", "submission"):
+        raise InputError(
+            f"{sheet.path} begins with the times of {corner}. Put a header above them: "
+            "submission, then the workloads' names."
+        )
+    if totals := [name for name in workloads if name.lower() in _TOTALS]:
+        raise InputError(f"{sheet.path}: {totals[0]} would count as a workload. Delete the column.")
 
 
 def _time(entry: Entry, phase: str, unit: str) -> float:

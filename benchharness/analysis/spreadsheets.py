@@ -65,6 +65,8 @@ def read_sheet(path: Path) -> Sheet:
     kept = [i for i, name in enumerate(header) if name or i == 0]
     rows = {}
     for line, cells in lines.items():
+        if line > first and len(cells) == 1 and delimiter in cells[0] and text.count('"') % 2:
+            raise InputError(f"{path}: a quote is left open, and swallows the rows to line {line}.")
         is_note = len(cells) == 1 and (len(header) > 2 or cells[0].startswith("#"))
         if line <= first or cells == header or not any(cells) or is_note:
             continue

@@ -33,10 +33,12 @@ def t_test(differences: np.ndarray) -> float:
     """The two-sided p-value for a mean of 0."""
     if len(differences) < 2:
         return math.nan
-    if error := _standard_error(differences):
+    if not _are_equal(differences):
+        error = _standard_error(differences)
         return float(2 * stats.t.sf(abs(differences.mean()) / error, len(differences) - 1))
-    # Error rates and steps are coarse, so that two differences are often equal by chance.
-    return 0.0 if differences[0] and len(differences) > 2 else sign_test(differences)
+    # Error rates and steps are coarse, so differences can be equal by chance. Two draws from one
+    # distribution are a given distance apart, in a given order, at most one time in four.
+    return 2 * 0.25 ** len(differences) if differences[0] else 1.0
 
 
 def sign_test(differences: np.ndarray) -> float:
@@ -55,14 +57,14 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 def detectable_difference(differences: np.ndarray, alpha: float) -> float:
     """The smallest true difference that a t-test at `alpha` finds in 80% of such samples."""
-    if len(differences) < 2 or not (error := _standard_error(differences)):
+    if len(differences) < 2 or _are_equal(differences):
         return math.nan
     freedom = len(differences) - 1
     critical = stats.t.isf(alpha / 2, freedom)
     shift = optimize.brentq(
         lambda shift: stats.nct.sf(critical, freedom, shift) - POWER, 0, 2 * critical + 2
     )
-    return float(shift * error)
+    return float(shift * _standard_error(differences))
 
 
 def expected_best(values: Sequence[float]) -> np.ndarray:
@@ -81,6 +83,11 @@ def expected_best(values: Sequence[float]) -> np.ndarray:
         means.append(weights @ finite)
         weights *= np.maximum(worse - size + 1, 0)
     return np.array(means)
+
+
+def _are_equal(differences: np.ndarray) -> bool:
+    """But for the rounding of the float32 metrics that they were taken of."""
+    return bool(np.ptp(differences) <= 1e-4 * abs(differences.mean()))
 
 
 def _standard_error(values: np.ndarray) -> float:

@@ -8,6 +8,8 @@ from benchharness.analysis.comparisons import UNDECIDED, Comparison
 from benchharness.analysis.page import listed, shown
 from benchharness.analysis.results import WorkloadResults
 
+_UNITS = {"final": "", "steps": " steps", "time": " seconds"}
+
 
 def verdict(
     workload: WorkloadResults, comparisons: Sequence[Comparison], candidates: Collection[str]
@@ -30,6 +32,7 @@ def verdict(
         if sizes:
             ends = dict.fromkeys(map(shown, (min(sizes), max(sizes))))
             sentence += f" It could have missed one smaller than {' to '.join(ends)}"
+            sentence += _UNITS[workload.plan.target.objective]
             sentence += ", depending on the pair." if len(ends) > 1 else "."
     return sentence + (f" Some pairs have no verdict, because {listed(reasons)}." * bool(reasons))
 

@@ -5,6 +5,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from benchharness import registry
 from benchharness.analysis.manifest import (
     Manifest,
     Point,
@@ -92,6 +93,8 @@ class _Planner:
         study, (fixed, space) = self._study, _fixed_and_searched(workload, algorithm)
         # Also the values that this budget happens not to draw.
         built = [_build(workload, stack(fixed, point)) for point in space.extremes()]
+        if "optimizer" not in {*algorithm.hparams, *space.keys}:
+            _check_name(algorithm, built[0]["optimizer"])
         whole_numbers = {key for key, value in flatten(built[0]).items() if type(value) is int}
         if len(space.listed) > study.num_trials:
             warnings.warn(
@@ -142,6 +145,16 @@ def _fixed_and_searched(workload: StudyWorkload, algorithm: Algorithm) -> tuple[
     if clash := varied & {*algorithm.hparams, *space.keys}:
         raise InputError(f"the algorithm sets {clash.pop()}, which is under vary.")
     return fixed, space
+
+
+def _check_name(algorithm: Algorithm, optimizer: str) -> None:
+    """Or the report would give one optimizer's results under another's name."""
+    name = algorithm.name.split(" + ")[0].lower()
+    if name != optimizer and name in registry.optimizers.names():
+        raise InputError(
+            f"a name chooses no optimizer, so this would run {optimizer}. Add hparam_overrides: "
+            f"{{optimizer: {name}}}."
+        )
 
 
 def _build(workload: StudyWorkload, given: Hparams) -> Hparams:

@@ -147,7 +147,8 @@ def _settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any]:
     settings = convert({} if entry is None else entry, dict, key)
     for name in settings:
         if name not in known:
-            hint = suggestion(name, known) or " Hparams go under hparam_overrides."
+            hint = "" if name == "optimizer" else suggestion(name, known)  # Not "initializer".
+            hint = hint or " Hparams go under hparam_overrides."
             raise InputError(f"{key}.{name} is not a known key.{hint}")
     return {name: value for name, value in settings.items() if value is not None}
 
@@ -208,6 +209,10 @@ def _read_target(entry: Any, key: str) -> Target:
         raise InputError(
             f"{key}.metric is {target.metric}, but selection must not see the test split. Use "
             f"valid/{target.metric.removeprefix('test/')}: the verdict then uses {target.metric}."
+        )
+    if target.sign < 0 and target.metric.endswith(("error_rate", "loss", "train_cost")):
+        raise InputError(
+            f"{key}.mode is {target.mode}, so the highest {target.metric} would win. Use below."
         )
     if target.value is None and target.objective != "final":
         raise InputError(f"{key}.value is missing, and the objective {target.objective} needs it.")

@@ -133,8 +133,8 @@ def _prepare(
         executor = InProcess(monitor, resources)
     plan = executor.plan(study, directory.absolute(), options.allow_code_change)
     if before is not None:
-        new_seeds = set().union(*plan.manifest.retest_seeds).difference(*before.retest_seeds)
-        looked = before.exploratory or (bool(new_seeds) and (directory / REPORT_FILE).exists())
+        other_seeds = plan.manifest.retest_seeds != before.retest_seeds
+        looked = before.exploratory or (other_seeds and (directory / REPORT_FILE).exists())
         manifest = dataclasses.replace(plan.manifest, exploratory=looked)
         plan = dataclasses.replace(plan, manifest=manifest)
     return executor, plan

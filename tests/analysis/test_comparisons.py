@@ -127,6 +127,21 @@ def test_an_unfair_comparison_gets_a_warning(outcome, warning):
     assert warning in warnings_about(results(plan(trials=30), outcome))[0]
 
 
+def test_a_target_that_every_trial_meets_at_once_gets_a_warning():
+    [warning] = warnings_about(results(plan(value=5), lambda *_: trial(0.9, 0.1)))
+    assert "target of 5 at its first report" in warning
+    assert not warnings_about(results(plan(value=0.5), lambda *_: trial(0.9, 0.1)))
+
+
+def test_scores_of_an_unfinished_study_come_with_a_warning():
+    def outcome(algorithm, point, seed):
+        return trial(9, 0) if algorithm == "a" else trial(status="pending")
+
+    page = study_page(results(plan(value=1), outcome))
+    assert list(page.tables["scores"].score) == pytest.approx([1, 0])
+    assert [text.split(".")[0] for text in page.warnings] == ["2 of the trials have not finished"]
+
+
 def test_unequal_budgets_and_shared_machines_get_a_warning_and_a_fair_study_none(tmp_path):
     write_study(tmp_path, manifest := plan(), a_is_lower)
     study = results(manifest, a_is_lower, tmp_path)

@@ -81,3 +81,9 @@ def test_the_questions_in_the_manual_get_the_right_answers(tmp_path, monkeypatch
     assert list(answers["best"]["lr_hparams.base_lr"]) == [1, 1]
     assert {*answers["peaks"].global_step, *answers["reached"].global_step} == {20}
     assert list(answers["curves"]["a"]) == pytest.approx([0.5, 0.02, 0.08])
+
+
+def test_a_study_file_in_place_of_its_directory_is_explained(tmp_path):
+    (tmp_path / "mine.yaml").write_text("num_trials: 3\n")
+    with pytest.raises(bh.InputError, match="Name the experiment's directory"):
+        bh.load_measurements(tmp_path / "mine.yaml")

@@ -116,3 +116,16 @@ def test_a_users_own_file_is_not_overwritten(tmp_path, capsys):
     assert app.run(["report", str(tmp_path)]) == 2
     assert "--output_dir" in capsys.readouterr().err
     assert files_under(tmp_path) == before
+
+
+def test_a_new_report_removes_what_is_left_of_the_last_and_nothing_else(study, tmp_path):
+    shutil.copytree(study / "plots", tmp_path / "plots")
+    shutil.copy(study / "scores.csv", tmp_path)
+    own = [tmp_path / "notes.csv", tmp_path / "plots" / "figure.pdf"]
+    for file in own:
+        file.write_text("mine")
+    write_study(tmp_path, plan(), lambda *_: trial(status="incomplete"))
+    assert app.run(["report", str(tmp_path)]) == 0
+    assert not (tmp_path / "scores.csv").exists()
+    assert list(tmp_path.glob("plots/*.pdf")) == own[1:]
+    assert own[0].read_text() == "mine"

@@ -24,10 +24,25 @@ def test_the_t_test_its_interval_and_the_sign_test_are_scipys():
         assert statistics.sign_test(np.append(a - b, [0, 0])) == pytest.approx(signs.pvalue)
 
 
-def test_equal_differences_give_no_nan():
+def test_differences_that_are_equal_but_for_rounding_are_no_certainty():
     assert statistics.t_test(np.zeros(5)) == 1
-    assert statistics.t_test(np.full(2, 0.1)) == 0.5
-    assert statistics.t_test(np.full(5, 0.1)) == 0
+    errors = (np.array([[8, 12, 31], [7, 11, 30]], np.float32) / 360).astype(float)
+    one_more = errors[0] - errors[1]
+    assert np.ptp(one_more) > 0
+    assert statistics.t_test(one_more) == 1 / 32
+    assert math.isnan(statistics.detectable_difference(one_more, 0.05))
+
+
+def test_a_coarse_measure_gives_identical_algorithms_a_winner_at_most_one_time_in_twenty():
+    """Over all outcomes of four algorithms in three repeats that each take 10 or 20 steps."""
+    outcomes = list(itertools.product((10.0, 20.0), repeat=3))
+    p = {(a, b): statistics.t_test(np.subtract(a, b)) for a in outcomes for b in outcomes}
+    smallest = [
+        min(statistics.holm([p[pair] for pair in itertools.combinations(study, 2)]))
+        for study in itertools.product(outcomes, repeat=4)
+    ]
+    assert np.mean(np.array(smallest) < 0.05) <= 0.05
+    assert np.mean(np.array(list(p.values())) < 0.05) == 1 / 32
 
 
 def test_holm_steps_down_and_counts_untested_pairs():

@@ -51,7 +51,11 @@ MISTAKES = {
     "'/nothing' in frozen_params": overrides(frozen_params=["/nothing"]),
     "workloads.w: layer_rescale_factors names": overrides(layer_rescale_factors={"/x": 2}),
     "workloads.w.hparam_overrides sets rng_seed": overrides(rng_seed=1),
-    "algorithms.a.optimizer is not a known key": {"a": {"optimizer": "adam"}},
+    "algorithms.Adam on workloads.w: a name chooses no optimizer, so this would run momentum": {
+        "algorithms": {"Adam": {"search_space": "default"}}
+    },
+    "workloads.w.target.mode is above, so the highest": {"w": {"target": {"mode": "above"}}},
+    "algorithms.a.optimizer is not a known key. Hparams go under": {"a": {"optimizer": "adam"}},
     "algorithms.a.search_space (not `default`": {"a": {"search_space": "defualt"}},
     f"algorithms.a.search_space.{RATE} must have min and max": {"a": {"search_space": {RATE: 1}}},
     f"algorithms.a.search_space.{RATE}.min (2.0) must be below": space(min=2, max=1),

@@ -12,7 +12,7 @@ import benchharness as bh
 from benchharness.analysis.manifest import read_manifest
 from benchharness.cli import app
 from benchharness.storage.lock import writer_lock
-from tests.studies.support import RATE, STUDY, run_phases, study_file
+from tests.studies.support import RATE, STUDY, planned, run_phases, study_file
 from tests.support import (
     PLUGINS,
     assert_same_trial,
@@ -87,6 +87,10 @@ def test_a_moved_study_runs_only_what_is_new_and_compiles_nothing(reference, tmp
     assert not compiled
     assert read_manifest(out).exploratory
     assert before.items() <= files_under(out / "trials").items()
+
+
+def test_dropping_seeds_after_a_report_makes_a_study_exploratory_too(reference, tmp_path):
+    assert planned(study_file(tmp_path, num_seeds=1), reference).manifest.exploratory
 
 
 def test_shards_give_the_same_study(reference, tmp_path, out, capsys):
