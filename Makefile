@@ -5,7 +5,10 @@ BIN := $(VENV)/bin
 # The pins are those tested on Python 3.11. A later Python takes the newest versions.
 PINS = $(shell $(BIN)/python -c "import sys; print('-c constraints.txt' * (sys.version_info < (3, 12)))")
 
-.PHONY: demo test quick lint
+.PHONY: quickstart demo test quick lint
+
+quickstart: $(VENV)/.installed
+	$(BIN)/benchharness sweep quickstart
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchharness.main --model=fully_connected --dataset=digits

@@ -1,7 +1,7 @@
 """Times Shampoo's update against Google's, on the parameters of a small transformer.
 
-pip install --no-deps --target /tmp/google_shampoo precondition-opt chex toolz
-PYTHONPATH=/tmp/google_shampoo python benchmarks/shampoo.py [eigh newton google google_eigh]
+pip install --no-deps --target runs/google_shampoo precondition-opt chex toolz
+PYTHONPATH=runs/google_shampoo python benchmarks/shampoo.py [eigh newton google google_eigh]
 """
 
 import statistics
