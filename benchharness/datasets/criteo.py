@@ -12,12 +12,13 @@ from typing import Annotated
 
 import numpy as np
 
+from benchharness.datasets.cells import MISSING, binary_label, is_missing
 from benchharness.datasets.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.delimited import MISSING, Row, binary_label, is_missing, read_rows
 from benchharness.datasets.flat_files import Converted, converted
 from benchharness.datasets.split_files import files_by_split
 from benchharness.datasets.splits import Batch, Split, hold_out_tenths
 from benchharness.errors import InputError
+from benchharness.formats.delimited import Row, read_rows
 from benchharness.hyperparameters.bounds import Check, PositiveInt
 from benchharness.registry import datasets
 

@@ -5,15 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from benchharness.datasets.cells import binary_label, column_key, is_missing
 from benchharness.datasets.dataset import Dataset, Location
-from benchharness.datasets.delimited import (
-    Sheet,
-    binary_label,
-    column_key,
-    find_column,
-    is_missing,
-    read_sheet,
-)
 from benchharness.datasets.graphs import (
     ATOM_VOCAB_SIZES,
     BOND_VOCAB_SIZES,
@@ -22,6 +15,7 @@ from benchharness.datasets.graphs import (
     GraphTable,
     graph_dataset,
 )
+from benchharness.datasets.sheets import Sheet, find_column, read_sheet
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive
 from benchharness.registry import datasets

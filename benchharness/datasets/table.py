@@ -5,11 +5,13 @@ from typing import Literal
 
 import numpy as np
 
+from benchharness.datasets.cells import column_key, folded, is_missing
 from benchharness.datasets.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.delimited import column_key, find_column, folded, is_missing
+from benchharness.datasets.sheets import find_column
 from benchharness.datasets.splits import Arrays, hold_out_tenths
-from benchharness.datasets.table_files import DecimalMark, Table, read_table
+from benchharness.datasets.table_files import TEXT, Table, read_table
 from benchharness.errors import InputError
+from benchharness.formats.numbers import DecimalMark
 from benchharness.registry import datasets
 
 _MAX_CATEGORIES = 1000
@@ -56,7 +58,7 @@ def table(
 
 def _feature(source: Table, name: str) -> np.ndarray:
     column = source.columns[name]
-    if column.dtype.kind == "U":
+    if column.dtype == TEXT:
         codes = _codes(source, name, "List it in ignore_columns.")
         return np.eye(codes.max() + 1, dtype=np.float32)[codes]
     _refuse(source, name, np.abs(column) > np.finfo(np.float32).max, "is too large")
@@ -71,7 +73,7 @@ def _classes(source: Table, name: str) -> np.ndarray:
     advice = "For real values, use --hparam_file=table_regression."
     if column.size != len(column):
         raise InputError(f"{name} in {source.path} has several values a row. {advice}")
-    is_text = column.dtype.kind == "U"
+    is_text = column.dtype == TEXT
     _refuse(source, name, column == "" if is_text else np.isnan(column), "is missing")
     if not is_text:
         _refuse(source, name, column != np.round(column), f"is not a class. {advice[:-1]}")
@@ -98,7 +100,7 @@ def _classes(source: Table, name: str) -> np.ndarray:
 
 def _values(source: Table, name: str) -> np.ndarray:
     column = source.columns[name]
-    if column.dtype.kind == "U":
+    if column.dtype == TEXT:
         raise InputError(f"{source.place(0, name)}: regression needs numbers, not text.")
     _refuse(source, name, ~(np.abs(column) <= np.finfo(np.float32).max), "is missing or infinite")
     return column.reshape(len(column), -1).astype(np.float32)
@@ -107,7 +109,7 @@ def _values(source: Table, name: str) -> np.ndarray:
 def _codes(source: Table, name: str, advice: str) -> np.ndarray:
     """Numbered by first appearance, so that renaming the values changes nothing."""
     column = source.columns[name].ravel()
-    values = np.array(list(map(folded, column))) if column.dtype.kind == "U" else column
+    values = np.array(list(map(folded, column)), TEXT) if column.dtype == TEXT else column
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     if len(first) > min(_MAX_CATEGORIES, max(len(column) // 2, 10)):
         raise InputError(

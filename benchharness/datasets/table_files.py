@@ -1,30 +1,25 @@
 """Reads a CSV, Parquet or .npz file as columns of numbers or text."""
 
 import dataclasses
+import itertools
 import math
 import re
 import zipfile
 import zlib
 from collections.abc import Collection
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
-from benchharness.datasets.delimited import Sheet, find_column, is_missing, read_sheet
+from benchharness.datasets.cells import is_missing
+from benchharness.datasets.sheets import Sheet, find_column, read_sheet
 from benchharness.errors import InputError
+from benchharness.formats.numbers import DecimalMark, evident_mark, is_ambiguous, parse_number
 
-DecimalMark = Literal[".", ","]
+_DECORATED_NUMBER = re.compile(r"\W*\d[\d.,'\s]*+(?:\W*|[A-Z]{3})|[A-Z]{3}\s[\d.,]+")
 
-_GROUPS = r"\d{{1,3}}(?:[{grouping}'’ \u00a0\u202f]\d{{3}})+"  # noqa: RUF001
-_NUMBERS = {
-    mark: re.compile(
-        rf"[-+−]?(?:(?:\d+|(?!0){_GROUPS.format(grouping=other)})(?:[{mark}]\d*)?|[{mark}]\d+)"  # noqa: RUF001
-        r"(?:[eE][-+]?\d+)?"
-    )
-    for mark, other in (".,", ",.")
-}
-_DECORATED_NUMBER = re.compile(r"\W*\d[\d.,'\s]*(?:\W*|\s?[A-Z]{3})|[A-Z]{3}\s[\d.,]+")
+TEXT = np.dtypes.StringDType()
+"""With a fixed width, one long note would take its room in every row."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,7 +90,7 @@ def _read_parquet(path: Path) -> dict[str, np.ndarray]:
         if name.startswith("__index_level_"):  # Written by pandas.
             continue
         if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-            arrays[name] = np.array([cell or "" for cell in column.to_pylist()], str)
+            arrays[name] = np.array([cell or "" for cell in column.to_pylist()], TEXT)
             continue
         try:
             arrays[name] = column.cast(pa.float64(), safe=False).to_numpy()
@@ -107,33 +102,30 @@ def _read_parquet(path: Path) -> dict[str, np.ndarray]:
 def _typed(array: np.ndarray, path: Path, name: str) -> np.ndarray:
     if array.dtype.kind in "biuf":
         return array.astype(np.float64 if array.ndim == 1 else np.float32)
-    if array.dtype.kind in "SU" and array.ndim == 1:
+    if array.dtype.kind in "STU" and array.ndim == 1:
         if array.dtype.kind == "S":
             array = np.strings.decode(array, "utf-8", "backslashreplace")
-        return np.strings.strip(array)
+        return np.strings.strip(array).astype(TEXT)
     raise InputError(f"{name} in {path} is neither numbers nor text. List it in ignore_columns.")
 
 
 def _decimal_mark(sheet: Sheet) -> DecimalMark:
-    """The one under which more cells are numbers. 1,234 alone could be either."""
-    votes, unclear = {".": 0, ",": 0}, None
+    if mark := evident_mark(itertools.chain(*sheet.columns.values())):
+        return mark
     for name, cells in sheet.columns.items():
         for row, cell in enumerate(cells):
-            if "," in cell or "." in cell:
-                fitting = [mark for mark in votes if _NUMBERS[mark].fullmatch(cell)]
-                if len(fitting) == 1:
-                    votes[fitting[0]] += 1
-                elif fitting and "," in cell:
-                    unclear = unclear or f"{sheet.place(row, name)}: {cell}"
-    if unclear and not any(votes.values()):
-        raise InputError(f"{unclear} could have decimals or thousands. Set decimal_mark.")
-    return "," if votes[","] > votes["."] else "."
+            if "," in cell and is_ambiguous(cell):
+                raise InputError(
+                    f"{sheet.place(row, name)}: {cell} could have decimals or thousands. "
+                    "Set decimal_mark."
+                )
+    return "."
 
 
 def _parsed(sheet: Sheet, name: str, mark: DecimalMark) -> np.ndarray:
     """A column that is mostly numbers must be all numbers, so that a slip is not a category."""
     cells = ["" if is_missing(cell) else cell for cell in sheet.columns[name]]
-    numbers = [_number(cell, mark) for cell in cells]
+    numbers = [parse_number(cell, mark) if cell else math.nan for cell in cells]
     if None not in numbers:
         return np.array(numbers)
     filled = [(cell, number) for cell, number in zip(cells, numbers, strict=True) if cell]
@@ -144,13 +136,4 @@ def _parsed(sheet: Sheet, name: str, mark: DecimalMark) -> np.ndarray:
             f"{sheet.place(row, name)}: {cells[row]!r:.40} is not a plain number. Correct it, or "
             "list the column in ignore_columns."
         )
-    return np.array(sheet.columns[name])  # Among names, "None" and "NA" are names too.
-
-
-def _number(cell: str, mark: DecimalMark) -> float | None:
-    if not cell:
-        return math.nan
-    if not _NUMBERS[mark].fullmatch(cell):
-        return None
-    signed = cell.replace("\N{MINUS SIGN}", "-")
-    return float(re.sub(rf"[^-+\deE{mark}]", "", signed).replace(",", "."))
+    return np.array(sheet.columns[name], TEXT)  # Among names, "None" and "NA" are names too.

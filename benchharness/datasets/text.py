@@ -12,8 +12,8 @@ from benchharness.datasets.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.flat_files import FlatFile, converted
 from benchharness.datasets.split_files import files_by_split
 from benchharness.datasets.splits import Batch, Split
-from benchharness.datasets.text_files import open_text
 from benchharness.errors import InputError
+from benchharness.formats.text import open_text
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.registry import datasets
 

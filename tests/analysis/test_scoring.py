@@ -82,7 +82,7 @@ def test_times_are_read_as_spreadsheets_save_them(tmp_path, content):
         ("name,w\na,1\nTotal,1\n", "line 3: Total would count as a submission"),
         ("name,w,Total\na,1,1\n", "Total would count as a workload"),
         ("a,120,inf\nb,100,900\n", "begins with the times of a"),
-        ('name,w,x\na,1,2\n"b,1,2\nc,1,2\n', "a quote is left open"),
+        ('name,w,x\na,1,2\n"b,1,2\nc,1,2\n', "line 3: .* a quote left open"),
         ("name,w,w\na,1,2\n", "column w twice"),
         ("name,w,x\na,1,2,3\n", "line 2: the cells do not match"),
         ("name;w\na;1.234\n", "could be a fraction or thousands"),

@@ -2,17 +2,15 @@
 
 import codecs
 import contextlib
-import gzip
 import io
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 from benchharness.documents import marked_encoding
 from benchharness.errors import InputError
+from benchharness.formats.gzipped import open_bytes
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _FALLBACK = "benchharness.cp1252"
 
 
@@ -27,8 +25,7 @@ codecs.register_error(_FALLBACK, _as_windows_1252)
 def open_text(path: Path) -> Iterator[IO[str]]:
     """Gzipped or not, with one kind of line ending. Bytes that are not UTF-8 are Windows-1252."""
     try:
-        with path.open("rb") as raw:
-            file: Any = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == _GZIP_MAGIC else raw
+        with open_bytes(path) as file:
             start = file.peek(1024)[:1024]
             encoding = marked_encoding(start)
             if encoding is None and b"\0" in start:
@@ -37,5 +34,3 @@ def open_text(path: Path) -> Iterator[IO[str]]:
             yield io.TextIOWrapper(file, encoding or "utf-8-sig", errors)
     except UnicodeError:
         raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}.") from None

@@ -1,0 +1,1 @@
+"""Gzip, text, delimited rows and numbers, as people save them."""

@@ -1,0 +1,50 @@
+"""Opens a file whether or not it is gzipped."""
+
+import contextlib
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchharness.errors import InputError
+
+_MAGIC = b"\x1f\x8b"
+_MAX_RATIO = 100
+_ANY_RATIO_UP_TO = 10_000_000
+
+
+class _Unpacked(io.RawIOBase):
+    """Stops a small file from filling the memory or the disk."""
+
+    def __init__(self, packed: io.BufferedReader, path: Path) -> None:
+        self._packed, self._path, self._num_bytes = packed, path, 0
+        self._file = gzip.GzipFile(fileobj=packed)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        count = self._file.readinto(buffer)
+        self._num_bytes += count
+        is_large = self._num_bytes > _ANY_RATIO_UP_TO
+        if is_large and self._num_bytes > _MAX_RATIO * self._packed.tell():
+            raise InputError(
+                f"{self._path} unpacks to over {_MAX_RATIO} times its size. If that is right, "
+                "unpack it first."
+            )
+        return count
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """The content, not the name, says if it is gzipped. Failing to read it inside names it."""
+    try:
+        with path.open("rb") as file:
+            is_gzipped = file.peek(2).startswith(_MAGIC)
+            yield io.BufferedReader(_Unpacked(file, path), 2**16) if is_gzipped else file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged: {error}. Fetch it again.") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
