@@ -3,11 +3,12 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 
 import benchharness as bh
 from benchharness.cli.app import run
-from tests.support import ROOT, repeatable, rows
+from tests.support import ROOT, files_under, repeatable, rows
 
 STORED = ROOT / "tests" / "stored"
 OFFERED = json.loads((STORED / "offered.json").read_text())
@@ -44,3 +45,24 @@ def test_a_trial_of_format_1_opens_and_resumes(tmp_path):
     for row, expected in zip(*(repeatable(rows(t)) for t in (trial, tmp_path)), strict=True):
         numbers = [{key: float(value) for key, value in r.items()} for r in (row, expected)]
         assert numbers[0] == pytest.approx(numbers[1], rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*goes on with other")
+def test_a_study_of_format_1_opens_reports_and_resumes(tmp_path):
+    study = shutil.copytree(STORED / "study_format_1", tmp_path / "study")
+    assert bh.load_measurements(study).groupby("phase").size().to_dict() == {
+        "tune": 11,
+        "retest": 5,
+    }
+    assert run(["report", str(study)]) == 0
+    before = pd.read_csv(study / "trials.csv")
+    assert list(before.status) == ["done", "diverged", "incomplete", "pending"]
+    finished = [files_under(trial) for trial in before.trial_dir[:2]]
+
+    bh.run_study(STORED / "study_format_1.yaml", study)
+    after = pd.read_csv(study / "trials.csv")
+    assert list(after.trial_dir) == list(before.trial_dir)
+    assert [files_under(trial) for trial in after.trial_dir[:2]] == finished
+    assert [row["preemption_count"] for row in rows(after.trial_dir[2])] == list("0000011111")
+    unbroken = [1.600301, 1.606294, 1.562998]  # As the release that wrote the study gave them.
+    assert list(after["test/ce_loss"].dropna()) == pytest.approx(unbroken, rel=1e-4)

@@ -2,13 +2,10 @@
 
 import json
 import re
-import shutil
-from pathlib import Path
 
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.manifest import read_manifest
 from benchharness.cli import app
 from benchharness.documents import shipped_folder
 from benchharness.studies.study_file import read_study
@@ -154,15 +151,3 @@ def test_the_shipped_studies_pass_their_checks(tmp_path, name):
     study = read_study(name)
     expected = len(study.workloads) * len(study.algorithms) * study.num_trials * study.num_studies
     assert len({job.path for job in planned(name, tmp_path).jobs("tune")}) == expected
-
-
-def test_a_study_of_format_1_opens_and_its_trials_are_found_again(tmp_path):
-    shutil.copy(Path(__file__).with_name("format_1_study.json"), tmp_path / "study.json")
-    stored = read_manifest(tmp_path)
-    [points] = stored.workloads[0].searches[0].repeats
-    workload = {"num_train_steps": 10, "target": {"metric": "valid/error_rate", "mode": "below"}}
-    algorithm = {"search_space": [point.hparams for point in points]}
-    path = study_file(tmp_path, workloads={"w": workload}, algorithms={"a": algorithm})
-    now = planned(path, tmp_path).manifest
-    assert now.workloads[0].searches[0].repeats == (points,)
-    assert (now.tuning_seeds, now.retest_seeds) == (stored.tuning_seeds, stored.retest_seeds)
