@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from benchharness.analysis.manifest import Dimension
 from benchharness.analysis.page import listed, shown
-from benchharness.analysis.records import CRASH_FILE, FINISHED, PLACEMENT_FILE, read_json
+from benchharness.analysis.records import CRASH_FILE, ENDED, PLACEMENT_FILE, read_json
 from benchharness.analysis.results import Entry, Results, Run, WorkloadResults
 
 _EDGE = 0.05
@@ -20,7 +20,7 @@ def warnings_about(results: Results) -> list[str]:
         for workload in results.workloads
         for warning in _about_workload(workload)
     ]
-    if left := sum(run.status not in (*FINISHED, "crashed") for run in results.runs):
+    if left := sum(run.status not in ENDED for run in results.runs):
         found.append(
             f"{left} of the trials have not finished. Means leave them out, and hits and scores "
             "count them as misses. Run the sweep again to finish them."
@@ -72,7 +72,7 @@ def _first_step(run: Run) -> int:
 
 
 def _about_entry(entry: Entry) -> Iterator[str]:
-    if crashed := [run for run in (*entry.tuning, *entry.retests) if run.status == "crashed"]:
+    if crashed := [run for run in entry.runs if run.status == "crashed"]:
         cause = crashed[0].record.path / CRASH_FILE
         yield f"{len(crashed)} of the trials of {entry.name} crashed. See {cause}."
     diverged = sum(run.status == "diverged" for run in entry.tuning)

@@ -31,8 +31,7 @@ def load_measurements(*directories: PathLike) -> pd.DataFrame:
             "phase": run.phase,
             "repeat": run.repeat,
         }
-        for root in {path.parents[3] for path in paths if len(path.parents) > 3}
-        if is_study(root)
+        for root in studies_of(paths)
         for run in load_results(root, read_manifest(root), read).runs
     }
     records = [record for record in map(read, paths) if len(record.reports)]
@@ -61,6 +60,11 @@ def trial_paths(directories: Iterable[PathLike]) -> list[Path]:
     if not found:
         raise InputError("name at least one directory of trials.")
     return list(found.values())
+
+
+def studies_of(trials: Iterable[Path]) -> list[Path]:
+    """A study's trial lies in STUDY/trials/WORKLOAD/ALGORITHM/."""
+    return sorted(filter(is_study, {path.parents[3] for path in trials if len(path.parents) > 3}))
 
 
 def _about(record: Record) -> dict[str, Any]:

@@ -7,12 +7,12 @@ import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from benchharness.documents import read_text
-from benchharness.errors import InputError
+from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import Check, Positive
 from benchharness.hyperparameters.values import build, to_plain
 from benchharness.storage.files import to_json, write_atomically
@@ -36,6 +36,13 @@ class Target:
     def sign(self) -> int:
         """The metric times this is better when lower."""
         return 1 if self.mode in ("below", "less") else -1
+
+    def check_is_among(self, columns: Collection[str]) -> None:
+        if self.metric not in columns:
+            raise InputError(
+                f"target.metric {self.metric} is in no report.{suggestion(self.metric, columns)} "
+                f"The columns are: {', '.join(columns)}."
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -17,12 +17,13 @@ from benchharness.documents import read_text
 from benchharness.errors import InputError
 from benchharness.hyperparameters.merging import flatten
 from benchharness.hyperparameters.values import to_plain
-from benchharness.storage.measurements import whole_lines
+from benchharness.storage.measurements import finished_text, whole_lines
 from benchharness.storage.trial import FORMAT_VERSION, TrialDirectory
 
 CRASH_FILE = "crash.txt"
 PLACEMENT_FILE = "placement.json"
 FINISHED = ("done", "diverged")
+ENDED = (*FINISHED, "crashed")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +69,12 @@ def read_record(path: Path) -> Record:
     if metadata.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
         directory.read_metadata()  # Refuses it, with advice.
     hparams = flatten(to_plain(read_json(directory.hparams_file)))
-    file, reports = directory.measurements_file, pd.DataFrame()
+    file, reports, status = directory.measurements_file, pd.DataFrame(), _status(path, metadata)
     if file.is_file() and file.stat().st_size:
-        reports = _own_reports(file) if "format_version" in metadata else _foreign_reports(file)
+        is_own = "format_version" in metadata
+        reports = _own_reports(file, status) if is_own else _foreign_reports(file)
     hparams = {key: value for key, value in hparams.items() if value != {}}
-    return Record(path, _status(path, metadata), metadata, hparams, reports)
+    return Record(path, status, metadata, hparams, reports)
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -93,9 +95,11 @@ def _status(path: Path, metadata: dict[str, Any]) -> str:
     return str(status)
 
 
-def _own_reports(file: Path) -> pd.DataFrame:
-    """Without a last line that is still being written."""
-    if not (text := whole_lines(file)).strip():
+def _own_reports(file: Path, status: str) -> pd.DataFrame:
+    """A finished trial that lacks its last row would be judged by an earlier one."""
+    remedy = "delete the trial's folder to run it again"
+    text = finished_text(file, remedy) if status == "done" else whole_lines(file)
+    if not text.strip():
         return pd.DataFrame()
     with contextlib.suppress(ValueError):
         # The copy joins the columns of one type, which leaves the garbage collector a third of

@@ -1,19 +1,20 @@
 """Writes the report of a study, or of plain trials."""
 
 import dataclasses
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from benchharness.analysis.loading import trial_paths
+from benchharness.analysis.loading import studies_of, trial_paths
 from benchharness.analysis.manifest import is_study, read_manifest
 from benchharness.analysis.page import to_html, to_latex
 from benchharness.analysis.records import read_record
-from benchharness.analysis.results import load_results
+from benchharness.analysis.results import check_has_target, load_results
 from benchharness.analysis.spreadsheets import to_csv
 from benchharness.errors import InputError
-from benchharness.storage.files import write_atomically
+from benchharness.storage.files import check_writable, write_atomically
 
 REPORT_FILE = "report.html"
 
@@ -36,9 +37,18 @@ def write_report(directories: Sequence[Path], output: Path | None = None) -> Rep
     if any(map(is_study, directories)):
         if len(directories) > 1:
             raise InputError("a study has a report of its own. Name its directory alone.")
-        page = study_page(load_results(first, read_manifest(first)))
+        results = load_results(first, read_manifest(first))
+        for run in results.runs:
+            check_has_target(run.workload, run.record)
+        page = study_page(results)
     else:
-        page = plain_page([read_record(path) for path in trial_paths(directories)])
+        paths = trial_paths(directories)
+        page = plain_page([read_record(path) for path in paths])
+        page.notes.extend(
+            f"The trials of the study {study} count as plain ones here. For its verdicts: "
+            f"benchharness report {shlex.quote(str(study))}"
+            for study in studies_of(paths)
+        )
     if is_study(output) and output.resolve() != first.resolve():
         raise InputError(f"{output} holds another study's report. Use another --output_dir.")
     pictures = {plot.name: render(plot.draw) for plot in page.plots}
@@ -63,13 +73,11 @@ def _prepare_folder(output: Path, names: list[str]) -> None:
     if taken and not marker.exists() and not is_study(output):
         raise InputError(f"{output} has a {taken[0]} that is no report's. Pass --output_dir.")
     try:
-        marker.parent.mkdir(parents=True, exist_ok=True)
-        earlier = marker.read_text(errors="replace").split() if marker.exists() else []
-        for file in [*output.glob("*.csv"), *marker.parent.glob("*.pdf")]:
-            if (name := file.relative_to(output).as_posix()) in earlier and name not in names:
-                file.unlink()
-        write_atomically(marker, "\n".join(names))
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {output}: {error.strerror}. Pass --output_dir."
-        ) from None
+        check_writable(output)
+    except InputError as error:
+        raise InputError(f"{error} Pass --output_dir.") from None
+    earlier = marker.read_text(errors="replace").split() if marker.exists() else []
+    for file in [*output.glob("*.csv"), *marker.parent.glob("*.pdf")]:
+        if (name := file.relative_to(output).as_posix()) in earlier and name not in names:
+            file.unlink()
+    write_atomically(marker, "\n".join(names))

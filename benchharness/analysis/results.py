@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from benchharness.analysis.manifest import Manifest, Point, Search, WorkloadPlan
-from benchharness.analysis.records import FINISHED, Record, read_record
+from benchharness.analysis.records import ENDED, FINISHED, Record, read_record
+from benchharness.errors import InputError
 
 COLUMN_OF = {"steps": "global_step", "time": "train_time"}
 
@@ -77,13 +78,17 @@ class Entry:
         return [run for repeat in self.repeats for run in repeat.retests]
 
     @property
+    def runs(self) -> list[Run]:
+        return [*self.tuning, *self.retests]
+
+    @property
     def selected(self) -> list[Run]:
         return [repeat.selected for repeat in self.repeats if repeat.selected]
 
     @property
     def obstacle(self) -> str | None:
         """Why no verdict can rest on these runs."""
-        statuses = [run.status for run in (*self.tuning, *self.retests)]
+        statuses = [run.status for run in self.runs]
         if count := statuses.count("crashed"):
             return f"{count} of the trials of {self.name} crashed"
         if count := sum(status not in FINISHED for status in statuses):
@@ -100,7 +105,11 @@ class WorkloadResults:
 
     @property
     def runs(self) -> list[Run]:
-        return [run for entry in self.entries for run in (*entry.tuning, *entry.retests)]
+        return [run for entry in self.entries for run in entry.runs]
+
+    @property
+    def searched_keys(self) -> list[str]:
+        return sorted({key for run in self.runs for key in run.point.hparams})
 
     @functools.cached_property
     def metric(self) -> str:
@@ -147,9 +156,21 @@ def load_results(
     return Results(directory, manifest, workloads)
 
 
+def check_has_target(workload: WorkloadPlan, record: Record) -> None:
+    """A callback names its columns only when it runs, so planning cannot find this mistake."""
+    if record.status == "done":
+        try:
+            workload.target.check_is_among(list(record.reports.columns))
+        except InputError as error:
+            raise InputError(
+                f"{record.path}: {error} Correct the study file and run the sweep again: finished "
+                "trials are kept."
+            ) from None
+
+
 def select(tuning: Sequence[Run]) -> Run | None:
     """The best trial, once every trial has ended. Of equals, the first."""
-    if any(run.status not in (*FINISHED, "crashed") for run in tuning):
+    if any(run.status not in ENDED for run in tuning):
         return None
     return min((run for run in tuning if run.status == "done"), key=lambda r: r.rank, default=None)
 

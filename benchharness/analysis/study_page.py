@@ -81,7 +81,6 @@ def _evidence(
         name: [table for run in runs for table in read_curvature(run.record)]
         for name, runs in drawn.items()
     }
-    keys = sorted({key for run in workload.runs for key in run.point.hparams})
     is_tuned = any(run.status == "done" for run in workload.runs)
     blocks: list[Plot | Table] = []
     if any(run.status == "done" for entry in workload.entries for run in entry.retests):
@@ -100,7 +99,7 @@ def _evidence(
         )
         blocks.append(Plot(f"{folder}-curves", "Learning curves", caption, curve))
     blocks += [summary, *[_comparisons(workload, pairs)] * bool(pairs)]
-    if keys and is_tuned:
+    if workload.searched_keys and is_tuned:
         blocks += [
             _selected(workload),
             Plot(
@@ -108,7 +107,7 @@ def _evidence(
                 "What tuning tried",
                 "Each mark is a tuning trial's final value. The selected ones are ringed, and "
                 "crosses on the top edge diverged.",
-                partial(study_plots.metric_against_hparams, workload=workload, keys=keys),
+                partial(study_plots.metric_against_hparams, workload=workload),
             ),
             Plot(
                 f"{folder}-tuning",
@@ -171,7 +170,6 @@ def _comparisons(workload: WorkloadResults, pairs: list[Comparison]) -> Table:
 
 
 def _selected(workload: WorkloadResults) -> Table:
-    keys = sorted({key for run in workload.runs for key in run.point.hparams})
     rows = [
         {"Algorithm": entry.name}
         | {
@@ -179,7 +177,7 @@ def _selected(workload: WorkloadResults) -> Table:
                 shown(run.point.hparams[key]) for run in entry.selected if key in run.point.hparams
             )
             or NO_VALUE
-            for key in keys
+            for key in workload.searched_keys
         }
         for entry in workload.entries
     ]

@@ -50,8 +50,8 @@ def seeds_and_differences(
         _label_rows(axes, pairs, f"difference in {measure}")
 
 
-def metric_against_hparams(figure: Figure, workload: WorkloadResults, keys: list[str]) -> None:
-    metric, names = workload.plan.target.metric, _names(workload)
+def metric_against_hparams(figure: Figure, workload: WorkloadResults) -> None:
+    metric, names, keys = workload.plan.target.metric, _names(workload), workload.searched_keys
     grid = panels(figure, len(keys), 2.7, sharey=True)
     for axes, key in zip(grid, keys, strict=True):
         searched = [run for run in workload.runs if key in run.point.hparams]

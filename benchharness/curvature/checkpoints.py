@@ -1,24 +1,22 @@
 """Curvature at each checkpoint of a stored trial."""
 
-import io
+import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
-from benchharness.curvature import plots
 from benchharness.curvature.config import CurvatureConfig
-from benchharness.curvature.evaluator import CurvatureEvaluator, Results, scalars_of
-from benchharness.documents import PathLike, load_document, parse_json
+from benchharness.curvature.evaluator import CurvatureEvaluator
+from benchharness.curvature.output import Output
+from benchharness.documents import PathLike, parse_json
 from benchharness.errors import InputError
-from benchharness.hyperparameters.values import build, convert, to_plain
+from benchharness.hyperparameters.values import build, convert
 from benchharness.registry.plugins import load_plugins
 from benchharness.storage.checkpoints import read_checkpoint
-from benchharness.storage.files import write_atomically, write_json
+from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
-from benchharness.storage.measurements import MeasurementFile
 from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
 from benchharness.training.options import read_options
 from benchharness.training.saved_trial import SavedTrial
@@ -61,9 +59,10 @@ def measure_checkpoints(
     config = build(CurvatureConfig, {} if settings is None else settings, "hessian_eval_config")
     directory = TrialDirectory.containing(path)
     checkpoints = _chosen_checkpoints(directory, path, *steps)
-    output = _Output(directory.kept / config.name, config)
+    output = Output(directory.kept / config.name, config)
     output.check_same_config()
     if not output.steps() >= checkpoints.keys():
+        check_writable(output.folder)
         trial = SavedTrial.open(path, data_dir=data_dir)
         evaluate = CurvatureEvaluator(trial.workload, trial.options, config)
         failures = []
@@ -79,9 +78,9 @@ def measure_checkpoints(
             output.plot_spectra()
         if failures:
             raise InputError(f"{' '.join(failures)} Any other rows are in {output.folder}.")
-    elif not output.plot_is_current():
+    elif not output.plot_is_current() and os.access(output.folder, os.W_OK):
         output.plot_spectra()
-    table = pd.read_csv(output.measurements.path)
+    table = output.table()
     return table[table["step"].isin(checkpoints)].reset_index(drop=True)
 
 
@@ -106,58 +105,3 @@ def _chosen_checkpoints(
             "min_global_step to below max_global_step."
         )
     return chosen
-
-
-class _Output:
-    """The folder of one named evaluation. A step's row is written last, and marks it finished."""
-
-    def __init__(self, folder: Path, config: CurvatureConfig) -> None:
-        self.folder, self._config = folder, config
-        self.measurements = MeasurementFile(folder / "measurements.csv")
-        self._config_file, self._plot_file = folder / "hconfig.json", folder / "spectrum.png"
-
-    def check_same_config(self) -> None:
-        if not self._config_file.exists():
-            return
-        stored = build(CurvatureConfig, load_document(self._config_file), str(self._config_file))
-        for key, value in vars(self._config).items():
-            if getattr(stored, key) != value:
-                raise InputError(
-                    f"{self.folder} was measured with {key} = {getattr(stored, key)!r}, not "
-                    f"{value!r}. Give hessian_eval_config another name."
-                )
-
-    def claim(self) -> None:
-        self.check_same_config()
-        write_json(self._config_file, to_plain(self._config))
-
-    def steps(self) -> set[int]:
-        return {int(row["step"]) for row in self.measurements.rows()}
-
-    def add(self, step: int, results: Results) -> dict[str, float]:
-        content = io.BytesIO()
-        np.savez(content, **results)
-        write_atomically(self.folder / f"step_{step}.npz", content.getvalue())
-        if "interp_distances" in results:
-            figure = plots.interpolations(step, results)
-            write_atomically(self.folder / f"interpolations_{step}.png", plots.as_png(figure))
-        row = {"step": step, **scalars_of(results)}
-        rows: list[dict[str, Any]] = [*self.measurements.rows(), row]
-        self.measurements.replace(sorted(rows, key=lambda row: int(row["step"])))
-        return row
-
-    def plot_is_current(self) -> bool:
-        plot, table = self._plot_file, self.measurements.path
-        return plot.exists() and plot.stat().st_mtime >= table.stat().st_mtime
-
-    def plot_spectra(self) -> None:
-        densities = {}
-        for step in sorted(self.steps()):
-            if not (file := self.folder / f"step_{step}.npz").exists():
-                continue
-            with np.load(file) as arrays:
-                if "density_nodes" in arrays:
-                    densities[step] = arrays["density_nodes"], arrays["density_weights"]
-        if densities:
-            figure = plots.spectra(densities, self._config.matrix)
-            write_atomically(self._plot_file, plots.as_png(figure))

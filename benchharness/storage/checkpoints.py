@@ -5,9 +5,14 @@ A save is staged under another name and renamed when it is on the disk, and a ch
 
 import contextlib
 import dataclasses
+import errno
+import functools
 import json
 import logging
+import os
+import re
 import shutil
+import sys
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +25,7 @@ from flax import traverse_util
 from benchharness.documents import PathLike
 from benchharness.errors import InputError
 from benchharness.hyperparameters.values import convert
-from benchharness.storage.files import sync, write_atomically
+from benchharness.storage.files import WriteError, sync, write_atomically
 from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
 from benchharness.trees import by_path
 
@@ -63,8 +68,7 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int | None = Non
         for old in list(checkpoints_in(folder).values())[:-keep] if keep else []:
             old.rename(staging / old.name)  # So that none is ever seen half deleted.
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        reason = getattr(error, "strerror", None) or _first_line(error)
-        raise OSError(f"cannot save {final}: {reason}. Earlier checkpoints are intact.") from error
+        raise WriteError.about(final, _cause(error)) from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
@@ -81,7 +85,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     except (ImportError, MemoryError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, a bare Exception too.
-        raise InputError(f"the checkpoint {path} is damaged: {_first_line(error)}.") from error
+        raise InputError(f"the checkpoint {path} is damaged: {_cause(error)}.") from error
     return checkpoint
 
 
@@ -159,6 +163,7 @@ def _checkpointer() -> Iterator[Any]:
     own = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
+    _ignore_abandoned_futures()
     # Orbax logs a traceback for each failure that it also raises, and that we explain.
     logger = logging.getLogger("absl")
     was_disabled, logger.disabled = logger.disabled, True
@@ -169,7 +174,24 @@ def _checkpointer() -> Iterator[Any]:
         logger.disabled = was_disabled
 
 
-def _first_line(error: BaseException) -> str:
+@functools.cache
+def _ignore_abandoned_futures() -> None:
+    """Orbax closes its event loop at the first array that fails. The others end some time later,
+    and each would print a traceback."""
+    show = sys.unraisablehook
+
+    def unless_abandoned(event: Any) -> None:
+        if event.object is not None or str(event.exc_value) != "Event loop is closed":
+            show(event)
+
+    sys.unraisablehook = unless_abandoned
+
+
+def _cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
+    if system_error := re.search(r"os_error_code='(\d+)'", str(error)):  # From TensorStore.
+        return os.strerror(int(system_error[1]))
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return os.strerror(error.errno)
     return str(error).split("\n")[0].split(" [")[0].rstrip(".")[:300] or type(error).__name__

@@ -1,25 +1,59 @@
 """Writes that survive a crash: a file is either whole or as it was before."""
 
+import contextlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from benchharness.errors import InputError
+
+
+class WriteError(OSError):
+    """The disk refused a write, as when it is full."""
+
+    @classmethod
+    def about(cls, path: Path, reason: object) -> "WriteError":
+        return cls(
+            f"cannot save {path}: {reason}. What was saved before is intact, and the same command "
+            "goes on from there."
+        )
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise WriteError.about(path, error.strerror or error) from error
+
+
+def check_writable(directory: Path) -> None:
+    """Whether it exists or is still to be made."""
+    nearest = next(p for p in (directory, *directory.absolute().parents) if os.path.lexists(p))
+    subject = "it" if nearest == directory else nearest
+    if not nearest.is_dir():
+        raise InputError(f"cannot write to {directory}: {subject} is not a directory.")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"cannot write to {directory}: {subject} is read-only.")
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     staged = path.with_name(f".{path.name}.{os.getpid()}.tmp")
-    try:
-        with staged.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        staged.replace(path)
-    except OSError as error:
-        staged.unlink(missing_ok=True)
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    sync(path.parent)
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with staged.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            staged.replace(path)
+        except OSError:
+            staged.unlink(missing_ok=True)
+            raise
+        sync(path.parent)
 
 
 def write_json(path: Path, value: Any) -> None:

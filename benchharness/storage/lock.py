@@ -9,30 +9,38 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchharness.errors import InputError
+from benchharness.storage.files import check_writable, writing
+
+
+class DirectoryInUseError(InputError):
+    """Made from the directory's path."""
+
+    def __str__(self) -> str:
+        return f"another run is writing to {self.args[0]}. Wait for it, or use another directory."
 
 
 @contextlib.contextmanager
-def writer_lock(directory: Path) -> Iterator[None]:
-    """Makes `directory` and holds it. The system frees the lock however the process ends."""
-    try:
+def writer_lock(directory: Path, *, shared: bool = False) -> Iterator[None]:
+    """Makes `directory` and holds it. The system frees the lock however the process ends.
+
+    Those who hold it `shared` keep out only the one who wants it alone.
+    """
+    check_writable(directory)
+    with writing(directory / ".lock"):
         directory.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(directory / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise InputError(f"cannot write to {directory}: {error.strerror}.") from None
     try:
-        _acquire(descriptor, directory)
+        _acquire(descriptor, fcntl.LOCK_SH if shared else fcntl.LOCK_EX, directory)
         yield
     finally:
         os.close(descriptor)
 
 
-def _acquire(descriptor: int, directory: Path) -> None:
+def _acquire(descriptor: int, kind: int, directory: Path) -> None:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:
-        raise InputError(
-            f"another run is writing to {directory}. Wait for it, or use another directory."
-        ) from None
+        raise DirectoryInUseError(directory) from None
     except OSError as error:
         if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise

@@ -4,23 +4,46 @@ import csv
 import io
 import math
 import os
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from benchharness.documents import read_text
 from benchharness.errors import InputError
-from benchharness.storage.files import write_atomically
+from benchharness.storage.files import write_atomically, writing
 
 Row = dict[str, str]
+
+
+def whole_lines(path: Path) -> str:
+    """Without a last line that is still being written, or that a crash cut short."""
+    content = path.read_bytes()
+    try:
+        # Cut as bytes: a power failure can leave half a character, or zeros, at the end.
+        return content[: content.rfind(b"\n") + 1].decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return read_text(path, max_bytes=None)
+
+
+def finished_text(path: Path, remedy: str) -> str:
+    """For a file whose last row was once whole. An editor may have dropped its line break."""
+    text = read_text(path, max_bytes=None)
+    if text.strip() and not text.endswith(("\n", "\r")):
+        lines = text.strip().splitlines()
+        header, last = (next(csv.reader([line])) for line in (lines[0], lines[-1]))
+        if len(lines) == 1 or len(last) < len(header):
+            raise InputError(
+                f"the last line of {path} is cut short. Restore the file from a copy, or {remedy}."
+            )
+    return text
 
 
 class MeasurementFile:
     """Appends rows under one header. A new column leaves the earlier rows' cells empty."""
 
-    def __init__(self, path: Path, step_column: str = "global_step") -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self._step_column = step_column
         self._columns: list[str] | None = None
 
     def rows(self) -> list[Row]:
@@ -32,32 +55,39 @@ class MeasurementFile:
             columns, rows = self._read()
             self._write(list(dict.fromkeys([*columns, *row])), [*rows, row])
             return
-        try:
-            with self.path.open("a", encoding="utf-8", newline="") as file:
-                file.write(_as_csv([[_cell(row.get(column)) for column in self._columns]]))
-                file.flush()
-                os.fsync(file.fileno())
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, str(self.path)) from error
+        with writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
+            file.write(_as_csv([[_cell(row.get(column)) for column in self._columns]]))
+            file.flush()
+            os.fsync(file.fileno())
 
     def replace(self, rows: list[dict[str, Any]]) -> None:
         self._write(list(dict.fromkeys(column for row in rows for column in row)), rows)
 
     def drop_after(self, step: int) -> None:
+        """The rows up to `step` are known to have been written whole."""
         columns, rows = self._read()
+        if max(map(self._step, rows), default=-1) < step:
+            remedy = "delete the newest checkpoint to make the row again"
+            columns, rows = self._read(lambda path: finished_text(path, remedy))
+        else:
+            self.warn_if_torn()
         if columns:
             self._write(columns, [row for row in rows if self._step(row) <= step])
 
+    def warn_if_torn(self) -> None:
+        if self.path.exists() and self.path.read_bytes().rpartition(b"\n")[2].strip(b"\0"):
+            warnings.warn(
+                f"the last line of {self.path} is cut short. Its row is made again.", stacklevel=1
+            )
+
     def _step(self, row: Row) -> float:
         try:
-            return float(row[self._step_column])
+            return float(row["global_step"])
         except (KeyError, ValueError):
-            raise InputError(f"{self.path} has a row without a {self._step_column}.") from None
+            raise InputError(f"{self.path} has a row without a global_step.") from None
 
-    def _read(self) -> tuple[list[str], list[Row]]:
-        if not self.path.exists():
-            return [], []
-        text = whole_lines(self.path)
+    def _read(self, read: Callable[[Path], str] = whole_lines) -> tuple[list[str], list[Row]]:
+        text = read(self.path) if self.path.exists() else ""
         lines = [line for line in csv.reader(io.StringIO(text, newline="")) if any(line)]
         if not lines:
             return [], []
@@ -73,15 +103,6 @@ class MeasurementFile:
         cells = ([_cell(row.get(column)) for column in columns] for row in rows)
         write_atomically(self.path, _as_csv([columns, *cells]))
         self._columns = columns
-
-
-def whole_lines(path: Path) -> str:
-    content = path.read_bytes()
-    try:
-        # Cut as bytes: a power failure can leave half a character, or zeros, at the end.
-        return content[: content.rfind(b"\n") + 1].decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return read_text(path, max_bytes=None)
 
 
 def _cell(value: Any) -> str:

@@ -11,6 +11,8 @@ from benchharness.storage.files import write_json
 
 FORMAT_VERSION = 1
 
+Metadata = dict[str, Any]
+
 _NEEDED_METADATA = ("status", "stop_reason", "run_options", "data_fingerprint", "plugins")
 _CHECKPOINT_NAME = re.compile(r"ckpt_(\d+)")
 
@@ -71,7 +73,7 @@ class TrialDirectory:
     def read_hparams(self) -> dict[str, Any]:
         return _read_mapping(self.hparams_file)
 
-    def read_metadata(self) -> dict[str, Any]:
+    def read_metadata(self) -> Metadata:
         metadata = _read_mapping(self.metadata_file)
         version = metadata.get("format_version")
         if version is None:
@@ -88,7 +90,7 @@ class TrialDirectory:
             )
         return metadata
 
-    def write_metadata(self, metadata: dict[str, Any]) -> None:
+    def write_metadata(self, metadata: Metadata) -> None:
         write_json(self.metadata_file, metadata | {"format_version": FORMAT_VERSION})
 
     def checkpoints(self) -> list[Path]:

@@ -7,11 +7,12 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from benchharness.analysis.manifest import Target
 from benchharness.datasets.dataset import Location
-from benchharness.errors import InputError, suggestion
+from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
 from benchharness.storage.trial import TrialDirectory
-from benchharness.training import devices, provenance, sharing
+from benchharness.training import devices, provenance, rerun, sharing
 from benchharness.training.callbacks import Callbacks, choose_callbacks
 from benchharness.training.evaluation import Evaluator
 from benchharness.training.initial_state import StateBuilder, initialize
@@ -20,9 +21,8 @@ from benchharness.training.rates import Rates
 from benchharness.training.step import train_step
 from benchharness.training.stopping import Stopping
 from benchharness.training.timetable import Timetable, num_train_steps
-from benchharness.training.trial import TRAINER_COLUMNS
+from benchharness.training.trial import report_columns
 from benchharness.training.workload import Workload, load_dataset
-from benchharness.trees import by_path
 
 _NUM_REPORTS = 100
 
@@ -49,7 +49,7 @@ class CheckedTrial:
         if self.num_steps:
             self._workload.shared(("traced step", optimizer), self._trace_step)
 
-    def check_start_and_reports(self, metric: str) -> None:
+    def check_start_and_reports(self, target: Target) -> None:
         """The dearer checks, which initialize the model and compile its evaluation."""
         workload, options = self._workload, self.options
         if options.external_checkpoint_path:
@@ -57,15 +57,11 @@ class CheckedTrial:
         else:
             initializer = sharing.identity(workload.config.initializer)
             workload.shared(("initializes", initializer), lambda: bool(initialize(workload)))
-        norms = [name[1:] for name in by_path(self._builder.template.tally.layer_norms)]
-        columns = [*TRAINER_COLUMNS, *Evaluator(workload, options).columns, *norms]
+        columns = report_columns(Evaluator(workload, options), self._builder.template)
         prefixes = Callbacks(self._callbacks, workload, options, Path()).prefixes
         Stopping(options).check_target(columns, prefixes)
-        if metric not in columns and not metric.startswith(prefixes):
-            raise InputError(
-                f"target.metric {metric} is in no report.{suggestion(metric, columns)} The "
-                f"columns are: {', '.join(columns)}."
-            )
+        if not target.metric.startswith(prefixes):
+            target.check_is_among(columns)
 
     def check_can_reuse(self, path: Path, seed: int) -> None:
         """A finished trial is never opened again, so the trainer cannot refuse it."""
@@ -74,9 +70,9 @@ class CheckedTrial:
             plugins = provenance.plugin_hashes([], [*config.choices, *self._callbacks.values()])
             fingerprint, stored = self._workload.dataset.fingerprint, directory.read_metadata()
             try:
-                provenance.check_same_origin(path, stored, fingerprint, plugins, self.options)
+                rerun.check_same_origin(path, stored, fingerprint, plugins, self.options)
                 hparams = directory.read_hparams()
-                provenance.check_same_hparams(path, hparams, config.with_seed(seed))
+                rerun.check_same_hparams(path, hparams, config.with_seed(seed))
             except InputError as error:
                 raise InputError(str(error).replace(" or --worker_id", "")) from None
 

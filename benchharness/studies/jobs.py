@@ -12,9 +12,10 @@ from typing import Any
 from benchharness.analysis.manifest import Manifest, digest
 from benchharness.analysis.records import CRASH_FILE, PLACEMENT_FILE
 from benchharness.analysis.results import load_results
-from benchharness.errors import TrainingDivergedError
+from benchharness.errors import InputError, TrainingDivergedError
 from benchharness.registry.plugins import load_plugins
-from benchharness.storage.files import write_atomically, write_json
+from benchharness.storage.files import WriteError, write_atomically, write_json
+from benchharness.storage.lock import DirectoryInUseError
 from benchharness.training.monitor import Monitor
 from benchharness.training.options import RunOptions
 
@@ -67,7 +68,11 @@ class Plan:
 
 
 def run_job(job: Job, monitor: Monitor) -> None:
-    """Leaves the outcome in the trial's directory, a crash too. Only a signal gets through."""
+    """Leaves the outcome in the trial's directory, a crash too.
+
+    What is no fault of this trial gets through, and ends the sweep: a signal, a full disk and
+    another writer. As crashes, they would take the trial out of the selection.
+    """
     from benchharness.training.trainer import run_trial
 
     began = time.time()
@@ -78,6 +83,11 @@ def run_job(job: Job, monitor: Monitor) -> None:
             pass
     except TrainingDivergedError:
         pass
+    except (WriteError, DirectoryInUseError):
+        raise
+    except InputError as error:
+        record_crash(job, f"{error}\n")
+        return
     except (Exception, SystemExit):
         record_crash(job, traceback.format_exc())
         return
@@ -87,5 +97,4 @@ def run_job(job: Job, monitor: Monitor) -> None:
 
 
 def record_crash(job: Job, cause: str) -> None:
-    job.path.mkdir(parents=True, exist_ok=True)
     write_atomically(job.path / CRASH_FILE, cause.encode(errors="replace"))

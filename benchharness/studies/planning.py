@@ -119,7 +119,7 @@ class _Planner:
                 config = read_config(hparams)
                 trial = CheckedTrial(config, options)
                 if not repeats and (not points or not space.dimensions):
-                    trial.check_start_and_reports(workload.target.metric)
+                    trial.check_start_and_reports(workload.target)
                 point = Point(
                     id=_identity(workload, given, hparams, trial.options),
                     hparams=values,

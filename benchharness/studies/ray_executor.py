@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.errors import InputError
+from benchharness.storage.files import WriteError
+from benchharness.storage.lock import DirectoryInUseError
 from benchharness.studies.executors import InProcess
 from benchharness.studies.jobs import Job, Plan, record_crash
 from benchharness.studies.ray_session import ray_session
@@ -33,8 +35,12 @@ class _Worker:
             except InputError as error:
                 return InputError(str(error)), []
 
-    def run(self, jobs: Sequence[Job]) -> None:
-        list(self._executor.run(jobs))
+    def run(self, jobs: Sequence[Job]) -> Exception | None:
+        try:
+            list(self._executor.run(jobs))
+        except (WriteError, DirectoryInUseError) as error:
+            return error
+        return None
 
 
 class OnRay:
@@ -85,7 +91,8 @@ class OnRay:
             [call], _ = self._ray.wait(list(calls))
             worker, job = calls.pop(call)
             try:
-                self._ray.get(call)
+                if refusal := self._ray.get(call):
+                    raise refusal
             except self._ray.exceptions.RayError as error:
                 self._workers.remove(worker)
                 self._ray.kill(worker)

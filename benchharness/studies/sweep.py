@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 import re
 import warnings
 from pathlib import Path
@@ -11,12 +10,14 @@ from typing import Any, Literal
 import pandas as pd
 
 from benchharness.analysis import manifest as manifests
-from benchharness.analysis.records import CRASH_FILE, FINISHED, read_status
+from benchharness.analysis.records import CRASH_FILE, ENDED, FINISHED, read_record, read_status
 from benchharness.analysis.report import REPORT_FILE, Report, write_report
+from benchharness.analysis.results import check_has_target
 from benchharness.documents import PathLike
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import NonNegative, Positive
 from benchharness.hyperparameters.values import convert
+from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
 from benchharness.studies.executors import Executor, InProcess
 from benchharness.studies.jobs import Job, Plan
@@ -61,9 +62,11 @@ class Outcome:
 
     @property
     def complaint(self) -> str:
+        file = self.crashed[0].path / CRASH_FILE
+        cause = file.read_text(errors="replace").strip().splitlines()[-1]
         return (
-            f"{len(self.crashed)} of the trials crashed: see {self.crashed[0].path / CRASH_FILE}. "
-            "Running the study again retries them."
+            f"{len(self.crashed)} of the trials crashed, and running the study again retries "
+            f"them. {file} ends: {cause}"
         )
 
 
@@ -96,23 +99,27 @@ def dry_run(study: PathLike, directory: Path, options: SweepOptions) -> Plan:
 def sweep(
     study: PathLike, directory: Path, options: SweepOptions, monitor: StudyMonitor
 ) -> Outcome:
+    check_writable(directory)  # Before the trials are checked, which can take minutes.
     with contextlib.ExitStack() as resources:
         executor, plan = _prepare(study, directory, options, monitor, resources)
         if options.phase == "retest":
             _check_tuning_ended(plan)
-        # Shards run side by side, and each trial has a lock of its own.
-        shard_lock = directory / ".shards" / "{}-of-{}".format(*options.share)
-        resources.enter_context(writer_lock(shard_lock if options.shard else directory))
+        resources.enter_context(writer_lock(directory, shared=bool(options.shard)))
+        if options.shard:
+            own = directory / ".shards" / "{}-of-{}".format(*options.share)
+            resources.enter_context(writer_lock(own))
         manifests.write_manifest(directory, plan.manifest)
         (index, count), crashed = options.share, []
+        workloads = {workload.name: workload for workload in plan.manifest.workloads}
         for phase in [options.phase] if options.phase else ["tune", "retest"]:
             jobs = [job for job in plan.jobs(phase) if job.shard(count) == index]
             left = [job for job in jobs if read_status(job.path) not in FINISHED]
             monitor.phase_began(phase, len(jobs) - len(left), len(jobs))
             for job in executor.run(left):
-                status = read_status(job.path)
-                crashed += [job] * (status == "crashed")
-                monitor.trial_ended(f"{job.workload}: {job.algorithm}", status)
+                record = read_record(job.path)
+                crashed += [job] * (record.status == "crashed")
+                monitor.trial_ended(f"{job.workload}: {job.algorithm}", record.status)
+                check_has_target(workloads[job.workload], record)
         is_whole = not options.shard and options.phase != "tune"
         return Outcome(crashed, write_report([directory]) if is_whole else None)
 
@@ -144,9 +151,6 @@ def _earlier_manifest(directory: Path) -> manifests.Manifest | None:
     """Also refuses a directory that cannot become a study's without loss."""
     if manifests.is_study(directory):
         return manifests.read_manifest(directory)
-    nearest = next(path for path in (directory, *directory.absolute().parents) if path.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise InputError(f"cannot write to {directory}: {nearest} is not a writable directory.")
     taken = [manifests.FILE_NAME, "meta_data.json"]
     if not (directory / "trials").is_dir():
         taken += [REPORT_FILE, "summary.csv", "comparisons.csv", "trials.csv", "scores.csv"]
@@ -158,7 +162,7 @@ def _earlier_manifest(directory: Path) -> manifests.Manifest | None:
 
 
 def _check_tuning_ended(plan: Plan) -> None:
-    left = [job for job in plan.jobs("tune") if read_status(job.path) not in (*FINISHED, "crashed")]
+    left = [job for job in plan.jobs("tune") if read_status(job.path) not in ENDED]
     if left:
         raise InputError(
             f"the retest cannot start: {len(left)} of the tuning trials have not ended, such as "

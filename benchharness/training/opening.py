@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.datasets.dataset import Location
-from benchharness.errors import InputError, TrainingDivergedError
+from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config, read_config
 from benchharness.registry.plugins import load_plugins
 from benchharness.storage.checkpoints import read_newest
-from benchharness.storage.trial import TrialDirectory, checkpoints_in
-from benchharness.training import devices, processes, provenance
+from benchharness.storage.files import check_writable
+from benchharness.storage.trial import Metadata, TrialDirectory, checkpoints_in
+from benchharness.training import devices, processes, provenance, rerun
 from benchharness.training.callbacks import Callbacks, choose_callbacks
 from benchharness.training.evaluation import Evaluator
 from benchharness.training.initial_state import Row, StateBuilder
 from benchharness.training.monitor import Monitor
 from benchharness.training.options import RunOptions
-from benchharness.training.provenance import Metadata
 from benchharness.training.rate_use import check_follows_schedule
 from benchharness.training.rates import Rates
 from benchharness.training.recorder import Recorder
@@ -28,9 +28,8 @@ from benchharness.training.state import Progress, TrainState
 from benchharness.training.stepper import Stepper
 from benchharness.training.stopping import Stopping
 from benchharness.training.timetable import Timetable, num_train_steps
-from benchharness.training.trial import TRAINER_COLUMNS, Trial
+from benchharness.training.trial import Trial, report_columns
 from benchharness.training.workload import Workload, load_dataset
-from benchharness.trees import by_path
 
 
 def open_trial(
@@ -52,11 +51,11 @@ def open_trial(
         num_steps = num_train_steps(options, config.training, dataset.spec.train_size)
         options = dataclasses.replace(options, num_train_steps=num_steps)
         if stored is not None:
-            provenance.check_same_origin(path, stored, dataset.fingerprint, plugins, options)
-            _check_can_continue(path, stored, num_steps)
+            rerun.check_same_origin(path, stored, dataset.fingerprint, plugins, options)
+            rerun.check_can_continue(path, stored, num_steps)
     processes.check_same("the hparams or the data", (config.to_dict(), dataset.fingerprint))
     processes.check_same("the run's options or its progress", (_shared_options(options), stored))
-    if stored is not None and provenance.is_finished(stored, options):
+    if stored is not None and rerun.is_finished(stored, options):
         _warn_of_missed_checkpoints(recorder.directory, options, stored["global_step"] + 1)
         return None
 
@@ -87,8 +86,7 @@ def open_trial(
     evaluator = Evaluator(workload, options)
     observers = Callbacks(callbacks, workload, options, path)
     stopping = Stopping(options)
-    norms = [name[1:] for name in by_path(state.tally.layer_norms)]
-    stopping.check_target([*TRAINER_COLUMNS, *evaluator.columns, *norms], observers.prefixes)
+    stopping.check_target(report_columns(evaluator, state), observers.prefixes)
 
     _warn_of_missed_checkpoints(recorder.directory, options, step)
     monitor.started(step, timetable.end)
@@ -110,7 +108,7 @@ def _inspect(recorder: Recorder, config: Config, drawn_seed: int) -> tuple[Confi
     """Settles the seed. In a used directory, takes the lock and refuses other hparams."""
     directory, draws_seed = recorder.directory, config.training.rng_seed < 0
     if not directory.is_used():
-        _check_can_create(directory.path)
+        check_writable(directory.path)  # Before the data is loaded and the step compiled.
         return (config.with_seed(drawn_seed) if draws_seed else config), None
     # A finished trial in a read-only place still runs, and does nothing.
     if directory.read_metadata()["status"] == "incomplete" or os.access(directory.path, os.W_OK):
@@ -118,30 +116,8 @@ def _inspect(recorder: Recorder, config: Config, drawn_seed: int) -> tuple[Confi
     stored_hparams = directory.read_hparams()
     if draws_seed:
         config = config.with_seed(stored_hparams["rng_seed"])
-    provenance.check_same_hparams(directory.path, stored_hparams, config)
+    rerun.check_same_hparams(directory.path, stored_hparams, config)
     return config, directory.read_metadata()
-
-
-def _check_can_create(path: Path) -> None:
-    """So that a wrong path is known before the data is loaded and the step compiled."""
-    nearest = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
-    if not nearest.is_dir():
-        raise InputError(f"cannot write to {path}: {nearest} is not a directory.")
-    if not os.access(nearest, os.W_OK):
-        raise InputError(f"cannot write to {path}: {nearest} is read-only.")
-
-
-def _check_can_continue(path: Path, stored: Metadata, num_steps: int) -> None:
-    before = stored["run_options"]["num_train_steps"]
-    if num_steps < before:
-        raise InputError(
-            f"{path} holds a trial of {before} steps, which cannot become one of {num_steps}. "
-            "Use another directory, or `benchharness eval` to evaluate it."
-        )
-    if stored["status"] == "diverged":
-        raise TrainingDivergedError(
-            f"the trial in {path} diverged at step {stored['global_step']}."
-        )
 
 
 def _warn_of_missed_checkpoints(directory: TrialDirectory, options: RunOptions, below: int) -> None:

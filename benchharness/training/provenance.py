@@ -1,11 +1,11 @@
-"""What a trial records about how it was made, and what it refuses when it is run again."""
+"""What a trial records about how it was made."""
 
 import datetime
 import functools
 import importlib.metadata
 import platform
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +13,18 @@ import jax
 import numpy as np
 
 from benchharness.errors import InputError
-from benchharness.hyperparameters.config import Choice, Config, read_config
-from benchharness.hyperparameters.merging import flatten
+from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.values import to_plain
 from benchharness.registry.plugins import Plugin, plugins_defining
-from benchharness.training import devices, stopping
+from benchharness.storage.trial import Metadata
+from benchharness.training import devices
 from benchharness.training.options import RunOptions
 from benchharness.training.rates import Rates
 from benchharness.training.state import TrainState
 from benchharness.training.workload import Workload
 from benchharness.trees import Tree
 
-Metadata = dict[str, Any]
-
 _LIBRARIES = ("benchharness", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
-_ADVICE = "Use another directory or --worker_id."
 
 
 def plugin_hashes(loaded: Iterable[Plugin], choices: Iterable[Choice]) -> dict[str, str]:
@@ -37,61 +34,6 @@ def plugin_hashes(loaded: Iterable[Plugin], choices: Iterable[Choice]) -> dict[s
     for plugin in (*loaded, *used):
         hashes.setdefault(plugin.name, set()).add(plugin.source_hash)
     return {name: " ".join(sorted(found)) for name, found in hashes.items()}
-
-
-def check_same_hparams(directory: Path, stored: Mapping[str, Any], config: Config) -> None:
-    try:
-        stored = read_config(stored).to_dict()  # Fills in the hparams that later releases added.
-    except InputError as error:
-        raise InputError(f"{directory} holds a trial with other hparams: {error}") from None
-    there, here = flatten(stored), flatten(config.to_dict())
-    keys = [key for key in here | there if there.get(key) != here.get(key)]
-    keys.sort(key=lambda key: not (key in here and key in there))
-    if keys:
-        changes = "; ".join(
-            f"{key} is {there.get(key)!r} there, {here.get(key)!r} here" for key in keys[:4]
-        )
-        raise InputError(f"{directory} holds a trial with other hparams: {changes}. {_ADVICE}")
-
-
-def check_same_origin(
-    directory: Path,
-    stored: Metadata,
-    fingerprint: str,
-    plugins: dict[str, str],
-    options: RunOptions,
-) -> None:
-    if stored["data_fingerprint"] != fingerprint:
-        raise InputError(f"{directory} holds a trial that was trained on other data. {_ADVICE}")
-    changed = _changed_plugins(stored["plugins"], plugins)
-    if changed and not options.allow_code_change:
-        raise InputError(
-            f"the plugin {changed[0]} has changed since {directory} was written. Pass "
-            "--allow_code_change to go on with the new code, or use another directory."
-        )
-    before = stored["run_options"]["external_checkpoint_path"]
-    if options.external_checkpoint_path and to_plain(options.external_checkpoint_path) != before:
-        raise InputError(
-            f"{directory} holds a trial that started from {before or 'initialization'}, not from "
-            f"{options.external_checkpoint_path}. {_ADVICE}"
-        )
-
-
-def _changed_plugins(before: dict[str, str], now: dict[str, str]) -> list[str]:
-    """An edited copy under another name counts too: old source is gone, and new source is here."""
-    if edited := [name for name, old in before.items() if now.get(name, old) != old]:
-        return edited
-    gone = [name for name, old in before.items() if old not in now.values()]
-    return gone if set(now.values()) - set(before.values()) else []
-
-
-def is_finished(stored: Metadata, options: RunOptions) -> bool:
-    """Whether the trial is done, and nothing in `options` asks for more."""
-    before = stored["run_options"]
-    same_rules = all(before[name] == getattr(options, name) for name in stopping.OPTION_NAMES)
-    if stored["stop_reason"] == "num_train_steps":
-        return before["num_train_steps"] == options.num_train_steps
-    return stored["status"] == "done" and same_rules
 
 
 def describe_run(

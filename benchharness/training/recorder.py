@@ -2,22 +2,20 @@
 
 import contextlib
 import dataclasses
-import math
 import shutil
 from collections.abc import Mapping
 from typing import Any
 
 import jax
 
-from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
 from benchharness.storage.checkpoints import Checkpoint, save_checkpoint
 from benchharness.storage.files import write_json
-from benchharness.storage.lock import writer_lock
+from benchharness.storage.lock import DirectoryInUseError, writer_lock
 from benchharness.storage.measurements import MeasurementFile
-from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
+from benchharness.storage.tensorboard import EventFile
+from benchharness.storage.trial import Metadata, TrialDirectory, checkpoint_step, checkpoints_in
 from benchharness.training import processes
-from benchharness.training.provenance import Metadata
 from benchharness.training.state import Progress, TrainState, to_arrays
 
 _NUM_LATEST = 2
@@ -32,7 +30,7 @@ class Recorder:
         self._resources = resources
         self._writes = processes.is_first()
         self._measurements = MeasurementFile(directory.measurements_file)
-        self._tensorboard: Any = None
+        self._tensorboard: EventFile | None = None
         self._profiling = False
         resources.callback(self.profile, False)
 
@@ -44,7 +42,7 @@ class Recorder:
         self.lock()
         if self._writes:
             if self.directory.is_used():
-                raise InputError(f"another run has just started a trial in {self.directory.path}.")
+                raise DirectoryInUseError(self.directory.path)
             write_json(self.directory.hparams_file, config.to_dict())
         self.update_metadata(**metadata)
 
@@ -52,6 +50,7 @@ class Recorder:
         """Removes what lies after the restored state, since it will be made again."""
         if not self._writes:
             return
+        self._measurements.drop_after(progress.reported_step if restored else -1)
         newer = self.directory.checkpoints()
         if restored is not None and restored.path is not None:
             newer = newer[: newer.index(restored.path)]
@@ -59,7 +58,6 @@ class Recorder:
             aside = damaged.with_name(f"damaged_{checkpoint_step(damaged)}")
             shutil.rmtree(aside, ignore_errors=True)
             damaged.rename(aside)
-        self._measurements.drop_after(progress.reported_step if restored else -1)
 
     def update_metadata(self, **changes: Any) -> None:
         self.metadata |= changes
@@ -72,20 +70,14 @@ class Recorder:
 
     def open_tensorboard(self, first_step: int) -> None:
         if self._writes:
-            from tensorboardX import SummaryWriter
-
-            # `purge_step` hides the events that a killed run wrote past its last checkpoint.
-            writer = SummaryWriter(str(self.directory.path / "tensorboard"), purge_step=first_step)
-            self._tensorboard = self._resources.enter_context(writer)
+            self._tensorboard = EventFile(self.directory.path / "tensorboard", first_step)
+            self._resources.callback(self._tensorboard.close)
 
     def record(self, report: Mapping[str, float]) -> None:
         if self._writes:
             self._measurements.append(report)
         if self._tensorboard is not None:
-            for column, value in report.items():
-                if column != "global_step" and math.isfinite(value):
-                    self._tensorboard.add_scalar(column, value, report["global_step"])
-            self._tensorboard.flush()
+            self._tensorboard.append(report)
 
     def save(self, state: TrainState, progress: Progress, *, keep: bool, latest: bool) -> None:
         """Every process must call this, since the state may be spread over them."""

@@ -23,7 +23,7 @@ from benchharness.trees import by_path
 
 Report = dict[str, Any]
 
-TRAINER_COLUMNS = (
+_OWN_COLUMNS = (
     "global_step",
     "epoch",
     "learning_rate",
@@ -38,6 +38,12 @@ TRAINER_COLUMNS = (
 
 _CHUNK_SECS = 0.25
 """Long enough to hide the wait for the device, short enough to answer a signal at once."""
+
+
+def report_columns(evaluator: Evaluator, state: TrainState) -> list[str]:
+    """All but the callbacks', which name theirs only when they run."""
+    norms = [path[1:] for path in by_path(state.tally.layer_norms)]
+    return [*_OWN_COLUMNS, *evaluator.columns, *norms]
 
 
 @dataclasses.dataclass

@@ -129,3 +129,10 @@ def test_a_new_report_removes_what_is_left_of_the_last_and_nothing_else(study, t
     assert not (tmp_path / "scores.csv").exists()
     assert list(tmp_path.glob("plots/*.pdf")) == own[1:]
     assert own[0].read_text() == "mine"
+
+
+def test_the_folder_above_a_study_is_told_where_the_verdicts_are(tmp_path, capsys):
+    write_study(tmp_path / "my study", plan(), lambda *_: trial(status="incomplete"))
+    assert app.run(["report", str(tmp_path)]) == 0
+    assert f"verdicts: benchharness report '{tmp_path}/my study'" in capsys.readouterr().out
+    assert "For its verdicts" in (tmp_path / "report.html").read_text("utf-8")

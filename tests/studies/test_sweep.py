@@ -180,3 +180,16 @@ def test_a_directory_in_other_use_is_refused(tmp_path, out):
     with pytest.raises(bh.InputError, match="that is no study's"):
         bh.run_study(own_file, out)
     assert files_under(out) == before
+
+
+def test_a_target_that_no_callback_reports_stops_the_sweep_at_the_first_trial(tmp_path, out):
+    def watching(metric):
+        callback = {"callback_name": "scripted", "values": [3, 2, 1], "every": 5}
+        workload = {"callback_configs": [callback], "target": {"metric": metric}}
+        return study_file(tmp_path, plugins=[str(PLUGINS / "noisy.py")], w=workload)
+
+    with pytest.raises(bh.InputError, match=r"in no report\. Did you mean scripted/value"):
+        bh.run_study(watching("scripted/valeu"), out)
+    assert len(list(out.rglob("meta_data.json"))) == 1
+    assert app.run(["report", str(out)]) == 2
+    assert run_phases(watching("scripted/value"), out) == 7

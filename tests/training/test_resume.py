@@ -151,7 +151,8 @@ def test_a_half_written_save_and_a_torn_row_need_no_clean_up(tmp_path, unbroken)
     shutil.copytree(tmp_path / "latest" / "ckpt_20", tmp_path / "latest" / ".staging" / "new")
     with (tmp_path / "measurements.csv").open("ab") as file:
         file.write(b"30,3,0.\xc3\0\0")
-    run(noisy(), tmp_path, **OPTIONS)
+    with pytest.warns(UserWarning, match="measurements.csv is cut short"):
+        run(noisy(), tmp_path, **OPTIONS)
     assert_same_trial(tmp_path, unbroken)
     assert sorted(path.name for path in (tmp_path / "latest").iterdir()) == ["ckpt_30", "ckpt_40"]
 
