@@ -3,7 +3,8 @@
 import codecs
 import json
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,33 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_MAX_INTEGER_LENGTH = 400
+_NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
+_USUAL_SLIPS = {
+    "```": "Remove the code fence.",
+    _NO_BREAK_SPACE: "Replace the no-break spaces with plain ones.",
+    "\t": "Indent with spaces, not tabs.",
+}
+_JSON_SLIPS = {
+    **dict.fromkeys(["//", "/*", "#"], "JSON has no comments, but YAML does."),
+    **dict.fromkeys("'\u201c\u201d\u201e", 'Text needs straight double quotes (").'),
+    **dict.fromkeys(["True", "False", "None"], "Write true, false and null."),
+    **_USUAL_SLIPS,
+}
+
+
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Without two surprises of YAML 1.1: 010 is ten, not eight, and a date stays text."""
+
+    def integer(self, node: yaml.ScalarNode) -> int:
+        if len(node.value) > _MAX_INTEGER_LENGTH:
+            raise ValueError(f"the number in line {node.start_mark.line + 1} is too long")
+        is_decimal = re.fullmatch(r"[-+]?[\d_]+", node.value)
+        return int(node.value.replace("_", "")) if is_decimal else self.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
 
 
 def shipped_folder(name: str) -> Path:
@@ -60,7 +88,9 @@ def read_text(path: Path, max_bytes: int | None = MAX_BYTES) -> str:
 def load_document(path: Path) -> Any:
     """Reads a file as YAML if its name says so, else as JSON."""
     parse = parse_yaml if path.suffix.lower() in (".yaml", ".yml") else parse_json
-    return parse(read_text(path), str(path))
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path} is empty.")
+    return parse(text, str(path))
 
 
 def parse_json(text: str, source: str) -> Any:
@@ -76,42 +106,87 @@ def parse_json(text: str, source: str) -> Any:
         near = text[max(error.pos - 20, 0) : error.pos + 20].strip()
         raise InputError(
             f"{source} is not valid JSON: {error.msg} at line {error.lineno}, "
-            f"column {error.colno}, near {near!r}."
+            f"column {error.colno}, near {near!r}.{_json_advice(text, error.pos)}"
         ) from None
     except RecursionError:
-        raise _too_deep(source) from None
+        raise too_deep(source) from None
     except InputError:
         raise
     except ValueError as error:  # An integer of thousands of digits.
         raise InputError(f"{source} is not valid JSON: {error}.") from None
 
 
+def _json_advice(text: str, position: int) -> str:
+    rest = text[position:]
+    # Python 3.13 points at the comma, and earlier ones at the bracket.
+    if re.match(r",\s*[]}]", text[text.rfind(",", 0, position + 1) :]) and rest.startswith(
+        tuple(",]}")
+    ):
+        return " Remove the comma after the last item."
+    return next((f" {advice}" for slip, advice in _JSON_SLIPS.items() if rest.startswith(slip)), "")
+
+
 def parse_yaml(text: str, source: str) -> Any:
     """Parses YAML without running code; `source` names the file in errors."""
     try:
-        loader = yaml.SafeLoader(text)
+        _check_yaml_events(text, source)
+        loader = _Loader(text)
         root = loader.get_single_node()
         if root is None:
             return None
         # Before construction, where merge keys would multiply what aliases point to.
         _check_yaml_nodes(root, source)
         return loader.construct_document(root)
-    except RecursionError:
-        raise _too_deep(source) from None
     except InputError:
         raise
     except (yaml.YAMLError, ValueError) as error:
+        if "maximum nesting depth" in str(error):  # libyaml looks ahead, and may see it first.
+            raise too_deep(source) from None
         detail = " ".join(str(error).replace('in "<unicode string>",', "at").split())
-        raise InputError(f"{source} is not valid YAML: {detail}") from None
+        raise InputError(
+            f"{source} is not valid YAML: {detail:.500}.{_yaml_advice(text, error)}"
+        ) from None
+    except (LookupError, TypeError):
+        raise InputError(f"{source} has a value that does not suit its !!tag.") from None
+
+
+def _yaml_advice(text: str, error: Exception) -> str:
+    """From the line at fault and the one before, where the cause often is."""
+    mark = getattr(error, "problem_mark", None)
+    near = "".join(text.splitlines()[max(mark.line - 1, 0) : mark.line + 1]) if mark else ""
+    if text.lstrip().startswith("```"):
+        near = "```"
+    return next((f" {advice}" for slip, advice in _USUAL_SLIPS.items() if slip in near), "")
+
+
+def _check_yaml_events(text: str, source: str) -> None:
+    """Before any node is made: that takes long, and deep nesting overflows libyaml's stack."""
+    depth = count = 0
+    for event in yaml.parse(text, _Loader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        count += isinstance(event, yaml.NodeEvent)
+        _check_limits(source, depth - 1, count)
 
 
 def _check_yaml_nodes(root: yaml.Node, source: str) -> None:
+    length = 0
+
     def children(node: yaml.Node) -> list[yaml.Node]:
+        nonlocal length
         if isinstance(node, yaml.MappingNode):
-            keys = (key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode))
-            _refuse_repeated(keys, f"{source}, from line {node.start_mark.line + 1},")
+            keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+            place = f"{source}, from line {node.start_mark.line + 1},"
+            _refuse_repeated(keys, place)
+            if any(key.startswith(_NO_BREAK_SPACE) for key in keys):
+                raise InputError(f"{place} is indented wrongly. {_USUAL_SLIPS[_NO_BREAK_SPACE]}")
             return [child for pair in node.value for child in pair]
-        return node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.SequenceNode):
+            return node.value
+        length += len(node.value)
+        if length > MAX_BYTES:
+            raise InputError(f"{source} holds over {MAX_BYTES:,} characters, aliases included.")
+        return []
 
     _walk(root, children, source)
 
@@ -126,17 +201,21 @@ def _within_limits(document: Any, source: str) -> Any:
     return document
 
 
-def _walk(root: Any, children: Any, source: str) -> None:
+def _walk(root: Any, children: Callable[[Any], list[Any]], source: str) -> None:
     pending, count = [(root, 0)], 1
     while pending:
         node, depth = pending.pop()
-        if depth > MAX_DEPTH:
-            raise _too_deep(source)
         found = children(node)
         count += len(found)
-        if count > MAX_VALUES:
-            raise InputError(f"{source} holds more than {MAX_VALUES:,} values, aliases included.")
+        _check_limits(source, depth, count)
         pending.extend((child, depth + 1) for child in found)
+
+
+def _check_limits(source: str, depth: int, count: int) -> None:
+    if depth > MAX_DEPTH:
+        raise too_deep(source)
+    if count > MAX_VALUES:
+        raise InputError(f"{source} holds more than {MAX_VALUES:,} values, aliases included.")
 
 
 def _refuse_repeated(keys: Iterable[str], source: str) -> None:
@@ -147,5 +226,5 @@ def _refuse_repeated(keys: Iterable[str], source: str) -> None:
         seen.add(key)
 
 
-def _too_deep(source: str) -> InputError:
+def too_deep(source: str) -> InputError:
     return InputError(f"{source} is nested more than {MAX_DEPTH} levels deep.")

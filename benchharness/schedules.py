@@ -14,7 +14,13 @@ import jax
 import jax.numpy as jnp
 
 from benchharness.errors import InputError, suggestion
-from benchharness.hyperparameters.bounds import Count, Fraction, NonNegative, Positive, PositiveInt
+from benchharness.hyperparameters.bounds import (
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveSteps,
+    Steps,
+)
 from benchharness.registry import schedules
 
 Schedule = Callable[[Any], Any]
@@ -25,9 +31,8 @@ def _with_warmup(make: Callable[..., Schedule]) -> Callable[..., Schedule] | Non
     if "warmup_steps" in signature.parameters or "base_lr" not in signature.parameters:
         return None
 
-    @functools.wraps(make)
     def warmed_up(
-        num_steps: int, *, warmup_steps: Count, warmup_power: Positive = 1.0, **hparams: Any
+        num_steps: int, *, warmup_steps: Steps, warmup_power: Positive = 1.0, **hparams: Any
     ) -> Schedule:
         later = make(max(num_steps - warmup_steps, 1), **hparams)
         base_lr = hparams.get("base_lr", signature.parameters["base_lr"].default)
@@ -40,7 +45,8 @@ def _with_warmup(make: Callable[..., Schedule]) -> Callable[..., Schedule] | Non
 
         return schedule
 
-    own = inspect.signature(warmed_up, follow_wrapped=False).parameters
+    own = inspect.signature(warmed_up).parameters  # First, as wrapping replaces the annotations.
+    functools.update_wrapper(warmed_up, make)
     inherited = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     parameters = [*inherited, own["warmup_steps"], own["warmup_power"]]
     warmed_up.__dict__["__signature__"] = signature.replace(parameters=parameters)
@@ -63,7 +69,7 @@ def cosine(
     *,
     base_lr: NonNegative,
     end_factor: NonNegative = 0.0,
-    cooldown_steps: Count = 0,
+    cooldown_steps: Steps = 0,
 ) -> Schedule:
     """Half a cosine down to `end_factor` times `base_lr`; then, if asked, a line down to 0."""
     end = base_lr * end_factor
@@ -87,13 +93,16 @@ def polynomial(
     base_lr: NonNegative,
     power: NonNegative = 1.0,
     end_factor: NonNegative = 0.0,
-    decay_steps: PositiveInt | None = None,
+    decay_steps: PositiveSteps | None = None,
     decay_steps_factor: Positive | None = None,
 ) -> Schedule:
     """Decays as a power of the steps left, over `decay_steps`, a share of the run, or all of it."""
     if decay_steps is not None and decay_steps_factor is not None:
         raise InputError("give lr_hparams.decay_steps or decay_steps_factor, not both.")
-    length = decay_steps or max(int(round(num_steps * (decay_steps_factor or 1), 6)), 1)
+    share = round(num_steps * (decay_steps_factor or 1), 6)
+    if share >= 2**31:
+        raise InputError("lr_hparams.decay_steps_factor makes the decay last over 2^31 steps.")
+    length = decay_steps or max(int(share), 1)
     end = base_lr * end_factor
     return lambda step: end + (base_lr - end) * (jnp.maximum(length - step, 0) / length) ** power
 
@@ -103,7 +112,7 @@ def piecewise_constant(
     num_steps: int,
     *,
     base_lr: NonNegative,
-    decay_events: tuple[Count, ...],
+    decay_events: tuple[Steps, ...],
     decay_factors: tuple[NonNegative, ...],
 ) -> Schedule:
     """`base_lr` times the factor of the last event strictly before the step; not cumulative."""
@@ -117,7 +126,7 @@ def piecewise_linear(
     num_steps: int,
     *,
     base_lr: NonNegative,
-    decay_events: tuple[Count, ...],
+    decay_events: tuple[Steps, ...],
     decay_factors: tuple[NonNegative, ...],
 ) -> Schedule:
     """`base_lr` times the line through (0, 1) and each (event, factor); flat after the last."""
@@ -128,7 +137,7 @@ def piecewise_linear(
 
 @schedules.register("rsqrt_normalized_decay")
 def rsqrt_normalized_decay(
-    num_steps: int, *, base_lr: NonNegative, squash_steps: PositiveInt = 1000
+    num_steps: int, *, base_lr: NonNegative, squash_steps: PositiveSteps = 1000
 ) -> Schedule:
     """Starts at `base_lr` and falls as 1/sqrt(step + `squash_steps`)."""
     return lambda step: base_lr / jnp.sqrt(1 + step / squash_steps)
@@ -136,7 +145,7 @@ def rsqrt_normalized_decay(
 
 @schedules.register("t2t_rsqrt_normalized_decay")
 def t2t_rsqrt_normalized_decay(
-    num_steps: int, *, base_lr: NonNegative, defer_steps: PositiveInt = 1000
+    num_steps: int, *, base_lr: NonNegative, defer_steps: PositiveSteps = 1000
 ) -> Schedule:
     """Stays at `base_lr` for `defer_steps`, then falls as 1/sqrt(step)."""
     return lambda step: base_lr * jnp.sqrt(defer_steps / jnp.maximum(step, defer_steps))
@@ -147,7 +156,7 @@ def mlperf_polynomial(
     num_steps: int,
     *,
     base_lr: NonNegative,
-    warmup_steps: Count = 0,
+    warmup_steps: Steps = 0,
     warmup_power: Positive = 1.0,
     start_lr: NonNegative = 0.0,
     end_lr: NonNegative = 0.0,
@@ -158,7 +167,7 @@ def mlperf_polynomial(
     length = max(num_steps - warmup_steps + 1, 1)
 
     def schedule(step: Any) -> jax.Array:
-        step = jnp.minimum(step, decay_end) if decay_end > 0 else step
+        step = jnp.minimum(step, decay_end) if 0 < decay_end < 2**31 else step
         rising = start_lr + (base_lr - start_lr) * (step / max(warmup_steps, 1)) ** warmup_power
         left = jnp.clip(length - (step - warmup_steps), 0, length) / length
         return jnp.where(step < warmup_steps, rising, end_lr + (base_lr - end_lr) * left**power)
@@ -168,7 +177,7 @@ def mlperf_polynomial(
 
 @schedules.register("compound")
 def compound(
-    num_steps: int, *, base_lr: NonNegative, factors: str = "constant", warmup_steps: Count = 0
+    num_steps: int, *, base_lr: NonNegative, factors: str = "constant", warmup_steps: Steps = 0
 ) -> Schedule:
     """The product of `factors`, joined by `*`: `constant`, `linear_warmup`, `rsqrt_decay`."""
     known: dict[str, Schedule] = {

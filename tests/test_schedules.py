@@ -2,6 +2,8 @@ import math
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import benchharness as bh
 from benchharness.hyperparameters.config import read_config
@@ -101,12 +103,36 @@ def test_a_warmed_up_decay_rises_to_the_base_rate_and_then_falls(name, seed):
 
 
 @pytest.mark.parametrize(
+    "name", ["constant", "cosine", "polynomial", "rsqrt_normalized_decay", "warmup_stable_decay"]
+)
+@settings(max_examples=25, derandomize=True, database=None, deadline=None)
+@given(st.integers(1, 10**6), st.integers(0, 10**6), st.floats(1e-6, 100))
+def test_a_warm_up_only_delays_a_decay_of_any_length_and_size(name, length, warmup, base_lr):
+    steps = np.linspace(0, length - 1, T).astype(np.int32)
+    shape = np.asarray(bh.registry.schedules.get(name)(length, base_lr=1.0)(steps))
+    assert shape[0] == pytest.approx(1)
+    assert (np.diff(shape) <= 1e-6).all() and shape[-1] > 0
+    make = bh.registry.schedules.get(f"{name}_warmup")
+    schedule = make(warmup + length, base_lr=base_lr, warmup_steps=warmup)
+    np.testing.assert_allclose(schedule(steps + warmup), base_lr * shape, rtol=1e-5)
+    if warmup:
+        early = steps % warmup
+        np.testing.assert_allclose(schedule(early), base_lr * early / warmup, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
     ("name", "lr_hparams", "message"),
     [
         ("piecewise_linear", EVENTS | {"decay_factors": [1]}, "2 decay_events but 1"),
         ("piecewise_linear", EVENTS | {"decay_events": [9, 3]}, "in order"),
         ("polynomial", {"decay_steps": 3, "decay_steps_factor": 0.5}, "not both"),
         ("polynomial", {"decay_steps": "0.1%"}, "lr_hparams.decay_steps must be above 0"),
+        ("cosine_warmup", {"warmup_steps": -5}, "warmup_steps must be at least 0"),
+        ("cosine_warmup", {"warmup_steps": 0.1}, "warmup_steps must be a whole number"),
+        ("halving_warmup", {"warmup_steps": "5 epochs"}, "warmup_steps must be a whole number"),
+        ("cosine_warmup", {"warmup_steps": 5, "warmup_power": 0}, "warmup_power must be above 0"),
+        ("cosine", {"cooldown_steps": 2**31}, r"cooldown_steps must be below 2\^31"),
+        ("polynomial", {"decay_steps_factor": 1e308}, "decay_steps_factor makes"),
         ("compound", {"factors": "constnt"}, "Did you mean constant"),
         ("halving", {"base_lr": -1}, "rate -1.0 at step 0"),
     ],

@@ -1,5 +1,6 @@
 """Performance profiles and scores, as MLCommons' AlgoPerf defines them."""
 
+import dataclasses
 import math
 import re
 import warnings
@@ -10,9 +11,11 @@ import pandas as pd
 
 from benchharness.analysis.results import Entry, Results, median_to_target
 from benchharness.analysis.spreadsheets import Sheet, read_sheet
+from benchharness.documents import MAX_VALUES
 from benchharness.errors import InputError
 
 TAUS = np.linspace(1, 4, 100)
+_TIME = re.compile(r"[\d.,]+(e[-+]?\d+)?|inf", re.IGNORECASE)
 _TOTALS = ("total", "sum", "mean", "average", "score")
 
 
@@ -45,7 +48,7 @@ def study_times(results: Results, phase: str) -> pd.DataFrame:
 
 
 def read_times(path: Path) -> pd.DataFrame:
-    sheet = read_sheet(path)
+    sheet = _names_first(read_sheet(path, max_cells=MAX_VALUES))
     _check_header(sheet)
     times: dict[str, list[float]] = {}
     for line, (name, *_) in sheet.rows.items():
@@ -70,14 +73,28 @@ def read_times(path: Path) -> pd.DataFrame:
     return table
 
 
+def _names_first(sheet: Sheet) -> Sheet:
+    """The column `submission` may stand anywhere. Before it, pandas may have put its index."""
+    names = [name.lower() for name in sheet.header]
+    first = names.index("submission") if "submission" in names else 0
+    order = [first, *(i for i, name in enumerate(names) if name and i != first)]
+    rows = {line: [cells[i] for i in order] for line, cells in sheet.rows.items()}
+    return dataclasses.replace(sheet, header=[sheet.header[i] for i in order], rows=rows)
+
+
 def _check_header(sheet: Sheet) -> None:
     corner, *workloads = sheet.header
-    are_times = all(re.fullmatch(r"[\d.,]+(e[-+]?\d+)?|inf", name.lower()) for name in workloads)
-    if are_times and corner.lower() not in ("", "submission"):
-        raise InputError(
-            f"{sheet.path} begins with the times of {corner}. Put a header above them: "
-            "submission, then the workloads' names."
-        )
+    if corner.lower() not in ("", "submission"):
+        if all(map(_TIME.fullmatch, workloads)):
+            raise InputError(
+                f"{sheet.path} begins with the times of {corner}. Put a header above them: "
+                "submission, then the workloads' names."
+            )
+        if sheet.rows and all(_TIME.fullmatch(name) for name, *_ in sheet.rows.values()):
+            raise InputError(
+                f"{sheet.path}: the first column, {corner}, holds numbers. Give the column of "
+                "the submissions' names the header submission."
+            )
     if totals := [name for name in workloads if name.lower() in _TOTALS]:
         raise InputError(f"{sheet.path}: {totals[0]} would count as a workload. Delete the column.")
 

@@ -69,17 +69,15 @@ class _Cifar:
         root = location.data_dir
         for folder in (root / self.folder, root) if root else ():
             if any((folder / name).is_file() for name in (*self.train_files, self.test_file)):
-                return self._read_files(folder, *self.train_files), self._read_files(
-                    folder, self.test_file
-                )
+                train = self._read_files(folder, *self.train_files)
+                return train, self._read_files(folder, self.test_file)
         expected = (
             f"the unpacked binary version, with {self.test_file}, or a TFDS folder (the Python "
             "version is pickled, and is not read)"
         )
         tfds = open_tfds(location, self.name, expected)
-        return ClassificationRecords(tfds, "train").load(), ClassificationRecords(
-            tfds, "test"
-        ).load()
+        train, test = (ClassificationRecords(tfds, split).load() for split in ("train", "test"))
+        return train, test
 
     def _read_files(self, folder: Path, *names: str) -> Labelled:
         records = np.concatenate([self._records(folder / name) for name in names])

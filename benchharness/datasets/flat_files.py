@@ -1,5 +1,6 @@
 """Files of fixed-size records, and their conversion from the user's files into the cache."""
 
+import contextlib
 import dataclasses
 import hashlib
 import os
@@ -50,16 +51,35 @@ def converted(
     kind: str, sources: Sequence[Path], dtype: np.dtype, convert: Callable[[], Iterable[bytes]]
 ) -> Converted:
     """What `convert` yields, made again only when `sources` change. `kind` names the format."""
+    path, stamp = _entry(kind, sources)
+    file = _open_if_current(path, stamp) or _write(path, stamp, convert())
+    file.seek(-_TRAILER.size, os.SEEK_END)
+    length, content_hash, _ = _TRAILER.unpack(file.read())
+    return Converted(FlatFile(file, dtype, length, path), content_hash.hex())
+
+
+def cached_bytes(kind: str, sources: Sequence[Path], compute: Callable[[], bytes]) -> bytes:
+    """Like `converted`, for what fits in memory, and so can be checked each time it is read."""
+    path, stamp = _entry(kind, sources)
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        content = stored[: -_TRAILER.size]
+        if stored.endswith(_TRAILER.pack(len(content), hashlib.sha256(content).digest(), stamp)):
+            return content
+    content = compute()
+    with contextlib.suppress(OSError):  # On a full disk, the next run computes it again.
+        _write(path, stamp, [content]).close()
+    return content
+
+
+def _entry(kind: str, sources: Sequence[Path]) -> tuple[Path, bytes]:
+    """Its place in the cache, and a stamp that changes when `sources` do."""
     try:
         stamp = _hash([(path.stat().st_size, path.stat().st_mtime_ns) for path in sources])
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
     name = _hash([str(path.resolve()) for path in sources]).hex()
-    path = platformdirs.user_cache_path("benchharness") / kind / name
-    file = _open_if_current(path, stamp) or _write(path, stamp, convert())
-    file.seek(-_TRAILER.size, os.SEEK_END)
-    length, content_hash, _ = _TRAILER.unpack(file.read())
-    return Converted(FlatFile(file, dtype, length, path), content_hash.hex())
+    return platformdirs.user_cache_path("benchharness") / kind / name, stamp
 
 
 def _hash(value: object) -> bytes:

@@ -12,7 +12,7 @@ from benchharness.datasets.image_options import ImageOptions, takes_image_option
 from benchharness.datasets.image_stream import EncodedImages, ImageStream, image_dataset, image_spec
 from benchharness.datasets.known_specs import KNOWN_SPECS
 from benchharness.datasets.record_files import TFRecordShards
-from benchharness.datasets.tf_example import read_example
+from benchharness.datasets.tf_example import one_file, one_label, read_example
 from benchharness.datasets.tfds_classes import ClassificationRecords
 from benchharness.datasets.tfds_folder import find_tfds
 from benchharness.errors import InputError
@@ -99,9 +99,5 @@ class _ClassicRecords:
 
     def encoded(self, index: int) -> tuple[bytes, int]:
         images, labels = read_example(self._shards, index, ("image/encoded", "image/class/label"))
-        if len(images) != 1 or len(labels) != 1 or labels[0] not in range(1, NUM_CLASSES + 1):
-            raise InputError(
-                f"{self.describe(index)} must have one image and a label from 1 to {NUM_CLASSES}, "
-                f"but has {len(images)} and the label {list(labels)!s:.40}."
-            )
-        return images[0], int(labels[0]) - 1
+        record = self.describe(index)
+        return one_file(images, record), one_label(labels, range(1, NUM_CLASSES + 1), record) - 1

@@ -1,13 +1,11 @@
 """The Open Graph Benchmark's molpcba, from TFDS."""
 
-import functools
 import io
-from collections.abc import Iterator
 
 import numpy as np
 
 from benchharness.datasets.dataset import Dataset, Location
-from benchharness.datasets.flat_files import converted
+from benchharness.datasets.flat_files import cached_bytes
 from benchharness.datasets.graphs import (
     ATOM_VOCAB_SIZES,
     BOND_VOCAB_SIZES,
@@ -42,18 +40,17 @@ def ogbg_molpcba(
 
 def _table(shards: Shards) -> GraphTable:
     """Cached, since parsing all the records takes far longer than reading the arrays."""
-    convert = functools.partial(_convert, shards)
-    file = converted("graphs-1", shards.paths, np.dtype("u1"), convert).records
-    with np.load(io.BytesIO(file.read([0], len(file)).data)) as arrays:
+    content = cached_bytes("graphs-1", shards.paths, lambda: _convert(shards))
+    with np.load(io.BytesIO(content)) as arrays:
         return GraphTable(**arrays)
 
 
-def _convert(shards: Shards) -> Iterator[bytes]:
+def _convert(shards: Shards) -> bytes:
     if not len(shards):
         raise InputError(f"the TFDS split in {shards.paths} is empty.")
     content = io.BytesIO()
     np.savez(content, **GraphTable.of(_graph(shards, i) for i in range(len(shards)))._asdict())
-    yield content.getvalue()
+    return content.getvalue()
 
 
 def _graph(shards: Shards, index: int) -> Graph:

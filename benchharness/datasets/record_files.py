@@ -2,13 +2,10 @@
 
 import abc
 import bisect
-import contextlib
 import functools
 import hashlib
 import itertools
-import os
 import struct
-import tempfile
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from benchharness.datasets.flat_files import cached_bytes
 from benchharness.errors import InputError
 
 _HEADER = struct.Struct("<QI")  # A TFRecord's length, and that length's checksum.
@@ -114,24 +112,14 @@ def _masked_crc(content: bytes) -> int:
 
 def _offsets(path: Path) -> np.ndarray:
     """Where each record starts, and last the file's size."""
-    import platformdirs
-
     try:
-        status = path.stat()
-        identity = os.fsencode(f"{path.resolve()} {status.st_size} {status.st_mtime_ns}")
-        name = hashlib.sha256(identity).hexdigest()
-        cached = platformdirs.user_cache_path("benchharness") / "tfrecord_offsets" / name
-        offsets = _load_cached(cached, status.st_size)
-        if offsets is None:
-            offsets = _scan(path, status.st_size)
-            _save_cached(cached, offsets)
+        return np.frombuffer(cached_bytes("tfrecord-offsets-1", [path], lambda: _scan(path)), "<i8")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    return offsets
 
 
-def _scan(path: Path, size: int) -> np.ndarray:
-    offsets = [0]
+def _scan(path: Path) -> bytes:
+    offsets, size = [0], path.stat().st_size
     with path.open("rb", buffering=0) as file:
         while (start := offsets[-1]) < size:
             file.seek(start)
@@ -143,20 +131,4 @@ def _scan(path: Path, size: int) -> np.ndarray:
                     f"{path} is cut short, damaged or not an uncompressed TFRecord file: "
                     f"record {len(offsets) - 2}, at byte {start}, cannot be read."
                 )
-    return np.array(offsets, "<i8")
-
-
-def _load_cached(cached: Path, size: int) -> np.ndarray | None:
-    with contextlib.suppress(OSError, IndexError):
-        offsets = np.fromfile(cached, "<i8")
-        if offsets[0] == 0 and offsets[-1] == size and (np.diff(offsets) > _HEADER.size).all():
-            return offsets
-    return None
-
-
-def _save_cached(cached: Path, offsets: np.ndarray) -> None:
-    with contextlib.suppress(OSError):  # Without a cache, the next run scans again.
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=cached.parent, delete=False) as file:
-            file.write(offsets.tobytes())
-        Path(file.name).replace(cached)
+    return np.array(offsets, "<i8").tobytes()

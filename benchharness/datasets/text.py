@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchharness.datasets.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.flat_files import FlatFile, converted
+from benchharness.datasets.flat_files import FlatFile, cached_bytes, converted
 from benchharness.datasets.split_files import files_by_split
 from benchharness.datasets.splits import Batch, Split
 from benchharness.errors import InputError
@@ -20,7 +20,11 @@ from benchharness.registry import datasets
 _EXPECTED = "a text file, a folder of .txt files, or a folder with train.bin and val.bin"
 _CHUNK = 2**20
 _TOKEN = np.dtype("<u2")
-_SUMMARY = np.dtype([("largest", "<u2"), ("hash", "V32")])
+_CONTAINERS = {
+    b"\x93NUMPY": "a .npy file",
+    b"PK\x03\x04": "a ZIP archive",
+    b"\x1f\x8b\x08": "gzipped",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,10 +114,10 @@ def _load(paths: list[Path]) -> _Tokens:
     if len(paths) > 1:
         raise InputError(f"{paths[0]} and {paths[1]} are tokens of one split. Join them.")
     (path,) = paths
-    result = converted("token-summary-1", paths, _SUMMARY, functools.partial(_summarize, path))
+    summary = cached_bytes("token-summary-1", paths, functools.partial(_summarize, path))
     file = FlatFile(path.open("rb"), _TOKEN, path.stat().st_size, path)
-    largest = int(result.records.read([0])["largest"][0])
-    return _Tokens(file, range(len(file)), largest + 1, result.content_hash)
+    largest = int.from_bytes(summary[:2], "little")
+    return _Tokens(file, range(len(file)), largest + 1, hashlib.sha256(summary).hexdigest())
 
 
 def _as_utf8(paths: list[Path]) -> Iterator[bytes]:
@@ -123,7 +127,13 @@ def _as_utf8(paths: list[Path]) -> Iterator[bytes]:
                 yield chunk.encode()
 
 
-def _summarize(path: Path) -> Iterator[bytes]:
+def _summarize(path: Path) -> bytes:
+    """The largest token, and then a hash of all."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    for magic, container in _CONTAINERS.items():
+        if start.startswith(magic):
+            raise InputError(f"{path} is {container}. Save bare uint16 tokens, with `tofile`.")
     if path.stat().st_size % _TOKEN.itemsize:
         raise InputError(f"{path} has an odd number of bytes, so it is not tokens of uint16.")
     even, odd, digest = 0, 0, hashlib.sha256()
@@ -139,4 +149,4 @@ def _summarize(path: Path) -> Iterator[bytes]:
             f"{path} seems to hold tokens of 32 or 64 bits. Save them as uint16, which allows a "
             "vocabulary of 65,536."
         )
-    yield max(even, odd).to_bytes(2, "little") + digest.digest()
+    return max(even, odd).to_bytes(2, "little") + digest.digest()

@@ -46,6 +46,22 @@ def read_example(shards: Shards, index: int, keys: Sequence[str]) -> list[Sequen
     ]
 
 
+def one_file(values: Sequence[Any], record: str) -> bytes:
+    if len(values) != 1 or not isinstance(values[0], bytes):
+        raise InputError(f"{record} does not hold one image.")
+    return values[0]
+
+
+def one_label(values: Sequence[Any], classes: range, record: str) -> int:
+    is_number = len(values) == 1 and not isinstance(values[0], bytes)
+    if not (is_number and classes.start <= values[0] < classes.stop and values[0] % 1 == 0):
+        raise InputError(
+            f"{record} has the label {list(values)!s:.40}, but needs one label from "
+            f"{classes.start} to {classes.stop - 1}."
+        )
+    return int(values[0])
+
+
 @functools.cache
 def _example_class() -> Any:
     from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format

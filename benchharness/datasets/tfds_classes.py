@@ -1,5 +1,6 @@
 """Reads a TFDS split as inputs and class labels."""
 
+import math
 import zlib
 from typing import Any
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from benchharness.datasets.image_arrays import Labelled
 from benchharness.datasets.image_decoding import decode_pixels
-from benchharness.datasets.tf_example import read_example
+from benchharness.datasets.tf_example import one_file, one_label, read_example
 from benchharness.datasets.tfds_folder import Feature, TfdsFolder
 from benchharness.errors import InputError
 
@@ -19,6 +20,8 @@ class ClassificationRecords:
         self._keys = (_key(folder, 0, ("image", "tensor")), _key(folder, 1, ("classLabel",)))
         self.input = folder.features[self._keys[0]]
         self.num_classes = folder.features[self._keys[1]].num_classes
+        if not 0 < self.num_classes < 2**31:
+            raise InputError(f"{folder.path} declares {self.num_classes} classes.")
         self.shards = folder.records(split)
         self.describe, self.fingerprint = self.shards.describe, self.shards.fingerprint
 
@@ -31,15 +34,16 @@ class ClassificationRecords:
             pixels = decode_pixels(content, self.input.shape, self.describe(index))
             return pixels, np.int32(label)
         values, labels = read_example(self.shards, index, self._keys)
+        label = self._label(labels, index)
         try:
-            return _tensor(values, self.input), np.int32(self._label(labels, index))
-        except (ValueError, TypeError, IndexError, zlib.error) as error:
+            return _tensor(values, self.input), np.int32(label)
+        except (ValueError, TypeError, IndexError, OverflowError, zlib.error) as error:
             raise InputError(f"cannot read {self.describe(index)}: {error}") from None
 
     def encoded(self, index: int) -> tuple[bytes, int]:
         """An image's file, and its label."""
         images, labels = read_example(self.shards, index, self._keys)
-        return images[0] if images else b"", self._label(labels, index)
+        return one_file(images, self.describe(index)), self._label(labels, index)
 
     def is_labelled(self) -> bool:
         """TFDS gives the label -1 to the test sets whose answers are secret."""
@@ -53,12 +57,7 @@ class ClassificationRecords:
         return np.stack(inputs), np.stack(labels)
 
     def _label(self, labels: Any, index: int) -> int:
-        if len(labels) != 1 or labels[0] not in range(self.num_classes):
-            raise InputError(
-                f"{self.describe(index)} has the label {list(labels)!s:.40}, which is not one "
-                f"class from 0 to {self.num_classes - 1}."
-            )
-        return labels[0]
+        return one_label(labels, range(self.num_classes), self.describe(index))
 
 
 def _key(folder: TfdsFolder, position: int, kinds: tuple[str, ...]) -> str:
@@ -86,6 +85,18 @@ def _key(folder: TfdsFolder, position: int, kinds: tuple[str, ...]) -> str:
 
 def _tensor(values: Any, feature: Feature) -> np.ndarray:
     if feature.encoding != "none":
-        content = zlib.decompress(values[0]) if feature.encoding == "zlib" else values[0]
+        content = values[0]
+        if feature.encoding == "zlib":
+            content = _inflated(
+                content, math.prod(feature.shape) * np.dtype(feature.dtype).itemsize
+            )
         values = np.frombuffer(content, feature.dtype)
     return np.array(values, np.float32).reshape(feature.shape or (1,))
+
+
+def _inflated(packed: bytes, size: int) -> bytes:
+    inflater = zlib.decompressobj()
+    content = inflater.decompress(packed, max(size, 0) + 1)
+    if not inflater.eof:
+        raise ValueError(f"it does not unpack to the {size} bytes of its shape")
+    return content

@@ -43,9 +43,11 @@ class TfdsFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         with _description(path / _INFO) as info:
-            self.name: str = info["name"]
-            self._format: str = info.get("fileFormat", "tfrecord")
-            self._splits = {split["name"]: self._shard_files(split) for split in info["splits"]}
+            self.name = str(info["name"])
+            self._format = str(info.get("fileFormat", "tfrecord"))
+            self._splits = {
+                str(split["name"]): self._shard_files(split) for split in info["splits"]
+            }
             self.supervised_keys = _supervised_keys(info.get("supervisedKeys", {}))
         with _description(path / "features.json") as features:
             self.features = dict(_flatten(features, ""))
@@ -84,6 +86,8 @@ class TfdsFolder:
                 "SHARD_X_OF_Y": f"{index:05}-of-{len(lengths):05}",
             }.items():
                 name = name.replace(f"{{{field}}}", value)
+            if not name.isprintable():
+                raise ValueError(f"a shard is named {name!r:.100}")
             paths.append(self.path / name)
         return paths, sum(lengths)
 
@@ -145,7 +149,15 @@ def _description(file: Path) -> Iterator[Any]:
         yield json.loads(file.read_bytes())
     except InputError:
         raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        OSError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+    ) as error:
         raise InputError(
             f"cannot read {file} ({type(error).__name__}: {error}). "
             "Prepare the dataset again with TFDS 4.5 or later."
@@ -154,8 +166,8 @@ def _description(file: Path) -> Iterator[Any]:
 
 def _supervised_keys(keys: dict[str, Any]) -> tuple[str, ...]:
     if "input" in keys:
-        return keys["input"], keys["output"]
-    return tuple(item.get("featureKey", "") for item in keys.get("tuple", {}).get("items", []))
+        return str(keys["input"]), str(keys["output"])
+    return tuple(str(item.get("featureKey", "")) for item in keys.get("tuple", {}).get("items", []))
 
 
 def _flatten(node: dict[str, Any], key: str) -> Iterator[tuple[str, Feature]]:

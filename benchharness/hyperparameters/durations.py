@@ -4,7 +4,7 @@ import re
 from fractions import Fraction
 from typing import Any
 
-_DURATION = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(ep|%)\s*", re.IGNORECASE)
+_DURATION = re.compile(r"\s*(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(ep|%)\s*", re.IGNORECASE)
 
 
 def is_duration(value: Any) -> bool:

@@ -3,10 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
+from benchharness.documents import MAX_DEPTH, too_deep
 from benchharness.errors import InputError
 
+_MAX_NAME = 1000
 
-def expand(layer: Any, source: str) -> dict[str, Any]:
+
+def expand(layer: Any, source: str, prefix: str = "") -> dict[str, Any]:
     """Turns `{"a.b": 1}` into `{"a": {"b": 1}}` at any depth; `source` names it in errors."""
     if hasattr(layer, "to_dict"):
         layer = layer.to_dict()
@@ -16,8 +19,13 @@ def expand(layer: Any, source: str) -> dict[str, Any]:
     for dotted, value in layer.items():
         if not isinstance(dotted, str):
             raise InputError(f"{source} has the key {dotted!r}, which is not text.")
+        name = prefix + dotted
+        if name.count(".") >= MAX_DEPTH:
+            raise too_deep(source)
+        if len(name) > _MAX_NAME:
+            raise InputError(f"{source} has a name of over {_MAX_NAME:,} characters: {name:.60}...")
         if isinstance(value, Mapping) or hasattr(value, "to_dict"):
-            value = expand(value, source)
+            value = expand(value, source, f"{name}.")
         for key in reversed(dotted.split(".")):
             value = {key: value}
         _add(expanded, value, source, "")

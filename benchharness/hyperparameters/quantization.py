@@ -2,10 +2,10 @@
 
 import dataclasses
 import fnmatch
+import warnings
 from typing import Annotated
 
-from benchharness.errors import InputError
-from benchharness.hyperparameters.bounds import Check, Count, Positive
+from benchharness.hyperparameters.bounds import Check, Positive, Steps
 
 Bits = Annotated[int, Check("from 2 to 8, or null for off", lambda bits: 2 <= bits <= 8)]
 Frequency = Annotated[int, Check("above 0, or -1 for once", lambda steps: steps > 0 or steps == -1)]
@@ -30,14 +30,18 @@ class Quantization:
     activation_bits: Bits | None = None
     exceptions: tuple[LayerBits, ...] = ()
     unsigned: tuple[str, ...] = ()
-    weight_quant_start_step: Count = 0
+    weight_quant_start_step: Steps = 0
     activation_bound: Positive | None = None
-    activation_bound_start_step: Count = 100
+    activation_bound_start_step: Steps = 100
     activation_bound_update_freq: Frequency = 100
 
     def __post_init__(self) -> None:
-        if max(self.weight_quant_start_step, self.activation_bound_start_step) >= 2**31:
-            raise InputError("the start steps of quantization must be below 2^31.")
+        # Not an error: a float baseline is often a quantized recipe with its bits set to null.
+        if self.unsigned and not any(rule.activation_bits for rule in self._rules):
+            warnings.warn(
+                "quantization.unsigned has no effect, since no layer has activation_bits.",
+                stacklevel=1,
+            )
 
     @property
     def is_on(self) -> bool:

@@ -21,7 +21,7 @@ from benchharness.registry.signature import REQUIRED, Schema, read_schema
 
 T = TypeVar("T")
 
-_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+_NUMBER = re.compile(r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
 _SEQUENCES = (tuple, list, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
 
@@ -140,7 +140,7 @@ def _scalar(value: Any, kind: type, key: str) -> Any:
     if kind in (bool, str) and isinstance(value, kind):
         return value
     if kind is Path and isinstance(value, str | os.PathLike) and os.fspath(value):
-        return Path(value).expanduser()
+        return _path(Path(value), key)
     if kind in (int, float) and not isinstance(value, bool):
         number = float(value) if isinstance(value, str) and _NUMBER.fullmatch(value) else value
         with contextlib.suppress(OverflowError):
@@ -148,6 +148,18 @@ def _scalar(value: Any, kind: type, key: str) -> Any:
             if is_number and (kind is float or number == int(number)):
                 return kind(number)
     raise _WrongKind(key, _SCALARS[kind], value)
+
+
+def _path(path: Path, key: str) -> Path:
+    try:
+        path = path.expanduser()
+        # Also raises for a name that is too long, as every later look at the path would.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+            path.lstat()
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"{key} is not a usable path ({cause}): {str(path)!r:.200}.") from None
+    return path
 
 
 def _untyped(value: Any, key: str) -> Any:
@@ -163,6 +175,9 @@ def _untyped(value: Any, key: str) -> Any:
 def _mapping(value: Any, key: str) -> Mapping[str, Any]:
     if not isinstance(value, Mapping):
         raise _WrongKind(key, "a mapping", value)
+    for name in value:
+        if not isinstance(name, str):
+            raise InputError(f"{key} has the key {name!r}, which is not text. Put it in quotes.")
     return value
 
 
@@ -196,7 +211,8 @@ def _first_that_fits(
 
 def _choice(value: Any, choices: Mapping[str, Any], key: str) -> Any:
     for name, choice in choices.items():
-        if str(value).casefold() == name.casefold():
+        is_same_number = type(choice) is int and type(value) is float and value == choice
+        if is_same_number or str(value).strip().casefold() == name.casefold():
             return choice
     raise _WrongKind(key, "one of " + ", ".join(choices), value, suggestion(value, choices))
 

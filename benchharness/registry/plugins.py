@@ -33,6 +33,11 @@ def load_plugins(sources: Iterable[PathLike]) -> list[Plugin]:
     return [_load(str(source)) for source in sources]
 
 
+def is_file(source: str) -> bool:
+    """As opposed to the name of a module."""
+    return source.lower().endswith(".py") or "/" in source
+
+
 def load_entry_points() -> None:
     """Imports the plugins of installed packages, once."""
     global _entry_points_loaded
@@ -59,8 +64,7 @@ def _load(source: str) -> Plugin:
     # `python -m` searches the working directory, so the installed command must too.
     if "" not in sys.path:
         sys.path.append("")
-    is_file = source.lower().endswith(".py") or "/" in source
-    plugin = _load_file(Path(source).expanduser()) if is_file else _load_module(source)
+    plugin = _load_file(Path(source).expanduser()) if is_file(source) else _load_module(source)
     _loaded[plugin.module_name] = plugin
     return plugin
 

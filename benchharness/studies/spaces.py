@@ -1,6 +1,7 @@
 """Search spaces, and the points that a study draws from them."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,8 @@ def _read_dimension(entry: Mapping[str, Any], key: str) -> Dimension:
         raise InputError(f"{key} must have either min and max, or one or more feasible_points.")
     if low >= high:
         raise InputError(f"{key}.min ({low}) must be below its max ({high}).")
+    if math.isinf(high - low):
+        raise InputError(f"{key} has a range too wide to draw from.")
     if dimension.scaling == "log" and low <= 0:
         raise InputError(f"{key}.min must be above 0 for log scaling, not {low}.")
     if dimension.scaling == "one_minus_log" and high >= 1:

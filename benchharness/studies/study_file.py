@@ -1,6 +1,8 @@
 """Reads a study file, and checks all that needs no component."""
 
+import collections
 import dataclasses
+import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from benchharness.documents import PathLike, load_document, shipped_folder
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import Count, PositiveInt
 from benchharness.hyperparameters.values import convert
+from benchharness.registry.plugins import is_file
 from benchharness.registry.signature import read_schema
 from benchharness.storage.files import to_json
 from benchharness.studies.reading import at, read_fields, read_layer, relative_to
@@ -22,6 +25,7 @@ _ONE_TRIAL_ONLY = ("coordinator_address", "num_processes", "process_id", "distri
 _OPTIONS = [key for key in read_schema(RunOptions) if key not in _ONE_TRIAL_ONLY]
 _KEYWORDS = (*_NAMES, "hparam_file", *_OPTIONS)
 _MAX_TRIALS = 1_000_000
+_MAX_ENTRIES = 1000
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,15 +81,20 @@ def read_study(name_or_path: PathLike) -> Study:
     document, base = load_document(path), path.parent
     with at(path.name):
         file = read_fields(_File, document, "")
-        workloads = [
-            workload
-            for name, entry in _named(file.workloads, "workloads").items()
-            for workload in _read_workloads(name, entry, base)
-        ]
+        workloads: list[StudyWorkload] = []
+        for name, entry in _named(file.workloads, "workloads").items():
+            for workload in _read_workloads(name, entry, base):
+                workloads.append(workload)
+                _limit(len(workloads), "workloads, counting each value under vary")
+        entries = _named(file.algorithms, "algorithms")
+        _limit(
+            len(entries) * max(len(file.initializers), 1),
+            "algorithms, counting each with each initializer",
+        )
         initializers = _read_initializers(file.initializers, base)
         crossed = {
             name: list(_read_algorithms(name, entry, initializers, base))
-            for name, entry in _named(file.algorithms, "algorithms").items()
+            for name, entry in entries.items()
         }
         algorithms = [algorithm for group in crossed.values() for algorithm in group]
         _refuse_repeated([workload.name for workload in workloads], "workloads")
@@ -96,16 +105,28 @@ def read_study(name_or_path: PathLike) -> Study:
                 f"num_trials, num_seeds and num_studies make {count:,} trials, and the limit is "
                 f"{_MAX_TRIALS:,}."
             )
-        choices = crossed | {algorithm.name: [algorithm] for algorithm in algorithms}
-        if file.candidate is not None and file.candidate not in choices:
-            hint = suggestion(file.candidate, choices)
-            raise InputError(f"candidate {file.candidate} is not one of the algorithms.{hint}")
+        candidates = _candidates(file.candidate, crossed)
     named = [file.plugins] if isinstance(file.plugins, str) else file.plugins
     sources = [*named, *(source for workload in workloads for source in workload.options.plugin)]
     plugins = tuple(dict.fromkeys(_plugin(str(source), base) for source in sources))
-    candidates = tuple(algorithm.name for algorithm in choices.get(file.candidate or "", []))
     sizes = file.num_trials, file.num_studies, file.num_seeds
     return Study(path, file.seed, *sizes, plugins, workloads, algorithms, candidates)
+
+
+def _limit(count: int, what: str) -> None:
+    if count > _MAX_ENTRIES:
+        raise InputError(f"a study may have up to {_MAX_ENTRIES:,} {what}.")
+
+
+def _candidates(name: str | None, crossed: dict[str, list[Algorithm]]) -> tuple[str, ...]:
+    """`name` stands for an algorithm with every initializer, or with one."""
+    if name is None:
+        return ()
+    choices = crossed | {each.name: [each] for group in crossed.values() for each in group}
+    for choice, algorithms in choices.items():
+        if unicodedata.normalize("NFC", choice) == unicodedata.normalize("NFC", name):
+            return tuple(algorithm.name for algorithm in algorithms)
+    raise InputError(f"candidate {name} is not one of the algorithms.{suggestion(name, choices)}")
 
 
 def _locate(path: Path) -> Path:
@@ -119,8 +140,7 @@ def _locate(path: Path) -> Path:
 
 
 def _plugin(source: str, base: Path) -> str:
-    is_file = source.lower().endswith(".py") or "/" in source
-    return str(relative_to(base, source, "plugins")) if is_file else source
+    return str(relative_to(base, source, "plugins")) if is_file(source) else source
 
 
 def _named(entries: Any, key: str) -> Mapping[str, Any]:
@@ -138,7 +158,7 @@ def _named(entries: Any, key: str) -> Mapping[str, Any]:
 
 
 def _refuse_repeated(names: list[str], key: str) -> None:
-    if repeated := [name for i, name in enumerate(names) if name in names[:i]]:
+    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise InputError(f"{key} has {repeated[0]} twice.")
 
 

@@ -1,6 +1,7 @@
 import io
 import math
 
+import numpy as np
 import pandas as pd
 import pytest
 from hypothesis import given, settings
@@ -33,6 +34,23 @@ def test_the_score_is_the_area_under_the_profile():
     assert list(scores(times)) == pytest.approx([0.5, 0.25, 0, 0])
 
 
+TIMES = st.lists(st.integers(1, 500) | st.just(math.inf), min_size=3, max_size=3)
+
+
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@given(st.lists(TIMES, min_size=1, max_size=5))
+def test_scores_equal_a_plain_loop_whatever_the_units_and_the_order(rows):
+    def score(row):
+        best = [min(column) for column in zip(*rows, strict=True)]
+        ratios = [time / least for time, least in zip(row, best, strict=True) if time < math.inf]
+        shares = [sum(ratio <= tau for ratio in ratios) / 3 for tau in np.linspace(1, 4, 100)]
+        return (sum(shares) - (shares[0] + shares[-1]) / 2) / 99
+
+    times, expected = pd.DataFrame(rows, dtype=float), list(map(score, rows))
+    assert list(scores(times)) == pytest.approx(expected)
+    assert list(scores((times * [1, 64, 0.5]).iloc[::-1, ::-1])) == pytest.approx(expected[::-1])
+
+
 def test_the_time_is_that_of_the_first_report_on_target_not_of_the_best():
     assert time_of(plan(value=1), lambda *_: trial(2, 1, 0)) == 20
     assert time_of(plan(value=1, mode="above"), lambda *_: trial(0, 1, 2)) == 20
@@ -60,6 +78,9 @@ def test_workloads_that_were_not_run_are_misses_with_a_warning(tmp_path, capsys)
     "content",
     [
         b"name,w,x\nNA,1234.5,inf\n007,2,3",
+        b"x,w,Submission\ninf,1234.5,NA\n3,2,007",
+        b",submission,w,x\n0,NA,1234.5,inf\n1,007,2,3",
+        b"sep=;\nname;w;x\nNA;1 234,5;inf\n007;2;3",
         b"\xef\xbb\xbfname;w;x\r\nNA;1.234,5;Inf\r\n;;\r\n007;2;3\r\n",
         'Times,,\n\n,w,x\nNA,"1,234.5",\u221e\n007, 2, 3\n'.encode(),
         "name\tw\tx\t\nNA\t1234.5\tinf\t\n007\t2\t3\t\n".encode("utf-16"),
@@ -83,6 +104,9 @@ def test_times_are_read_as_spreadsheets_save_them(tmp_path, content):
         ("name,w,Total\na,1,1\n", "Total would count as a workload"),
         ("a,120,inf\nb,100,900\n", "begins with the times of a"),
         ('name,w,x\na,1,2\n"b,1,2\nc,1,2\n', "line 3: .* a quote left open"),
+        ("w,x\n120,inf\n100,900\n", "the first column, w, holds numbers"),
+        ("name,w\na,1 2\n", "'1 2' is not a number"),
+        ("name;w;x;y\na;1,5;2,5;3.5\n", "'3.5' is not a number.* decimal mark ','"),
         ("name,w,w\na,1,2\n", "column w twice"),
         ("name,w,x\na,1,2,3\n", "line 2: the cells do not match"),
         ("name;w\na;1.234\n", "could be a fraction or thousands"),

@@ -59,7 +59,8 @@ def test_a_damaged_or_unwritable_cache_does_no_harm(tmp_path, cache, monkeypatch
     path = write_tfrecord(tmp_path / "shard", RECORDS)
     TFRecordShards([path])
     (cached,) = (file for file in cache.rglob("*") if file.is_file())
-    for content in (cached.read_bytes()[:-8], b"", b"x" * 43):
+    shifted = cached.read_bytes()[:8] + b"\x11" + cached.read_bytes()[9:]
+    for content in (cached.read_bytes()[:-8], b"", b"x" * 43, shifted):
         cached.write_bytes(content)
         assert list(TFRecordShards([path])) == RECORDS
     monkeypatch.setenv("XDG_CACHE_HOME", str(path))

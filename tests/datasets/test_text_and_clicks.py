@@ -61,6 +61,16 @@ def test_wider_tokens_are_not_read_as_uint16(tmp_path, dtype, vocabulary):
         load("text", write(tmp_path / "train.bin", tokens.tobytes()))
 
 
+def test_tokens_inside_another_format_are_not_read_as_bare_ones(tmp_path):
+    tokens = np.arange(500, dtype="<u2")
+    with (tmp_path / "train.bin").open("wb") as file:
+        np.save(file, tokens)
+    with pytest.raises(bh.InputError, match=r"is a \.npy file"):
+        load("text", tmp_path)
+    with pytest.raises(bh.InputError, match="is gzipped"):
+        load("text", write(tmp_path / "train.bin", gzip.compress(tokens.tobytes()).ljust(2000)))
+
+
 def test_a_changed_file_or_a_damaged_cache_is_converted_again(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     before = load("text", write(tmp_path / "a.txt", TEXT.encode()))

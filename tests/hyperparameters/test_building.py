@@ -94,6 +94,9 @@ def test_the_config_is_locked_and_rebuilds_from_its_own_json(tmp_path):
         ({"batch_size": True}, "batch_size must be a whole number"),
         ({"hid_sizes": [3, "a"]}, r"hid_sizes\[1\] must be a whole number"),
         ({"grad_clip": float("nan")}, "grad_clip must be a finite number"),
+        ({"teacher_checkpoint": "~no such user/x"}, "teacher_checkpoint is not a usable path"),
+        ({"teacher_checkpoint": "a\0"}, "teacher_checkpoint is not a usable path"),
+        ({"teacher_checkpoint": "a" * 5000}, "teacher_checkpoint is not a usable path"),
         ({"model_dtype": "bfloat"}, "Did you mean bfloat16"),
         ({"total_accumulated_batch_size": 200}, "multiple of batch_size"),
         ({"l2_decay_factor": 1, "opt_hparams.weight_decay": 1}, "both set"),
@@ -113,6 +116,23 @@ def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, encoding):
     assert from_file(tmp_path, text.encode(encoding)) == hparams(batch_size=64)
 
 
+def test_yaml_has_no_octal_numbers_and_no_dates(tmp_path):
+    text = "batch_size: 0100\nrng_seed: 09\nfrozen_params: [2026-01-31]"
+    hps = from_file(tmp_path, text, "recipe.yaml")
+    assert (hps.batch_size, hps.rng_seed, hps.frozen_params) == (100, 9, ("2026-01-31",))
+
+
+def test_a_choice_among_whole_numbers_may_have_a_point():
+    assert repr(hparams(model="resnet", num_layers=50.0).num_layers) == "50"
+
+
+def test_unsigned_activations_without_bits_are_pointed_out(recwarn):
+    bh.build_hparams(hparam_file="resnet50_w8a8")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="quantization.unsigned has no effect"):
+        hparams(quantization={"weight_bits": 4, "unsigned": ["*"]})
+
+
 ALIAS_BOMB = "a0: &a0 {x: 1}\n" + "".join(
     f"a{i + 1}: &a{i + 1} {{<<: [{', '.join([f'*a{i}'] * 9)}]}}\n" for i in range(12)
 )
@@ -130,8 +150,19 @@ ALIAS_BOMB = "a0: &a0 {x: 1}\n" + "".join(
         ("a.yaml", "a: &a [*a]", "nested more than"),
         ("a.yaml", "a: !!python/name:os.getcwd", "not valid YAML"),
         ("a.yaml", ALIAS_BOMB, "aliases included"),
+        ("a.json", "\n", "a.json is empty"),
+        ("a.json", '{"hid_sizes": [1, 2,\n]}', "Remove the comma"),
+        ("a.json", '{"batch_size": 1, // small\n}', "JSON has no comments"),
+        ("a.json", "{\u201cbatch_size\u201d: 1}", "straight double quotes"),
+        ("a.json", '{"ema_warmup": True}', "Write true"),
+        ("a.yaml", "```yaml\nbatch_size: 1\n```", "Remove the code fence"),
+        ("a.yaml", "batch_size:\xa01\nrng_seed: 2", "line 2.* no-break spaces"),
+        ("a.yaml", "opt_hparams:\n\xa0\xa0momentum: 0", "no-break spaces"),
+        ("a.yaml", "opt_hparams:\n\tmomentum: 0", "line 2.* not tabs"),
+        ("a.yaml", "ema_warmup: !!bool perhaps", "does not suit its !!tag"),
+        ("a.yaml", "batch_size: 0x" + "f" * 5000, "line 1 is too long"),
     ],
-    ids=range(9),
+    ids=range(20),
 )
 def test_a_bad_file_is_named(tmp_path, name, content, message):
     with pytest.raises(bh.InputError, match=message):

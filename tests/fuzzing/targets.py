@@ -1,0 +1,269 @@
+"""Each target damages a good file and reads it. What is not refused must be right."""
+
+import gzip
+import json
+import os
+import struct
+import zlib
+from unittest import mock
+
+import google_crc32c
+import numpy as np
+import yaml
+
+import benchharness as bh
+from benchharness.analysis.scoring import read_times, scores
+from benchharness.datasets.idx import read_idx
+from benchharness.datasets.record_files import TFRecordShards
+from benchharness.hyperparameters.config import read_config
+from benchharness.storage.files import to_json
+from benchharness.studies.study_file import read_study
+from benchharness.training.rates import Rates
+from tests.datasets.written_data import encode, idx_bytes, load, photograph, read_all, write
+from tests.datasets.written_workloads import as_text, click_rows
+from tests.fuzzing.damage import damaged_bytes, damaged_file, damaged_values
+
+CLICKS = click_rows(12)
+TIMES = {"adam": [1200.5, 34000.0], "Müller": [900.25, np.inf], "sgd": [2500.0, 80.0]}
+RECIPE = {
+    "model": "fully_connected",
+    "hid_sizes": [8, 8],
+    "batch_size": 64,
+    "model_dtype": "float32",
+    "teacher_checkpoint": "teacher",
+    "lr_multipliers": [["/head*", 0.5]],
+    "layer_rescale_factors": {"/head/kernel": 2},
+    "quantization": {"weight_bits": 4, "activation_bound_update_freq": 5},
+    "optimizer": "adam",
+    "opt_hparams": {"beta1": 0.8},
+    "lr_hparams": {
+        "schedule": "piecewise_constant_warmup",
+        "base_lr": 0.1,
+        "warmup_steps": "5%",
+        "decay_events": [10, "2ep"],
+        "decay_factors": [0.5, 0.1],
+    },
+}
+STUDY = {
+    "seed": 1,
+    "num_trials": 2,
+    "num_seeds": 2,
+    "candidate": "a",
+    "plugins": ["mine.py"],
+    "initializers": ["noop", {"name": "orthogonal", "hparam_overrides": {"init_gain": 2}}],
+    "workloads": {
+        "w": {
+            "dataset": "digits",
+            "data_dir": "data",
+            "hparam_file": "nqm",
+            "num_train_steps": 10,
+            "vary": {"batch_size": [8, 16]},
+            "target": {"metric": "valid/ce_loss", "mode": "below", "value": 0.1},
+        }
+    },
+    "algorithms": {
+        "a": {
+            "hparam_overrides": {"optimizer": "adam"},
+            "search_space": {
+                "lr_hparams.base_lr": {"min": 0.01, "max": 1, "scaling": "log"},
+                "opt_hparams.beta1": {"feasible_points": [0.8, 0.9]},
+            },
+        },
+        "b": {"search_space": [{"grad_clip": 1}]},
+        "c": {"search_space": "default"},
+    },
+}
+
+
+def unpacked(content):
+    return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+
+
+def framed(records):
+    """A TFRecord file, written from the format's description so that TensorFlow is not needed."""
+
+    def checked(content):
+        crc = google_crc32c.value(content)
+        return content + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+    return b"".join(checked(struct.pack("<Q", len(r))) + checked(r) for r in records)
+
+
+def example(**features):
+    """A tf.train.Example in protobuf's wire format, of bytes, small integers or floats."""
+
+    def field(number, content):
+        size = len(content)
+        length = [size] if size < 128 else [size % 128 + 128, size // 128]
+        return bytes([number << 3 | 2, *length]) + content
+
+    def feature(value):
+        if isinstance(value, float):
+            return field(2, field(1, struct.pack("<f", value)))
+        if isinstance(value, int):
+            return field(3, field(1, bytes([value])))
+        return field(1, field(1, value))
+
+    entries = (field(1, k.encode()) + field(2, feature(v)) for k, v in features.items())
+    return field(1, b"".join(field(1, entry) for entry in entries))
+
+
+def write_tfds(folder, records, feature, change=lambda description: description):
+    features = {"x": feature, "label": {"classLabel": {"numClasses": "3"}}}
+    info = {
+        "name": "own",
+        "version": "1.0.0",
+        "fileFormat": "tfrecord",
+        "supervisedKeys": {"tuple": {"items": [{"featureKey": "x"}, {"featureKey": "label"}]}},
+        "splits": [
+            {"name": "train", "shardLengths": [str(len(records))], "filepathTemplate": "{SPLIT}"}
+        ],
+    }
+    files = {"dataset_info": info, "features": {"featuresDict": {"features": features}}}
+    for name, description in change(files).items():
+        if name in files:
+            write(folder / f"{name}.json", json.dumps(description).encode())
+    write(folder / "train", framed(records))
+    return folder
+
+
+def tensor(encoding):
+    return {"tensor": {"shape": {"dimensions": ["4"]}, "dtype": "uint8", "encoding": encoding}}
+
+
+def image(side):
+    return {"image": {"shape": {"dimensions": [side, side, "3"]}, "dtype": "uint8"}}
+
+
+def idx(folder, rng):
+    content = damaged_file(idx_bytes(np.arange(60, dtype="u1").reshape(3, 4, 5)), rng)
+    assert idx_bytes(read_idx(write(folder / "images", content), 3)) == unpacked(content)
+
+
+def cifar(folder, rng):
+    good = b"".join(bytes([0, label]) + rng.randbytes(3072) for label in range(3))
+    write(folder / "train.bin", good)
+    content = write(folder / "test.bin", damaged_bytes(good, rng)).read_bytes()
+    images, labels = load("cifar100", folder).splits["test"].arrays.values()
+    found = [
+        bytes([y]) + x.transpose(2, 0, 1).tobytes() for x, y in zip(images, labels, strict=True)
+    ]
+    assert sorted(found) == sorted(content[i + 1 : i + 3074] for i in range(0, len(content), 3074))
+    assert labels.max() < 100
+
+
+def tfrecord(folder, rng):
+    records = [rng.randbytes(size) for size in (5, 0, 20)]
+    if rng.random() < 0.8:
+        found = list(TFRecordShards([write(folder / "shard", damaged_bytes(framed(records), rng))]))
+        assert found == records[: len(found)]
+        return
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(folder / "cache")):
+        TFRecordShards([shard := write(folder / "shard", framed(records))])
+        (index,) = folder.glob("cache/*/*/*")
+        index.write_bytes(damaged_bytes(index.read_bytes(), rng))
+        try:
+            assert list(TFRecordShards([shard])) == records
+        except bh.InputError as error:
+            raise AssertionError("a good file was blamed for its damaged index") from error
+
+
+def tfds(folder, rng):
+    """Damage that the checksums cannot see: in the descriptions, or before a record was written."""
+    picture = encode(photograph(0, 4, 4), "PNG")
+    feature, value = rng.choice(
+        [
+            (image("4"), picture),
+            (image("-1"), picture),
+            (tensor("bytes"), b"abcd"),
+            (tensor("zlib"), zlib.compress(b"abcd")),
+        ]
+    )
+    records = [example(x=value, label=label) for label in (0, 1, 2)]
+    if rng.random() < 0.5:
+        write_tfds(folder, records, feature, lambda files: damaged_values(files, rng))
+    else:
+        mistyped = example(x=rng.choice([value, 1, 0.5]), label=rng.choice([1, 1.0, b"1", 3]))
+        records[rng.randrange(3)] = rng.choice([damaged_bytes(records[0], rng), mistyped])
+        write_tfds(folder, records, feature)
+    dataset = load("tfds", folder, tfds_name="own")
+    for split in dataset.splits.values():
+        batch = read_all(split, seed=0)
+        assert batch["inputs"].shape[1:] == dataset.spec.input_shape
+        assert (
+            0 <= batch["targets"].min() <= batch["targets"].max() < dataset.spec.num_outputs < 2**31
+        )
+
+
+def clicks(folder, rng):
+    good = as_text(CLICKS, rng.choice("\t,;")).encode()
+    content = damaged_file(good, rng)
+    splits = load("criteo1tb", write(folder / "day_0", content)).splits.values()
+    counts = np.vstack([read_all(split)["inputs"]["counts"] for split in splits])
+    assert np.isfinite(counts).all()
+    for line, row in zip(good.splitlines(), CLICKS, strict=True):
+        if line in unpacked(content).splitlines():
+            expected = np.log1p([max(int(cell or 0), 0) for cell in row[1:14]])
+            assert np.isclose(counts, expected).all(1).any()
+
+
+def tokens(folder, rng):
+    content = damaged_bytes(rng.randbytes(60), rng)
+    dataset = load("text", write(folder / "train.bin", content), max_target_length=7)
+    expected = np.frombuffer(content, "<u2").tolist()
+    found = [
+        [batch["inputs"][0, 0], *batch["targets"][batch["weights"] > 0]]
+        for batch in map(read_all, dataset.splits.values())
+    ]
+    assert (found[0] + found[1], dataset.spec.vocab_sizes) == (expected, (max(expected) + 1,))
+
+
+def table(folder, rng):
+    rows = [["x", "colour", "y"], *([i / 4, "rgb"[i % 3], i % 2] for i in range(12))]
+    content = damaged_file(as_text(rows, rng.choice("\t,;")).encode(), rng)
+    dataset = load("table", write(folder / "table.csv", content), target_column="y")
+    assert all(np.isfinite(split.arrays["inputs"]).all() for split in dataset.splits.values())
+
+
+def times(folder, rng):
+    rows = [["submission", "ogbg", "wmt"], *([name, *row] for name, row in TIMES.items())]
+    good = as_text(rows, rng.choice("\t,;")).encode()
+    content = damaged_bytes(good, rng)
+    found, lines = read_times(write(folder / "times.csv", content)), content.splitlines()
+    assert scores(found).between(0, 1 + 1e-12).all()
+    header, *body = good.splitlines()
+    for line, (name, row) in zip(body, TIMES.items(), strict=True):
+        if header in lines and line in lines:
+            assert found.loc[name].tolist() == row
+
+
+def damaged_document(document, folder, rng):
+    name, dump = rng.choice([("file.json", json.dumps), ("file.yaml", _as_yaml)])
+    if rng.random() < 0.6:
+        return write(folder / name, dump(damaged_values(document, rng)).encode())
+    return write(folder / name, damaged_bytes(dump(document).encode(), rng))
+
+
+def _as_yaml(document):
+    return yaml.safe_dump(document, sort_keys=False)
+
+
+def recipe(folder, rng):
+    hparams = bh.build_hparams(hparam_file=damaged_document(RECIPE, folder, rng))
+    stored = write(folder / "hparams.json", to_json(hparams.to_dict()).encode())
+    assert bh.build_hparams(hparam_file=stored) == hparams
+    assert (Rates(read_config(hparams), 100, train_size=1000).block(0) >= 0).all()
+
+
+def study(folder, rng):
+    found = read_study(damaged_document(STUDY, folder, rng))
+    for workload in found.workloads:
+        assert workload.name.encode()
+        bh.build_hparams(hparam_file=workload.hparam_file, hparam_overrides=workload.hparams)
+    for space in filter(None, (algorithm.space for algorithm in found.algorithms)):
+        for point in json.loads(to_json(space.points(2, found.seed, 0))):
+            for key, allowed in space.dimensions.items():
+                assert allowed.feasible_points or allowed.min <= point[key] <= allowed.max
+
+
+TARGETS = [idx, cifar, tfrecord, tfds, clicks, tokens, table, times, recipe, study]
