@@ -42,17 +42,20 @@ def bits_scope(bits: LayerBits) -> contextlib.AbstractContextManager:
     return jax.named_scope(f"quantized_w{weight}_a{activation}")
 
 
-def products_in(jaxpr: jax.extend.core.Jaxpr, repeats: int = 1) -> Iterator[Product]:
+def products_in(
+    jaxpr: jax.extend.core.Jaxpr, repeats: int = 1, scope: str = ""
+) -> Iterator[Product]:
     """A scan's body counts for each turn, a `while`'s once, and a choice as its dearest branch."""
     for equation in jaxpr.eqns:
         name = equation.primitive.name
+        scopes = f"{scope}/{equation.source_info.name_stack}"
         if name in ("dot_general", "conv_general_dilated"):
-            label = _SCOPE.search(str(equation.source_info.name_stack))
+            label = _SCOPE.search(scopes)
             bits = map(int, label.groups()) if label else ()
             yield Product(repeats * _multiplications(equation), *bits)
         turns = equation.params["length"] if name == "scan" else 1
         bodies = jax.extend.core.jaxprs_in_params(equation.params)
-        inner = [list(products_in(body, repeats * turns)) for body in bodies]
+        inner = [list(products_in(body, repeats * turns, scopes)) for body in bodies]
         if name == "cond":
             inner = [max(inner, key=lambda branch: sum(p.multiplications for p in branch))]
         for products in inner:

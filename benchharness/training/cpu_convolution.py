@@ -1,0 +1,102 @@
+"""Gives Linen's convolutions a kernel gradient that is several times faster on a CPU.
+
+XLA computes it as a convolution whose window is the whole image. Here it is a matrix product, over
+a few images at a time so that they stay in the processor's cache. The rule is for forward mode, and
+JAX transposes it, so Hessian and Gauss-Newton products work too.
+"""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+Padding = tuple[tuple[int, int], ...]
+
+_PIXELS_PER_CORE = 1024
+
+
+def intercepting() -> contextlib.AbstractContextManager:
+    # Among several devices the batch is divided, and a loop over it would gather it again.
+    helps = jax.default_backend() == "cpu" and jax.device_count() == 1
+    return nn.intercept_methods(_call) if helps else contextlib.nullcontext()
+
+
+def _call(method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
+    layer = context.module
+    if not isinstance(layer, nn.Conv) or layer.conv_general_dilated is not None:
+        return method(*args, **kwargs)
+    # The layer is this call's private, bound copy, and frozen only by convention.
+    object.__setattr__(layer, "conv_general_dilated", _convolution)
+    try:
+        return method(*args, **kwargs)
+    finally:
+        object.__setattr__(layer, "conv_general_dilated", None)
+
+
+def _convolution(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any) -> jax.Array:
+    """`lax.conv_general_dilated` as Linen calls it, which is with the channels last."""
+    spacings = *strides, *options["lhs_dilation"], *options["rhs_dilation"]
+    is_plain = x.ndim == 4 and {*spacings, options["feature_group_count"]} == {1}
+    # In half precision, the sum over the groups of images would round too much.
+    if not is_plain or x.dtype not in (jnp.float32, jnp.float64) or not x.size:
+        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+    if isinstance(padding, str):
+        padding = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
+    return _plain(x, kernel, tuple(map(tuple, padding)))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _plain(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
+    return _by_xla(x, kernel, padding)
+
+
+@functools.partial(_plain.defjvp, symbolic_zeros=True)
+def _plain_jvp(padding: Padding, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, kernel), (x_dot, kernel_dot) = primals, tangents
+    terms = []
+    if not isinstance(x_dot, SymbolicZero):
+        terms.append(_by_xla(x_dot, kernel, padding))
+    if not isinstance(kernel_dot, SymbolicZero):
+        terms.append(_by_products(x, kernel_dot, padding))
+    return _plain(x, kernel, padding), functools.reduce(jnp.add, terms)
+
+
+def _by_xla(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
+    layout = "NHWC", "HWIO", "NHWC"
+    return lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=layout)
+
+
+@functools.partial(jax.jit, static_argnums=2)  # Layers of one shape are then traced once.
+def _by_products(x_BxHxWxI: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
+    """Shifts rows before the product and columns after it: a 3x3 kernel copies 3 images, not 9."""
+    batch, height, width, _ = x_BxHxWxI.shape
+    rows, columns, inputs, outputs = kernel.shape
+    (top, bottom), (left, right) = padding
+    matrix = kernel.swapaxes(1, 2).reshape(rows * inputs, columns * outputs)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)  # Or every group's copies are kept.
+    def convolve(images: jax.Array) -> jax.Array:
+        shifted = [_window(images, 1, top - i, bottom - (rows - 1 - i)) for i in range(rows)]
+        joined = jnp.concatenate(shifted, -1)
+        products = joined.reshape(-1, rows * inputs) @ matrix
+        parts = jnp.split(products.reshape(*joined.shape[:-1], -1), columns, -1)
+        terms = [_window(p, 2, left - j, right - (columns - 1 - j)) for j, p in enumerate(parts)]
+        return functools.reduce(jnp.add, terms)
+
+    most = max(_PIXELS_PER_CORE * (os.cpu_count() or 1) // (height * width), 1)
+    size = next(n for n in range(most, 0, -1) if batch % n == 0)
+    groups = lax.map(convolve, x_BxHxWxI.reshape(-1, size, height, width, inputs))
+    return groups.reshape(batch, *groups.shape[2:])
+
+
+def _window(images: jax.Array, axis: int, before: int, after: int) -> jax.Array:
+    """Pads `axis` with zeros at each end, or crops it where the amount is negative."""
+    amounts = [(before, after, 0) if i == axis else (0, 0, 0) for i in range(images.ndim)]
+    return lax.pad(images, jnp.zeros((), images.dtype), amounts)

@@ -1,0 +1,76 @@
+"""The fast kernel gradient, against JAX's own derivatives of XLA's convolution."""
+
+import contextlib
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.flatten_util import ravel_pytree
+
+from benchharness.training import cpu_convolution
+
+LAYERS = {
+    "same": {"kernel_size": (3, 3)},
+    "even and valid": {"kernel_size": (2, 4), "padding": "VALID"},
+    "uneven padding": {"kernel_size": (4, 1), "padding": [(3, 0), (1, 2)]},
+    "circular": {"kernel_size": (3, 3), "padding": "CIRCULAR"},
+    "wider than the image": {"kernel_size": (1, 19)},
+}
+LEFT_TO_XLA = {
+    "strided": {"kernel_size": (3, 3), "strides": 2},
+    "dilated": {"kernel_size": (3, 3), "kernel_dilation": 2},
+    "grouped": {"kernel_size": (3, 3), "feature_group_count": 2},
+    "one axis": {"kernel_size": (3,)},
+}
+
+
+def problem(layer, batch=6):
+    """Flat parameters, images, and the outputs as a function of both: the fast way or XLA's."""
+    model = nn.Sequential([nn.Conv(4, **layer), jnp.tanh, nn.Conv(2, **layer)])
+    images = np.random.default_rng(0).normal(size=(batch, 9, 8, 2))
+    flat, unravel = ravel_pytree(jax.jit(model.init)(jax.random.key(0), images))
+
+    def outputs(fast, flat, images):
+        with cpu_convolution.intercepting() if fast else contextlib.nullcontext():
+            return model.apply(unravel(flat), images)
+
+    return flat, images, outputs
+
+
+@pytest.fixture(autouse=True)
+def several_groups_of_images(monkeypatch):
+    monkeypatch.setattr(cpu_convolution.os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(cpu_convolution, "_PIXELS_PER_CORE", 300)
+
+
+@pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+def test_gradients_and_hessian_and_gauss_newton_products_are_xlas(layer):
+    def derivatives(fast, flat, images):
+        def loss(flat, images):
+            return jnp.sin(outputs(fast, flat, images)).mean()
+
+        vector = jnp.cos(jnp.arange(len(flat), dtype=flat.dtype))
+        _, push = jax.linearize(lambda flat: outputs(fast, flat, images), flat)
+        return {
+            "gradient": jax.grad(loss, (0, 1))(flat, images),
+            "for each example": jax.vmap(jax.grad(loss), (None, 0))(flat, images[:, None]),
+            "hessian": jax.jvp(lambda flat: jax.grad(loss)(flat, images), (flat,), (vector,))[1],
+            "reversed twice": jax.grad(lambda flat: jax.grad(loss)(flat, images) @ vector)(flat),
+            "gauss-newton": jax.linear_transpose(push, flat)(push(vector)),
+        }
+
+    with jax.enable_x64():
+        flat, images, outputs = problem(layer)
+        flat = flat.astype(jnp.float64)
+        compiled = jax.jit(derivatives, static_argnums=0)
+        fast, plain = (compiled(way, flat, images) for way in (True, False))
+        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-9, 1e-12), fast, plain)
+
+
+@pytest.mark.parametrize("name", [*LAYERS, *LEFT_TO_XLA])
+def test_only_plain_convolutions_become_matrix_products(name):
+    flat, images, outputs = problem((LAYERS | LEFT_TO_XLA)[name], batch=7)
+    gradient = jax.make_jaxpr(jax.grad(lambda flat: outputs(True, flat, images).sum()))(flat)
+    assert ("dot_general" in str(gradient)) == (name in LAYERS)
