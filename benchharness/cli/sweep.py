@@ -38,6 +38,10 @@ def run(flags: Flags, arguments: list[str]) -> int:
             print(to_json(about | {"trial_dir": str(job.path)}, indent=None))
         return 0
     with _Progress() as monitor:
+        if options.executor == "local":
+            from benchharness.training import compilation_cache
+
+            compilation_cache.enable()
         outcome = sweep(arguments[0], directory, options, monitor)
     if outcome.report:
         print(outcome.report.text)

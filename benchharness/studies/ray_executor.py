@@ -22,6 +22,9 @@ _MAX_ATTEMPTS = 3
 
 class _Worker:
     def __init__(self, working_directory: Path) -> None:
+        from benchharness.training import compilation_cache
+
+        compilation_cache.enable()
         with contextlib.suppress(OSError):  # Where plugins that are modules are looked for.
             os.chdir(working_directory)
         self._resources = contextlib.ExitStack()
