@@ -29,6 +29,11 @@ def hparams(**overrides):
     return bh.build_hparams(hparam_overrides=overrides)
 
 
+def built_in_names(table):
+    """Without those that other tests have registered."""
+    return [name for name in table.names() if table.component(name).is_built_in]
+
+
 def run(hps, trial_dir, **options):
     return list(bh.train(hps, trial_dir, **options))
 

@@ -7,7 +7,7 @@ import benchharness as bh
 from benchharness.hyperparameters.building import recipe_names
 from tests.datasets.written_data import write, write_idx_folder
 from tests.datasets.written_workloads import as_text, click_rows, molecule_rows
-from tests.support import assert_same_trial, hparams, run
+from tests.support import assert_same_trial, built_in_names, hparams, run
 
 ONE_BLOCK = {"stage_depths": [1], "dropout_rate": 0.1}
 ATTENTION = {"emb_dim": 8, "num_heads": 2, "num_layers": 1, "dropout_rate": 0.1}
@@ -43,11 +43,7 @@ SMALL = {
     "vit": {"variant": "Ti/4", **ATTENTION},
     "wide_resnet": {"blocks_per_group": 1, "channel_multiplier": 1},
 }
-BUILT_IN = [
-    name
-    for name in bh.registry.models.names()
-    if bh.registry.models.get(name).__module__.startswith("benchharness.")
-]
+BUILT_IN = built_in_names(bh.registry.models)
 
 
 def data_for(dataset, folder):

@@ -54,13 +54,13 @@ FORMULAS = [
         {"warmup_steps": 20, "warmup_power": 2},
         lambda t: B * (t / 20) ** 2 if t < 20 else B * (1 + math.cos(math.pi * (t - 20) / 80)) / 2,
     ),
-    ("halving", {}, lambda t: B if t < 50 else B / 2),
+    ("halved_midway", {}, lambda t: B if t < 50 else B / 2),
     ("constant", {"scale_by_batch_size": 256}, lambda t: B / 2),
 ]
 
 
-@bh.registry.schedules.register("halving")
-def halving(num_steps, *, base_lr: float):
+@bh.registry.schedules.register("halved_midway")
+def halved_midway(num_steps, *, base_lr: float):
     return lambda step: base_lr if step < num_steps // 2 else base_lr / 2
 
 
@@ -89,7 +89,7 @@ def test_lengths_can_be_epochs_or_shares_of_the_run():
 
 def test_a_users_schedule_gets_a_warm_up():
     expected = [B * t / 10 if t < 10 else B if t < 55 else B / 2 for t in range(T)]
-    np.testing.assert_allclose(rates("halving_warmup", warmup_steps=10), expected, rtol=1e-6)
+    np.testing.assert_allclose(rates("halved_midway_warmup", warmup_steps=10), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -129,12 +129,16 @@ def test_a_warm_up_only_delays_a_decay_of_any_length_and_size(name, length, warm
         ("polynomial", {"decay_steps": "0.1%"}, "lr_hparams.decay_steps must be above 0"),
         ("cosine_warmup", {"warmup_steps": -5}, "warmup_steps must be at least 0"),
         ("cosine_warmup", {"warmup_steps": 0.1}, "warmup_steps must be a whole number"),
-        ("halving_warmup", {"warmup_steps": "5 epochs"}, "warmup_steps must be a whole number"),
+        (
+            "halved_midway_warmup",
+            {"warmup_steps": "5 epochs"},
+            "warmup_steps must be a whole number",
+        ),
         ("cosine_warmup", {"warmup_steps": 5, "warmup_power": 0}, "warmup_power must be above 0"),
         ("cosine", {"cooldown_steps": 2**31}, r"cooldown_steps must be below 2\^31"),
         ("polynomial", {"decay_steps_factor": 1e308}, "decay_steps_factor makes"),
         ("compound", {"factors": "constnt"}, "Did you mean constant"),
-        ("halving", {"base_lr": -1}, "rate -1.0 at step 0"),
+        ("halved_midway", {"base_lr": -1}, "rate -1.0 at step 0"),
     ],
 )
 def test_an_impossible_schedule_is_named(name, lr_hparams, message):

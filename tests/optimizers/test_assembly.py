@@ -19,6 +19,7 @@ from tests.optimizers.support import (
     random_tree,
     run,
 )
+from tests.support import built_in_names
 
 PARAMS, GRADIENTS = random_tree(0), random_gradients(3)
 
@@ -42,7 +43,7 @@ def test_without_wrappers_the_state_is_the_optimizers_own():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", bh.registry.optimizers.names())
+@pytest.mark.parametrize("name", built_in_names(bh.registry.optimizers))
 def test_decay_spares_the_excluded_tensors_and_scales_with_the_rate(name):
     params = {"w": PARAMS["Dense_0"]["kernel"], "bias": PARAMS["Dense_0"]["bias"]}
     grads = {"w": GRADIENTS[0]["Dense_0"]["kernel"], "bias": GRADIENTS[0]["Dense_0"]["bias"]}

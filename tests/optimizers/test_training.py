@@ -10,6 +10,7 @@ import pytest
 
 import benchharness as bh
 from benchharness.cli import app
+from tests.support import built_in_names
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +40,7 @@ def stored_bytes(trial):
     return [np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(bh.load_checkpoint(trial))]
 
 
-@pytest.mark.parametrize("name", bh.registry.optimizers.names())
+@pytest.mark.parametrize("name", built_in_names(bh.registry.optimizers))
 def test_trains_digits_and_resumes_bit_for_bit(name, tmp_path):
     blocks = SMALL_BLOCKS if "block_size" in bh.registry.optimizers.hparams(name) else {}
     chosen = hparams(name, RATES.get(name, 0.01), **blocks)
@@ -81,7 +82,7 @@ def test_all_wrappers_together_train_and_leave_frozen_tensors_alone(tmp_path):
     np.testing.assert_array_equal(before["Dense_1"]["kernel"], after["Dense_1"]["kernel"])
 
 
-@pytest.mark.parametrize("name", sorted(set(bh.registry.initializers.names()) - {"noop"}))
+@pytest.mark.parametrize("name", sorted(set(built_in_names(bh.registry.initializers)) - {"noop"}))
 def test_an_initializer_writes_what_it_did_and_its_model_trains(name, tmp_path):
     chosen = bh.build_hparams(initializer=name)
     *_, last = bh.train(chosen, tmp_path, num_train_steps=300, eval_frequency=300)
@@ -105,7 +106,7 @@ def test_meta_init_makes_a_network_trainable_that_starts_100_times_too_large(tmp
 @pytest.mark.parametrize("plural", ["optimizers", "initializers"])
 def test_the_example_in_the_docs_trains(plural, tmp_path, pytestconfig, monkeypatch):
     table = getattr(bh.registry, plural)
-    built_in = set(table.names())
+    built_in = built_in_names(table)
     monkeypatch.setattr(table, "_components", dict(table._components))
     page = (pytestconfig.rootpath / "docs" / f"{plural}.md").read_text()
     assert all(f"`{name}`" in page for name in built_in)

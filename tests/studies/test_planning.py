@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import pytest
 
@@ -147,7 +148,14 @@ def test_initializers_and_vary_multiply_the_study(tmp_path):
 
 
 @pytest.mark.parametrize("name", [p.stem for p in shipped_folder("experiments").glob("*.yaml")])
-def test_the_shipped_studies_pass_their_checks(tmp_path, name):
+def test_the_shipped_studies_pass_their_checks(tmp_path, request, name):
+    if name == "five_optimizers":  # As its first lines say.
+        data = tmp_path / "data"
+        data.mkdir()
+        (data / "fashion-mnist").symlink_to(request.getfixturevalue("fashion_mnist_dir"))
+        for file in ("tiny_shakespeare.txt", "tox21.csv"):
+            (data / file).symlink_to(request.getfixturevalue("real_data") / file)
+        name = shutil.copy(shipped_folder("experiments") / f"{name}.yaml", tmp_path)
     study = read_study(name)
     expected = len(study.workloads) * len(study.algorithms) * study.num_trials * study.num_studies
-    assert len({job.path for job in planned(name, tmp_path).jobs("tune")}) == expected
+    assert len({job.path for job in planned(name, tmp_path / "out").jobs("tune")}) == expected
