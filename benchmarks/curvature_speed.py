@@ -17,6 +17,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from measuring import FASHION_MNIST
 
 import benchharness as bh
 from benchharness.curvature.batches import FixedBatches
@@ -130,7 +131,7 @@ def race(title: str, truth: float, ours: Callable, theirs: Callable) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data_dir", type=Path, default="/usr/share/datasets/fashion-mnist")
+    parser.add_argument("--data_dir", type=Path, default=FASHION_MNIST)
     parser.add_argument("--only", action="append", choices=["steps", "pyhessian"])
     options = parser.parse_args()
     dense = trained(DENSE, 500, options.data_dir)

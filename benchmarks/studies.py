@@ -122,6 +122,6 @@ if __name__ == "__main__":
     benchmarks = {function.__name__: function for function in (search, processes, memory, report)}
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         sys.exit(__doc__)
-    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+    os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     with tempfile.TemporaryDirectory() as scratch:
         benchmarks[sys.argv[1]](Path(scratch), *map(int, sys.argv[2:]))
