@@ -10,10 +10,9 @@ import jax.numpy as jnp
 
 from benchharness.datasets.dataset import DataSpec
 from benchharness.errors import InputError
-from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
+from benchharness.hyperparameters.bounds import BelowOne, PositiveInt, Sizes
 from benchharness.models.layers import BatchNorm
 from benchharness.models.residual_parts import classify, conv, stem_pool
-from benchharness.models.resnet import StageDepths
 from benchharness.registry import models
 
 _GROWTH_AND_BLOCKS = {
@@ -66,7 +65,7 @@ def densenet(
     *,
     num_layers: Literal[121, 161, 169] = 121,
     growth_rate: PositiveInt | None = None,
-    stage_depths: StageDepths | None = None,
+    stage_depths: Sizes | None = None,
     dropout_rate: BelowOne = 0.0,
     virtual_batch_size: PositiveInt | None = None,
 ) -> nn.Module:

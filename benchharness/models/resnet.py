@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax
 
 from benchharness.datasets.dataset import DataSpec
-from benchharness.hyperparameters.bounds import BelowOne, Check, Positive, PositiveInt
+from benchharness.hyperparameters.bounds import BelowOne, Positive, PositiveInt, Sizes
 from benchharness.models.layers import Activation, BatchNorm, activation
 from benchharness.models.residual_parts import (
     SqueezeExcite,
@@ -20,7 +20,6 @@ from benchharness.models.residual_parts import (
 from benchharness.registry import models
 
 Depth = Literal[18, 34, 50, 101, 152, 200]
-StageDepths = Annotated[tuple[PositiveInt, ...], Check("at least one stage", bool)]
 BLOCKS_PER_STAGE = {
     18: (2, 2, 2, 2),
     34: (3, 4, 6, 3),
@@ -134,7 +133,7 @@ def resnet(
     data: DataSpec,
     *,
     num_layers: Depth = 50,
-    stage_depths: StageDepths | None = None,
+    stage_depths: Sizes | None = None,
     num_filters: PositiveInt = 64,
     block_type: Literal["post_activation", "pre_activation"] = "post_activation",
     stem: Literal["standard", "small"] = "standard",

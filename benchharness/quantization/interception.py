@@ -16,6 +16,7 @@ from benchharness.quantization import activation_bounds
 from benchharness.quantization.activation_bounds import COLLECTION
 from benchharness.quantization.cost import bits_scope
 from benchharness.quantization.rounding import largest_magnitude, quantize
+from benchharness.swapping import swapped
 from benchharness.trees import Tree, by_path
 
 Axes = tuple[int, ...]
@@ -69,14 +70,8 @@ class Quantizer:
         own = getattr(layer, field)
         if isinstance(own, _Swapped):  # A subclass is calling its parent's __call__.
             return method(*args, **kwargs)
-        # The layer is this call's private, bound copy, and frozen only by convention.
-        object.__setattr__(
-            layer, field, _Swapped(self._product, layer, own or getattr(jax.lax, field))
-        )
-        try:
+        with swapped(layer, field, _Swapped(self._product, layer, own or getattr(jax.lax, field))):
             return method(*args, **kwargs)
-        finally:
-            object.__setattr__(layer, field, own)
 
     def _product(
         self, layer: nn.Module, compute: Callable, x: Any, kernel: Any, *args: Any, **kwargs: Any

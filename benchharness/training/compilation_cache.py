@@ -7,7 +7,6 @@ notice damage, and never replaces an entry that a kill has cut short.
 import contextlib
 import functools
 import hashlib
-import os
 import platform
 from pathlib import Path
 
@@ -15,6 +14,8 @@ import jax
 import platformdirs
 from jax._src import compilation_cache
 from numpy._core._multiarray_umath import __cpu_features__
+
+from benchharness.training.devices import available_cores
 
 _MAX_BYTES = 2**30
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -81,5 +82,4 @@ def _open(folder: str) -> tuple[Store, str] | None:
 @functools.cache
 def _processor() -> str:
     """What a program for the CPU depends on. Unlike machines may share one home folder."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return f"{platform.machine()} {cores} {__cpu_features__}"
+    return f"{platform.machine()} {available_cores()} {__cpu_features__}"

@@ -17,6 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from benchharness.swapping import swapped
+
 Padding = tuple[tuple[int, int], ...]
 
 _PIXELS_PER_CORE = 1024
@@ -32,12 +34,8 @@ def _call(method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
     if not isinstance(layer, nn.Conv) or layer.conv_general_dilated is not None:
         return method(*args, **kwargs)
-    # The layer is this call's private, bound copy, and frozen only by convention.
-    object.__setattr__(layer, "conv_general_dilated", _convolution)
-    try:
+    with swapped(layer, "conv_general_dilated", _convolution):
         return method(*args, **kwargs)
-    finally:
-        object.__setattr__(layer, "conv_general_dilated", None)
 
 
 def _convolution(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any) -> jax.Array:
@@ -90,6 +88,7 @@ def _by_products(x_BxHxWxI: jax.Array, kernel: jax.Array, padding: Padding) -> j
         terms = [_window(p, 2, left - j, right - (columns - 1 - j)) for j, p in enumerate(parts)]
         return functools.reduce(jnp.add, terms)
 
+    # All the machine's cores, not the process's: the size decides the rounding.
     most = max(_PIXELS_PER_CORE * (os.cpu_count() or 1) // (height * width), 1)
     size = next(n for n in range(most, 0, -1) if batch % n == 0)
     groups = lax.map(convolve, x_BxHxWxI.reshape(-1, size, height, width, inputs))

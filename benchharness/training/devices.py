@@ -1,6 +1,7 @@
 """The mesh over every device of every process, and moving arrays on and off it."""
 
 import functools
+import os
 
 import jax
 import numpy as np
@@ -80,3 +81,7 @@ def describe() -> dict[str, object]:
         "count": mesh().size,
         "processes": jax.process_count(),
     }
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

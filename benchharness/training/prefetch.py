@@ -2,10 +2,10 @@
 
 import collections
 import itertools
-import os
 from collections.abc import Callable, Generator
 from typing import Any
 
+from benchharness.training.devices import available_cores
 from benchharness.training.options import RunOptions
 from benchharness.trees import Tree
 
@@ -30,7 +30,7 @@ def prefetched(
 
     threads = options.num_tf_data_map_parallel_calls
     if threads < 0:
-        threads = min(_available_cores(), _MAX_AUTOMATIC_THREADS)
+        threads = min(available_cores(), _MAX_AUTOMATIC_THREADS)
     ahead = threads + 2 if options.num_tf_data_prefetches < 0 else options.num_tf_data_prefetches
     settings = grain.ReadOptions(num_threads=min(threads, ahead), prefetch_buffer_size=ahead)
     dataset = grain.MapDataset.range(numbers.start, numbers.stop).map(read)
@@ -44,7 +44,3 @@ def prefetched(
         yield from queue
     finally:
         batches.close()
-
-
-def _available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
