@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md, as written."""
+"""The examples of docs/extending.md as written, the generated page, and all links."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from benchharness.cli import app
-from tests.support import ROOT
+from tests.support import ROOT, python
 
 PAGE = (ROOT / "docs" / "extending.md").read_text()
 EXAMPLES = re.findall(r"```python\n# (\w+\.py)\n(.*?)```\n\n```sh\n(.*?)\n```", PAGE, re.DOTALL)
@@ -24,3 +24,21 @@ def test_an_example_is_short_and_trains(tmp_path, monkeypatch, capsys, name, sou
     (tmp_path / name).write_text(source)
     assert app.run(shlex.split(line)[1:]) == 0, capsys.readouterr().err
     assert json.loads(capsys.readouterr().out)["test/error_rate"] < 0.15
+
+
+@pytest.mark.slow
+def test_the_page_of_components_is_current():
+    generated = python(ROOT / "docs" / "components.py").stdout
+    assert generated == (ROOT / "docs" / "components.md").read_text()
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
