@@ -1,44 +1,25 @@
-"""Gives Linen's convolutions a kernel gradient that is several times faster on a CPU.
+"""A convolution whose kernel gradient is several times faster on a CPU.
 
 XLA computes it as a convolution whose window is the whole image. Here it is a matrix product, over
 a few images at a time so that they stay in the processor's cache. The rule is for forward mode, and
 JAX transposes it, so Hessian and Gauss-Newton products work too.
 """
 
-import contextlib
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-
-from benchharness.swapping import swapped
 
 Padding = tuple[tuple[int, int], ...]
 
 _PIXELS_PER_CORE = 1024
 
 
-def intercepting() -> contextlib.AbstractContextManager:
-    # Among several devices the batch is divided, and a loop over it would gather it again.
-    helps = jax.default_backend() == "cpu" and jax.device_count() == 1
-    return nn.intercept_methods(_call) if helps else contextlib.nullcontext()
-
-
-def _call(method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
-    layer = context.module
-    if not isinstance(layer, nn.Conv) or layer.conv_general_dilated is not None:
-        return method(*args, **kwargs)
-    with swapped(layer, "conv_general_dilated", _convolution):
-        return method(*args, **kwargs)
-
-
-def _convolution(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any) -> jax.Array:
+def convolution(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any) -> jax.Array:
     """`lax.conv_general_dilated` as Linen calls it, which is with the channels last."""
     spacings = *strides, *options["lhs_dilation"], *options["rhs_dilation"]
     is_plain = x.ndim == 4 and {*spacings, options["feature_group_count"]} == {1}

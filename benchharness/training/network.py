@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.quantization.interception import Quantizer
-from benchharness.training import cpu_convolution
+from benchharness.training import cpu_layers
 from benchharness.trees import Tree
 
 
@@ -39,7 +39,7 @@ class Network:
         """Returns the outputs and the new state. With a dropout `key`, runs in training mode."""
         train = key is not None
         quantizer = Quantizer(self.training.quantization, step)
-        with cpu_convolution.intercepting(), quantizer.intercepting():
+        with cpu_layers.intercepting(), quantizer.intercepting():
             outputs, changed = self.module.apply(
                 {"params": self._to_compute_dtype(params), **model_state},
                 self._to_compute_dtype(inputs),

@@ -1,4 +1,4 @@
-"""The fast kernel gradient, against JAX's own derivatives of XLA's convolution."""
+"""The CPU's faster products, against JAX's own and their derivatives."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.flatten_util import ravel_pytree
 
-from benchharness.training import cpu_convolution
+from benchharness.training import cpu_convolution, cpu_layers
 
 LAYERS = {
     "same": {"kernel_size": (3, 3)},
@@ -33,7 +33,7 @@ def problem(layer, batch=6):
     flat, unravel = ravel_pytree(jax.jit(model.init)(jax.random.key(0), images))
 
     def outputs(fast, flat, images):
-        with cpu_convolution.intercepting() if fast else contextlib.nullcontext():
+        with cpu_layers.intercepting() if fast else contextlib.nullcontext():
             return model.apply(unravel(flat), images)
 
     return flat, images, outputs
@@ -74,3 +74,26 @@ def test_only_plain_convolutions_become_matrix_products(name):
     flat, images, outputs = problem((LAYERS | LEFT_TO_XLA)[name], batch=7)
     gradient = jax.make_jaxpr(jax.grad(lambda flat: outputs(True, flat, images).sum()))(flat)
     assert ("dot_general" in str(gradient)) == (name in LAYERS)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Dense(5),
+        nn.DenseGeneral((2, 5)),
+        nn.DenseGeneral(5, axis=(-2, -1)),
+        nn.DenseGeneral(5, axis=1),
+        nn.DenseGeneral(5, batch_dims=(0,)),
+    ],
+)
+def test_a_dense_layer_keeps_its_outputs_and_gradients(layer):
+    x = jnp.cos(jnp.arange(54.0)).reshape(2, 3, 3, 3)
+    params = layer.init(jax.random.key(0), x)
+
+    def results():
+        outputs, backward = jax.vjp(layer.apply, params, x)
+        return outputs, backward(jnp.sin(outputs))
+
+    with cpu_layers.intercepting():
+        fast = results()
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), fast, results())
