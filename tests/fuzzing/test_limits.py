@@ -53,7 +53,7 @@ def test_an_idx_header_does_not_decide_what_is_allocated(tmp_path):
     [
         (HUGE_HEADER, lambda path: read_idx(path, 3)),
         (b"", lambda path: load("text", path)),
-        (b"title\n" * 200 + b"a" * 10**5 + b"\n", lambda path: load("criteo1tb", path)),
+        (b"title\n" * 200 + (b"a" * 10**5 + b"\n") * 50, lambda path: load("criteo1tb", path)),
     ],
     ids=["idx", "text", "clicks"],
 )

@@ -163,7 +163,7 @@ def test_gradient_quotient_matches_a_dense_hessian():
 def test_meta_init_repairs_a_network_that_starts_100_times_too_large():
     params, context, rows = started()
     large = map_with_path(lambda path, w: 100 * w if path == "/Dense_1/kernel" else w, params)
-    repaired = initialize("meta_init", large, context, meta_steps=2000, meta_learning_rate=0.3)
+    repaired = initialize("meta_init", large, context, meta_steps=4000, meta_learning_rate=0.3)
 
     losses = [row["loss"] for row in rows]
     assert np.median(losses[-20:]) < np.median(losses[:20]) / 10

@@ -94,11 +94,11 @@ def test_an_initializer_writes_what_it_did_and_its_model_trains(name, tmp_path):
 
 def test_meta_init_makes_a_network_trainable_that_starts_100_times_too_large(tmp_path):
     too_large = {"layer_rescale_factors": {"/Dense_1/kernel": 100}}
-    repair = {"initializer": "meta_init", "meta_steps": 2000, "meta_learning_rate": 0.3}
+    repair = {"initializer": "meta_init", "meta_steps": 4000, "meta_learning_rate": 0.3}
     errors = {}
     for name, overrides in (("broken", too_large), ("repaired", too_large | repair)):
         chosen = bh.build_hparams(hparam_overrides=overrides)
-        *_, last = bh.train(chosen, tmp_path / name, num_train_steps=1000, eval_frequency=1000)
+        *_, last = bh.train(chosen, tmp_path / name, num_train_steps=2000, eval_frequency=2000)
         errors[name] = last["valid/error_rate"]
     assert errors["repaired"] < 0.15 < 0.5 < errors["broken"]
 

@@ -48,6 +48,17 @@ def unharmed(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def from_step_0(tmp_path_factory):
+    """The stored steps were taken on another processor, which may round differently."""
+    copy_stored(folder := tmp_path_factory.mktemp("from_step_0"))
+    with contextlib.chdir(folder):
+        for trial in ("1", UNFINISHED):
+            shutil.rmtree(f"{trial}/latest")
+        assert [app.run(command) for command in (TRAIN, SHARD)] == [0, 0]
+    return folder
+
+
 @pytest.fixture(autouse=True)
 def here(tmp_path, monkeypatch):
     copy_stored(tmp_path)
@@ -161,7 +172,7 @@ def test_a_shard_at_work_lets_in_other_shards_but_no_whole_sweep(here, fails):
         assert app.run(SHARD) == 0
 
 
-def test_a_sweep_names_a_truncated_checkpoint_and_keeps_its_trial(here, unharmed, fails):
+def test_a_sweep_names_a_truncated_checkpoint_and_keeps_its_trial(here, from_step_0, fails):
     for file in (here / UNFINISHED).glob("latest/ckpt_5/**/d/*"):
         cut(file, 100)
     before = files_under(here / UNFINISHED)
@@ -169,17 +180,17 @@ def test_a_sweep_names_a_truncated_checkpoint_and_keeps_its_trial(here, unharmed
     assert before.items() <= files_under(here / UNFINISHED).items()
     assert "Traceback" not in (here / UNFINISHED / "crash.txt").read_text()
     shutil.rmtree(here / UNFINISHED / "latest" / "ckpt_5")
-    assert_recovers(SHARD, unharmed)
+    assert_recovers(SHARD, from_step_0)
 
 
-def test_a_torn_row_that_the_checkpoint_would_skip_is_not_lost_silently(here, unharmed, fails):
+def test_a_torn_row_that_the_checkpoint_would_skip_is_not_lost_silently(here, from_step_0, fails):
     cut(here / "1" / "measurements.csv", 40)
     before = saved(here)
     fails(TRAIN, 2, "measurements.csv is cut short")
     assert saved(here) == before
     shutil.rmtree(here / "1" / "latest" / "ckpt_10")
     with pytest.warns(UserWarning, match="is made again"):
-        assert_recovers(TRAIN, unharmed)
+        assert_recovers(TRAIN, from_step_0)
 
 
 @pytest.mark.parametrize("command", [SWEEP, REPORT])
