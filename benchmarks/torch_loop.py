@@ -82,7 +82,8 @@ def main(settings: dict, training: Examples) -> None:
     model = MODELS[settings["model"]](**settings["model_hparams"])
     inputs, labels = torch.tensor(training[0]), torch.tensor(training[1]).long()
     if inputs.dtype == torch.uint8:
-        inputs = inputs.reshape(-1, 1, 28, 28) / 255
+        inputs = inputs.permute(0, 3, 1, 2) / 255
+        model = model.to(memory_format=torch.channels_last)  # As PyTorch advises for a CPU.
     tensors = list(model.parameters())
     groups = [
         {"params": [tensor for tensor in tensors if tensor.ndim > 1], "weight_decay": L2},

@@ -44,8 +44,12 @@ def compare(model: str, data: Path, scratch: Path, repeats: int) -> None:
     flags += [f"--num_train_steps={steps}", f"--eval_frequency={steps // 4}"]
     flags += ["--eval_num_batches=0"] * (not evaluate)
     loops = {"a plain loop": "plain_loop.py"}
-    if model != "resnet" and importlib.util.find_spec("torch"):
+    if model == "resnet":
+        print("resnet has no baseline in PyTorch")
+    elif importlib.util.find_spec("torch"):
         loops["PyTorch"] = "torch_loop.py"
+    else:
+        print("PyTorch is not installed")
 
     ours, theirs = [], {name: [] for name in loops}
     for repeat in range(repeats):

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import platformdirs
 
 from benchharness.errors import InputError
+from benchharness.user_cache import cache_folder
 
 _TRAILER = struct.Struct("<Q32s32s")
 """After the content: its length, its hash, and a hash of the sources' sizes and times."""
@@ -79,7 +79,7 @@ def _entry(kind: str, sources: Sequence[Path]) -> tuple[Path, bytes]:
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
     name = _hash([str(path.resolve()) for path in sources]).hex()
-    return platformdirs.user_cache_path("benchharness") / kind / name, stamp
+    return cache_folder() / kind / name, stamp
 
 
 def _hash(value: object) -> bytes:

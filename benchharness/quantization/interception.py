@@ -58,7 +58,8 @@ class Quantizer:
             if layer not in self._reached and self._settings.bits(layer).is_on:
                 raise InputError(
                     f"quantization cannot reach the kernel of {layer}, which is not a plain Linen "
-                    "Dense, DenseGeneral or Conv. Give it null bits in quantization.exceptions."
+                    "Dense, DenseGeneral or Conv, or lies under nn.jit. Remove that, or give it "
+                    "null bits in quantization.exceptions."
                 )
 
     def _call(self, method: Callable, args: Any, kwargs: Any, context: Any) -> Any:

@@ -11,11 +11,11 @@ import platform
 from pathlib import Path
 
 import jax
-import platformdirs
 from jax._src import compilation_cache
 from numpy._core._multiarray_umath import __cpu_features__
 
 from benchharness.training.devices import available_cores
+from benchharness.user_cache import cache_folder
 
 _MAX_BYTES = 2**30
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -29,7 +29,7 @@ def enable() -> None:
     if not hasattr(compilation_cache, "get_file_cache"):  # It is private, and may go.
         return
     compilation_cache.get_file_cache = _open  # type: ignore[assignment]
-    folder = platformdirs.user_cache_path("benchharness") / "compiled"
+    folder = cache_folder() / "compiled"
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_enable_xla_caches", "none")

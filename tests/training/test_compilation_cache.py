@@ -1,10 +1,14 @@
 """The commands' cache of compiled programs."""
 
 import os
+import pwd
 
+import numpy as np
 import pytest
 
+from benchharness.datasets.flat_files import converted
 from benchharness.training.compilation_cache import Store
+from benchharness.user_cache import cache_folder
 from tests.support import assert_same_trial, command, files_under
 
 COUNTER = """
@@ -48,6 +52,17 @@ def test_a_folder_that_cannot_be_made_is_only_a_miss(tmp_path):
     store = Store(tmp_path / "file" / "compiled")
     store.put("key", b"program")
     assert store.get("key") is None
+
+
+def test_a_user_without_a_home_folder_has_no_cache(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HOME", raising=False)
+    monkeypatch.delenv("XDG_CACHE_HOME")
+    monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
+    store = Store(cache_folder() / "compiled")
+    store.put("key", b"program")
+    assert store.get("key") is None
+    assert list(converted("test", [], np.dtype("u1"), lambda: [b"ab"]).records.read([1])) == [98]
 
 
 def test_the_least_recently_used_programs_go_when_it_is_full(tmp_path):

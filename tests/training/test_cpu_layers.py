@@ -22,6 +22,7 @@ LEFT_TO_XLA = {
     "strided": {"kernel_size": (3, 3), "strides": 2},
     "dilated": {"kernel_size": (3, 3), "kernel_dilation": 2},
     "grouped": {"kernel_size": (3, 3), "feature_group_count": 2},
+    "no outputs": {"kernel_size": (3, 10), "padding": "VALID"},
     "one axis": {"kernel_size": (3,)},
 }
 
