@@ -94,7 +94,8 @@ def _mean_over_tasks(sklearn_score: str) -> WholeSplit:
         if targets.size != outputs.size:  # Class labels: each class against the rest.
             targets = targets[..., None] == np.arange(outputs.shape[-1])
         outputs, targets, weights = (a.reshape(len(a), -1) for a in (outputs, targets, weights))
-        weights = np.broadcast_to(weights, outputs.shape)
+        # scikit-learn may count in the precision of its inputs, and float32 stops at 2^24.
+        outputs, weights = np.broadcast_arrays(outputs.astype(float), weights.astype(float))
         if not np.isfinite(outputs[weights > 0]).all():
             return math.nan
         scores = [

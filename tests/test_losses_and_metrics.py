@@ -53,7 +53,7 @@ def test_mean_average_precision_skips_missing_labels_and_tasks_of_one_class():
     targets[:, 0] = ~known[:, 0]
     bundle = bh.registry.metrics.get("binary_classification_metrics_ogbg_map")(OUTPUTS, targets)
     expected = [
-        sk.average_precision_score(targets[known[:, i], i], OUTPUTS[known[:, i], i])
+        sk.average_precision_score(targets[known[:, i], i], OUTPUTS[known[:, i], i].astype(float))
         for i in range(1, 7)
     ]
     assert bundle["average_precision"](OUTPUTS, targets, known * 1.0) == np.mean(expected)
