@@ -60,6 +60,8 @@ def join(options: RunOptions) -> None:
         raise InputError(f"cannot join the other processes: {error}") from error
     finally:
         watchdog.cancel()
+    if jax.default_backend() == "cpu":  # With JAX 0.12, a program from its cache can hang there.
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def is_first() -> bool:
