@@ -131,8 +131,20 @@ def draw_curves(axes: Axes, curves: Curves, x: str, y: str) -> None:
             gap = max(len(middle) // 6, 1)
             marked = index * gap // len(curves), gap
             axes.plot(grid[covered], middle, **vars(look), markevery=marked, markersize=4)
-            axes.fill_between(grid[covered], low, high, color=look.color, alpha=0.16, linewidth=0)
+            _draw_band(axes, grid[covered], low, middle, high, look.color)
     axes.set(xlabel=_X_LABELS[x], ylabel=y)
+
+
+def _draw_band(
+    axes: Axes, x: np.ndarray, low: np.ndarray, middle: np.ndarray, high: np.ndarray, color: str
+) -> None:
+    """Where runs blew up, it leaves the frame instead of setting the scale."""
+    limits = axes.dataLim.frozen()
+    axes.fill_between(x, low, high, color=color, alpha=0.16, linewidth=0)
+    axes.dataLim.set(limits)
+    for edge in (low, high):
+        near = abs(edge - middle) <= abs(middle)
+        axes.update_datalim(np.column_stack([x[near], edge[near]]))
 
 
 def learning_curves(figure: Figure, curves: Curves, metric: str, target: float | None) -> None:

@@ -86,8 +86,9 @@ def _evidence(
     if any(run.status == "done" for entry in workload.entries for run in entry.retests):
         caption = (
             "Left: each mark is one seed and the bar their median; a cross on the right edge "
-            "missed the target or diverged. Right: each pair's mean difference and its 95% "
-            "interval. A filled dot has a winner, after allowing for the number of pairs."
+            "missed the target, diverged or is far off the scale. Right: each pair's mean "
+            "difference and its 95% interval, if on the scale. A filled dot has a winner, after "
+            "allowing for the number of pairs."
         )
         draw = partial(study_plots.seeds_and_differences, workload=workload, comparisons=pairs)
         blocks.append(Plot(f"{folder}-seeds", "Every seed, and every pair", caption, draw))

@@ -24,15 +24,16 @@ _MAX_LABEL = 32
 def seeds_and_differences(
     figure: Figure, workload: WorkloadResults, comparisons: Sequence[Comparison]
 ) -> None:
-    tested = [row for row in comparisons if math.isfinite(row.ci_low)]
+    limit = _scale_limit(workload)
+    tested = [row for row in comparisons if abs(row.ci_low) < limit and abs(row.ci_high) < limit]
     height = 1.0 + 0.38 * max(len(workload.entries), len(tested), 3)
     left, *right = panels(figure, 1 + bool(tested), height)
     names, measure = _names(workload), _measure_label(workload)
     for row, (entry, look) in enumerate(zip(workload.entries, looks(names).values(), strict=True)):
         values = np.array([_measured(r, workload) for r in entry.retests if r.status in FINISHED])
-        rows, finite = row + np.linspace(-0.25, 0.25, len(values) + 2)[1:-1], np.isfinite(values)
-        left.plot(values[finite], rows[finite], look.marker, color=look.color, alpha=0.8, ms=5)
-        _mark_failures(left, [1] * (~finite).sum(), rows[~finite], look.color, "y")
+        rows, in_view = row + np.linspace(-0.25, 0.25, len(values) + 2)[1:-1], abs(values) < limit
+        left.plot(values[in_view], rows[in_view], look.marker, color=look.color, alpha=0.8, ms=5)
+        _mark_failures(left, [1] * (~in_view).sum(), rows[~in_view], look.color, "y")
         if len(values) and math.isfinite(middle := _median(values, workload)):
             left.vlines(middle, row - 0.33, row + 0.33, color="black", linewidth=1.5)
     use_log_if_wide(left, "x")
@@ -119,6 +120,15 @@ def against_varied(figure: Figure, family: Sequence[WorkloadResults]) -> None:
 def _best_result(workload: WorkloadResults, index: int) -> float:
     runs = [run for run in workload.entries[index].retests if run.status in FINISHED]
     return _median(np.array([_measured(r, workload) for r in runs]), workload) if runs else math.nan
+
+
+def _scale_limit(workload: WorkloadResults) -> float:
+    """A run can blow up and still be finite. Beside it, all others would be one dot."""
+    target = workload.plan.target
+    medians = [_best_result(workload, index) for index in range(len(workload.entries))]
+    worst = max((median for median in medians if math.isfinite(median)), default=0)
+    can_blow_up = target.objective == "final" and target.sign > 0 and worst > 0
+    return 10 * worst if can_blow_up and all(not m < 0 for m in medians) else math.inf
 
 
 def _best_rate(workload: WorkloadResults, index: int) -> float:

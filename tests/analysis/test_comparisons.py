@@ -4,10 +4,14 @@ import dataclasses
 import json
 import math
 
+import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
+from benchharness.analysis.charts import draw_curves
 from benchharness.analysis.fairness import warnings_about
 from benchharness.analysis.study_page import study_page
+from benchharness.analysis.study_plots import seeds_and_differences
 from tests.analysis.support import compared, plan, results, trial, write_study
 
 
@@ -156,3 +160,24 @@ def test_unequal_budgets_and_shared_machines_get_a_warning_and_a_fair_study_none
         results(dataclasses.replace(manifest, workloads=workloads), a_is_lower)
     )
     assert warning == "w: the budgets differ in tuning trials: 2 for a and 1 for b."
+
+
+def test_a_run_that_blew_up_does_not_set_the_scale_of_the_plot():
+    def outcome(algorithm, point, seed):
+        return (
+            trial(1e11) if (algorithm, seed) == ("c", 1000) else a_is_lower(algorithm, point, seed)
+        )
+
+    manifest, figure = plan(("a", "b", "c")), Figure()
+    workload = results(manifest, outcome).workloads[0]
+    seeds_and_differences(figure, workload, compared(manifest, outcome))
+    seeds, differences = figure.axes
+    assert seeds.get_xlim()[1] < 3
+    assert [len(line.get_xdata()) for line in seeds.lines if line.get_marker() == "x"] == [1]
+    assert [label.get_text() for label in differences.get_yticklabels()] == ["a \N{MINUS SIGN} b"]
+
+
+def test_runs_that_blew_up_do_not_set_the_scale_of_the_curves():
+    runs = [pd.DataFrame({"global_step": [1, 2], "loss": [3, end]}) for end in (1, 2, 1e11)]
+    draw_curves(axes := Figure().subplots(), {"a": runs}, "global_step", "loss")
+    assert axes.get_ylim() == pytest.approx((1.5, 3), abs=0.1)
