@@ -19,10 +19,10 @@ def define_flags(flags: Flags) -> None:
 
 def run(flags: Flags, arguments: list[str]) -> None:
     expect_arguments(arguments, USAGE, 1, 1)
-    from benchharness.training import compilation_cache
+    from benchharness.training import own_process
     from benchharness.training.saved_trial import evaluate_checkpoint
 
-    compilation_cache.enable()
+    own_process.tune()
     shared_flags.load_plugins_from(flags)
     options = flags.given("data_dir", *shared_flags.EVALUATION)
     print(to_json(evaluate_checkpoint(Path(arguments[0]), flags["step"], **options)))

@@ -39,9 +39,9 @@ def run(flags: Flags, arguments: list[str]) -> int:
         return 0
     with _Progress() as monitor:
         if options.executor == "local":
-            from benchharness.training import compilation_cache
+            from benchharness.training import own_process
 
-            compilation_cache.enable()
+            own_process.tune()
         outcome = sweep(arguments[0], directory, options, monitor)
     if outcome.report:
         print(outcome.report.text)

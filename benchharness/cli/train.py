@@ -68,10 +68,10 @@ def run(flags: Flags, arguments: list[str]) -> None:
         if flags["dry_run"]:
             print(to_json(hparams.to_dict()))
             return
-        from benchharness.training import compilation_cache, processes
+        from benchharness.training import own_process, processes
         from benchharness.training.trainer import run_trial
 
-        compilation_cache.enable()
+        own_process.tune()
         worker_id = 1 if flags["worker_id"] is None else flags["worker_id"]
         folder = flags["experiment_dir"] or _new_folder(options)
         _check_is_no_trial(folder)

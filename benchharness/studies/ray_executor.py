@@ -22,9 +22,9 @@ _MAX_ATTEMPTS = 3
 
 class _Worker:
     def __init__(self, working_directory: Path) -> None:
-        from benchharness.training import compilation_cache
+        from benchharness.training import own_process
 
-        compilation_cache.enable()
+        own_process.tune()
         with contextlib.suppress(OSError):  # Where plugins that are modules are looked for.
             os.chdir(working_directory)
         self._resources = contextlib.ExitStack()

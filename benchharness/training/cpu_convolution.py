@@ -16,7 +16,7 @@ from jax.custom_derivatives import SymbolicZero
 
 Padding = tuple[tuple[int, int], ...]
 
-_PIXELS_PER_CORE = 1024
+_NUMBERS_PER_CORE = 2**19
 
 
 def convolution(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any) -> jax.Array:
@@ -66,15 +66,17 @@ def _by_products(x_BxHxWxI: jax.Array, kernel: jax.Array, padding: Padding) -> j
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # Or every group's copies are kept.
     def convolve(images: jax.Array) -> jax.Array:
-        shifted = [_window(images, 1, top - i, bottom - (rows - 1 - i)) for i in range(rows)]
-        joined = jnp.concatenate(shifted, -1)
+        # The barriers keep padding out of the copies, which it would make twice as slow.
+        tall = lax.optimization_barrier(_window(images, 1, top, bottom))
+        joined = jnp.concatenate([_window(tall, 1, -i, i + 1 - rows) for i in range(rows)], -1)
         products = joined.reshape(-1, rows * inputs) @ matrix
         parts = jnp.split(products.reshape(*joined.shape[:-1], -1), columns, -1)
-        terms = [_window(p, 2, left - j, right - (columns - 1 - j)) for j, p in enumerate(parts)]
-        return functools.reduce(jnp.add, terms)
+        terms = [_window(part, 2, columns - 1 - j, j) for j, part in enumerate(parts)]
+        wide = lax.optimization_barrier(functools.reduce(jnp.add, terms))
+        return _window(wide, 2, left + 1 - columns, right + 1 - columns)
 
     # All the machine's cores, not the process's: the size decides the rounding.
-    most = max(_PIXELS_PER_CORE * (os.cpu_count() or 1) // (height * width), 1)
+    most = max(_NUMBERS_PER_CORE * (os.cpu_count() or 1) // (height * width * max(matrix.shape)), 1)
     size = next(n for n in range(most, 0, -1) if batch % n == 0)
     groups = lax.map(convolve, x_BxHxWxI.reshape(-1, size, height, width, inputs))
     return groups.reshape(batch, *groups.shape[2:])

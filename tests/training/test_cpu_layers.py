@@ -43,7 +43,7 @@ def problem(layer, batch=6):
 @pytest.fixture(autouse=True)
 def several_groups_of_images(monkeypatch):
     monkeypatch.setattr(cpu_convolution.os, "cpu_count", lambda: 1)
-    monkeypatch.setattr(cpu_convolution, "_PIXELS_PER_CORE", 300)
+    monkeypatch.setattr(cpu_convolution, "_NUMBERS_PER_CORE", 3000)
 
 
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
