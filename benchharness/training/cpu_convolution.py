@@ -23,9 +23,10 @@ def convolution(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any)
     """`lax.conv_general_dilated` as Linen calls it, which is with the channels last."""
     spacings = *strides, *options["lhs_dilation"], *options["rhs_dilation"]
     is_plain = x.ndim == 4 and {*spacings, options["feature_group_count"]} == {1}
-    usual = functools.partial(
-        lax.conv_general_dilated, window_strides=strides, padding=padding, **options
-    )
+
+    def usual(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
+
     is_empty = 0 in (x.size, jax.eval_shape(usual, x, kernel).size)
     # In half precision, the sum over the groups of images would round too much.
     if not is_plain or is_empty or x.dtype not in (jnp.float32, jnp.float64):
