@@ -59,7 +59,7 @@ SIZES = {
     reports: (1, 500),
     table: (100, 100_000),
     text: (10**4, 2 * 10**8),
-    trials: (1, 12),
+    trials: (1, 30),
 }
 """The tiny run, and the smaller of the two that are compared."""
 
