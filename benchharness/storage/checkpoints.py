@@ -6,16 +6,13 @@ A save is staged under another name and renamed when it is on the disk, and a ch
 import contextlib
 import dataclasses
 import errno
-import functools
 import json
-import logging
 import os
 import re
 import shutil
-import sys
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -154,37 +151,10 @@ def _write(path: Path, checkpoint: Checkpoint) -> None:
         sync(written)
 
 
-@contextlib.contextmanager
-def _checkpointer() -> Iterator[Any]:
-    import jax
-    import orbax.checkpoint as ocp
+def _checkpointer() -> contextlib.AbstractContextManager:
+    from benchharness.storage import orbax_trees  # Orbax is slow to import.
 
-    # Every process has the whole state on its host, so each acts alone.
-    own = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-    _ignore_abandoned_futures()
-    # Orbax logs a traceback for each failure that it also raises, and that we explain.
-    logger = logging.getLogger("absl")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            yield checkpointer
-    finally:
-        logger.disabled = was_disabled
-
-
-@functools.cache
-def _ignore_abandoned_futures() -> None:
-    """Orbax closes its event loop at the first array that fails. The others end some time later,
-    and each would print a traceback."""
-    show = sys.unraisablehook
-
-    def unless_abandoned(event: Any) -> None:
-        if event.object is not None or str(event.exc_value) != "Event loop is closed":
-            show(event)
-
-    sys.unraisablehook = unless_abandoned
+    return orbax_trees.checkpointer()
 
 
 def _cause(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """Full and read-only disks, damaged files and second writers, for each command that writes."""
 
 import contextlib
+import gc
 import json
 import os
 import resource
@@ -8,11 +9,14 @@ import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pandas as pd
 import pytest
 
 import benchharness as bh
 from benchharness.cli import app
+from benchharness.storage.checkpoints import Checkpoint, save_checkpoint
+from benchharness.storage.files import WriteError
 from benchharness.storage.lock import writer_lock
 from tests.support import ROOT, assert_same_trial, files_under, rows
 
@@ -124,6 +128,21 @@ def test_a_full_disk_stops_a_command_and_loses_nothing(here, unharmed, fails, co
     assert len(before.merge(bh.load_measurements(here))) == len(before)
     assert not [*here.rglob("crash.txt"), *here.rglob("*.tmp"), *here.rglob(".staging")]
     assert_recovers(command, unharmed)
+
+
+@pytest.mark.parametrize("size", [300, 20_000])
+def test_a_failed_save_leaves_no_write_running(here, caplog, size):
+    rng = np.random.default_rng(0)
+    arrays = {f"/params/{i}": rng.random(200_000) for i in range(8)}
+    for step in range(4):
+        with files_limited_to(size), pytest.raises(WriteError, match="File too large"):
+            save_checkpoint(
+                here / f"saves/{step}", Checkpoint(arrays | {"/step": np.array(step)}, {})
+            )
+    save_checkpoint(here / "later", Checkpoint(arrays | {"/step": np.array(9)}, {}))
+    gc.collect()  # An abandoned task complains when it is collected.
+    assert not list(here.glob("saves/*/*"))
+    assert not caplog.records
 
 
 @pytest.mark.slow
