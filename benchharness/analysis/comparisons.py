@@ -8,9 +8,8 @@ from collections.abc import Callable, Collection
 import numpy as np
 
 from benchharness.analysis import statistics
+from benchharness.analysis.manifest import UNDECIDED
 from benchharness.analysis.results import COLUMN_OF, Entry, Run, WorkloadResults
-
-UNDECIDED = "undecided"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,8 @@ from benchharness.storage.files import to_json, write_atomically
 
 FORMAT_VERSION = 1
 FILE_NAME = "study.json"
+UNDECIDED = "undecided"
+"""The verdict that names no winner, so no algorithm may be called that."""
 
 Folder = Annotated[
     str, Check("a folder's name", lambda name: bool(re.fullmatch(r"[\w-]+", name, re.ASCII)))

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 
 from benchharness.analysis import scoring, statistics
 from benchharness.analysis.charts import GREY, add_legend, looks, panels, use_log, use_log_if_wide
-from benchharness.analysis.comparisons import UNDECIDED, Comparison, measure_of
+from benchharness.analysis.comparisons import Comparison, measure_of
+from benchharness.analysis.manifest import UNDECIDED
 from benchharness.analysis.page import shown
 from benchharness.analysis.records import FINISHED
 from benchharness.analysis.results import Run, WorkloadResults

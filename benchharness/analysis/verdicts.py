@@ -4,7 +4,8 @@ import collections
 import math
 from collections.abc import Collection, Sequence
 
-from benchharness.analysis.comparisons import UNDECIDED, Comparison
+from benchharness.analysis.comparisons import Comparison
+from benchharness.analysis.manifest import UNDECIDED
 from benchharness.analysis.page import listed, shown
 from benchharness.analysis.results import WorkloadResults
 

@@ -17,7 +17,7 @@ from benchharness.curvature.directions import along_directions
 from benchharness.curvature.iteration import NotFiniteError, Operator, Spectrum, iterate
 from benchharness.curvature.landscape import Landscape
 from benchharness.errors import InputError
-from benchharness.training import devices, sharing
+from benchharness.training import devices
 from benchharness.training.options import RunOptions
 from benchharness.training.rates import Rates
 from benchharness.training.state import TrainState
@@ -162,7 +162,7 @@ def _in_float32(workload: Workload) -> Workload:
 
 
 def _check_offers_preconditioner(workload: Workload) -> None:
-    if build_optimizer(workload, sharing.floats_of(workload.config), 1.0).precondition is None:
+    if build_optimizer(workload, workload.floats, 1.0).precondition is None:
         raise InputError(
             f"precondition is on, but the optimizer {workload.config.optimizer.name} offers no "
             "preconditioner. Turn it off to measure the plain sharpness."

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from benchharness.curvature.basis import Vector
 from benchharness.curvature.batches import FixedBatches
 from benchharness.datasets.splits import Batch
-from benchharness.training import devices, sharing
+from benchharness.training import devices
 from benchharness.training.objective import Objective
 from benchharness.training.randomness import Purpose, key_for
 from benchharness.training.state import TrainState
@@ -80,8 +80,7 @@ class Landscape:
 
     def __init__(self, workload: Workload, batches: FixedBatches, state: TrainState) -> None:
         self._workload, self._batches, self._state = workload, batches, state
-        self._floats = devices.place(sharing.floats_of(workload.config))
-        self._optimizer = sharing.identity(sharing.static_part(workload.config).optimizer)
+        self._floats = devices.place(workload.floats)
         model = _Model(state.params, state.model_state, state.step)
         self._fixed = model, {"training": self._floats["training"], "optimizer": {}}
         self._linear: dict[str, Tree] = {}
@@ -119,7 +118,9 @@ class Landscape:
         grads = self._mean("gradient", self._state.params, batch)
         cost = self._mean("loss", self._state.params, batch, zero=np.float32(0))
         arguments = self._state, self._floats, np.float32(rate), grads, cost
-        return _ravel(self._workload.run_shared(("update", self._optimizer), update, *arguments))
+        return _ravel(
+            self._workload.run_shared(("update", self._workload.optimizer_key), update, *arguments)
+        )
 
     def precondition(self, vector: Vector) -> Vector:
         """P^(-1/2) `vector`."""
@@ -128,7 +129,10 @@ class Landscape:
             optimizer: Any = build_optimizer(self._workload, floats, 1.0)
             return optimizer.precondition(state.optimizer_state, state.params, vector)
 
-        key, arguments = ("precondition", self._optimizer), (self._floats, self.as_tree(vector))
+        key, arguments = (
+            ("precondition", self._workload.optimizer_key),
+            (self._floats, self.as_tree(vector)),
+        )
         return _ravel(self._workload.run_shared(key, precondition, self._state, *arguments))
 
     def as_tree(self, vector: Vector) -> Tree:

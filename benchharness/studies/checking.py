@@ -45,9 +45,8 @@ class CheckedTrial:
         self._workload = Workload(config, dataset)
         self._builder = StateBuilder(self._workload, options.training_metrics_config, rate)
         self._callbacks = choose_callbacks(options.callback_configs)
-        optimizer = sharing.identity(sharing.static_part(config).optimizer)
         if self.num_steps:
-            self._workload.shared(("traced step", optimizer), self._trace_step)
+            self._workload.shared(("traced step", self._workload.optimizer_key), self._trace_step)
 
     def check_start_and_reports(self, target: Target) -> None:
         """The dearer checks, which initialize the model and compile its evaluation."""
@@ -84,7 +83,7 @@ class CheckedTrial:
             sharing.abstract(workload.read_training_batch(0, slice(1))),
         )
         step = functools.partial(train_step, workload, self.options.training_metrics_config)
-        arguments = stored, np.float32(1), workload.seed, sharing.floats_of(workload.config)
+        arguments = stored, np.float32(1), workload.seed, workload.floats
         try:
             with jax.set_mesh(devices.mesh()):
                 jax.eval_shape(step, self._builder.template, *arguments)

@@ -7,8 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchharness.analysis.comparisons import UNDECIDED
-from benchharness.analysis.manifest import Target, Variation
+from benchharness.analysis.manifest import UNDECIDED, Target, Variation
 from benchharness.documents import PathLike, load_document, shipped_folder
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import Count, PositiveInt

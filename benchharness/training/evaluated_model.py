@@ -21,7 +21,7 @@ _STATISTICS_BATCHES = 10
 
 def evaluated_variables(workload: Workload, state: TrainState) -> tuple[Tree, Tree]:
     """The parameters that the optimizer asks to evaluate, with BatchNorm statistics that match."""
-    floats = sharing.floats_of(workload.config)
+    floats = workload.floats
 
     def eval_params(state: TrainState, floats: sharing.Floats) -> Tree:
         optimizer: Any = build_optimizer(workload, floats, state.tally.learning_rate)
@@ -32,8 +32,7 @@ def evaluated_variables(workload: Workload, state: TrainState) -> tuple[Tree, Tr
         return workload.compile(eval_params, bare, floats) if offered else None
 
     bare = dataclasses.replace(state, tally=dataclasses.replace(state.tally, layer_norms={}))
-    optimizer = sharing.identity(sharing.static_part(workload.config).optimizer)
-    executable = workload.shared(("eval params", optimizer), compile_if_offered)
+    executable = workload.shared(("eval params", workload.optimizer_key), compile_if_offered)
     if executable is None or int(state.step) == 0:
         return state.params, state.model_state
     params = executable(bare, floats)

@@ -83,7 +83,7 @@ class StateBuilder:
         """The state's shapes and shardings."""
 
         def trace() -> TrainState:
-            outline, floats = self.workload.outline, sharing.floats_of(self.workload.config)
+            outline, floats = self.workload.outline, self.workload.floats
             arguments = outline.params, outline.model_state, floats, self.rate
             with jax.set_mesh(devices.mesh()):
                 return with_shardings(jax.eval_shape(self._fresh_state, *arguments))
@@ -101,11 +101,10 @@ class StateBuilder:
         return fresh_state(self.workload, self.metrics, *arguments)
 
     def _arguments(self, *variables: Tree) -> Tree:
-        return devices.place((*variables, sharing.floats_of(self.workload.config), self.rate))
+        return devices.place((*variables, self.workload.floats, self.rate))
 
     def _shared(self, name: str, build: Any) -> Any:
-        optimizer = sharing.identity(sharing.static_part(self.workload.config).optimizer)
-        return self.workload.shared((name, optimizer, self.metrics), build)
+        return self.workload.shared((name, self.workload.optimizer_key, self.metrics), build)
 
     def _required(self, checkpoint: Checkpoint, template: Tree, prefix: str) -> Tree:
         try:

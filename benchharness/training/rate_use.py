@@ -7,7 +7,7 @@ import jax.extend.core
 import numpy as np
 
 from benchharness.errors import InputError
-from benchharness.training import devices, sharing
+from benchharness.training import devices
 from benchharness.training.rates import Rates
 from benchharness.training.state import TrainState
 from benchharness.training.step import build_optimizer
@@ -20,7 +20,7 @@ def check_follows_schedule(workload: Workload, rates: Rates, state: TrainState) 
     optimizer = workload.config.optimizer
     if optimizer.component.is_built_in or rates.is_constant():
         return
-    key = "reads rate", sharing.identity(sharing.static_part(workload.config).optimizer)
+    key = "reads rate", workload.optimizer_key
     if not workload.shared(key, lambda: _update_reads_rate(workload, state)):
         raise InputError(
             f"the update of the optimizer {optimizer.name} does not depend on learning_rate, so "
@@ -34,7 +34,7 @@ def _update_reads_rate(workload: Workload, state: TrainState) -> bool:
         optimizer = build_optimizer(workload, floats, rate)
         return optimizer.update(params, optimizer_state, params, value=cost)
 
-    one, floats = np.float32(1), sharing.floats_of(workload.config)
+    one, floats = np.float32(1), workload.floats
     with jax.set_mesh(devices.mesh()):
         jaxpr = jax.make_jaxpr(update)(one, state.params, state.optimizer_state, floats, one).jaxpr
     affected = {jaxpr.invars[0]}

@@ -40,17 +40,15 @@ class Stepper:
         self._stream: Generator[Batch] | None = None
         self._block = 0
         self._arguments = devices.place(
-            _Arguments(workload.seed, sharing.floats_of(workload.config), rates.block(0))  # type: ignore[arg-type]
+            _Arguments(workload.seed, workload.floats, rates.block(0))  # type: ignore[arg-type]
         )
         split = workload.train_split
         self._arrays = devices.place(split.arrays) if isinstance(split, Arrays) else None
         if self._arrays is None:
             load_grain()  # Or it would count in the `train_time` of a process's first trial.
         self._loops_on_device = self._arrays is not None and not workload.loops_are_slow
-        optimizer = sharing.identity(sharing.static_part(workload.config).optimizer)
-        self._executable = workload.shared(
-            ("step", optimizer, options.training_metrics_config), lambda: self._compile(state)
-        )
+        key = "step", workload.optimizer_key, options.training_metrics_config
+        self._executable = workload.shared(key, lambda: self._compile(state))
 
     def advance(self, state: TrainState, step: int, count: int) -> TrainState:
         """Takes from 1 to `count` steps from `step`, and returns without waiting for the device."""

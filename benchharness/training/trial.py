@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from benchharness.errors import TrainingDivergedError
-from benchharness.training import devices, processes
+from benchharness.training import processes
 from benchharness.training.callbacks import Callbacks
 from benchharness.training.evaluation import Evaluator
 from benchharness.training.monitor import Monitor, Preempted
@@ -131,7 +131,7 @@ class Trial:
         self.progress.reported_train_time = self.progress.train_time
         # The watched column may be a timing, on which the processes would disagree.
         self.progress = Progress(**processes.from_first(vars(self.progress)))
-        zeros = devices.place({"mean_cost": np.float32(0), "num_costs": np.int32(0)})
+        zeros = self.workload.run_shared("no costs", _no_costs)
         tally = dataclasses.replace(self.state.tally, **zeros)
         self.state = dataclasses.replace(self.state, tally=tally)
         self._save_is_due |= self._options.checkpoint_frequency_secs == 0
@@ -168,6 +168,11 @@ class Trial:
             f"training diverged at step {step}: {subject} not finite. Earlier rows are kept in "
             f"{self.recorder.directory.path}. A lower learning rate or grad_clip may help."
         )
+
+
+def _no_costs() -> dict[str, np.generic]:
+    """Compiled, since that puts them on the devices ten times as fast as a copy."""
+    return {"mean_cost": np.float32(0), "num_costs": np.int32(0)}
 
 
 def _shortest(value: np.ndarray) -> float:

@@ -85,6 +85,8 @@ class Workload:
         # A teacher is compiled in, and its path may hold another by the next trial.
         unshared = config.training.teacher_checkpoint and object()
         self._key = *choices, repr(static.training), dataset.spec, dataset.fingerprint, unshared
+        self.optimizer_key = sharing.identity(static.optimizer)
+        self.floats = sharing.floats_of(config)
         self.outline = self.shared("outline", self._trace_outline)
 
     def objective(self, floats: sharing.Floats | None = None) -> Objective:
