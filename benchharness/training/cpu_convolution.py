@@ -1,8 +1,7 @@
-"""A convolution whose kernel gradient is several times faster on a CPU.
+"""A convolution as matrix products, for the layers that XLA is slow at on a CPU.
 
-XLA computes it as a convolution whose window is the whole image. Here it is a matrix product, over
-a few images at a time so that they stay in the processor's cache. The rule is for forward mode, and
-JAX transposes it, so Hessian and Gauss-Newton products work too.
+Those are layers of few channels, and of images smaller than the kernel. The products take a few
+images at a time, so that they stay in the processor's cache. JAX derives every derivative.
 """
 
 import functools
@@ -12,49 +11,49 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
 Padding = tuple[tuple[int, int], ...]
 
+_MAX_CHANNELS = 32
 _NUMBERS_PER_CORE = 2**19
 
 
 def convolution(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any) -> jax.Array:
     """`lax.conv_general_dilated` as Linen calls it, which is with the channels last."""
-    spacings = *strides, *options["lhs_dilation"], *options["rhs_dilation"]
-    is_plain = x.ndim == 4 and {*spacings, options["feature_group_count"]} == {1}
-
-    def usual(x: jax.Array, kernel: jax.Array) -> jax.Array:
-        return lax.conv_general_dilated(x, kernel, strides, padding, **options)
-
-    is_empty = 0 in (x.size, jax.eval_shape(usual, x, kernel).size)
+    spacings = *options["lhs_dilation"], *options["rhs_dilation"], options["feature_group_count"]
     # In half precision, the sum over the groups of images would round too much.
-    if not is_plain or is_empty or x.dtype not in (jnp.float32, jnp.float64):
-        return usual(x, kernel)
-    if isinstance(padding, str):
-        padding = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
-    return _plain(x, kernel, tuple(map(tuple, padding)))
+    is_plain = x.ndim == 4 and x.size and {*spacings} == {1} and x.dtype in ("float32", "float64")
+    if is_plain and _gains(x.shape[1:3], kernel.shape, strides):
+        if isinstance(padding, str):
+            padding = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
+        padded = [size + sum(ends) for size, ends in zip(x.shape[1:3], padding, strict=True)]
+        if padded[0] >= kernel.shape[0] and padded[1] >= kernel.shape[1]:
+            outputs = _by_products(x, *_without_idle_taps(x.shape[1:3], kernel, strides, padding))
+            return outputs[:, :: strides[0], :: strides[1]]
+    return lax.conv_general_dilated(x, kernel, strides, padding, **options)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _plain(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
-    return _by_xla(x, kernel, padding)
+def _gains(image: tuple[int, ...], kernel: tuple[int, ...], strides: Any) -> bool:
+    rows, columns, *channels = kernel
+    is_narrow = max(channels) <= _MAX_CHANNELS and rows * columns > 1 and max(strides) == 1
+    return is_narrow or (image[0] < rows and image[1] < columns)
 
 
-@functools.partial(_plain.defjvp, symbolic_zeros=True)
-def _plain_jvp(padding: Padding, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    (x, kernel), (x_dot, kernel_dot) = primals, tangents
-    terms = []
-    if not isinstance(x_dot, SymbolicZero):
-        terms.append(_by_xla(x_dot, kernel, padding))
-    if not isinstance(kernel_dot, SymbolicZero):
-        terms.append(_by_products(x, kernel_dot, padding))
-    return _plain(x, kernel, padding), functools.reduce(jnp.add, terms)
-
-
-def _by_xla(x: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
-    layout = "NHWC", "HWIO", "NHWC"
-    return lax.conv_general_dilated(x, kernel, (1, 1), padding, dimension_numbers=layout)
+def _without_idle_taps(
+    image: tuple[int, ...], kernel: jax.Array, strides: Any, padding: Any
+) -> tuple[jax.Array, Padding]:
+    """Drops the kernel's outer rows and columns that only ever meet the padding."""
+    remaining = []
+    for axis, (size, stride, (before, after)) in enumerate(
+        zip(image, strides, padding, strict=True)
+    ):
+        taps = kernel.shape[axis]
+        after -= (before + size + after - taps) % stride  # The last window ends short of it.
+        first = min(max(taps - size - after, 0), taps - 1)
+        stop = max(min(size + before, taps), first + 1)
+        kernel = lax.slice_in_dim(kernel, first, stop, axis=axis)
+        remaining.append((before - first, after - (taps - stop)))
+    return kernel, tuple(remaining)
 
 
 @functools.partial(jax.jit, static_argnums=2)  # Layers of one shape are then traced once.

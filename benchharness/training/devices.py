@@ -12,6 +12,8 @@ from benchharness.errors import InputError
 from benchharness.optimizers.base import MESH_AXIS
 from benchharness.trees import Tree
 
+_YNNPACK_OPTION = "xla_cpu_experimental_ynn_fusion_type"
+
 
 @functools.cache
 def mesh() -> Mesh:
@@ -71,6 +73,16 @@ def to_host(array: jax.Array) -> np.ndarray:
     if array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
+
+
+def compiler_options(deterministic: bool) -> dict[str, object]:
+    if jax.default_backend() == "gpu":
+        return {"xla_gpu_deterministic_ops": True} if deterministic else {}
+    # JAX 0.10 hands sums to YNNPACK, where BatchNorm's take as long as all the convolutions.
+    has_slow_sums = jax.default_backend() == "cpu" and jax.__version_info__[:2] == (0, 10)
+    if has_slow_sums and _YNNPACK_OPTION not in os.environ.get("XLA_FLAGS", ""):
+        return {_YNNPACK_OPTION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return {}
 
 
 def describe() -> dict[str, object]:

@@ -1,5 +1,7 @@
 """What the model of a config costs, found by tracing it."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 
@@ -16,7 +18,9 @@ def model_cost(config: Config, location: Location) -> dict[str, int | float]:
     workload = Workload(config, _stand_in(config) or load_dataset(config, location))
     params, model_state = workload.outline.params, workload.outline.model_state
     inputs = jax.eval_shape(workload.prepare, workload.example)["inputs"]
-    traced = jax.make_jaxpr(workload.network.apply)(params, model_state, inputs, jnp.int32(0))
+    # The CPU's faster layers skip some multiplications and add others.
+    network = dataclasses.replace(workload.network, has_cpu_layers=False)
+    traced = jax.make_jaxpr(network.apply)(params, model_state, inputs, jnp.int32(0))
     return summarize(list(products_in(traced.jaxpr)), params, config.training.quantization)
 
 

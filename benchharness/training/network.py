@@ -1,5 +1,6 @@
 """A model as two pure functions, computing in the trial's `model_dtype`."""
 
+import contextlib
 import dataclasses
 
 import flax.linen as nn
@@ -18,6 +19,7 @@ class Network:
 
     module: nn.Module
     training: TrainingHparams
+    has_cpu_layers: bool = True
 
     def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
         """Returns the model's own initial parameters and state."""
@@ -39,7 +41,8 @@ class Network:
         """Returns the outputs and the new state. With a dropout `key`, runs in training mode."""
         train = key is not None
         quantizer = Quantizer(self.training.quantization, step)
-        with cpu_layers.intercepting(), quantizer.intercepting():
+        layers = cpu_layers.intercepting() if self.has_cpu_layers else contextlib.nullcontext()
+        with layers, quantizer.intercepting():
             outputs, changed = self.module.apply(
                 {"params": self._to_compute_dtype(params), **model_state},
                 self._to_compute_dtype(inputs),

@@ -143,8 +143,9 @@ class Workload:
 
     def compile(self, function: Callable[..., Any], *arguments: Any, **jit_options: Any) -> Any:
         """An executable for the mesh, for arguments of these shapes and shardings."""
-        if self.config.training.deterministic and jax.default_backend() == "gpu":
-            jit_options["compiler_options"] = {"xla_gpu_deterministic_ops": True}
+        jit_options["compiler_options"] = devices.compiler_options(
+            self.config.training.deterministic
+        )
         jit_options.setdefault("out_shardings", devices.replicated())
         with jax.set_mesh(devices.mesh()):
             return jax.jit(function, **jit_options).lower(*arguments).compile()

@@ -49,6 +49,11 @@ def test_exceptions_and_odd_widths_are_costed_layer_by_layer(capsys):
     assert result["memory_cost"] == 64 * 7 * 3 + 70 * 5
 
 
+def test_a_kernel_larger_than_the_image_is_counted_whole(capsys):
+    result = cost(capsys, "--model=simple_cnn", num_filters=[3], kernel_sizes=[17])
+    assert result["multiplications"] == 8 * 8 * 3 * 17 * 17 + 8 * 8 * 3 * 10
+
+
 def test_groups_batch_axes_scans_and_choices_are_counted():
     def forward(image, kernel, a):
         jax.lax.conv_general_dilated(image, kernel, (2, 2), "SAME", feature_group_count=2)

@@ -17,9 +17,11 @@ LAYERS = {
     "uneven padding": {"kernel_size": (4, 1), "padding": [(3, 0), (1, 2)]},
     "circular": {"kernel_size": (3, 3), "padding": "CIRCULAR"},
     "wider than the image": {"kernel_size": (1, 19)},
+    "strided and larger than the image": {"kernel_size": (11, 12), "strides": (2, 5)},
 }
 LEFT_TO_XLA = {
     "strided": {"kernel_size": (3, 3), "strides": 2},
+    "pointwise": {"kernel_size": (1, 1)},
     "dilated": {"kernel_size": (3, 3), "kernel_dilation": 2},
     "grouped": {"kernel_size": (3, 3), "feature_group_count": 2},
     "no outputs": {"kernel_size": (3, 10), "padding": "VALID"},
@@ -75,6 +77,27 @@ def test_only_plain_convolutions_become_matrix_products(name):
     flat, images, outputs = problem((LAYERS | LEFT_TO_XLA)[name], batch=7)
     gradient = jax.make_jaxpr(jax.grad(lambda flat: outputs(True, flat, images).sum()))(flat)
     assert ("dot_general" in str(gradient)) == (name in LAYERS)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_small_convolution_gives_xlas_outputs(seed):
+    rng = np.random.default_rng(seed)
+    image, extra, strides = rng.integers(1, 4, (3, 2)).tolist()
+    size = [n + more for n, more in zip(image, extra, strict=True)]
+    padding = [tuple(rng.integers(-1, 8, 2).tolist()) for _ in size]
+    padding = [
+        (before, max(after, n - before)) for (before, after), n in zip(padding, extra, strict=True)
+    ]
+    layer = nn.Conv(3, size, strides, padding)
+    x = rng.normal(size=(2, *image, 2)).astype(np.float32)
+    params = {"kernel": rng.normal(size=(*size, 2, 3)).astype(np.float32), "bias": np.zeros(3)}
+
+    def outputs():
+        return jax.jit(lambda x: layer.apply({"params": params}, x))(x)
+
+    with cpu_layers.intercepting():
+        fast = outputs()
+    np.testing.assert_allclose(fast, outputs(), atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(
