@@ -20,12 +20,12 @@ TRANSFORMER = {"emb_dim": 64, "qkv_dim": 64, "mlp_dim": 256, "num_heads": 4, "nu
 LENGTH = 64
 CASES = {
     "fully_connected": ({"hid_sizes": [256, 256]}, 128, 2000, 0.05),
-    "simple_cnn": ({}, 128, 24, 0.001),
-    "wide_resnet": ({"blocks_per_group": 1, "channel_multiplier": 1}, 32, 40, 0.01),
-    "transformer": (TRANSFORMER, 16, 120, 0.01),
-    "resnet": ({"num_layers": 18, "num_filters": 16}, 64, 60, 0.01),
+    "simple_cnn": ({}, 128, 120, 0.001),
+    "wide_resnet": ({"blocks_per_group": 1, "channel_multiplier": 1}, 32, 120, 0.01),
+    "transformer": (TRANSFORMER, 16, 240, 0.01),
+    "resnet": ({"num_layers": 18, "num_filters": 16}, 64, 120, 0.01),
 }
-"""Model hparams, batch size, steps and rate."""
+"""Model hparams, batch size, steps and rate. The steps take seconds, as the first few are slow."""
 
 
 def compare(model: str, data: Path, scratch: Path, repeats: int) -> None:

@@ -59,16 +59,17 @@ def _without_idle_taps(
 @functools.partial(jax.jit, static_argnums=2)  # Layers of one shape are then traced once.
 def _by_products(x_BxHxWxI: jax.Array, kernel: jax.Array, padding: Padding) -> jax.Array:
     """Shifts rows before the product and columns after it: a 3x3 kernel copies 3 images, not 9."""
-    batch, height, width, _ = x_BxHxWxI.shape
     rows, columns, inputs, outputs = kernel.shape
-    (top, bottom), (left, right) = padding
+    vertical, (left, right) = padding
+    if columns > 1 and columns * inputs <= outputs:  # The inputs are then the cheaper to shift.
+        shifted = _shifted_copies(x_BxHxWxI, 2, columns, (left, right))
+        return _by_products(shifted, kernel.reshape(rows, 1, -1, outputs), (vertical, (0, 0)))
+    batch, height, width, _ = x_BxHxWxI.shape
     matrix = kernel.swapaxes(1, 2).reshape(rows * inputs, columns * outputs)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # Or every group's copies are kept.
     def convolve(images: jax.Array) -> jax.Array:
-        # The barriers keep padding out of the copies, which it would make twice as slow.
-        tall = lax.optimization_barrier(_window(images, 1, top, bottom))
-        joined = jnp.concatenate([_window(tall, 1, -i, i + 1 - rows) for i in range(rows)], -1)
+        joined = _shifted_copies(images, 1, rows, vertical)
         products = joined.reshape(-1, rows * inputs) @ matrix
         parts = jnp.split(products.reshape(*joined.shape[:-1], -1), columns, -1)
         terms = [_window(part, 2, columns - 1 - j, j) for j, part in enumerate(parts)]
@@ -80,6 +81,13 @@ def _by_products(x_BxHxWxI: jax.Array, kernel: jax.Array, padding: Padding) -> j
     size = next(n for n in range(most, 0, -1) if batch % n == 0)
     groups = lax.map(convolve, x_BxHxWxI.reshape(-1, size, height, width, inputs))
     return groups.reshape(batch, *groups.shape[2:])
+
+
+def _shifted_copies(images: jax.Array, axis: int, taps: int, ends: tuple[int, int]) -> jax.Array:
+    """What each tap along `axis` meets, side by side in the channels."""
+    # The barrier keeps padding out of the copies, which it would make twice as slow.
+    padded = lax.optimization_barrier(_window(images, axis, *ends))
+    return jnp.concatenate([_window(padded, axis, -i, i + 1 - taps) for i in range(taps)], -1)
 
 
 def _window(images: jax.Array, axis: int, before: int, after: int) -> jax.Array:

@@ -75,12 +75,12 @@ def to_host(array: jax.Array) -> np.ndarray:
     return multihost_utils.process_allgather(array, tiled=True)
 
 
-def compiler_options(deterministic: bool) -> dict[str, object]:
+def compiler_options(deterministic: bool, has_batch_norm: bool) -> dict[str, object]:
     if jax.default_backend() == "gpu":
         return {"xla_gpu_deterministic_ops": True} if deterministic else {}
     # JAX 0.10 hands sums to YNNPACK, where BatchNorm's take as long as all the convolutions.
     has_slow_sums = jax.default_backend() == "cpu" and jax.__version_info__[:2] == (0, 10)
-    if has_slow_sums and _YNNPACK_OPTION not in os.environ.get("XLA_FLAGS", ""):
+    if has_batch_norm and has_slow_sums and _YNNPACK_OPTION not in os.environ.get("XLA_FLAGS", ""):
         return {_YNNPACK_OPTION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     return {}
 

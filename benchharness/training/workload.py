@@ -144,7 +144,7 @@ class Workload:
     def compile(self, function: Callable[..., Any], *arguments: Any, **jit_options: Any) -> Any:
         """An executable for the mesh, for arguments of these shapes and shardings."""
         jit_options["compiler_options"] = devices.compiler_options(
-            self.config.training.deterministic
+            self.config.training.deterministic, "batch_stats" in self.outline.model_state
         )
         jit_options.setdefault("out_shardings", devices.replicated())
         with jax.set_mesh(devices.mesh()):
