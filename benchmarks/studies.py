@@ -9,13 +9,13 @@ python benchmarks/studies.py report [TRIALS]     2000: loading and reporting, ag
 import json
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import psutil
+from measuring import TRAIN, run
 
 import benchharness as bh
 from benchharness.analysis.manifest import write_manifest
@@ -53,11 +53,6 @@ def seconds(function, *arguments) -> float:
     return time.perf_counter() - began
 
 
-def command(*arguments: object) -> None:
-    line = [sys.executable, "-m", "benchharness", *map(str, arguments)]
-    subprocess.run(line, check=True, capture_output=True)
-
-
 def search(folder: Path, count: int = 64) -> None:
     import jax
 
@@ -78,11 +73,11 @@ def search(folder: Path, count: int = 64) -> None:
 
 def processes(folder: Path, count: int = 64) -> None:
     study, out = study_file(folder, count), folder / "out"
-    together = seconds(command, "sweep", study, f"--experiment_dir={out}", "--phase=tune")
+    flags = f"--experiment_dir={out}", "--phase=tune"
+    together = run("-m", "benchharness", "sweep", study, *flags).seconds
     length = f"--num_train_steps={NUM_STEPS}", f"--eval_frequency={EVAL_FREQUENCY}"
     apart = sum(
-        seconds(command, "train", *length, f"--hparam_file={file}", f"--experiment_dir={out}-{i}")
-        for i, file in enumerate(out.rglob("hparams.json"))
+        run(*TRAIN, *length, f"--hparam_file={file}").seconds for file in out.rglob("hparams.json")
     )
     print(f"{count} trials: {together:.1f} s as a study, {apart:.1f} s in a process each")
     print(f"{apart / together:.1f} times sooner")

@@ -34,7 +34,10 @@ def read_sheet(path: Path, column: str, hparam: str) -> Sheet:
     if repeated := [key for key, n in collections.Counter(keys).items() if key and n > 1]:
         raise InputError(f"{path} has two columns named {repeated[0]}.")
     width = max(i for i, name in enumerate(header) if name) + 1
-    lines, body = [], []
+    # An unnamed column is the row index that pandas and R write.
+    named = [i for i, key in enumerate(keys) if key and not re.fullmatch(r"unnamed:_\d+", key)]
+    lines: list[int] = []
+    body: list[str] = []  # Flat, since the garbage collector would keep visiting a list a row.
     for line, cells in rows:
         if len(cells) < width or any(cells[width:]):
             raise InputError(
@@ -43,12 +46,10 @@ def read_sheet(path: Path, column: str, hparam: str) -> Sheet:
             )
         if cells[:width] != header[:width]:  # Joined files repeat their header.
             lines.append(line)
-            body.append(cells)
+            body += cells[:width]
     if not body:
         raise InputError(f"{path} has no rows below its header.")
-    # An unnamed column is the row index that pandas and R write.
-    named = [i for i, key in enumerate(keys) if key and not re.fullmatch(r"unnamed:_\d+", key)]
-    return Sheet(path, {header[i]: [cells[i] for cells in body] for i in named}, lines)
+    return Sheet(path, {header[i]: body[i::width] for i in named}, lines)
 
 
 def find_column(names: list[str], wanted: str, path: Path, hparam: str) -> str:

@@ -6,13 +6,18 @@ from typing import Literal
 
 DecimalMark = Literal[".", ","]
 
-_GROUPS = r"\d{{1,3}}(?:[{grouping}'’ \u00a0\u202f]\d{{3}})+"  # noqa: RUF001
+_GROUPING = {mark: f"{other}'’ \u00a0\u202f" for mark, other in (".,", ",.")}  # noqa: RUF001
+_GROUPS = r"\d{{1,3}}(?:[{grouping}]\d{{3}})+"
 _NUMBERS = {
     mark: re.compile(
-        rf"[-+−]?(?:(?:\d+|(?!0){_GROUPS.format(grouping=other)})(?:[{mark}]\d*)?|[{mark}]\d+)"  # noqa: RUF001
+        rf"[-+−]?(?:(?:\d+|(?!0){_GROUPS.format(grouping=grouping)})(?:[{mark}]\d*)?|[{mark}]\d+)"  # noqa: RUF001
         r"(?:[eE][-+]?\d+)?"
     )
-    for mark, other in (".,", ",.")
+    for mark, grouping in _GROUPING.items()
+}
+_AS_PYTHON = {
+    mark: str.maketrans(f"{mark}\N{MINUS SIGN}", ".-", grouping)
+    for mark, grouping in _GROUPING.items()
 }
 
 
@@ -20,8 +25,7 @@ def parse_number(cell: str, mark: DecimalMark) -> float | None:
     """None if it is no number under this decimal mark."""
     if not _NUMBERS[mark].fullmatch(cell):
         return None
-    signed = cell.replace("\N{MINUS SIGN}", "-")
-    return float(re.sub(rf"[^-+\deE{mark}]", "", signed).replace(",", "."))
+    return float(cell.translate(_AS_PYTHON[mark]))
 
 
 def is_ambiguous(cell: str) -> bool:

@@ -170,7 +170,7 @@ class Trial:
         )
 
 
-def _no_costs() -> dict[str, np.generic]:
+def _no_costs() -> dict[str, Any]:
     """Compiled, since that puts them on the devices ten times as fast as a copy."""
     return {"mean_cost": np.float32(0), "num_costs": np.int32(0)}
 
