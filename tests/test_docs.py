@@ -20,6 +20,8 @@ def test_every_example_is_found():
 @pytest.mark.parametrize(("name", "source", "line"), EXAMPLES, ids=[name for name, *_ in EXAMPLES])
 def test_an_example_is_short_and_trains(tmp_path, monkeypatch, capsys, name, source, line):
     assert sum(bool(text.strip()) for text in source.splitlines()) < 20
+    if "import nnx" in source:
+        pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind a new JAX.
     monkeypatch.chdir(tmp_path)
     (tmp_path / name).write_text(source)
     assert app.run(shlex.split(line)[1:]) == 0, capsys.readouterr().err

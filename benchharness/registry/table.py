@@ -94,7 +94,7 @@ class Registry:
         """Internal: all that is known about `name`."""
         names = self.names()
         if name not in names:
-            hint = suggestion(name, names) or " If a plugin defines it, pass --plugin."
+            hint = self._suggestion(name) or " If a plugin defines it, pass --plugin."
             raise InputError(
                 f"there is no {self.kind} named {name!r}.{hint} (benchharness list {self.plural})"
             )
@@ -103,6 +103,13 @@ class Registry:
     def add_variants(self, suffix: str, derive: Derivation) -> None:
         """Internal: each later NAME also gets NAME + `suffix`, unless `derive` returns None."""
         self._derivations[suffix] = derive
+
+    def _suggestion(self, name: str) -> str:
+        """A paper's name comes before a near spelling: AdamW is `adam`, not `nadamw`."""
+        for key, component in self._components.items():
+            if (component.function.__doc__ or "").casefold().startswith(f"{name} (".casefold()):
+                return f" Did you mean {key}?"
+        return suggestion(name, self._components)
 
     def _load_builtins(self) -> None:
         for name in list(self._unloaded):

@@ -95,6 +95,15 @@ class _Planner:
         built = [_build(workload, stack(fixed, point)) for point in space.extremes()]
         if "optimizer" not in {*algorithm.hparams, *space.keys}:
             _check_name(algorithm, built[0]["optimizer"])
+        is_chosen = "l2_decay_factor" in {*fixed, *space.keys}
+        has_default_rival = any(rival.space is None for rival in study.algorithms)
+        if has_default_rival and not is_chosen and (factor := built[0]["l2_decay_factor"]):
+            warnings.warn(
+                f"on {workload.key}, {algorithm.key} inherits an l2_decay_factor of {factor}, "
+                "which `search_space: default` turns off for others. Set it for the workload, or "
+                "for this algorithm.",
+                stacklevel=1,
+            )
         whole_numbers = {key for key, value in flatten(built[0]).items() if type(value) is int}
         if len(space.listed) > study.num_trials:
             warnings.warn(

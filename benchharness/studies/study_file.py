@@ -11,6 +11,7 @@ from benchharness.analysis.manifest import UNDECIDED, Target, Variation
 from benchharness.documents import PathLike, load_document, shipped_folder
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import Count, PositiveInt
+from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.hyperparameters.values import convert
 from benchharness.registry.plugins import is_file
 from benchharness.registry.signature import read_schema
@@ -166,7 +167,9 @@ def _settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any]:
     settings = convert({} if entry is None else entry, dict, key)
     for name in settings:
         if name not in known:
-            hint = "" if name == "optimizer" else suggestion(name, known)  # Not "initializer".
+            # Or `optimizer` would be taken for `initializer`, and `batch_size` for evaluation's.
+            is_hparam = name == "optimizer" or name in TrainingHparams.__dataclass_fields__
+            hint = "" if is_hparam else suggestion(name, known)
             hint = hint or " Hparams go under hparam_overrides."
             raise InputError(f"{key}.{name} is not a known key.{hint}")
     return {name: value for name, value in settings.items() if value is not None}

@@ -1,7 +1,7 @@
 """A convolution as matrix products, for the layers that XLA is slow at on a CPU.
 
-Those are layers of few channels, and of images smaller than the kernel. The products take a few
-images at a time, so that they stay in the processor's cache. JAX derives every derivative.
+Those have a small kernel, and few channels or an even smaller image. The products take a few images
+at a time, so that they stay in the processor's cache. JAX derives every derivative.
 """
 
 import functools
@@ -15,6 +15,7 @@ from jax import lax
 Padding = tuple[tuple[int, int], ...]
 
 _MAX_CHANNELS = 32
+_MAX_TAPS = 7
 _NUMBERS_PER_CORE = 2**19
 
 
@@ -23,20 +24,25 @@ def convolution(x: Any, kernel: Any, strides: Any, padding: Any, **options: Any)
     spacings = *options["lhs_dilation"], *options["rhs_dilation"], options["feature_group_count"]
     # In half precision, the sum over the groups of images would round too much.
     is_plain = x.ndim == 4 and x.size and {*spacings} == {1} and x.dtype in ("float32", "float64")
-    if is_plain and _gains(x.shape[1:3], kernel.shape, strides):
+    if is_plain:
+        image, pads = x.shape[1:3], padding
         if isinstance(padding, str):
-            padding = lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
-        padded = [size + sum(ends) for size, ends in zip(x.shape[1:3], padding, strict=True)]
-        if padded[0] >= kernel.shape[0] and padded[1] >= kernel.shape[1]:
-            outputs = _by_products(x, *_without_idle_taps(x.shape[1:3], kernel, strides, padding))
+            pads = lax.padtype_to_pads(image, kernel.shape[:2], strides, padding)
+        if _gains(image, kernel.shape, strides, pads):
+            outputs = _by_products(x, *_without_idle_taps(image, kernel, strides, pads))
             return outputs[:, :: strides[0], :: strides[1]]
     return lax.conv_general_dilated(x, kernel, strides, padding, **options)
 
 
-def _gains(image: tuple[int, ...], kernel: tuple[int, ...], strides: Any) -> bool:
+def _gains(image: tuple[int, ...], kernel: tuple[int, ...], strides: Any, padding: Any) -> bool:
     rows, columns, *channels = kernel
+    height = image[0] + sum(padding[0]) - rows + 1
+    width = image[1] + sum(padding[1]) - columns + 1
+    if min(height, width) < 1 or max(rows, columns) > _MAX_TAPS:
+        return False
     is_narrow = max(channels) <= _MAX_CHANNELS and rows * columns > 1 and max(strides) == 1
-    return is_narrow or (image[0] < rows and image[1] < columns)
+    wastes_little = 2 * width >= image[1]  # Every column of the image is multiplied.
+    return (is_narrow and wastes_little) or (image[0] < rows and image[1] < columns)
 
 
 def _without_idle_taps(

@@ -22,7 +22,8 @@ def intercepting() -> contextlib.AbstractContextManager:
 def _call(method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
     swap: contextlib.AbstractContextManager = contextlib.nullcontext()
-    if isinstance(layer, nn.Conv) and layer.conv_general_dilated is None:
+    # Not subclasses, which may lay out their products in other ways.
+    if type(layer) is nn.Conv and layer.conv_general_dilated is None:
         swap = swapped(layer, "conv_general_dilated", convolution)
     elif isinstance(layer, nn.Dense | nn.DenseGeneral) and layer.dot_general is None:
         swap = swapped(layer, "dot_general", _as_matrices)

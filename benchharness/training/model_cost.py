@@ -1,7 +1,5 @@
 """What the model of a config costs, found by tracing it."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 
@@ -15,12 +13,12 @@ from benchharness.training.workload import Workload, load_dataset
 
 def model_cost(config: Config, location: Location) -> dict[str, int | float]:
     """Of one example in evaluation mode. Only data of unknown shape has to be on the disk."""
-    workload = Workload(config, _stand_in(config) or load_dataset(config, location))
+    dataset = _stand_in(config) or load_dataset(config, location)
+    # The CPU's faster layers skip some multiplications and add others.
+    workload = Workload(config, dataset, has_cpu_layers=False)
     params, model_state = workload.outline.params, workload.outline.model_state
     inputs = jax.eval_shape(workload.prepare, workload.example)["inputs"]
-    # The CPU's faster layers skip some multiplications and add others.
-    network = dataclasses.replace(workload.network, has_cpu_layers=False)
-    traced = jax.make_jaxpr(network.apply)(params, model_state, inputs, jnp.int32(0))
+    traced = jax.make_jaxpr(workload.network.apply)(params, model_state, inputs, jnp.int32(0))
     return summarize(list(products_in(traced.jaxpr)), params, config.training.quantization)
 
 

@@ -64,7 +64,7 @@ class Outline:
 
 
 class Workload:
-    def __init__(self, config: Config, dataset: Dataset) -> None:
+    def __init__(self, config: Config, dataset: Dataset, has_cpu_layers: bool = True) -> None:
         self.config = config
         self.dataset = dataset
         self.seed = np.uint32(config.training.rng_seed)
@@ -79,12 +79,13 @@ class Workload:
                 f"cross_entropy needs classes, but the dataset {config.dataset.name} has real "
                 "values. Pass --loss=mean_squared_error --metrics=regression_metrics."
             )
-        self.network = Network(module, config.training)
+        self.network = Network(module, config.training, has_cpu_layers)
         static = sharing.static_part(config)
         choices = map(sharing.identity, (config.model, config.dataset, config.loss))
         # A teacher is compiled in, and its path may hold another by the next trial.
         unshared = config.training.teacher_checkpoint and object()
-        self._key = *choices, repr(static.training), dataset.spec, dataset.fingerprint, unshared
+        data = dataset.spec, dataset.fingerprint
+        self._key = *choices, repr(static.training), data, unshared, has_cpu_layers
         self.optimizer_key = sharing.identity(static.optimizer)
         self.floats = sharing.floats_of(config)
         self.outline = self.shared("outline", self._trace_outline)

@@ -1,9 +1,11 @@
 import json
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import pytest
 
+import benchharness as bh
 from benchharness.cli import app
 from benchharness.quantization.cost import products_in
 
@@ -49,9 +51,22 @@ def test_exceptions_and_odd_widths_are_costed_layer_by_layer(capsys):
     assert result["memory_cost"] == 64 * 7 * 3 + 70 * 5
 
 
-def test_a_kernel_larger_than_the_image_is_counted_whole(capsys):
-    result = cost(capsys, "--model=simple_cnn", num_filters=[3], kernel_sizes=[17])
-    assert result["multiplications"] == 8 * 8 * 3 * 17 * 17 + 8 * 8 * 3 * 10
+@pytest.mark.parametrize("transform", [lambda module: module, nn.jit], ids=["plain", "jit"])
+def test_convolutions_are_counted_as_the_model_defines_them(capsys, transform):
+    class Block(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return nn.Conv(5, (7, 7))(nn.Conv(3, (3, 3), padding="VALID")(x))
+
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            return nn.Dense(10)(transform(Block)()(x).mean((1, 2)))
+
+    name = f"counted_{transform is nn.jit}".lower()
+    bh.registry.models.register(name)(lambda data: Model())
+    result = cost(capsys, f"--model={name}")
+    assert result["multiplications"] == 6 * 6 * (3 * 3 * 3 + 7 * 7 * 3 * 5) + 5 * 10
 
 
 def test_groups_batch_axes_scans_and_choices_are_counted():

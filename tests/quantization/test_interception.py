@@ -3,7 +3,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 
 from benchharness.errors import InputError
 from benchharness.hyperparameters.schema import TrainingHparams
@@ -117,12 +116,17 @@ def test_weights_are_rounded_from_their_start_step_and_a_fixed_bound_needs_no_st
     assert max(levels(seen[1])) <= 3
 
 
+def nnx_layer(**options):
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind a new JAX.
+    return nnx.bridge.to_linen(nnx.Linear, 4, 2, **options)
+
+
 @pytest.mark.parametrize(
     "make",
     [
         lambda **o: nn.ConvTranspose(2, (1, 1), **o),
         lambda **o: nn.Einsum((4, 2), "...a,ab->...b", use_bias=False, **o),
-        lambda **o: nnx.bridge.to_linen(nnx.Linear, 4, 2, **o),
+        nnx_layer,
     ],
 )
 def test_a_kernel_out_of_reach_is_an_error_unless_it_is_excepted(make):

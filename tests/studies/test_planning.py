@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import warnings
 
 import pytest
 
@@ -25,6 +26,8 @@ def overrides(**hparams):
 
 MISTAKES = {
     "num_trails is not a known key. Did you mean num_trials?": {"num_trails": 3},
+    "w.batch_size is not a known key. Hparams go under hparam_overrides": {"w": {"batch_size": 8}},
+    "no optimizer named 'adamw'. Did you mean adam?": overrides(optimizer="adamw"),
     "num_seeds must be above 0": {"num_seeds": 0},
     "num_trials, num_seeds and num_studies make": {"num_trials": 10**12},
     "algorithms must map one or more names": {"algorithms": []},
@@ -105,6 +108,15 @@ def test_a_dry_run_lists_the_trials_and_pairs_their_seeds(tmp_path, capsys):
     assert seeds[:4] == seeds[4:]
     assert len({*seeds}.union(*planned(path).manifest.retest_seeds)) == 8
     assert not (tmp_path / "out").exists()
+
+
+def test_l2_that_only_some_algorithms_inherit_is_pointed_out(tmp_path):
+    algorithms = {"a": {"search_space": "default"}, "b": {}}
+    with pytest.warns(UserWarning, match="algorithms.b inherits an l2_decay_factor of 0.0005"):
+        planned(study_file(tmp_path, algorithms=algorithms, **overrides(hid_sizes=[8])))
+    algorithms["b"] = {"hparam_overrides": {"l2_decay_factor": None}}
+    with warnings.catch_warnings(action="error"):
+        planned(study_file(tmp_path, algorithms=algorithms, **overrides(hid_sizes=[8])))
 
 
 def test_another_algorithm_or_order_leaves_the_others_their_trials(tmp_path):

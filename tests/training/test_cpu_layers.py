@@ -16,23 +16,31 @@ LAYERS = {
     "even and valid": {"kernel_size": (2, 4), "padding": "VALID"},
     "uneven padding": {"kernel_size": (4, 1), "padding": [(3, 0), (1, 2)]},
     "circular": {"kernel_size": (3, 3), "padding": "CIRCULAR"},
-    "wider than the image": {"kernel_size": (1, 19)},
-    "strided and larger than the image": {"kernel_size": (11, 12), "strides": (2, 5)},
+    "wider than the image": {"kernel_size": (1, 7), "image": (9, 3)},
+    "strided and larger than the image": {
+        "kernel_size": (6, 7),
+        "strides": (2, 3),
+        "image": (5, 4),
+    },
 }
 LEFT_TO_XLA = {
     "strided": {"kernel_size": (3, 3), "strides": 2},
     "pointwise": {"kernel_size": (1, 1)},
     "dilated": {"kernel_size": (3, 3), "kernel_dilation": 2},
     "grouped": {"kernel_size": (3, 3), "feature_group_count": 2},
-    "no outputs": {"kernel_size": (3, 10), "padding": "VALID"},
+    "no outputs": {"kernel_size": (3, 7), "padding": "VALID", "image": (9, 5)},
+    "many taps": {"kernel_size": (1, 19)},
+    "few outputs for its width": {"kernel_size": (3, 7), "padding": "VALID", "image": (9, 8)},
     "one axis": {"kernel_size": (3,)},
 }
 
 
 def problem(layer, batch=6):
     """Flat parameters, images, and the outputs as a function of both: the fast way or XLA's."""
-    model = nn.Sequential([nn.Conv(4, **layer), jnp.tanh, nn.Conv(2, **layer)])
-    images = np.random.default_rng(0).normal(size=(batch, 9, 8, 2))
+    layer = dict(layer)
+    image = layer.pop("image", (9, 12))
+    model = nn.Sequential([nn.Conv(6, **layer), jnp.tanh, nn.Conv(2, **layer)])
+    images = np.random.default_rng(0).normal(size=(batch, *image, 2))
     flat, unravel = ravel_pytree(jax.jit(model.init)(jax.random.key(0), images))
 
     def outputs(fast, flat, images):
@@ -100,9 +108,16 @@ def test_any_small_convolution_gives_xlas_outputs(seed):
     np.testing.assert_allclose(fast, outputs(), atol=1e-5, strict=True)
 
 
+class ChannelsFirst(nn.Conv):
+    def __call__(self, x):
+        convolve = self.conv_general_dilated or jax.lax.conv_general_dilated
+        return convolve(x, jnp.ones((2, 3, 3, 3)), (1, 1), "SAME")
+
+
 @pytest.mark.parametrize(
     "layer",
     [
+        ChannelsFirst(2, (3, 3)),
         nn.Dense(5),
         nn.DenseGeneral((2, 5)),
         nn.DenseGeneral(5, axis=(-2, -1)),
@@ -110,7 +125,7 @@ def test_any_small_convolution_gives_xlas_outputs(seed):
         nn.DenseGeneral(5, batch_dims=(0,)),
     ],
 )
-def test_a_dense_layer_keeps_its_outputs_and_gradients(layer):
+def test_a_layer_keeps_its_outputs_and_gradients(layer):
     x = jnp.cos(jnp.arange(54.0)).reshape(2, 3, 3, 3)
     params = layer.init(jax.random.key(0), x)
 
