@@ -8,15 +8,15 @@ import importlib
 from typing import Any
 
 _HOMES = {
-    "DataSpec": "datasets.dataset",
-    "Dataset": "datasets.dataset",
+    "DataSpec": "datasets.core.dataset",
+    "Dataset": "datasets.core.dataset",
     "InputError": "errors",
     "TrainingDivergedError": "errors",
     "build_hparams": "hyperparameters.building",
     "eval_checkpoints": "curvature.checkpoints",
     "lanczos": "curvature.iteration",
     "load_checkpoint": "storage.checkpoints",
-    "load_measurements": "analysis.loading",
+    "load_measurements": "analysis.results.loading",
     "run_study": "studies.sweep",
     "train": "training.trainer",
 }

@@ -25,7 +25,7 @@ from benchharness.curvature.iteration import iterate
 from benchharness.curvature.landscape import Landscape
 from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.training.saved_trial import SavedTrial
-from benchharness.training.workload import Workload
+from benchharness.training.workload.description import Workload
 
 DENSE = {"hid_sizes": [256, 256], "lr_hparams.base_lr": 0.05, "l2_decay_factor": 0}
 CONVOLUTIONAL = {"model": "simple_cnn", "batch_size": 32}

@@ -26,18 +26,18 @@ WARMUP_BATCHES = 6
 def ours(data_dir, split):
     import jax
 
-    from benchharness.datasets import order
-    from benchharness.datasets.dataset import Location
-    from benchharness.datasets.imagenet import imagenet
+    from benchharness.datasets.core import batch_order
+    from benchharness.datasets.core.dataset import Location
+    from benchharness.datasets.vision.imagenet import imagenet
+    from benchharness.runtime.prefetch import prefetched
     from benchharness.training.options import RunOptions
-    from benchharness.training.prefetch import prefetched
 
     images = imagenet(Location(data_dir)).splits["valid" if split == "val" else split]
 
     def read(step):
         positions = 0, step * BATCH_SIZE, BATCH_SIZE
-        indices = order.training_indices(*positions, len(images))
-        return images.read(indices, order.example_seeds(*positions))
+        indices = batch_order.training_indices(*positions, len(images))
+        return images.read(indices, batch_order.example_seeds(*positions))
 
     return prefetched(read, jax.device_put, range(10**9), RunOptions())
 

@@ -37,8 +37,8 @@ VARYING_COLUMNS = {
     *("overall_steps_per_sec", "time_to_target", "seconds_per_step", "trial_dir"),
 }
 PRELOADED = [
-    *("benchharness.studies.sweep", "benchharness.studies.planning"),
-    *("benchharness.training.trainer", "benchharness.analysis.study_page"),
+    *("benchharness.studies.sweep", "benchharness.studies.search.planning"),
+    *("benchharness.training.trainer", "benchharness.analysis.report.study_page"),
     *("matplotlib.backends.backend_pdf", "matplotlib.backends.backend_svg"),
     *("orbax.checkpoint", "sklearn.datasets", "grain"),
 ]

@@ -18,8 +18,8 @@ import psutil
 from measuring import TRAIN, run
 
 import benchharness as bh
-from benchharness.analysis.manifest import write_manifest
-from benchharness.analysis.report import write_report
+from benchharness.analysis.report.writing import write_report
+from benchharness.analysis.results.manifest import write_manifest
 from benchharness.studies.monitor import StudyMonitor
 from benchharness.studies.sweep import SweepOptions, dry_run, sweep
 

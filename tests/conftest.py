@@ -41,3 +41,10 @@ def real_data():
 def fashion_mnist_dir():
     folder = "/usr/share/datasets/fashion-mnist"
     return existing_or_skip(folder, "install Debian's package dataset-fashion-mnist")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def noisy_plugin():
+    from benchharness.registry.plugins import load_plugins
+
+    load_plugins([Path(__file__).parent / "plugins" / "noisy.py"])

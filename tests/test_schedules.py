@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import benchharness as bh
 from benchharness.hyperparameters.config import read_config
-from benchharness.training.rates import Rates
+from benchharness.training.step.rates import Rates
 from tests.support import hparams
 
 T, B = 100, 0.3

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from benchharness.cli.flags import Flags
 from benchharness.errors import InputError, TrainingDivergedError, suggestion
-from benchharness.training.monitor import Preempted
+from benchharness.training.trial.monitor import Preempted
 
 COMMANDS = {
     "train": ("train", "Run or resume one trial"),

@@ -20,10 +20,10 @@ def run(flags: Flags, arguments: list[str]) -> int:
         raise InputError(f"--optimizer is missing. Usage: benchharness {USAGE}")
     from benchharness.hyperparameters.building import build_hparams
     from benchharness.hyperparameters.config import read_config
-    from benchharness.training import own_process
+    from benchharness.runtime import process_settings
     from benchharness.training.optimizer_check import check_optimizer
 
-    own_process.tune()
+    process_settings.tune()
     shared_flags.load_plugins_from(flags)
     overrides = expand(flags["hparam_overrides"] or {}, "hparam_overrides")
     hparams = build_hparams(hparam_overrides=overrides | flags.given("optimizer"))

@@ -15,10 +15,10 @@ def define_flags(flags: Flags) -> None:
 
 def run(flags: Flags, arguments: list[str]) -> None:
     expect_arguments(arguments, USAGE, 0, 0)
-    from benchharness.datasets.dataset import Location
+    from benchharness.datasets.core.dataset import Location
     from benchharness.hyperparameters.config import read_config
-    from benchharness.training.model_cost import model_cost
     from benchharness.training.options import read_options
+    from benchharness.training.workload.cost import model_cost
 
     shared_flags.load_plugins_from(flags)
     config = read_config(shared_flags.hparams_from(flags))

@@ -19,10 +19,10 @@ def define_flags(flags: Flags) -> None:
 
 def run(flags: Flags, arguments: list[str]) -> None:
     expect_arguments(arguments, USAGE, 1, 1)
-    from benchharness.training import own_process
+    from benchharness.runtime import process_settings
     from benchharness.training.saved_trial import evaluate_checkpoint
 
-    own_process.tune()
+    process_settings.tune()
     shared_flags.load_plugins_from(flags)
     options = flags.given("data_dir", *shared_flags.EVALUATION)
     print(to_json(evaluate_checkpoint(Path(arguments[0]), flags["step"], **options)))

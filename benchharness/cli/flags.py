@@ -6,8 +6,8 @@ from typing import Any
 
 from absl import flags as absl_flags
 
-from benchharness.documents import parse_json
 from benchharness.errors import InputError, suggestion
+from benchharness.formats.documents import parse_json
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.hyperparameters.values import convert
 from benchharness.registry.signature import read_schema

@@ -26,9 +26,9 @@ def run(flags: Flags, arguments: list[str]) -> None:
     if flags["checkpoint_dir"] is None:
         raise InputError(f"--checkpoint_dir is missing. Usage: benchharness {USAGE}")
     from benchharness.curvature.checkpoints import measure_checkpoints
-    from benchharness.training import own_process
+    from benchharness.runtime import process_settings
 
-    own_process.tune()
+    process_settings.tune()
     shared_flags.load_plugins_from(flags)
     steps = flags["min_global_step"], flags["max_global_step"]
     table = measure_checkpoints(

@@ -13,7 +13,7 @@ def define_flags(flags: Flags) -> None:
 
 def run(flags: Flags, arguments: list[str]) -> None:
     expect_arguments(arguments, USAGE, 1, None)
-    from benchharness.analysis.report import write_report
+    from benchharness.analysis.report.writing import write_report
 
     directories = [Path(argument).expanduser() for argument in arguments]
     print(write_report(directories, flags["output_dir"]).text)

@@ -8,7 +8,7 @@ from benchharness.cli.terminal import TerminalMonitor
 from benchharness.registry.signature import read_schema
 from benchharness.storage.files import to_json
 from benchharness.studies.monitor import StudyMonitor
-from benchharness.training.monitor import Preempted
+from benchharness.training.trial.monitor import Preempted
 
 USAGE = "sweep STUDY [FLAGS]"
 
@@ -27,7 +27,7 @@ def define_flags(flags: Flags) -> None:
 
 def run(flags: Flags, arguments: list[str]) -> int:
     expect_arguments(arguments, USAGE, 1, 1)
-    from benchharness.studies.reading import read_fields
+    from benchharness.studies.spec.fields import read_fields
     from benchharness.studies.sweep import SweepOptions, dry_run, sweep
 
     options = read_fields(SweepOptions, flags.given(*read_schema(SweepOptions)), "")
@@ -39,9 +39,9 @@ def run(flags: Flags, arguments: list[str]) -> int:
         return 0
     with _Progress() as monitor:
         if options.executor == "local":
-            from benchharness.training import own_process
+            from benchharness.runtime import process_settings
 
-            own_process.tune()
+            process_settings.tune()
         outcome = sweep(arguments[0], directory, options, monitor)
     if outcome.report:
         print(outcome.report.text)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from benchharness.training.monitor import Monitor
+from benchharness.training.trial.monitor import Monitor
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 

@@ -12,8 +12,8 @@ from benchharness.hyperparameters.bounds import Count
 from benchharness.registry.signature import read_schema
 from benchharness.storage.files import to_json
 from benchharness.storage.trial import TrialDirectory
-from benchharness.training.monitor import Preempted
 from benchharness.training.options import RunOptions, read_options
+from benchharness.training.trial.monitor import Preempted
 
 USAGE = "train [FLAGS]"
 
@@ -68,10 +68,10 @@ def run(flags: Flags, arguments: list[str]) -> None:
         if flags["dry_run"]:
             print(to_json(hparams.to_dict()))
             return
-        from benchharness.training import own_process, processes
+        from benchharness.runtime import process_settings, processes
         from benchharness.training.trainer import run_trial
 
-        own_process.tune()
+        process_settings.tune()
         worker_id = 1 if flags["worker_id"] is None else flags["worker_id"]
         folder = flags["experiment_dir"] or _new_folder(options)
         _check_is_no_trial(folder)

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from benchharness.datasets import order
-from benchharness.datasets.splits import Arrays
-from benchharness.training import devices
+from benchharness.datasets.core import batch_order
+from benchharness.datasets.core.splits import Arrays
+from benchharness.params.paths import Tree
+from benchharness.runtime import devices
+from benchharness.runtime.prefetch import prefetched
 from benchharness.training.options import RunOptions
-from benchharness.training.prefetch import prefetched
-from benchharness.training.workload import Workload
-from benchharness.trees import Tree
+from benchharness.training.workload.description import Workload
 
 _MAX_KEPT_BYTES = 16_000_000
 """Batches this small in all stay on the device, since reading them costs more than a product."""
@@ -64,8 +64,8 @@ class FixedBatches:
     def _read(self, number: int) -> Tree:
         split, size = self.workload.train_split, self.workload.config.training.batch_size
         start, rows = number * size, devices.own_rows(size)
-        indices = order.training_indices(self.seed, start, size, len(split))[rows]
-        stored = split.read(indices, order.example_seeds(self.seed, start, size)[rows])
+        indices = batch_order.training_indices(self.seed, start, size, len(split))[rows]
+        stored = split.read(indices, batch_order.example_seeds(self.seed, start, size)[rows])
         counts = np.arange(start, start + size)[rows] < len(split)
         return (stored, counts), (np.uint32(self.seed), np.int32(number))
 

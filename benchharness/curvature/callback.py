@@ -7,7 +7,7 @@ from typing import Any
 from benchharness.curvature.config import CurvatureConfig
 from benchharness.curvature.evaluator import CurvatureEvaluator, scalars_of
 from benchharness.registry import callbacks
-from benchharness.training.callbacks import Snapshot, TrialContext
+from benchharness.training.trial.callbacks import Snapshot, TrialContext
 
 
 @callbacks.register("hessian")

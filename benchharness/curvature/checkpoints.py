@@ -10,8 +10,8 @@ import pandas as pd
 from benchharness.curvature.config import CurvatureConfig
 from benchharness.curvature.evaluator import CurvatureEvaluator
 from benchharness.curvature.output import Output
-from benchharness.documents import PathLike, parse_json
 from benchharness.errors import InputError
+from benchharness.formats.documents import PathLike, parse_json
 from benchharness.hyperparameters.values import build, convert
 from benchharness.registry.plugins import load_plugins
 from benchharness.storage.checkpoints import read_checkpoint

@@ -8,7 +8,7 @@ import numpy as np
 from benchharness.curvature.basis import Vector, dot, norm
 from benchharness.curvature.config import CurvatureConfig
 from benchharness.curvature.landscape import Landscape
-from benchharness.training import devices
+from benchharness.runtime import devices
 
 
 def along_directions(

@@ -17,13 +17,13 @@ from benchharness.curvature.directions import along_directions
 from benchharness.curvature.iteration import NotFiniteError, Operator, Spectrum, iterate
 from benchharness.curvature.landscape import Landscape
 from benchharness.errors import InputError
-from benchharness.training import devices
+from benchharness.params.paths import by_path
+from benchharness.runtime import devices
 from benchharness.training.options import RunOptions
-from benchharness.training.rates import Rates
-from benchharness.training.state import TrainState
-from benchharness.training.step import build_optimizer
-from benchharness.training.workload import Workload
-from benchharness.trees import by_path
+from benchharness.training.step.rates import Rates
+from benchharness.training.step.state import TrainState
+from benchharness.training.step.update import build_optimizer
+from benchharness.training.workload.description import Workload
 
 Results = dict[str, Any]
 """Python floats, which become columns, and NumPy arrays."""

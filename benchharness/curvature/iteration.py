@@ -12,7 +12,7 @@ from benchharness.curvature.basis import Basis, Vector, dot, norm, precision_of
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive, PositiveInt
 from benchharness.hyperparameters.values import convert
-from benchharness.trees import Tree
+from benchharness.params.paths import Tree
 
 Operator = Callable[[Vector], Vector]
 

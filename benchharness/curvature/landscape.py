@@ -13,14 +13,14 @@ from jax.flatten_util import ravel_pytree
 
 from benchharness.curvature.basis import Vector
 from benchharness.curvature.batches import FixedBatches
-from benchharness.datasets.splits import Batch
-from benchharness.training import devices
-from benchharness.training.objective import Objective
-from benchharness.training.randomness import Purpose, key_for
-from benchharness.training.state import TrainState
-from benchharness.training.step import build_optimizer
-from benchharness.training.workload import Workload
-from benchharness.trees import Tree
+from benchharness.datasets.core.splits import Batch
+from benchharness.params.paths import Tree
+from benchharness.runtime import devices
+from benchharness.training.step.keys import Purpose, key_for
+from benchharness.training.step.objective import Objective
+from benchharness.training.step.state import TrainState
+from benchharness.training.step.update import build_optimizer
+from benchharness.training.workload.description import Workload
 
 
 class _Model(NamedTuple):

@@ -11,8 +11,8 @@ import pandas as pd
 from benchharness.curvature import plots
 from benchharness.curvature.config import CurvatureConfig
 from benchharness.curvature.evaluator import Results, scalars_of
-from benchharness.documents import load_document
 from benchharness.errors import InputError
+from benchharness.formats.documents import load_document
 from benchharness.hyperparameters.values import build, to_plain
 from benchharness.storage.files import write_atomically, write_json
 from benchharness.storage.measurements import MeasurementFile, whole_lines

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from benchharness.documents import marked_encoding
 from benchharness.errors import InputError
+from benchharness.formats.documents import marked_encoding
 from benchharness.formats.gzipped import open_bytes
 
 _FALLBACK = "benchharness.cp1252"

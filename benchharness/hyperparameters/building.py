@@ -7,8 +7,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from benchharness import registry
-from benchharness.documents import PathLike, load_document, parse_json, shipped_folder
 from benchharness.errors import InputError, suggestion
+from benchharness.formats.documents import PathLike, load_document, parse_json, shipped_folder
 from benchharness.hyperparameters.config import nested, read_config, select
 from benchharness.hyperparameters.merging import expand, merge
 from benchharness.hyperparameters.values import convert

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from benchharness.documents import MAX_DEPTH, too_deep
 from benchharness.errors import InputError
+from benchharness.formats.documents import MAX_DEPTH, too_deep
 
 _MAX_NAME = 1000
 

@@ -7,9 +7,9 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from benchharness.datasets.dataset import DataSpec
-from benchharness.datasets.splits import Batch
-from benchharness.trees import Tree
+from benchharness.datasets.core.dataset import DataSpec
+from benchharness.datasets.core.splits import Batch
+from benchharness.params.paths import Tree
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax
 
 from benchharness.errors import InputError
-from benchharness.optimizers.lapack import use_one_lapack_thread
-from benchharness.optimizers.roles import is_kernel
-from benchharness.trees import Tree, by_path, map_with_path
+from benchharness.params.paths import Tree, by_path, map_with_path
+from benchharness.params.roles import is_kernel
+from benchharness.runtime.cpu.lapack import use_one_lapack_thread
 
 
 def redraw_kernels(

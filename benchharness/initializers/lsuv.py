@@ -12,9 +12,9 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive, PositiveInt
 from benchharness.initializers.context import InitContext
 from benchharness.initializers.kernels import redraw_kernels
-from benchharness.optimizers.roles import matrix_shape
+from benchharness.params.paths import Tree, by_path, map_with_path
+from benchharness.params.roles import matrix_shape
 from benchharness.registry import initializers
-from benchharness.trees import Tree, by_path, map_with_path
 
 _NO_RESPONSE = 1e-3
 

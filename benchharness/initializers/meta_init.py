@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchharness.datasets.dataset import DataSpec
-from benchharness.datasets.splits import Batch
+from benchharness.datasets.core.dataset import DataSpec
+from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, Count, Positive, PositiveInt
 from benchharness.initializers.context import InitContext
+from benchharness.params.paths import Tree
 from benchharness.registry import initializers
-from benchharness.trees import Tree
 
 
 @initializers.register("meta_init")

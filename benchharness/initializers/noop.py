@@ -1,8 +1,8 @@
 """The default initializer."""
 
 from benchharness.initializers.context import InitContext
+from benchharness.params.paths import Tree
 from benchharness.registry import initializers
-from benchharness.trees import Tree
 
 
 @initializers.register("noop")

@@ -7,9 +7,9 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.initializers.context import InitContext
 from benchharness.initializers.kernels import redraw_kernels
-from benchharness.optimizers.roles import head_kernel, is_convolution, is_kernel, matrix_shape
+from benchharness.params.paths import Tree, by_path, map_with_path
+from benchharness.params.roles import head_kernel, is_convolution, is_kernel, matrix_shape
 from benchharness.registry import initializers
-from benchharness.trees import Tree, by_path, map_with_path
 
 _TANH_BIAS = 0.5
 

@@ -7,9 +7,9 @@ import jax
 from benchharness.hyperparameters.bounds import Positive
 from benchharness.initializers.context import InitContext
 from benchharness.initializers.kernels import redraw_kernels
-from benchharness.optimizers.roles import is_convolution, matrix_shape
+from benchharness.params.paths import Tree
+from benchharness.params.roles import is_convolution, matrix_shape
 from benchharness.registry import initializers
-from benchharness.trees import Tree
 
 
 @initializers.register("variance_scaling")

@@ -5,7 +5,7 @@ import math
 import flax.linen as nn
 import jax
 
-from benchharness.datasets.dataset import DataSpec
+from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Sizes
 from benchharness.models.layers import Activation, activation

@@ -3,7 +3,7 @@
 import flax.linen as nn
 import jax
 
-from benchharness.datasets.dataset import DataSpec
+from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive, PositiveInt
 from benchharness.models.layers import Activation, activation, require_shape

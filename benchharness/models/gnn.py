@@ -4,8 +4,8 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from benchharness.datasets.dataset import DataSpec
-from benchharness.datasets.graphs import unpack
+from benchharness.datasets.core.dataset import DataSpec
+from benchharness.datasets.graphs.packing import unpack
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
 from benchharness.models import layers
 from benchharness.registry import models

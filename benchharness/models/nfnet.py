@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import flax.linen as nn
 import jax
 
-from benchharness.datasets.dataset import DataSpec
+from benchharness.datasets.core.dataset import DataSpec
 from benchharness.hyperparameters.bounds import BelowOne, Check, PositiveInt
 from benchharness.models.normalizer_free import Block, positions, scaled_gelu, standardized_conv
 from benchharness.models.residual_parts import classify

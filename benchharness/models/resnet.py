@@ -7,7 +7,7 @@ from typing import Literal
 import flax.linen as nn
 import jax
 
-from benchharness.datasets.dataset import DataSpec
+from benchharness.datasets.core.dataset import DataSpec
 from benchharness.hyperparameters.bounds import BelowOne, Positive, PositiveInt, Sizes
 from benchharness.models.layers import Activation, BatchNorm, activation
 from benchharness.models.residual_parts import (

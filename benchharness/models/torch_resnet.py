@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchharness.errors import InputError
-from benchharness.trees import Tree, map_with_path
+from benchharness.params.paths import Tree, map_with_path
 
 _LAYER_NAMES: tuple[tuple[str, Any], ...] = (
     (r"^stem_conv", "conv1"),

@@ -3,7 +3,7 @@
 import flax.linen as nn
 import jax
 
-from benchharness.datasets.dataset import DataSpec
+from benchharness.datasets.core.dataset import DataSpec
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
 from benchharness.models import layers
 from benchharness.models.residual_parts import classify, conv

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive, PositiveInt
-from benchharness.optimizers.base import is_off
 from benchharness.optimizers.diagonal import with_diagonal
-from benchharness.optimizers.patterns import Mask
+from benchharness.optimizers.protocol import is_off
 from benchharness.optimizers.rates import Rate, decay_after
+from benchharness.params.paths import Tree
+from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
-from benchharness.trees import Tree
 
 
 @optimizers.register("adagrad", traceable=True)

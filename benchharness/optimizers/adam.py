@@ -4,8 +4,8 @@ import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative
 from benchharness.optimizers.diagonal import adam_diagonal, with_diagonal
-from benchharness.optimizers.patterns import Mask
 from benchharness.optimizers.rates import Rate
+from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
 
 

@@ -7,12 +7,12 @@ from collections.abc import Collection
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.optimizers.base import Optimizer, is_off, offering
 from benchharness.optimizers.clipping import clipped
 from benchharness.optimizers.groups import Group, grouped
-from benchharness.optimizers.patterns import all_but, all_paths, matching
+from benchharness.optimizers.protocol import Optimizer, is_off, offering
 from benchharness.optimizers.rates import Rate, scaled
-from benchharness.trees import Tree
+from benchharness.params.paths import Tree
+from benchharness.params.patterns import all_but, all_paths, matching
 
 
 def assemble(

@@ -6,10 +6,10 @@ import jax
 import optax
 
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.optimizers.base import Optimizer, is_off, offering
-from benchharness.optimizers.patterns import matching
-from benchharness.optimizers.roles import head_kernel, is_kernel, matrix_shape
-from benchharness.trees import Tree, map_with_path
+from benchharness.optimizers.protocol import Optimizer, is_off, offering
+from benchharness.params.paths import Tree, map_with_path
+from benchharness.params.patterns import matching
+from benchharness.params.roles import head_kernel, is_kernel, matrix_shape
 
 
 def clipped(

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchharness.optimizers.base import Optimizer, offering
-from benchharness.trees import Tree
+from benchharness.optimizers.protocol import Optimizer, offering
+from benchharness.params.paths import Tree
 
 
 def with_diagonal(

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 import optax
 
-from benchharness.optimizers.base import Optimizer, offering
-from benchharness.trees import Tree, by_path, map_with_path
+from benchharness.optimizers.protocol import Optimizer, offering
+from benchharness.params.paths import Tree, by_path, map_with_path
 
 
 @dataclasses.dataclass(frozen=True)

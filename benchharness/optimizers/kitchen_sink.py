@@ -9,11 +9,11 @@ import optax
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
 from benchharness.hyperparameters.values import convert, convert_all
-from benchharness.optimizers.patterns import Mask, matching
 from benchharness.optimizers.rates import Rate
+from benchharness.params.paths import Tree, map_with_path
+from benchharness.params.patterns import Mask, matching
 from benchharness.registry import optimizers
 from benchharness.registry.signature import REQUIRED, Hparam
-from benchharness.trees import Tree, map_with_path
 
 _DECAY = "add_decayed_weights"
 _BETA1, _BETA2 = Hparam(BelowOne, 0.9), Hparam(BelowOne, 0.999)

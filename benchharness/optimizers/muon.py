@@ -4,11 +4,11 @@ import jax
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, PositiveInt
-from benchharness.optimizers.patterns import Mask
 from benchharness.optimizers.rates import Rate, decay_after, scaled
-from benchharness.optimizers.roles import head_kernel, is_kernel, matrix_shape
+from benchharness.params.paths import Tree, map_with_path
+from benchharness.params.patterns import Mask
+from benchharness.params.roles import head_kernel, is_kernel, matrix_shape
 from benchharness.registry import optimizers
-from benchharness.trees import Tree, map_with_path
 
 
 @optimizers.register("muon", traceable=True)

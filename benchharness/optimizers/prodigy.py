@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
-from benchharness.optimizers.patterns import Mask
 from benchharness.optimizers.rates import Rate
+from benchharness.params.paths import Tree
+from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
-from benchharness.trees import Tree
 
 _TINY = 1e-30
 

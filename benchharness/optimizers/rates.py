@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import optax
 
-from benchharness.optimizers.base import is_off
-from benchharness.optimizers.patterns import Mask
+from benchharness.optimizers.protocol import is_off
+from benchharness.params.patterns import Mask
 
 Rate = float | jax.Array | Callable[[Any], Any]
 

@@ -5,12 +5,12 @@ from typing import Annotated
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, Check, NonNegative
-from benchharness.optimizers.base import offering
 from benchharness.optimizers.diagonal import adam_diagonal, with_diagonal
-from benchharness.optimizers.patterns import Mask
+from benchharness.optimizers.protocol import offering
 from benchharness.optimizers.rates import Rate
+from benchharness.params.paths import Tree
+from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
-from benchharness.trees import Tree
 
 Interpolation = Annotated[float, Check("above 0 and below 1", lambda value: 0 < value < 1)]
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from benchharness.errors import InputError
 from benchharness.hyperparameters.quantization import Quantization
+from benchharness.params.paths import Tree, by_path
 from benchharness.registry import callbacks
-from benchharness.trees import Tree, by_path
 
 COLLECTION = "quantization"
 

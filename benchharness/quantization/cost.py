@@ -10,7 +10,7 @@ import jax
 import jax.extend.core
 
 from benchharness.hyperparameters.quantization import LayerBits, Quantization
-from benchharness.trees import Tree, by_path
+from benchharness.params.paths import Tree, by_path
 
 FULL_BITS = 16
 

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.quantization import Quantization
+from benchharness.params.paths import Tree, by_path
 from benchharness.quantization import activation_bounds
 from benchharness.quantization.activation_bounds import COLLECTION
 from benchharness.quantization.cost import bits_scope
 from benchharness.quantization.rounding import largest_magnitude, quantize
-from benchharness.swapping import swapped
-from benchharness.trees import Tree, by_path
+from benchharness.runtime.layer_override import swapped
 
 Axes = tuple[int, ...]
 

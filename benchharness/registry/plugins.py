@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from benchharness.documents import PathLike
 from benchharness.errors import InputError
+from benchharness.formats.documents import PathLike
 
 ENTRY_POINT_GROUP = "benchharness.plugins"
 

@@ -114,8 +114,8 @@ class Registry:
     def _load_builtins(self) -> None:
         for name in list(self._unloaded):
             module = importlib.import_module(name)
-            for child in pkgutil.iter_modules(getattr(module, "__path__", [])):
-                importlib.import_module(f"{name}.{child.name}")
+            for child in pkgutil.walk_packages(getattr(module, "__path__", []), f"{name}."):
+                importlib.import_module(child.name)
         self._unloaded.clear()
 
 

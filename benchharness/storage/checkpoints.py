@@ -19,12 +19,12 @@ from typing import Any
 import numpy as np
 from flax import traverse_util
 
-from benchharness.documents import PathLike
 from benchharness.errors import InputError
+from benchharness.formats.documents import PathLike
 from benchharness.hyperparameters.values import convert
+from benchharness.params.paths import by_path
 from benchharness.storage.files import WriteError, sync, write_atomically
 from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
-from benchharness.trees import by_path
 
 _PROGRESS_FILE = "progress.json"
 

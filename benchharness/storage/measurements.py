@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchharness.documents import read_text
 from benchharness.errors import InputError
+from benchharness.formats.documents import read_text
 from benchharness.storage.files import write_atomically, writing
 
 Row = dict[str, str]

@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from benchharness.documents import load_document
 from benchharness.errors import InputError
+from benchharness.formats.documents import load_document
 from benchharness.storage.files import write_json
 
 FORMAT_VERSION = 1

@@ -1,6 +1,6 @@
 """How the command line watches a study."""
 
-from benchharness.training.monitor import Monitor
+from benchharness.training.trial.monitor import Monitor
 
 
 class StudyMonitor(Monitor):

@@ -9,22 +9,28 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from benchharness.analysis import manifest as manifests
-from benchharness.analysis.records import CRASH_FILE, ENDED, FINISHED, read_record, read_status
-from benchharness.analysis.report import REPORT_FILE, Report, write_report
-from benchharness.analysis.results import check_has_target
-from benchharness.documents import PathLike
+from benchharness.analysis.report.writing import REPORT_FILE, Report, write_report
+from benchharness.analysis.results import manifest as manifests
+from benchharness.analysis.results.records import (
+    CRASH_FILE,
+    ENDED,
+    FINISHED,
+    read_record,
+    read_status,
+)
+from benchharness.analysis.results.study_results import check_has_target
 from benchharness.errors import InputError
+from benchharness.formats.documents import PathLike
 from benchharness.hyperparameters.bounds import NonNegative, Positive
 from benchharness.hyperparameters.values import convert
 from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
-from benchharness.studies.executors import Executor, InProcess
-from benchharness.studies.jobs import Job, Plan
+from benchharness.studies.executors.jobs import Job, Plan
+from benchharness.studies.executors.local import Executor, InProcess
+from benchharness.studies.executors.ray_executor import OnRay
 from benchharness.studies.monitor import StudyMonitor
-from benchharness.studies.ray_executor import OnRay
-from benchharness.studies.reading import read_fields
-from benchharness.studies.study_file import read_study
+from benchharness.studies.spec.fields import read_fields
+from benchharness.studies.spec.study_file import read_study
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from benchharness.datasets.dataset import Location
+from benchharness.datasets.core.dataset import Location
 from benchharness.hyperparameters.config import read_config
 from benchharness.storage.checkpoints import Checkpoint, find_checkpoint
 from benchharness.storage.trial import TrialDirectory
-from benchharness.training.evaluation import Evaluator
-from benchharness.training.initial_state import StateBuilder
+from benchharness.training.evaluation.evaluator import Evaluator
 from benchharness.training.options import RunOptions, TrainingMetrics, read_options
-from benchharness.training.state import TrainState
-from benchharness.training.workload import Workload, load_dataset
+from benchharness.training.step.state import TrainState
+from benchharness.training.trial.initial_state import StateBuilder
+from benchharness.training.workload.description import Workload, load_dataset
 
 _INHERITED = (
     "num_train_steps",

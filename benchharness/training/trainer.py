@@ -8,12 +8,12 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-from benchharness.documents import PathLike
+from benchharness.formats.documents import PathLike
 from benchharness.hyperparameters.values import convert
-from benchharness.training.monitor import Monitor, Preempted
-from benchharness.training.opening import open_trial
 from benchharness.training.options import RunOptions, read_options
-from benchharness.training.trial import Report
+from benchharness.training.trial.monitor import Monitor, Preempted
+from benchharness.training.trial.running import Report
+from benchharness.training.trial.start import open_trial
 
 
 def train(hparams: ConfigDict, trial_dir: PathLike, **options: Any) -> Generator[Report]:

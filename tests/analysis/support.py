@@ -5,11 +5,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchharness.analysis import manifest as manifests
-from benchharness.analysis.comparisons import compare
-from benchharness.analysis.manifest import Dimension, Manifest, Point, Search, Target, WorkloadPlan
-from benchharness.analysis.records import Record
-from benchharness.analysis.results import load_results
+from benchharness.analysis.results import manifest as manifests
+from benchharness.analysis.results.manifest import (
+    Dimension,
+    Manifest,
+    Point,
+    Search,
+    Target,
+    WorkloadPlan,
+)
+from benchharness.analysis.results.records import Record
+from benchharness.analysis.results.study_results import load_results
+from benchharness.analysis.statistics.verdicts import compare
 
 RATE = "lr_hparams.base_lr"
 FIRST_RETEST_SEED = 1000

@@ -10,8 +10,8 @@ import scipy.linalg
 from jax.flatten_util import ravel_pytree
 
 import benchharness as bh
-from benchharness.datasets.dataset import Location
-from benchharness.datasets.order import training_indices
+from benchharness.datasets.core.batch_order import training_indices
+from benchharness.datasets.core.dataset import Location
 from tests.support import hparams, run
 
 L2, STEPS = 0.01, 8

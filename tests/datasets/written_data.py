@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 from benchharness import registry
-from benchharness.datasets.dataset import Location
+from benchharness.datasets.core.dataset import Location
 
 
 def load(name, data_dir, **hparams):

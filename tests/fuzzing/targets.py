@@ -12,13 +12,13 @@ import numpy as np
 import yaml
 
 import benchharness as bh
-from benchharness.analysis.scoring import read_times, scores
-from benchharness.datasets.idx import read_idx
-from benchharness.datasets.record_files import TFRecordShards
+from benchharness.analysis.statistics.scoring import read_times, scores
+from benchharness.datasets.tfds.record_files import TFRecordShards
+from benchharness.datasets.vision.idx import read_idx
 from benchharness.hyperparameters.config import read_config
 from benchharness.storage.files import to_json
-from benchharness.studies.study_file import read_study
-from benchharness.training.rates import Rates
+from benchharness.studies.spec.study_file import read_study
+from benchharness.training.step.rates import Rates
 from tests.datasets.written_data import encode, idx_bytes, load, photograph, read_all, write
 from tests.datasets.written_workloads import as_text, click_rows
 from tests.fuzzing.damage import damaged_bytes, damaged_file, damaged_values

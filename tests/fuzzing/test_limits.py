@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.scoring import read_times
-from benchharness.datasets.idx import read_idx
-from benchharness.studies.study_file import read_study
+from benchharness.analysis.statistics.scoring import read_times
+from benchharness.datasets.vision.idx import read_idx
+from benchharness.studies.spec.study_file import read_study
 from tests.datasets.written_data import load, read_all, write
 from tests.datasets.written_workloads import as_text
 from tests.fuzzing.targets import example, image, tensor, write_tfds

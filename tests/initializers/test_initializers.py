@@ -8,10 +8,10 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 import benchharness as bh
-from benchharness.datasets.dataset import Location
+from benchharness.datasets.core.dataset import Location
 from benchharness.initializers.context import InitContext
 from benchharness.initializers.meta_init import gradient_quotient
-from benchharness.trees import by_path, map_with_path
+from benchharness.params.paths import by_path, map_with_path
 
 DIGITS = bh.registry.datasets.get("digits")(Location())
 BATCH = DIGITS.splits["train"].read(np.arange(256), None) | {"weights": np.ones(256, "f")}

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from benchharness import registry
-from benchharness.datasets.dataset import DataSpec
+from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.models import normalizer_free, resnet
 from benchharness.models.layers import BatchNorm
 from benchharness.models.residual_parts import stochastic_depth
-from benchharness.trees import map_with_path
+from benchharness.params.paths import map_with_path
 
 KEY = jax.random.key(0)
 

@@ -7,8 +7,8 @@ import benchharness as bh
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.assembly import assemble
+from benchharness.params.paths import map_with_path
 from benchharness.registry.table import Component
-from benchharness.trees import map_with_path
 from tests.optimizers.support import (
     assembled,
     assert_close,

@@ -4,7 +4,8 @@ import os
 import signal
 
 from benchharness.storage import checkpoints
-from benchharness.training import evaluation, stepper
+from benchharness.training.evaluation import evaluator
+from benchharness.training.trial import stepper
 
 
 def arm(signal_name, phase, at_step):
@@ -14,7 +15,7 @@ def arm(signal_name, phase, at_step):
 
     advance, evaluate, write = (
         stepper.Stepper.advance,
-        evaluation.Evaluator.__call__,
+        evaluator.Evaluator.__call__,
         checkpoints.write_atomically,
     )
 
@@ -39,7 +40,7 @@ def arm(signal_name, phase, at_step):
     if phase == "training":
         stepper.Stepper.advance = in_training
     elif phase == "evaluation":
-        evaluation.Evaluator.__call__ = in_evaluation
+        evaluator.Evaluator.__call__ = in_evaluation
     else:
         checkpoints.write_atomically = in_save
 

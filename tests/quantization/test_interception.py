@@ -8,7 +8,7 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.hyperparameters.values import build
 from benchharness.models.normalizer_free import StandardizedConv
-from benchharness.training.network import Network
+from benchharness.training.workload.network import Network
 
 KEY = jax.random.key(0)
 X = np.random.default_rng(0).normal(size=(20, 5, 5, 4)).astype(np.float32) * [1, 2, 4, 8]

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.manifest import read_manifest
+from benchharness.analysis.results.manifest import read_manifest
 from benchharness.cli import app
 from benchharness.storage.lock import writer_lock
 from tests.studies.support import RATE, STUDY, planned, run_phases, study_file
@@ -119,7 +119,7 @@ def test_a_study_that_is_killed_loses_nothing_and_repeats_no_trial(reference, tm
 ON_RAY = """
 import sys, psutil, ray
 from benchharness.cli import app
-from benchharness.studies.ray_session import ray_session
+from benchharness.studies.executors.ray_session import ray_session
 
 with ray_session(None):
     code = app.run(sys.argv[1:])

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import benchharness as bh
-from benchharness.datasets.dataset import Location
+from benchharness.datasets.core.dataset import Location
 from benchharness.hyperparameters.config import read_config
-from benchharness.training import sharing
+from benchharness.runtime import compiler
 from benchharness.training.options import RunOptions
-from benchharness.training.rates import BLOCK, Rates
-from benchharness.training.timetable import num_train_steps
-from benchharness.training.workload import Workload, load_dataset
+from benchharness.training.step.rates import BLOCK, Rates
+from benchharness.training.trial.timetable import num_train_steps
+from benchharness.training.workload.description import Workload, load_dataset
 from tests import support
 from tests.datasets import written_data
 
@@ -99,7 +99,7 @@ def test_each_recipe_traces_at_full_size(recipe, photographs):
     outline = workload.outline
     cost, model_state = jax.eval_shape(objective, outline.params, outline.model_state, stored)
     assert (cost.shape, cost.dtype) == ((), np.float32)
-    assert sharing.shapes(model_state) == sharing.shapes(outline.model_state)
+    assert compiler.shapes(model_state) == compiler.shapes(outline.model_state)
 
 
 @pytest.mark.slow

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import benchharness as bh
-from benchharness.training import sharing
-from benchharness.trees import by_path
+from benchharness.params.paths import by_path
+from benchharness.runtime import compiler
 from tests.support import (
     assert_same_trial,
     count_compilations,
@@ -173,7 +173,7 @@ def test_trials_that_differ_in_floats_seed_or_schedule_compile_nothing(tmp_path)
     with count_compilations() as compiled:
         trial("shared", 0.5, 1, 3)
         assert compiled == []
-        sharing._entries.clear()
+        compiler._entries.clear()
         trial("alone", 0.5, 1, 3)
         assert compiled
     assert_same_trial(tmp_path / "shared", tmp_path / "alone")

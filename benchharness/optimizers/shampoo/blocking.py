@@ -13,7 +13,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from benchharness.trees import Tree
+from benchharness.params.paths import Tree
 
 Shape = tuple[int, ...]
 

@@ -5,7 +5,7 @@ import collections
 import jax
 import jax.numpy as jnp
 
-from benchharness.trees import Tree
+from benchharness.params.paths import Tree
 
 Bundles = dict[str, jax.Array]
 

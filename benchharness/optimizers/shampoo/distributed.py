@@ -19,18 +19,18 @@ from benchharness.hyperparameters.bounds import (
     PositiveInt,
 )
 from benchharness.hyperparameters.values import convert
-from benchharness.optimizers.base import is_off, offering
-from benchharness.optimizers.patterns import Mask
+from benchharness.optimizers.protocol import is_off, offering
 from benchharness.optimizers.rates import Rate, rate_at
 from benchharness.optimizers.shampoo.blocking import Blocking
 from benchharness.optimizers.shampoo.bundles import Bundles, bundle_name, bundled, unbundled
-from benchharness.optimizers.shampoo.devices import map_rows
 from benchharness.optimizers.shampoo.grafting import Graft, GraftingType
 from benchharness.optimizers.shampoo.preconditioners import Matrices, Preconditioners, whole_roots
 from benchharness.optimizers.shampoo.roots import square_root
+from benchharness.optimizers.shampoo.sharding import map_rows
 from benchharness.optimizers.shampoo.statistics import in_float32, multiply
+from benchharness.params.paths import Tree
+from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
-from benchharness.trees import Tree
 
 RootMethod = Literal["eigh", "newton"]
 

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchharness.optimizers.shampoo import devices
+from benchharness.optimizers.shampoo import sharding
 from benchharness.optimizers.shampoo.blocking import Blocking, Factors
 from benchharness.optimizers.shampoo.roots import ROOT_METHODS
 from benchharness.optimizers.shampoo.statistics import accumulate, gram_matrices, scaled_identities
-from benchharness.trees import Tree
+from benchharness.params.paths import Tree
 
-Stacks = Mapping[str, devices.Stack]
+Stacks = Mapping[str, sharding.Stack]
 
 
 class Matrices(NamedTuple):
@@ -37,7 +37,7 @@ class Preconditioners:
 
     def init(self, blocking: Blocking) -> Matrices:
         stacks = scaled_identities(blocking, self.epsilon), scaled_identities(blocking, 1.0)
-        statistics, roots = jax.tree.map(devices.sharded, stacks) if self.is_sharded else stacks
+        statistics, roots = jax.tree.map(sharding.sharded, stacks) if self.is_sharded else stacks
         return Matrices(statistics, roots, jnp.zeros((), jnp.int32))
 
     def update(self, blocking: Blocking, old: Matrices, grads: Tree, step: jax.Array) -> Matrices:
@@ -54,9 +54,9 @@ class Preconditioners:
         statistics = {}
         for name, grams in gram_matrices(blocking, grads, self.precision).items():
             stack = old.statistics[name]
-            new_rows = devices.rows_of(devices.stored_like(stack, grams))
-            rows = accumulate(devices.rows_of(stack), new_rows, self.beta2)
-            statistics[name] = devices.stored_like(stack, rows)
+            new_rows = sharding.rows_of(sharding.stored_like(stack, grams))
+            rows = accumulate(sharding.rows_of(stack), new_rows, self.beta2)
+            statistics[name] = sharding.stored_like(stack, rows)
         return old._replace(statistics=statistics)
 
     def _take_roots(self, blocking: Blocking, old: Matrices) -> tuple[Stacks, jax.Array]:
@@ -64,10 +64,10 @@ class Preconditioners:
         for kind, count in blocking.counts.items():
             statistics, stale = old.statistics[kind.name], old.roots[kind.name]
             root_of = self._root_function(self.exponent_override or 2 * kind.rank)
-            fresh, is_good = devices.map_divided(root_of, devices.rows_of(statistics))
+            fresh, is_good = sharding.map_divided(root_of, sharding.rows_of(statistics))
             is_good &= jnp.arange(len(fresh)) < count  # Padding stays 0, as checkpoints restore it.
-            rows = jnp.where(is_good[:, None, None], fresh, devices.rows_of(stale))
-            roots[kind.name] = devices.stored_like(stale, rows)
+            rows = jnp.where(is_good[:, None, None], fresh, sharding.rows_of(stale))
+            roots[kind.name] = sharding.stored_like(stale, rows)
             failed += count - is_good.sum(dtype=jnp.int32)
         return roots, failed
 
@@ -82,7 +82,7 @@ class Preconditioners:
 
 def whole_roots(matrices: Matrices) -> Factors:
     """The roots on every device. Sharded ones are gathered for as long as they are used."""
-    return {name: devices.whole(stack) for name, stack in matrices.roots.items()}
+    return {name: sharding.whole(stack) for name, stack in matrices.roots.items()}
 
 
 def _every(period: int, step: jax.Array, change: Callable[[Tree], Tree], old: Tree) -> Tree:

@@ -9,11 +9,10 @@ from jax import lax
 
 from benchharness.hyperparameters.bounds import BelowOne, Count, NonNegative, PositiveInt
 from benchharness.hyperparameters.values import convert
-from benchharness.optimizers.base import offering
 from benchharness.optimizers.diagonal import adam_diagonal
-from benchharness.optimizers.patterns import Mask
+from benchharness.optimizers.protocol import offering
 from benchharness.optimizers.rates import Rate
-from benchharness.optimizers.shampoo import devices
+from benchharness.optimizers.shampoo import sharding
 from benchharness.optimizers.shampoo.blocking import Blocking, Factors
 from benchharness.optimizers.shampoo.statistics import (
     gram_matrices,
@@ -21,8 +20,9 @@ from benchharness.optimizers.shampoo.statistics import (
     multiply,
     scaled_identities,
 )
+from benchharness.params.paths import Tree
+from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
-from benchharness.trees import Tree
 
 
 class SoapState(NamedTuple):
@@ -108,8 +108,8 @@ def _eigenbases(statistics: Factors) -> Factors:
     def largest_first(matrix: jax.Array) -> jax.Array:
         return jnp.linalg.eigh(matrix).eigenvectors[:, ::-1]
 
-    bases = {name: devices.map_divided(largest_first, stack) for name, stack in statistics.items()}
-    return devices.replicated(bases)
+    bases = {name: sharding.map_divided(largest_first, stack) for name, stack in statistics.items()}
+    return sharding.replicated(bases)
 
 
 def _refreshed(
@@ -127,6 +127,6 @@ def _refreshed(
 
     bases, orders = {}, {}
     for name, stack in state.statistics.items():
-        results = devices.map_divided(iterate, stack, state.bases[name])
-        bases[name], orders[name] = devices.replicated(results)
+        results = sharding.map_divided(iterate, stack, state.bases[name])
+        bases[name], orders[name] = sharding.replicated(results)
     return bases, blocking.transform(state.nu, orders, reorder)

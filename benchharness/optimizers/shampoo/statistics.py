@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from benchharness.optimizers.shampoo.blocking import Blocking, Factors
-from benchharness.trees import Tree
+from benchharness.params.paths import Tree
 
 
 def in_float32(tree: Tree) -> Tree:

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from benchharness.optimizers.base import MESH_AXIS
-from benchharness.training.state import from_arrays, to_arrays, with_shardings
+from benchharness.optimizers.protocol import MESH_AXIS
+from benchharness.training.step.state import from_arrays, to_arrays, with_shardings
 from tests.optimizers.support import flat, plain, random_gradients, random_tree
 
 SHAPES = {"a": (24, 24), "b": (16, 8)}  # 11 blocks of 8x8, so 22 roots.

@@ -1,0 +1,1 @@
+"""Writes the report: its page, plots and tables."""

@@ -1,0 +1,173 @@
+"""The look of every plot, and the learning curves that both kinds of report draw."""
+
+import dataclasses
+import io
+import textwrap
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from benchharness.analysis.report.page import shown
+
+Curves = Mapping[str, Sequence[pd.DataFrame]]
+"""The reports of each group's runs, by its name."""
+
+GREY = "#4b535c"
+_WIDTH = 9.6
+_MAX_POINTS = 200
+# Okabe and Ito's colours without the yellow. Markers and dashes repeat what colour says.
+_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000")
+_MARKERS = "os^DvP<>"
+_DASHES = ("-", "--", "-.", ":")
+_X_LABELS = {"global_step": "step", "train_time": "seconds of training"}
+_SETTINGS: Any = {
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.formatter.useoffset": False,
+    "axes.formatter.use_mathtext": False,
+    "font.size": 10,
+    "grid.color": "#e8eaed",
+    "pdf.fonttype": 42,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "benchharness",
+    "text.parse_math": False,  # Names are the user's text.
+    "text.usetex": False,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Look:
+    color: str
+    marker: str
+    linestyle: str
+
+
+def looks(names: Iterable[str]) -> dict[str, Look]:
+    return {
+        name: Look(*(kind[i % len(kind)] for kind in (_COLORS, _MARKERS, _DASHES)))
+        for i, name in enumerate(names)
+    }
+
+
+def render(draw: Callable[[Figure], None]) -> dict[str, bytes]:
+    """As SVG and as PDF, the same bytes every time."""
+    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts have more.
+        figure = Figure(layout="constrained")
+        draw(figure)
+        files = {}
+        for kind, date in (("svg", "Date"), ("pdf", "CreationDate")):
+            figure.savefig(file := io.BytesIO(), format=kind, metadata={date: None})
+            figure.set_layout_engine("none")  # Laying out is half the work, and is done.
+            files[kind] = file.getvalue()
+    return files
+
+
+def panels(figure: Figure, count: int, height: float = 3.2, **options: Any) -> list[Axes]:
+    columns = 2 if count == 4 else min(count, 3)
+    rows = -(-count // columns)
+    figure.set_size_inches(_WIDTH, height * rows)
+    grid = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
+    for unused in grid[count:]:
+        unused.remove()
+    return grid[:count]
+
+
+def add_legend(figure: Figure, names: Iterable[str]) -> None:
+    handles = [Line2D([], [], **vars(look)) for look in looks(names).values()]
+    labels = [textwrap.fill(name, 100) for name in names]
+    columns = max(min(110 // (max(map(len, labels)) + 9), len(labels)), 1)
+    lines = -(-len(labels) // columns) + "".join(labels).count("\n")
+    figure.set_figheight(figure.get_figheight() + 0.22 * lines)
+    legend = figure.legend(
+        handles, ["x"] * len(labels), loc="outside upper center", ncols=columns, frameon=False
+    )
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)  # Afterwards, as matplotlib hides labels that start with "_".
+
+
+def use_log(axes: Axes, which: str) -> None:
+    """A log scale with plain numbers on it."""
+    axes.set(**{f"{which}scale": "log"})
+    axis = getattr(axes, f"{which}axis")
+    low, high = sorted(axis.get_view_interval())
+    subs = (1, 2, 5) if high < 200 * low else (1,)
+    is_crowded = which == "x" and high > 1e8 * low  # Its labels would run into each other.
+    axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=5 if is_crowded else None))
+    axis.set_major_formatter(lambda value, _: shown(float(value)))
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def use_log_if_wide(axes: Axes, which: str = "y") -> None:
+    low, high = getattr(axes.dataLim, f"interval{which}")
+    if 0 < 8 * low < high < np.inf:
+        use_log(axes, which)
+
+
+def draw_curves(axes: Axes, curves: Curves, x: str, y: str) -> None:
+    """Each group's median, with a band over the middle half of its runs."""
+    for index, (name, look) in enumerate(looks(curves).items()):
+        runs = [reports[[x, y]].to_numpy(float) for reports in curves[name] if {x, y} <= {*reports}]
+        runs = [kept for run in runs if len(kept := run[np.isfinite(run).all(axis=1)])]
+        if not runs:
+            continue
+        grid = np.unique(np.concatenate([run[:, 0] for run in runs]))
+        grid = grid[np.linspace(0, len(grid) - 1, min(len(grid), _MAX_POINTS)).astype(int)]
+        values = np.array([np.interp(grid, run[:, 0], run[:, 1], np.nan, np.nan) for run in runs])
+        # Where fewer than half are left, the line would speak for the slowest alone.
+        covered = 2 * np.isfinite(values).sum(axis=0) >= len(runs)
+        if covered.any():
+            low, middle, high = np.nanpercentile(values[:, covered], [25, 50, 75], axis=0)
+            gap = max(len(middle) // 6, 1)
+            marked = index * gap // len(curves), gap
+            axes.plot(grid[covered], middle, **vars(look), markevery=marked, markersize=4)
+            _draw_band(axes, grid[covered], low, middle, high, look.color)
+    axes.set(xlabel=_X_LABELS[x], ylabel=y)
+
+
+def _draw_band(
+    axes: Axes, x: np.ndarray, low: np.ndarray, middle: np.ndarray, high: np.ndarray, color: str
+) -> None:
+    """Where runs blew up, it leaves the frame instead of setting the scale."""
+    limits = axes.dataLim.frozen()
+    axes.fill_between(x, low, high, color=color, alpha=0.16, linewidth=0)
+    axes.dataLim.set(limits)
+    for edge in (low, high):
+        near = abs(edge - middle) <= abs(middle)
+        axes.update_datalim(np.column_stack([x[near], edge[near]]))
+
+
+def learning_curves(figure: Figure, curves: Curves, metric: str, target: float | None) -> None:
+    has_time = any("train_time" in reports for runs in curves.values() for reports in runs)
+    grid = panels(figure, 1 + has_time, sharey=True)
+    for axes, x in zip(grid, _X_LABELS, strict=False):
+        draw_curves(axes, curves, x, metric)
+        if target is not None:
+            axes.axhline(target, color=GREY, linewidth=0.9, linestyle=(0, (1, 2)))
+    use_log_if_wide(grid[0])
+    ends = [np.max(line.get_xdata()) for line in grid[-1].lines if line.get_marker() != "None"]
+    if ends and 0 < 8 * min(ends) < max(ends):  # Or the quick ones would hide in the corner.
+        use_log(grid[-1], "x")
+    add_legend(figure, curves)
+
+
+def sharpness_columns(curves: Curves) -> list[str]:
+    columns = {column for runs in curves.values() for reports in runs for column in reports}
+    return sorted(c for c in columns if c.endswith(("/max_eig_hess", "/max_eig_precond")))
+
+
+def curves_by_step(figure: Figure, curves: Curves, columns: Sequence[str]) -> None:
+    for axes, column in zip(panels(figure, len(columns)), columns, strict=True):
+        draw_curves(axes, curves, "global_step", column)
+        use_log_if_wide(axes)
+    add_legend(figure, curves)

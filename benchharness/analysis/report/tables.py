@@ -1,0 +1,92 @@
+"""A study's CSV tables."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from benchharness.analysis.results.study_results import (
+    Entry,
+    Results,
+    Run,
+    WorkloadResults,
+    median_to_target,
+)
+from benchharness.analysis.statistics import inference, scoring
+from benchharness.analysis.statistics.verdicts import Comparison
+
+
+def summary_row(workload: WorkloadResults, entry: Entry) -> dict[str, Any]:
+    """Of the retest. Means are over the runs that did not diverge."""
+    runs, has_value = entry.retests, workload.plan.target.value is not None
+    finals = [[run.final(workload.metric) for run in repeat.retests] for repeat in entry.repeats]
+    mean, low, high = inference.mean_interval(inference.units(finals))
+    done = [run.record for run in runs if run.status == "done"]
+    speeds = [r.last("train_time") / max(r.last("global_step"), 1) for r in done]
+    hits = sum(math.isfinite(run.to_target("steps")) for run in runs)
+    return {
+        "workload": workload.plan.name,
+        "algorithm": entry.name,
+        "metric": workload.metric,
+        "mean": mean,
+        "ci_low": low,
+        "ci_high": high,
+        "steps_to_target": median_to_target(runs, "steps"),
+        "time_to_target": median_to_target(runs, "time"),
+        "num_runs": len(runs),
+        "num_hits": hits if has_value else math.nan,
+        "num_diverged": sum(run.status == "diverged" for run in runs),
+        "seconds_per_step": float(np.median(speeds)) if speeds else math.nan,
+        "optimizer_state_bytes": max(
+            (record.metadata["optimizer_state_bytes"] for record in done), default=math.nan
+        ),
+    } | _selected_hparams(entry)
+
+
+def comparisons_table(comparisons: Iterable[Comparison]) -> pd.DataFrame:
+    columns = [field.name for field in dataclasses.fields(Comparison)]
+    return pd.DataFrame([vars(row) for row in comparisons], columns=columns)
+
+
+def trials_table(results: Results) -> pd.DataFrame:
+    return pd.DataFrame(
+        _trial_row(workload, run) for workload in results.workloads for run in workload.runs
+    )
+
+
+def scores_table(results: Results) -> pd.DataFrame | None:
+    times = scoring.study_times(results, "tune")
+    if times.empty:
+        return None
+    retest = scoring.scores(scoring.study_times(results, "retest"))
+    table = pd.DataFrame({"score": scoring.scores(times), "retest_score": retest})
+    return table.rename_axis("algorithm").reset_index()
+
+
+def _selected_hparams(entry: Entry) -> dict[str, Any]:
+    """With several repeats, a list of each one's choice."""
+    points = [run.point.hparams for run in entry.selected]
+    keys = dict.fromkeys(key for point in points for key in point)
+    chosen = {key: [point.get(key) for point in points] for key in keys}
+    return {key: values[0] if len(entry.repeats) == 1 else values for key, values in chosen.items()}
+
+
+def _trial_row(workload: WorkloadResults, run: Run) -> dict[str, Any]:
+    target = workload.plan.target
+    row = {
+        "workload": workload.plan.name,
+        "algorithm": run.algorithm,
+        "phase": run.phase,
+        "status": run.status,
+        "trial_dir": str(run.record.path.absolute()),
+        "repeat": run.repeat,
+        **{metric: run.final(metric) for metric in (target.metric, workload.metric)},
+        "steps_to_target": median_to_target([run], "steps"),
+        "time_to_target": median_to_target([run], "time"),
+        "rng_seed": run.seed,
+    }
+    hparams = {**run.point.hparams, **run.record.hparams}
+    return row | {key: value for key, value in hparams.items() if key not in row}

@@ -1,0 +1,83 @@
+"""Writes the report of a study, or of plain trials."""
+
+import dataclasses
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+import pandas as pd
+
+from benchharness.analysis.report.page import to_html, to_latex
+from benchharness.analysis.results.loading import studies_of, trial_paths
+from benchharness.analysis.results.manifest import is_study, read_manifest
+from benchharness.analysis.results.records import read_record
+from benchharness.analysis.results.study_results import check_has_target, load_results
+from benchharness.analysis.spreadsheets import to_csv
+from benchharness.errors import InputError
+from benchharness.storage.files import check_writable, write_atomically
+
+REPORT_FILE = "report.html"
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    tables: dict[str, pd.DataFrame]
+    text: str
+    """The verdicts and warnings for a terminal, then the page's path."""
+
+
+def write_report(directories: Sequence[Path], output: Path | None = None) -> Report:
+    # These import matplotlib.
+    from benchharness.analysis.report.charts import render
+    from benchharness.analysis.report.plain_page import plain_page
+    from benchharness.analysis.report.study_page import study_page
+
+    first = directories[0]
+    output = output or (first.parent if first.is_file() else first)
+    if any(map(is_study, directories)):
+        if len(directories) > 1:
+            raise InputError("a study has a report of its own. Name its directory alone.")
+        results = load_results(first, read_manifest(first))
+        for run in results.runs:
+            check_has_target(run.workload, run.record)
+        page = study_page(results)
+    else:
+        paths = trial_paths(directories)
+        page = plain_page([read_record(path) for path in paths])
+        page.notes.extend(
+            f"The trials of the study {study} count as plain ones here. For its verdicts: "
+            f"benchharness report {shlex.quote(str(study))}"
+            for study in studies_of(paths)
+        )
+    if is_study(output) and output.resolve() != first.resolve():
+        raise InputError(f"{output} holds another study's report. Use another --output_dir.")
+    pictures = {plot.name: render(plot.draw) for plot in page.plots}
+    files: dict[str, str | bytes] = {
+        **{f"plots/{name}.pdf": formats["pdf"] for name, formats in pictures.items()},
+        **{f"{name}.csv": to_csv(table) for name, table in page.tables.items()},
+        "summary.tex": to_latex(page.summaries),
+        REPORT_FILE: to_html(page, {name: formats["svg"] for name, formats in pictures.items()}),
+    }
+    _prepare_folder(output, list(files))
+    for name, content in files.items():
+        write_atomically(output / name, content)
+    lines = [f"{name}: {sentence}" for name, sentence in page.verdicts.items()]
+    lines += [*page.notes, *(f"Warning: {warning}" for warning in page.warnings)]
+    return Report(page.tables, "\n".join([*lines, str(output / REPORT_FILE)]))
+
+
+def _prepare_folder(output: Path, names: list[str]) -> None:
+    """Only an earlier report's files are ever overwritten, or removed if this one has no such."""
+    marker = output / "plots" / ".report"
+    taken = [name for name in names if (output / name).exists()]
+    if taken and not marker.exists() and not is_study(output):
+        raise InputError(f"{output} has a {taken[0]} that is no report's. Pass --output_dir.")
+    try:
+        check_writable(output)
+    except InputError as error:
+        raise InputError(f"{error} Pass --output_dir.") from None
+    earlier = marker.read_text(errors="replace").split() if marker.exists() else []
+    for file in [*output.glob("*.csv"), *marker.parent.glob("*.pdf")]:
+        if (name := file.relative_to(output).as_posix()) in earlier and name not in names:
+            file.unlink()
+    write_atomically(marker, "\n".join(names))

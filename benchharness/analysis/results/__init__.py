@@ -1,0 +1,1 @@
+"""Loads what trials and studies have stored."""

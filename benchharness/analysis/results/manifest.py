@@ -1,0 +1,154 @@
+"""`study.json`: the plan of a study, from which the folder of each of its trials follows.
+
+It holds no results, so that any number of processes can run parts of one plan.
+"""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from benchharness.errors import InputError, suggestion
+from benchharness.formats.documents import read_text
+from benchharness.hyperparameters.bounds import Check, Positive
+from benchharness.hyperparameters.values import build, to_plain
+from benchharness.storage.files import to_json, write_atomically
+
+FORMAT_VERSION = 1
+FILE_NAME = "study.json"
+UNDECIDED = "undecided"
+"""The verdict that names no winner, so no algorithm may be called that."""
+
+Folder = Annotated[
+    str, Check("a folder's name", lambda name: bool(re.fullmatch(r"[\w-]+", name, re.ASCII)))
+]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Target:
+    metric: str
+    mode: Literal["below", "less", "above", "greater"]
+    value: float | None = None
+    objective: Literal["final", "steps", "time"] = "final"
+
+    @property
+    def sign(self) -> int:
+        """The metric times this is better when lower."""
+        return 1 if self.mode in ("below", "less") else -1
+
+    def check_is_among(self, columns: Collection[str]) -> None:
+        if self.metric not in columns:
+            raise InputError(
+                f"target.metric {self.metric} is in no report.{suggestion(self.metric, columns)} "
+                f"The columns are: {', '.join(columns)}."
+            )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Dimension:
+    """One searched hparam: a range, or its feasible points."""
+
+    min: float | None = None
+    max: float | None = None
+    scaling: Literal["linear", "log", "one_minus_log"] = "linear"
+    feasible_points: tuple[Any, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Point:
+    id: Folder
+    hparams: Mapping[str, Any]
+    num_train_steps: int
+    examples_per_step: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Search:
+    """The tuning of one algorithm on one workload, with a list of points for each repeat."""
+
+    algorithm: str
+    folder: Folder
+    space: Mapping[str, Dimension]
+    repeats: tuple[tuple[Point, ...], ...]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Variation:
+    """Marks a workload as one value of a `vary`."""
+
+    workload: str
+    key: str
+    value: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WorkloadPlan:
+    name: str
+    folder: Folder
+    target: Target
+    max_train_secs: Positive | None = None
+    variation: Variation | None = None
+    searches: tuple[Search, ...]
+
+    def trial_folder(self, search: Search, point: Point, seed: int) -> Path:
+        return Path("trials", self.folder, search.folder, f"{point.id}-{seed}")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Manifest:
+    name: str
+    tuning_seeds: tuple[tuple[int, ...], ...]
+    retest_seeds: tuple[tuple[int, ...], ...]
+    candidates: tuple[str, ...] = ()
+    exploratory: bool = False
+    workloads: tuple[WorkloadPlan, ...]
+
+    @property
+    def algorithms(self) -> list[str]:
+        return [search.algorithm for search in self.workloads[0].searches]
+
+
+def folder_name(name: str) -> str:
+    """Safe on any file system, and different for different names, also where case is ignored."""
+    plain = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:40]
+    return name if plain == name else f"{plain or 'x'}-{digest(name)[:8]}"
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(to_json(value, indent=None).encode()).hexdigest()
+
+
+def is_study(directory: Path) -> bool:
+    """A user's own study file may have the same name, but has no format_version."""
+    file = directory / FILE_NAME
+    return file.is_file() and b'"format_version"' in file.read_bytes()
+
+
+def read_manifest(directory: Path) -> Manifest:
+    file = directory / FILE_NAME
+    try:
+        content = json.loads(read_text(file, max_bytes=None))
+        version = content.pop("format_version")
+        if version == FORMAT_VERSION:
+            manifest = build(Manifest, content, FILE_NAME)
+            if not manifest.algorithms:
+                raise ValueError("it has no algorithms")
+            return manifest
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{file} is damaged: {error}. Delete it and run the sweep again: no trial is lost."
+        ) from None
+    raise InputError(
+        f"{directory} has format {version}, and this release reads format {FORMAT_VERSION}. "
+        "Upgrade benchharness."
+    )
+
+
+def write_manifest(directory: Path, manifest: Manifest) -> None:
+    file = directory / FILE_NAME
+    content = to_json(to_plain(manifest) | {"format_version": FORMAT_VERSION}) + "\n"
+    if not file.is_file() or file.read_bytes() != content.encode():
+        write_atomically(file, content)

@@ -1,0 +1,140 @@
+"""What one trial left on the disk, whether it finished, is running, or is init2winit's."""
+
+import contextlib
+import dataclasses
+import io
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from benchharness.analysis.spreadsheets import read_sheet
+from benchharness.errors import InputError
+from benchharness.formats.documents import read_text
+from benchharness.hyperparameters.merging import flatten
+from benchharness.hyperparameters.values import to_plain
+from benchharness.storage.measurements import finished_text, whole_lines
+from benchharness.storage.trial import FORMAT_VERSION, TrialDirectory
+
+CRASH_FILE = "crash.txt"
+PLACEMENT_FILE = "placement.json"
+FINISHED = ("done", "diverged")
+ENDED = (*FINISHED, "crashed")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    path: Path
+    status: str
+    metadata: dict[str, Any]
+    hparams: dict[str, Any]
+    """Under dotted names."""
+    reports: pd.DataFrame
+
+    def last(self, column: str) -> float:
+        has_value = column in self.reports and len(self.reports)
+        return float(self.reports[column].iat[-1]) if has_value else math.nan
+
+
+def find_trials(root: Path) -> Iterator[Path]:
+    """The trial directories at or below `root`; or `root`, if it is a file of measurements."""
+    if root.is_file():
+        yield root.parent if root.name == "measurements.csv" else root
+    seen = set()
+    for folder, subfolders, files in os.walk(root, followlinks=True):
+        real = os.path.realpath(folder)
+        is_trial = {"meta_data.json", "measurements.csv", CRASH_FILE} & set(files)
+        if is_trial and real not in seen:
+            yield Path(folder)
+        # Padded, so that worker 2 comes before worker 10.
+        subfolders.sort(key=lambda name: name.zfill(20) if name.isdecimal() else name)
+        if is_trial or real in seen:
+            subfolders.clear()
+        seen.add(real)
+
+
+def read_status(path: Path) -> str:
+    return _status(path, read_json(TrialDirectory(path).metadata_file))
+
+
+def read_record(path: Path) -> Record:
+    if path.is_file():
+        return Record(path, "unknown", {}, {}, _foreign_reports(path))
+    directory = TrialDirectory(path)
+    metadata = read_json(directory.metadata_file)
+    if metadata.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+        directory.read_metadata()  # Refuses it, with advice.
+    hparams = flatten(to_plain(read_json(directory.hparams_file)))
+    file, reports, status = directory.measurements_file, pd.DataFrame(), _status(path, metadata)
+    if file.is_file() and file.stat().st_size:
+        is_own = "format_version" in metadata
+        reports = _own_reports(file, status) if is_own else _foreign_reports(file)
+    hparams = {key: value for key, value in hparams.items() if value != {}}
+    return Record(path, status, metadata, hparams, reports)
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """Empty if the file is not written yet."""
+    text = read_text(file).strip() if file.is_file() else ""
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(content := json.loads(text or "{}"), dict):
+            return content
+    raise InputError(f"{file} is damaged: it does not hold a JSON object.")
+
+
+def _status(path: Path, metadata: dict[str, Any]) -> str:
+    status = metadata.get("status")
+    if status not in FINISHED and (path / CRASH_FILE).exists():
+        return "crashed"
+    if status is None:
+        return "unknown" if TrialDirectory(path).measurements_file.exists() else "pending"
+    return str(status)
+
+
+def _own_reports(file: Path, status: str) -> pd.DataFrame:
+    """A finished trial that lacks its last row would be judged by an earlier one."""
+    remedy = "delete the trial's folder to run it again"
+    text = finished_text(file, remedy) if status == "done" else whole_lines(file)
+    if not text.strip():
+        return pd.DataFrame()
+    with contextlib.suppress(ValueError):
+        # The copy joins the columns of one type, which leaves the garbage collector a third of
+        # the objects to walk again and again while thousands of trials are read.
+        reports = pd.read_csv(io.StringIO(text), low_memory=False).copy()
+        if "global_step" in reports and all(kind.kind in "if" for kind in reports.dtypes):
+            return reports
+    return _foreign_reports(file)  # A spreadsheet has saved it.
+
+
+def _foreign_reports(file: Path) -> pd.DataFrame:
+    sheet = read_sheet(file)
+    if "global_step" not in sheet.header:
+        raise InputError(f"{file} has no column global_step, so it holds no trial's measurements.")
+    columns: dict[str, list[Any]] = {}
+    for index, name in enumerate(sheet.header):
+        try:
+            columns[name] = [sheet.number(line, index) for line in sheet.rows]
+        except InputError:
+            if name in ("global_step", "train_cost", "train_time") or "/" in name:
+                raise
+            columns[name] = [cells[index] for cells in sheet.rows.values()]
+    columns.pop("", None)  # The index that pandas writes.
+    reports = pd.DataFrame(columns)
+    reports = reports[reports["global_step"].abs() < 2**53].astype({"global_step": int})
+    # After a preemption init2winit writes steps again, and it went on from the later rows.
+    reports = reports.drop_duplicates("global_step", keep="last")
+    return reports.sort_values("global_step", ignore_index=True)
+
+
+def read_curvature(record: Record) -> list[pd.DataFrame]:
+    """The trial's reports, and what `benchharness hessian` added under the callback's names."""
+    tables = [record.reports]
+    for file in sorted(TrialDirectory(record.path).kept.glob("*/measurements.csv")):
+        if (text := whole_lines(file)).strip():
+            table = pd.read_csv(io.StringIO(text)).add_prefix(f"{file.parent.name}/")
+            tables.append(table.rename(columns={f"{file.parent.name}/step": "global_step"}))
+    return tables

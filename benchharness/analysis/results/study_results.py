@@ -1,0 +1,182 @@
+"""A study's plan joined with what its trials have measured so far."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from benchharness.analysis.results.manifest import Manifest, Point, Search, WorkloadPlan
+from benchharness.analysis.results.records import ENDED, FINISHED, Record, read_record
+from benchharness.errors import InputError
+
+COLUMN_OF = {"steps": "global_step", "time": "train_time"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    workload: WorkloadPlan
+    algorithm: str
+    phase: str
+    repeat: int
+    point: Point
+    seed: int
+    record: Record
+
+    @functools.cached_property
+    def status(self) -> str:
+        """Finite weights can still give a metric that is not: that is divergence too."""
+        is_finite = math.isfinite(self.record.last(self.workload.target.metric))
+        return "diverged" if self.record.status == "done" and not is_finite else self.record.status
+
+    def final(self, metric: str) -> float:
+        return self.record.last(metric) if self.status == "done" else math.nan
+
+    def to_target(self, unit: str) -> float:
+        """Steps or seconds at the first report that meets the target in budget, else infinity."""
+        target, reports = self.workload.target, self.record.reports
+        if target.value is None or self.status != "done":
+            return math.inf
+        met = target.sign * (reports[target.metric].to_numpy() - target.value) <= 0
+        met &= reports["train_time"].to_numpy() <= (self.workload.max_train_secs or math.inf)
+        return float(reports[COLUMN_OF[unit]].iat[met.argmax()]) if met.any() else math.inf
+
+    @functools.cached_property
+    def rank(self) -> tuple[float, float]:
+        """What selection minimizes."""
+        target = self.workload.target
+        final = target.sign * self.final(target.metric) if self.status == "done" else math.inf
+        return final if target.objective == "final" else self.to_target(target.objective), final
+
+
+@dataclasses.dataclass(frozen=True)
+class Repeat:
+    tuning: list[Run]
+    selected: Run | None
+    retests: list[Run]
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One algorithm on one workload."""
+
+    search: Search
+    repeats: list[Repeat]
+
+    @property
+    def name(self) -> str:
+        return self.search.algorithm
+
+    @property
+    def tuning(self) -> list[Run]:
+        return [run for repeat in self.repeats for run in repeat.tuning]
+
+    @property
+    def retests(self) -> list[Run]:
+        return [run for repeat in self.repeats for run in repeat.retests]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [*self.tuning, *self.retests]
+
+    @property
+    def selected(self) -> list[Run]:
+        return [repeat.selected for repeat in self.repeats if repeat.selected]
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why no verdict can rest on these runs."""
+        statuses = [run.status for run in self.runs]
+        if count := statuses.count("crashed"):
+            return f"{count} of the trials of {self.name} crashed"
+        if count := sum(status not in FINISHED for status in statuses):
+            return f"{count} of the trials of {self.name} did not finish"
+        if len(self.selected) < len(self.repeats):
+            return f"a search for {self.name} diverged in every trial"
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkloadResults:
+    plan: WorkloadPlan
+    entries: list[Entry]
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for entry in self.entries for run in entry.runs]
+
+    @property
+    def searched_keys(self) -> list[str]:
+        return sorted({key for run in self.runs for key in run.point.hparams})
+
+    @functools.cached_property
+    def metric(self) -> str:
+        """What final values are judged on: the test split's, where selection used validation."""
+        own = self.plan.target.metric
+        held_out = "test/" + own.removeprefix("valid/")
+        is_measured = any(held_out in run.record.reports for run in self.runs)
+        return held_out if own.startswith("valid/") and is_measured else own
+
+
+@dataclasses.dataclass(frozen=True)
+class Results:
+    directory: Path
+    manifest: Manifest
+    workloads: list[WorkloadResults]
+
+    @property
+    def runs(self) -> Iterator[Run]:
+        return (run for workload in self.workloads for run in workload.runs)
+
+
+def load_results(
+    directory: Path, manifest: Manifest, read: Callable[[Path], Record] = read_record
+) -> Results:
+    def repeat(plan: WorkloadPlan, search: Search, number: int) -> Repeat:
+        def run(phase: str, point: Point, seed: int) -> Run:
+            record = read(directory / plan.trial_folder(search, point, seed))
+            return Run(plan, search.algorithm, phase, number, point, seed, record)
+
+        pairs = zip(search.repeats[number], manifest.tuning_seeds[number], strict=False)
+        tuning = [run("tune", point, seed) for point, seed in pairs]
+        if (best := select(tuning)) is None:
+            return Repeat(tuning, None, [])
+        seeds = manifest.retest_seeds[number]
+        return Repeat(tuning, best, [run("retest", best.point, seed) for seed in seeds])
+
+    def entry(plan: WorkloadPlan, search: Search) -> Entry:
+        return Entry(search, [repeat(plan, search, n) for n in range(len(search.repeats))])
+
+    workloads = [
+        WorkloadResults(plan, [entry(plan, search) for search in plan.searches])
+        for plan in manifest.workloads
+    ]
+    return Results(directory, manifest, workloads)
+
+
+def check_has_target(workload: WorkloadPlan, record: Record) -> None:
+    """A callback names its columns only when it runs, so planning cannot find this mistake."""
+    if record.status == "done":
+        try:
+            workload.target.check_is_among(list(record.reports.columns))
+        except InputError as error:
+            raise InputError(
+                f"{record.path}: {error} Correct the study file and run the sweep again: finished "
+                "trials are kept."
+            ) from None
+
+
+def select(tuning: Sequence[Run]) -> Run | None:
+    """The best trial, once every trial has ended. Of equals, the first."""
+    if any(run.status not in ENDED for run in tuning):
+        return None
+    return min((run for run in tuning if run.status == "done"), key=lambda r: r.rank, default=None)
+
+
+def median_to_target(runs: Sequence[Run], unit: str) -> float:
+    """With misses as infinity; NaN while there is nothing to take it of."""
+    times = [run.to_target(unit) for run in runs if run.status in FINISHED]
+    has_target = times and runs[0].workload.target.value is not None
+    return float(np.median(times)) if has_target else math.nan

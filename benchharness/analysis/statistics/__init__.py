@@ -1,0 +1,1 @@
+"""Decides verdicts: tests, intervals, fairness warnings and scores."""

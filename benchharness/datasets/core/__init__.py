@@ -1,0 +1,1 @@
+"""What all datasets share: `Dataset`, splits, and the order of examples."""

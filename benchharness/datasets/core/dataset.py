@@ -1,0 +1,191 @@
+"""What a dataset component receives and returns."""
+
+import dataclasses
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from benchharness.datasets.core.splits import (
+    Arrays,
+    Batch,
+    Records,
+    Source,
+    Split,
+    Transform,
+    hold_out_tenths,
+)
+from benchharness.errors import InputError
+from benchharness.hyperparameters.schema import SplitSizes
+
+SPLITS = ("train", "valid", "test")
+
+InputKind = Literal["features", "tokens", "clicks", "graphs"]
+TargetKind = Literal["classes", "binary", "values"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """Where the user says that the data is, and whether it may be fetched."""
+
+    data_dir: Path | None = None
+    download: bool = False
+
+    def existing(self, dataset: str, expected: str) -> Path:
+        """`data_dir`, or an error that says what `dataset` expects to find there."""
+        if self.data_dir is None:
+            raise InputError(f"the dataset {dataset} needs --data_dir: {expected}.")
+        if not self.data_dir.exists():
+            raise InputError(
+                f"data_dir {self.data_dir} does not exist. For {dataset} it is {expected}."
+            )
+        return self.data_dir
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DataSpec:
+    """What a model needs to know about the data. Shapes leave out the batch axis.
+
+    Attributes:
+        input_shape: Of one example. Images are features of shape (height, width, channels).
+        output_shape: Of the model's output; its last axis has the classes, tasks or values.
+        input_kind: Dense `features`, `tokens`, `clicks` or `graphs`.
+        target_kind: One of several `classes`, independent `binary` labels, or real `values`.
+        vocab_sizes: How many values each categorical input can take.
+    """
+
+    input_shape: tuple[int, ...]
+    output_shape: tuple[int, ...]
+    input_kind: InputKind = "features"
+    target_kind: TargetKind = "classes"
+    vocab_sizes: tuple[int, ...] = ()
+    train_size: int = 0
+    valid_size: int = 0
+    test_size: int = 0
+
+    @property
+    def num_outputs(self) -> int:
+        return self.output_shape[-1]
+
+    def require(self, model: str, kind: InputKind | Literal["images"]) -> None:
+        """Refuses data that `model` cannot take."""
+        is_image = self.input_kind == "features" and len(self.input_shape) == 3
+        if kind != self.input_kind and not (kind == "images" and is_image):
+            raise InputError(
+                f"the model {model} takes {kind}, but this dataset has "
+                f"{'images' if is_image else self.input_kind} of shape {self.input_shape}."
+            )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Dataset:
+    """Splits of examples. Make one with `from_arrays` or `from_source`.
+
+    Attributes:
+        spec: Its sizes are filled in from `splits`.
+        splits: Any of `train`, `valid` and `test`.
+        prepare: Runs on the device for every batch, as to turn bytes into floats.
+        augment: Runs on the device after `prepare` for training batches, with a random key.
+    """
+
+    spec: DataSpec
+    splits: Mapping[str, Split]
+    prepare: Callable[[Batch], Batch] | None = None
+    augment: Callable[[Batch, jax.Array], Batch] | None = None
+
+    def __post_init__(self) -> None:
+        splits = {name: self.splits[name] for name in SPLITS if len(self.splits.get(name, ()))}
+        if not splits:
+            raise InputError("the dataset has no examples.")
+        sizes: dict[str, Any] = {f"{name}_size": len(splits.get(name, ())) for name in SPLITS}
+        object.__setattr__(self, "splits", splits)
+        object.__setattr__(self, "spec", dataclasses.replace(self.spec, **sizes))
+
+    @classmethod
+    def from_arrays(
+        cls,
+        train: tuple[Any, Any],
+        valid: tuple[Any, Any] | None = None,
+        test: tuple[Any, Any] | None = None,
+        *,
+        augment: Callable[[Batch, jax.Array], Batch] | None = None,
+    ) -> "Dataset":
+        """A dataset of (inputs, targets) pairs. A missing split is a held-out tenth of `train`.
+
+        Integer targets, one for each example, are classes from 0. Any others are real values.
+        """
+        pairs = {"train": train, "valid": valid, "test": test}
+        splits = {name: _arrays(name, *pair) for name, pair in pairs.items() if pair is not None}
+        targets = np.concatenate([split.arrays["targets"] for split in splits.values()])
+        num_classes = int(targets.max(initial=0)) + 1 if targets.dtype == np.int32 else None
+        spec = _spec(splits["train"].arrays, num_classes)
+        return cls(spec, hold_out_tenths(dict(splits)), augment=augment)
+
+    @classmethod
+    def from_source(
+        cls,
+        train: Source,
+        valid: Source | None = None,
+        test: Source | None = None,
+        *,
+        num_classes: int | None = None,
+        transform: Transform | None = None,
+    ) -> "Dataset":
+        """A dataset streamed from objects with `__len__` and a thread-safe `__getitem__`.
+
+        A record is (inputs, target), or `transform(record, rng)` makes it so; `rng` is a NumPy
+        generator in training and None in evaluation. Without `num_classes`, targets are real.
+        """
+        sources = {"train": train, "valid": valid, "test": test}
+        splits: dict[str, Split] = {
+            name: Records(source, transform)
+            for name, source in sources.items()
+            if source is not None
+        }
+        splits = hold_out_tenths(splits)
+        first = splits["train"].read(np.zeros(1, np.int64), None)
+        if num_classes is None and first["targets"].dtype.kind in "iub":
+            raise InputError("from_source needs num_classes, since the targets are integers.")
+        return cls(_spec(first, num_classes), splits)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        parts = [f"{name}={split.fingerprint()}" for name, split in self.splits.items()]
+        return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
+
+    def limited_to(self, sizes: SplitSizes) -> "Dataset":
+        """With fixed subsets of the splits for which `sizes` asks for fewer examples."""
+        splits = dict(self.splits)
+        for name in SPLITS:
+            wanted, available = getattr(sizes, f"{name}_size"), len(splits.get(name, ()))
+            if wanted is None or wanted == available:
+                continue
+            if wanted > available:
+                raise InputError(f"{name}_size is {wanted}, but there are {available} examples.")
+            splits[name] = splits[name].part(0, wanted)
+        return dataclasses.replace(self, splits=splits)
+
+
+def _arrays(split: str, inputs: Any, targets: Any) -> Arrays:
+    inputs, targets = np.asarray(inputs, np.float32), np.asarray(targets)
+    if targets.dtype.kind not in "iubf":
+        raise InputError(f"the {split} targets must be numbers, not {targets.dtype}.")
+    are_classes = targets.ndim == 1 and targets.dtype.kind != "f"
+    if are_classes and targets.min(initial=0) < 0:
+        raise InputError(f"classes count from 0, but the {split} targets have {targets.min()}.")
+    if not (np.isfinite(inputs).all() and np.isfinite(targets).all()):
+        raise InputError(f"the {split} arrays hold NaN or infinity.")
+    return Arrays(inputs, targets.astype(np.int32 if are_classes else np.float32))
+
+
+def _spec(batch: Batch, num_classes: int | None) -> DataSpec:
+    return DataSpec(
+        input_shape=batch["inputs"].shape[1:],
+        output_shape=(num_classes or math.prod(batch["targets"].shape[1:]),),
+        target_kind="classes" if num_classes else "values",
+    )

@@ -1,0 +1,142 @@
+"""A split is examples that can be read in any order: arrays in memory, or a stream."""
+
+import abc
+import zlib
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from benchharness.datasets.core.batch_order import fixed_shuffle
+from benchharness.errors import InputError
+from benchharness.params.paths import Tree
+
+Batch = dict[str, Any]
+"""`inputs` (an array or a tree of them), `targets` and `weights`, with examples on the first axis.
+
+`weights` has the leading axes of `targets`: one for each example, token or label.
+"""
+
+
+class Split(abc.ABC):
+    """Subclasses other than `Arrays` are streamed: threads call `read` ahead of the step."""
+
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
+        """The examples at `indices`, in NumPy; without `weights`, each weighs 1.
+
+        In training, `np.random.default_rng(seeds[i])` is all the randomness that example `i` may
+        use. In evaluation, `seeds` is None. Shapes may depend only on `len(indices)` and on that.
+        """
+
+    def fingerprint(self) -> str:
+        """Changes when the data does, but not when it moves. By default, from a sample."""
+        sample = np.unique(np.linspace(0, len(self) - 1, 16).astype(np.int64))
+        return f"{len(self)}:{checksum(self.read(sample, None))}"
+
+    def part(self, start: int, stop: int) -> "Split":
+        """Positions `start` to `stop` of a fixed shuffle, so that sorted data is sampled evenly."""
+        return _Part(self, start, stop)
+
+
+class Arrays(Split):
+    """Examples that fit in memory. The training split moves to the device whole."""
+
+    def __init__(self, inputs: Tree, targets: np.ndarray, weights: np.ndarray | None = None):
+        self.arrays: Batch = {"inputs": inputs, "targets": targets}
+        if weights is not None:
+            self.arrays["weights"] = weights
+        lengths = sorted({len(array) for array in jax.tree.leaves(self.arrays)})
+        if len(lengths) > 1:
+            raise InputError(f"inputs and targets differ in their number of examples: {lengths}.")
+
+    def __len__(self) -> int:
+        return len(self.arrays["targets"])
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
+        return jax.tree.map(lambda array: array[indices], self.arrays)
+
+    def fingerprint(self) -> str:
+        return f"{len(self)}:{checksum(self.arrays)}"
+
+    def part(self, start: int, stop: int) -> "Arrays":
+        return Arrays(**self.read(fixed_shuffle(np.arange(start, stop), len(self)), None))
+
+
+class Source(Protocol):
+    """Anything with random access, as in Grain and PyTorch."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Any: ...
+
+
+Transform = Callable[[Any, np.random.Generator | None], tuple[Tree, Any]]
+"""Turns a record into (inputs, target). The generator is None in evaluation."""
+
+
+class Records(Split):
+    """Streams a source one record at a time."""
+
+    def __init__(self, source: Source, transform: Transform | None = None) -> None:
+        self.source = source
+        self.transform = transform
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
+        examples = []
+        for position, index in enumerate(indices.tolist()):
+            record = self.source[index]
+            if self.transform:
+                rng = None if seeds is None else np.random.default_rng(seeds[position])
+                record = self.transform(record, rng)
+            inputs, target = record
+            examples.append({"inputs": inputs, "targets": np.asarray(target)})
+        return jax.tree.map(lambda *arrays: np.stack(arrays), *examples)
+
+
+class _Part(Split):
+    def __init__(self, whole: Split, start: int, stop: int) -> None:
+        self._whole, self._start, self._stop = whole, start, stop
+
+    def __len__(self) -> int:
+        return self._stop - self._start
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
+        return self._whole.read(fixed_shuffle(indices + self._start, len(self._whole)), seeds)
+
+    def fingerprint(self) -> str:
+        return f"{self._whole.fingerprint()}[{self._start}:{self._stop}]"
+
+
+def hold_out_tenths(splits: dict[str, Split]) -> dict[str, Split]:
+    """Takes a fixed tenth of `train` for each of `valid` and `test` that is missing."""
+    missing = [name for name in ("valid", "test") if name not in splits]
+    if not missing or "train" not in splits:
+        return splits
+    whole = splits["train"]
+    tenth = max(len(whole) // 10, 1)
+    end = len(whole) - tenth * len(missing)
+    if end < 1:
+        raise InputError(f"{len(whole)} examples are too few to hold out {' and '.join(missing)}.")
+    held_out = {
+        name: whole.part(end + i * tenth, end + (i + 1) * tenth) for i, name in enumerate(missing)
+    }
+    return splits | held_out | {"train": whole.part(0, end)}
+
+
+def checksum(tree: Tree) -> str:
+    """A CRC of the shapes and bytes of the arrays in `tree`."""
+    crc = 0
+    for leaf in jax.tree.leaves(tree):
+        array = np.ascontiguousarray(leaf)
+        crc = zlib.crc32(
+            array.reshape(-1).view(np.uint8).data, zlib.crc32(b"%a" % (array.shape,), crc)
+        )
+    return f"{crc:08x}"

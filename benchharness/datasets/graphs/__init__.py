@@ -1,0 +1,1 @@
+"""Datasets of graphs and molecules."""

@@ -1,0 +1,177 @@
+"""Graphs in memory, packed into batches of one shape."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchharness.datasets.core.dataset import Dataset, DataSpec
+from benchharness.datasets.core.splits import Batch, Split, checksum, hold_out_tenths
+from benchharness.errors import InputError
+
+ATOM_VOCAB_SIZES = (119, 5, 12, 12, 10, 6, 6, 2, 2)
+"""As in the Open Graph Benchmark: element, chirality, degree, charge, hydrogens, radical
+electrons, hybridization, aromatic, in a ring."""
+BOND_VOCAB_SIZES = (5, 6, 2)
+"""Type, stereo, conjugated."""
+
+SUGGESTIONS = {
+    "loss": "sigmoid_binary_cross_entropy",
+    "metrics": "binary_classification_metrics_ogbg_map",
+}
+
+_SPARE_DEVIATIONS = 6
+
+
+class Graph(NamedTuple):
+    """`ends` has each bond once, as two node numbers. A missing label is NaN."""
+
+    nodes: np.ndarray
+    edges: np.ndarray
+    ends: np.ndarray
+    labels: np.ndarray
+
+
+class GraphTable(NamedTuple):
+    """Many graphs, joined. Graph i has the rows from `starts[i]` to `starts[i + 1]`."""
+
+    nodes: np.ndarray
+    edges: np.ndarray
+    ends: np.ndarray
+    labels: np.ndarray
+    node_starts: np.ndarray
+    edge_starts: np.ndarray
+
+    @classmethod
+    def of(cls, graphs: Iterable[Graph]) -> "GraphTable":
+        nodes, edges, ends, labels = zip(*graphs, strict=True)
+        starts = (np.cumsum([0, *map(len, parts)]) for parts in (nodes, edges))
+        joined = np.concatenate(nodes), np.concatenate(edges), np.concatenate(ends)
+        return cls(*joined, np.stack(labels), *starts)
+
+
+class _Padding:
+    """How many nodes or edges a batch has room for. `sizes` are those of each split's graphs."""
+
+    def __init__(self, what: str, sizes: list[np.ndarray], multiplier: float | None) -> None:
+        self._what, self._multiplier = what, multiplier
+        self._means = np.array([split.mean() for split in sizes])
+        self._deviations = np.array([split.std() for split in sizes])
+        self._largest = max(int(split.max()) for split in sizes)
+
+    def per_graph(self, count: int, needed: int) -> int:
+        """For a batch of `count` graphs, which has `needed` in all."""
+        if count == 1:  # Also read for shapes alone, so it must not fail where a batch would fit.
+            room = float(self._largest)
+        elif self._multiplier is not None:
+            room = self._multiplier * self._means[0]
+        else:
+            likely = self._means + _SPARE_DEVIATIONS * self._deviations / count**0.5
+            room = min(likely.max() + self._largest / count, self._largest)
+        width = max(math.ceil(room), 1)
+        if needed > width * count:
+            raise InputError(
+                f"a batch of {count} graphs has {needed} {self._what}, but is padded to only "
+                f"{width * count}. Raise max_{self._what}_multiplier: "
+                f"{math.ceil(self._largest / max(self._means[0], 1e-9))} fits any batch."
+            )
+        return width
+
+
+class _Graphs(Split):
+    """The nodes of a batch follow one another, and are then cut into a row for each graph.
+
+    So every array has the batch as its first axis. Indices count from the row that holds them,
+    which keeps them right when several processes' rows are joined.
+    """
+
+    def __init__(self, table: GraphTable, node_padding: _Padding, edge_padding: _Padding) -> None:
+        self._table, self._node_padding, self._edge_padding = table, node_padding, edge_padding
+
+    def __len__(self) -> int:
+        return len(self._table.labels)
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
+        table, count = self._table, len(indices)
+        node_rows, node_graphs = _rows_of(table.node_starts, indices)
+        edge_rows, edge_graphs = _rows_of(table.edge_starts, indices)
+        ends = table.ends[edge_rows] + np.searchsorted(node_graphs, edge_graphs)[:, None]
+        ends = np.stack([ends, ends[:, ::-1]], axis=1).reshape(-1, 2)  # Both directions.
+        per_node = self._node_padding.per_graph(count, len(node_rows))
+        per_edge = self._edge_padding.per_graph(count, len(ends))
+        node_row, edge_row = np.arange(len(node_rows)) // per_node, np.arange(len(ends)) // per_edge
+        inputs = {
+            "nodes": _cut(table.nodes[node_rows], count, per_node),
+            "real_nodes": _cut(np.ones(len(node_rows), bool), count, per_node),
+            "node_graphs": _cut((node_graphs - node_row).astype(np.int32), count, per_node),
+            "edges": _cut(table.edges[edge_rows].repeat(2, axis=0), count, per_edge),
+            "real_edges": _cut(np.ones(len(ends), bool), count, per_edge),
+            "ends": _cut((ends - edge_row[:, None] * per_node).astype(np.int32), count, per_edge),
+        }
+        labels = table.labels[indices]
+        return {"inputs": inputs, "targets": np.nan_to_num(labels), "weights": ~np.isnan(labels)}
+
+    def fingerprint(self) -> str:
+        return checksum(tuple(self._table))
+
+
+class Unpacked(NamedTuple):
+    """A batch as flat lists of nodes and edges. Padding points at real rows: mask it."""
+
+    num_graphs: int
+    nodes: jax.Array
+    real_nodes: jax.Array
+    node_graphs: jax.Array
+    edges: jax.Array
+    real_edges: jax.Array
+    senders: jax.Array
+    receivers: jax.Array
+
+
+def unpack(packed: Mapping[str, jax.Array]) -> Unpacked:
+    count, per_node = packed["real_nodes"].shape
+    rows = jnp.arange(count)[:, None]
+    absolute = {
+        **packed,
+        "node_graphs": packed["node_graphs"] + rows,
+        "ends": packed["ends"] + rows[..., None] * per_node,
+    }
+    flat = {name: array.reshape(-1, *array.shape[2:]) for name, array in absolute.items()}
+    senders, receivers = flat.pop("ends").T
+    return Unpacked(count, senders=senders, receivers=receivers, **flat)
+
+
+def graph_dataset(
+    tables: Mapping[str, GraphTable], nodes_multiplier: float | None, edges_multiplier: float | None
+) -> Dataset:
+    """`tables` begins with `train`. All splits share one padding, and so one compilation."""
+    nodes = _Padding("nodes", [np.diff(t.node_starts) for t in tables.values()], nodes_multiplier)
+    edges = _Padding(
+        "edges", [2 * np.diff(t.edge_starts) for t in tables.values()], edges_multiplier
+    )
+    # Shuffled, since files are often sorted by size, and a batch of the largest would not fit.
+    splits = {name: _Graphs(t, nodes, edges).part(0, len(t.labels)) for name, t in tables.items()}
+    spec = DataSpec(
+        input_shape=(len(ATOM_VOCAB_SIZES),),
+        output_shape=tables["train"].labels.shape[1:],
+        input_kind="graphs",
+        target_kind="binary",
+        vocab_sizes=ATOM_VOCAB_SIZES + BOND_VOCAB_SIZES,
+    )
+    return Dataset(spec, hold_out_tenths(splits))
+
+
+def _rows_of(starts: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The table's rows for these graphs, and for each the graph's place in the batch."""
+    sizes = starts[indices + 1] - starts[indices]
+    places = np.arange(len(indices)).repeat(sizes)
+    return np.arange(sizes.sum()) + (starts[indices] - (sizes.cumsum() - sizes))[places], places
+
+
+def _cut(rows: np.ndarray, count: int, width: int) -> np.ndarray:
+    padded = np.zeros((count * width, *rows.shape[1:]), rows.dtype)
+    padded[: len(rows)] = rows
+    return padded.reshape(count, width, *rows.shape[1:])

@@ -1,0 +1,59 @@
+"""Flips, mixup (Zhang et al. 2018) and CutMix (Yun et al. 2019), on the device."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from benchharness.datasets.core.splits import Batch
+
+
+def randomly_mirrored(images: jax.Array, probability: float, key: jax.Array) -> jax.Array:
+    chosen = jax.random.bernoulli(key, float(probability), (len(images), 1, 1, 1))
+    return jnp.where(chosen, images[:, :, ::-1], images)
+
+
+def mixing(
+    num_classes: int, *, mixup_alpha: float | None, cutmix: bool = False
+) -> Callable[[Batch, jax.Array], Batch] | None:
+    """An `augment` that blends each image with the one before it; None if both kinds are off.
+
+    Targets become probabilities, in the proportions of the blend. With both kinds, the first half
+    of the batch gets mixup and the rest CutMix.
+    """
+    if mixup_alpha is None and not cutmix:
+        return None
+
+    def augment(batch: Batch, key: jax.Array) -> Batch:
+        images = batch["inputs"]
+        count, height, width, _ = images.shape
+        mixup_key, cutmix_key = jax.random.split(key)
+        kept_BxHxW = _outside_random_boxes(cutmix_key, count, height, width) if cutmix else None
+        if mixup_alpha is not None:
+            ratios = jax.random.beta(mixup_key, mixup_alpha, mixup_alpha, (count, 1, 1))
+            in_first_half = jnp.arange(count).reshape(-1, 1, 1) < count // 2
+            kept_BxHxW = (
+                ratios if kept_BxHxW is None else jnp.where(in_first_half, ratios, kept_BxHxW)
+            )
+        assert kept_BxHxW is not None
+        targets = jax.nn.one_hot(batch["targets"], num_classes)
+        return batch | {
+            "inputs": _blend(images, kept_BxHxW[..., None]),
+            "targets": _blend(targets, kept_BxHxW.mean((1, 2))[:, None]),
+        }
+
+    return augment
+
+
+def _blend(examples: jax.Array, kept: jax.Array) -> jax.Array:
+    return (kept * examples + (1 - kept) * jnp.roll(examples, 1, axis=0)).astype(examples.dtype)
+
+
+def _outside_random_boxes(key: jax.Array, count: int, height: int, width: int) -> jax.Array:
+    """0 in a box around a random point whose sides are sqrt(1 - u) of the image's, else 1."""
+    u, y, x = jax.random.uniform(key, (3, count, 1))
+
+    def inside(centre: jax.Array, length: int) -> jax.Array:
+        return jnp.abs((jnp.arange(length) + 0.5) / length - centre) < jnp.sqrt(1 - u) / 2
+
+    return 1 - (inside(y, height)[:, :, None] & inside(x, width)[:, None, :]).astype(jnp.float32)

@@ -1,0 +1,117 @@
+"""Streams photographs: threads decode and crop to bytes, and the device does the rest."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchharness.datasets.core.dataset import Dataset, DataSpec
+from benchharness.datasets.core.splits import Batch, Split
+from benchharness.datasets.images.crops import (
+    Box,
+    center_box,
+    random_box,
+    resample,
+    resample_quickly,
+    squashed_box,
+)
+from benchharness.datasets.images.decoding import in_mode, opened
+from benchharness.datasets.images.mixing import mixing, randomly_mirrored
+from benchharness.datasets.images.options import ImageOptions
+from benchharness.datasets.images.quick_jpeg import ordinary_jpeg
+from benchharness.datasets.images.randaugment import randaugment
+
+
+class EncodedImages(Protocol):
+    """Labelled image files, wherever they are kept. Threads read them at the same time."""
+
+    def __len__(self) -> int: ...
+
+    def encoded(self, index: int) -> tuple[bytes, int]:
+        """A file's content, and its class."""
+
+    def describe(self, index: int) -> str:
+        """Where the user finds it."""
+
+    def fingerprint(self) -> str: ...
+
+
+class ImageStream(Split):
+    """With `upright`, a camera's EXIF rotation is applied. ImageNet's convention ignores it."""
+
+    def __init__(self, images: EncodedImages, options: ImageOptions, upright: bool = False) -> None:
+        self._images, self._options, self._upright = images, options, upright
+        self._eval_size = options.eval_image_size or options.image_size
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def fingerprint(self) -> str:
+        return self._images.fingerprint()
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
+        size = self._eval_size if seeds is None else self._options.image_size
+        inputs = np.empty((len(indices), size, size, 3), np.uint8)
+        targets = np.empty(len(indices), np.int32)
+        for row, index in enumerate(indices.tolist()):
+            content, targets[row] = self._images.encoded(index)
+            name = self._images.describe(index)
+            if seeds is None:
+                inputs[row] = self._evaluation_view(content, name)
+            else:
+                inputs[row] = self._training_view(content, name, np.random.default_rng(seeds[row]))
+        return {"inputs": inputs, "targets": targets}
+
+    def _evaluation_view(self, content: bytes, name: str) -> np.ndarray:
+        options = self._options
+        find_box = center_box if options.eval_crop == "center_crop" else squashed_box
+        with opened(content, name, self._upright) as image:
+            box = find_box(*image.size, self._eval_size, options.eval_crop_padding)
+            return resample(image, box, self._eval_size, options.interpolation)
+
+    def _training_view(self, content: bytes, name: str, rng: np.random.Generator) -> np.ndarray:
+        options = self._options
+        crop = self._random_crop(content, name, rng)
+        pixels = resample_quickly(crop, options.image_size, options.interpolation)
+        return randaugment(pixels, options.randaug_num_layers, options.randaug_magnitude, rng)
+
+    def _random_crop(self, content: bytes, name: str, rng: np.random.Generator) -> np.ndarray:
+        jpeg = ordinary_jpeg(content)
+        if jpeg and not (self._upright and jpeg.has_exif):
+            left, top, right, bottom = map(int, self._training_box(jpeg.width, jpeg.height, rng))
+            if (rows := jpeg.top_rows(bottom)) is not None:
+                return rows[top:bottom, left:right]
+        with opened(content, name, self._upright) as image:
+            return np.asarray(in_mode(image.crop(self._training_box(*image.size, rng)), "RGB"))
+
+    def _training_box(self, width: int, height: int, rng: np.random.Generator) -> Box:
+        options = self._options
+        box = random_box(width, height, options.min_crop_area, rng)
+        return box or center_box(width, height, options.image_size, options.eval_crop_padding)
+
+
+def image_spec(options: ImageOptions, num_classes: int) -> DataSpec:
+    size = options.image_size
+    return DataSpec(input_shape=(size, size, 3), output_shape=(num_classes,))
+
+
+def image_dataset(splits: Mapping[str, Split], num_classes: int, options: ImageOptions) -> Dataset:
+    """Adds the device's share of the work to splits that are `ImageStream`s, or parts of them."""
+    mean, std = (255 * np.array(v, np.float32) for v in (options.pixel_mean, options.pixel_std))
+
+    def normalize(batch: Batch) -> Batch:
+        return batch | {"inputs": (batch["inputs"].astype(jnp.float32) - mean) / std}
+
+    mixup_alpha = options.alpha if options.use_mixup else None
+    mix = mixing(num_classes, mixup_alpha=mixup_alpha, cutmix=options.use_cutmix)
+
+    def augment(batch: Batch, key: jax.Array) -> Batch:
+        flip_key, mix_key = jax.random.split(key)
+        batch = batch | {
+            "inputs": randomly_mirrored(batch["inputs"], options.flip_probability, flip_key)
+        }
+        return mix(batch, mix_key) if mix else batch
+
+    return Dataset(image_spec(options, num_classes), splits, normalize, augment)

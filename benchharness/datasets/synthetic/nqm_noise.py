@@ -1,0 +1,31 @@
+"""Fresh Gaussian noise at every step, for the noisy quadratic model."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
+from benchharness.datasets.core.splits import Arrays, Batch
+from benchharness.hyperparameters.bounds import PositiveInt
+from benchharness.registry import datasets
+
+
+@datasets.register(
+    "nqm_noise", suggests={"loss": "mean_squared_error", "metrics": "regression_metrics"}
+)
+def nqm_noise(
+    location: Location, *, input_shape: tuple[PositiveInt] = (100,), train_size: PositiveInt = 1024
+) -> Dataset:
+    """Standard normal inputs in training, and zeros in evaluation, which gives the exact loss."""
+
+    def zeros(batch: Batch) -> Batch:
+        blank = jnp.zeros((len(batch["targets"]), *input_shape))
+        return {"inputs": blank, "targets": blank}
+
+    def draw(batch: Batch, key: jax.Array) -> Batch:
+        return batch | {"inputs": jax.random.normal(key, batch["inputs"].shape)}
+
+    sizes = {"train": train_size, "valid": 1, "test": 1}
+    splits = {name: Arrays(*np.zeros((2, size), np.float32)) for name, size in sizes.items()}
+    spec = DataSpec(input_shape=input_shape, output_shape=input_shape, target_kind="values")
+    return Dataset(spec, splits, zeros, draw)

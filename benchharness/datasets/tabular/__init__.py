@@ -1,0 +1,1 @@
+"""Datasets of tables and click logs."""

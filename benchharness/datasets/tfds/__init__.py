@@ -1,0 +1,1 @@
+"""Reads data that TensorFlow Datasets has prepared."""

@@ -1,0 +1,71 @@
+"""Parses `tf.train.Example` records with protobuf alone, as TensorFlow is slow to import."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from benchharness.datasets.tfds.record_files import Shards
+from benchharness.errors import InputError, suggestion
+
+# The same bytes as TensorFlow's schema, in which the entries are a map and the lists a oneof.
+_SCHEMA = """
+name: "example.proto" syntax: "proto3"
+message_type { name: "Bytes"  field { name: "value" number: 1 label: 3 type: TYPE_BYTES } }
+message_type { name: "Floats" field { name: "value" number: 1 label: 3 type: TYPE_FLOAT } }
+message_type { name: "Ints"   field { name: "value" number: 1 label: 3 type: TYPE_INT64 } }
+message_type { name: "Feature"
+  field { name: "bytes"  number: 1 type: TYPE_MESSAGE type_name: ".Bytes" }
+  field { name: "floats" number: 2 type: TYPE_MESSAGE type_name: ".Floats" }
+  field { name: "ints"   number: 3 type: TYPE_MESSAGE type_name: ".Ints" } }
+message_type { name: "Entry"
+  field { name: "key"   number: 1 type: TYPE_STRING }
+  field { name: "value" number: 2 type: TYPE_MESSAGE type_name: ".Feature" } }
+message_type { name: "Features"
+  field { name: "entries" number: 1 label: 3 type: TYPE_MESSAGE type_name: ".Entry" } }
+message_type { name: "Example"
+  field { name: "features" number: 1 type: TYPE_MESSAGE type_name: ".Features" } }
+"""
+
+
+def read_example(shards: Shards, index: int, keys: Sequence[str]) -> list[Sequence[Any]]:
+    """For each of `keys`, the flat list of bytes, floats or integers that the record holds."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        entries = _example_class().FromString(shards[index]).features.entries
+    except DecodeError:
+        raise InputError(f"{shards.describe(index)} is not a tf.train.Example.") from None
+    features = {entry.key: entry.value for entry in entries}
+    for key in keys:
+        if key not in features:
+            raise InputError(
+                f"{shards.describe(index)} has no feature {key}.{suggestion(key, features)}"
+            )
+    return [
+        f.bytes.value or f.ints.value or f.floats.value for f in map(features.__getitem__, keys)
+    ]
+
+
+def one_file(values: Sequence[Any], record: str) -> bytes:
+    if len(values) != 1 or not isinstance(values[0], bytes):
+        raise InputError(f"{record} does not hold one image.")
+    return values[0]
+
+
+def one_label(values: Sequence[Any], classes: range, record: str) -> int:
+    is_number = len(values) == 1 and not isinstance(values[0], bytes)
+    if not (is_number and classes.start <= values[0] < classes.stop and values[0] % 1 == 0):
+        raise InputError(
+            f"{record} has the label {list(values)!s:.40}, but needs one label from "
+            f"{classes.start} to {classes.stop - 1}."
+        )
+    return int(values[0])
+
+
+@functools.cache
+def _example_class() -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

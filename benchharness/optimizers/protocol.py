@@ -1,0 +1,59 @@
+"""What an optimizer may offer the harness beyond `init` and `update`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import flax.struct
+import jax
+import optax
+
+from benchharness.params.paths import Tree
+
+MESH_AXIS = "batch"
+"""The only axis of the mesh. While a step is traced, `jax.sharding.get_abstract_mesh()` has it."""
+
+EvalParams = Callable[[optax.OptState, Tree], Tree]
+Preconditioner = Callable[[optax.OptState, Tree, Tree], Tree]
+
+
+class Optimizer(optax.GradientTransformationExtraArgs):
+    """A plain optax transformation with two optional attributes.
+
+    Attributes:
+        eval_params: `(state, params) -> params` to evaluate, where those are not the trained ones.
+        precondition: `(state, params, vector) -> P^(-1/2) vector`, with P the symmetric matrix for
+            which the optimizer's step is `-rate P^(-1) momentum`.
+    """
+
+    eval_params: EvalParams | None = None
+    precondition: Preconditioner | None = None
+
+
+def offering(
+    transformation: optax.GradientTransformation,
+    *,
+    eval_params: EvalParams | None = None,
+    precondition: Preconditioner | None = None,
+) -> Optimizer:
+    """`transformation` as an `Optimizer`. What it already offers is kept unless given here."""
+    optimizer = Optimizer(*optax.with_extra_args_support(transformation))
+    optimizer.eval_params = eval_params or getattr(transformation, "eval_params", None)
+    optimizer.precondition = precondition or getattr(transformation, "precondition", None)
+    return optimizer
+
+
+def is_off(value: Any) -> bool:
+    """Whether an hparam is None or 0. Those are never traced, so Python may branch on this."""
+    return not isinstance(value, jax.Array) and not value
+
+
+@flax.struct.dataclass
+class Sharded:
+    """Optimizer state whose first axis the trainer divides among the devices.
+
+    Rows from `count` on are padding, up to a multiple of the device count. Checkpoints leave them
+    out, so that they open on any number of devices, and restore them as zeros.
+    """
+
+    value: jax.Array
+    count: int = flax.struct.field(pytree_node=False)

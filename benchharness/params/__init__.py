@@ -1,0 +1,1 @@
+"""Parameter trees: the path of each tensor, patterns that select tensors, and their roles."""

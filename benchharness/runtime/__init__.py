@@ -1,0 +1,1 @@
+"""Devices and processes, the compiler and its caches, and prefetching."""

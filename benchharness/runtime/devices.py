@@ -1,0 +1,99 @@
+"""The mesh over every device of every process, and moving arrays on and off it."""
+
+import functools
+import os
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from benchharness.errors import InputError
+from benchharness.optimizers.protocol import MESH_AXIS
+from benchharness.params.paths import Tree
+
+_YNNPACK_OPTION = "xla_cpu_experimental_ynn_fusion_type"
+
+
+@functools.cache
+def mesh() -> Mesh:
+    # In the order of processes, so that each one's share of a batch is one run of rows.
+    ordered = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    return Mesh(np.array(ordered), (MESH_AXIS,), axis_types=(AxisType.Auto,))
+
+
+def replicated() -> NamedSharding:
+    return NamedSharding(mesh(), PartitionSpec())
+
+
+def divided(axis: int = 0) -> NamedSharding:
+    """Each device has a share of `axis`."""
+    return NamedSharding(mesh(), PartitionSpec(*[None] * axis, MESH_AXIS))
+
+
+def check_batch_size(batch_size: int) -> None:
+    if batch_size % mesh().size:
+        nearest = max(round(batch_size / mesh().size), 1) * mesh().size
+        raise InputError(
+            f"batch_size {batch_size} does not divide among {mesh().size} devices. "
+            f"Use a multiple, such as {nearest}."
+        )
+
+
+def own_rows(batch_size: int) -> slice:
+    """This process's share of a global batch."""
+    share = batch_size // jax.process_count()
+    return slice(jax.process_index() * share, (jax.process_index() + 1) * share)
+
+
+def from_own_rows(tree: Tree, axis: int = 0) -> Tree:
+    """Global arrays from each process's `own_rows` along `axis`."""
+    if jax.process_count() == 1:
+        return jax.device_put(tree, divided(axis))
+    return jax.tree.map(
+        lambda rows: jax.make_array_from_process_local_data(divided(axis), rows), tree
+    )
+
+
+def place(tree: Tree, sharding: NamedSharding | None = None) -> Tree:
+    """Global arrays, replicated by default, from values that every process has whole."""
+    sharding = sharding or replicated()
+    if jax.process_count() == 1:
+        return jax.device_put(tree, sharding)
+
+    def place_one(value: Tree) -> jax.Array:
+        whole = np.asarray(value)
+        return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
+
+    return jax.tree.map(place_one, tree)
+
+
+def to_host(array: jax.Array) -> np.ndarray:
+    """The whole of a global array. Every process must call this."""
+    if array.is_fully_addressable or array.is_fully_replicated:
+        return np.asarray(array)
+    return multihost_utils.process_allgather(array, tiled=True)
+
+
+def compiler_options(deterministic: bool, has_batch_norm: bool) -> dict[str, object]:
+    if jax.default_backend() == "gpu":
+        return {"xla_gpu_deterministic_ops": True} if deterministic else {}
+    # JAX 0.10 hands sums to YNNPACK, where BatchNorm's take as long as all the convolutions.
+    has_slow_sums = jax.default_backend() == "cpu" and jax.__version_info__[:2] == (0, 10)
+    if has_batch_norm and has_slow_sums and _YNNPACK_OPTION not in os.environ.get("XLA_FLAGS", ""):
+        return {_YNNPACK_OPTION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    return {}
+
+
+def describe() -> dict[str, object]:
+    first = mesh().devices.flat[0]
+    return {
+        "platform": first.platform,
+        "kind": first.device_kind,
+        "count": mesh().size,
+        "processes": jax.process_count(),
+    }
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,1 @@
+"""Runs a study's trials, in this process or on Ray."""

@@ -1,0 +1,100 @@
+"""One trial of a study as a piece of work, the same for every executor."""
+
+import dataclasses
+import os
+import socket
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from benchharness.analysis.results.manifest import Manifest, digest
+from benchharness.analysis.results.records import CRASH_FILE, PLACEMENT_FILE
+from benchharness.analysis.results.study_results import load_results
+from benchharness.errors import InputError, TrainingDivergedError
+from benchharness.registry.plugins import load_plugins
+from benchharness.storage.files import WriteError, write_atomically, write_json
+from benchharness.storage.lock import DirectoryInUseError
+from benchharness.training.options import RunOptions
+from benchharness.training.trial.monitor import Monitor
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    workload: str
+    algorithm: str
+    path: Path
+    searched: Mapping[str, Any]
+    hparams: Mapping[str, Any]
+    options: RunOptions
+    plugins: tuple[str, ...]
+
+    def shard(self, count: int) -> int:
+        """By identity, so that it does not depend on which trials are left."""
+        return int(digest(self.path.parts[-3:]), 16) % count
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    directory: Path
+    manifest: Manifest
+    plugins: tuple[str, ...]
+    trials: Mapping[tuple[str, str], tuple[Mapping[str, Any], RunOptions]]
+    """By the workload's name and the point's id."""
+
+    def jobs(self, phase: str) -> Iterator[Job]:
+        """Those of the retest follow from the tuning trials on the disk."""
+        if phase == "tune":
+            trials = [
+                (workload, search, point, seed)
+                for workload in self.manifest.workloads
+                for search in workload.searches
+                for points, seeds in zip(search.repeats, self.manifest.tuning_seeds, strict=True)
+                for point, seed in zip(points, seeds, strict=False)
+            ]
+        else:
+            trials = [
+                (workload.plan, entry.search, run.point, run.seed)
+                for workload in load_results(self.directory, self.manifest).workloads
+                for entry in workload.entries
+                for run in entry.retests
+            ]
+        for workload, search, point, seed in trials:
+            hparams, options = self.trials[workload.name, point.id]
+            path = self.directory / workload.trial_folder(search, point, seed)
+            about = workload.name, search.algorithm, path, point.hparams
+            yield Job(*about, {**hparams, "rng_seed": seed}, options, self.plugins)
+
+
+def run_job(job: Job, monitor: Monitor) -> None:
+    """Leaves the outcome in the trial's directory, a crash too.
+
+    What is no fault of this trial gets through, and ends the sweep: a signal, a full disk and
+    another writer. As crashes, they would take the trial out of the selection.
+    """
+    from benchharness.training.trainer import run_trial
+
+    began = time.time()
+    try:
+        (job.path / CRASH_FILE).unlink(missing_ok=True)
+        load_plugins(job.plugins)
+        for _ in run_trial(job.hparams, job.path, job.options, monitor):
+            pass
+    except TrainingDivergedError:
+        pass
+    except (WriteError, DirectoryInUseError):
+        raise
+    except InputError as error:
+        record_crash(job, f"{error}\n")
+        return
+    except (Exception, SystemExit):
+        record_crash(job, traceback.format_exc())
+        return
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    placement = {"host": socket.gethostname(), "gpus": devices, "began": began}
+    write_json(job.path / PLACEMENT_FILE, placement | {"ended": time.time()})
+
+
+def record_crash(job: Job, cause: str) -> None:
+    write_atomically(job.path / CRASH_FILE, cause.encode(errors="replace"))

@@ -1,0 +1,36 @@
+"""What runs a study's trials, and the default: one after the other, in this process."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Protocol
+
+from benchharness.studies.executors.jobs import Job, Plan, run_job
+from benchharness.studies.spec.study_file import Study
+from benchharness.training.trial.monitor import Monitor
+
+
+class Executor(Protocol):
+    def plan(self, study: Study, directory: Path, allow_code_change: bool) -> Plan:
+        """Checks the trials where they will run, with that machine's data and devices."""
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
+        """Yields each job when it has ended."""
+
+
+class InProcess:
+    def __init__(self, monitor: Monitor, resources: contextlib.ExitStack) -> None:
+        from benchharness.training.workload.description import reusing_datasets
+
+        resources.enter_context(reusing_datasets())
+        self._monitor = monitor
+
+    def plan(self, study: Study, directory: Path, allow_code_change: bool) -> Plan:
+        from benchharness.studies.search.planning import plan_study
+
+        return plan_study(study, directory, allow_code_change)
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
+        for job in jobs:
+            run_job(job, self._monitor)
+            yield job

@@ -1,0 +1,127 @@
+"""Runs trials on Ray actors, which live as long as the study and so keep their compiled steps."""
+
+import collections
+import contextlib
+import os
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchharness.errors import InputError
+from benchharness.storage.files import WriteError
+from benchharness.storage.lock import DirectoryInUseError
+from benchharness.studies.executors.jobs import Job, Plan, record_crash
+from benchharness.studies.executors.local import InProcess
+from benchharness.studies.executors.ray_session import ray_session
+from benchharness.studies.spec.study_file import Study
+from benchharness.training.trial.monitor import Monitor
+
+_MAX_ATTEMPTS = 3
+
+
+class _Worker:
+    def __init__(self, working_directory: Path) -> None:
+        from benchharness.runtime import process_settings
+
+        process_settings.tune()
+        with contextlib.suppress(OSError):  # Where plugins that are modules are looked for.
+            os.chdir(working_directory)
+        self._resources = contextlib.ExitStack()
+        self._executor = InProcess(Monitor(), self._resources)
+
+    def plan(self, *arguments: Any) -> tuple[Plan | InputError, list[str]]:
+        """Returns errors and warnings, which Ray would show with its own tracebacks."""
+        with warnings.catch_warnings(record=True) as caught:
+            try:
+                return self._executor.plan(*arguments), [str(item.message) for item in caught]
+            except InputError as error:
+                return InputError(str(error)), []
+
+    def run(self, jobs: Sequence[Job]) -> Exception | None:
+        try:
+            list(self._executor.run(jobs))
+        except (WriteError, DirectoryInUseError) as error:
+            return error
+        return None
+
+
+class OnRay:
+    def __init__(
+        self, address: str | None, cpus: float, gpus: float | None, resources: contextlib.ExitStack
+    ) -> None:
+        self._ray = resources.enter_context(ray_session(address))
+        if gpus is None:
+            gpus = min(self._ray.cluster_resources().get("GPU", 0), 1)
+        self._needs = {"CPU": cpus, "GPU": gpus}
+        if not self._capacity():
+            raise InputError(
+                f"no node of the Ray cluster has {cpus:g} CPUs and {gpus:g} GPUs. Lower "
+                "cpus_per_trial or gpus_per_trial."
+            )
+        options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus}
+        if 0 < gpus < 1:  # JAX would take most of the memory of a GPU that others need too.
+            options["runtime_env"] = {"env_vars": {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}}
+        self._actor_class = self._ray.remote(**options)(_Worker)
+        self._workers: list[Any] = []
+        resources.callback(lambda: [self._ray.kill(worker) for worker in self._workers])
+
+    def plan(self, study: Study, directory: Path, allow_code_change: bool) -> Plan:
+        try:
+            call = self._new_worker().plan.remote(study, directory, allow_code_change)
+            plan, messages = self._ray.get(call)
+        except self._ray.exceptions.RayActorError as error:
+            raise OSError(f"the Ray worker that checked the study died: {error}") from None
+        if isinstance(plan, InputError):
+            raise plan
+        for message in messages:
+            warnings.warn(message, stacklevel=1)
+        return plan
+
+    def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
+        waiting, calls = collections.deque(jobs), {}
+        deaths: collections.Counter[Path | None] = collections.Counter()
+
+        def give(worker: Any, job: Job | None) -> None:
+            calls[worker.run.remote([job] if job else [])] = worker, job
+
+        while waiting or any(job for _, job in calls.values()):
+            # A worker first gets no job, so that none waits on one that the cluster cannot place.
+            busy = [worker for worker, _ in calls.values()]
+            idle = [worker for worker in self._workers if worker not in busy]
+            for _ in range(min(max(self._capacity(), 1) - len(calls), len(waiting))):
+                give(idle.pop() if idle else self._new_worker(), None)
+            [call], _ = self._ray.wait(list(calls))
+            worker, job = calls.pop(call)
+            try:
+                if refusal := self._ray.get(call):
+                    raise refusal
+            except self._ray.exceptions.RayError as error:
+                self._workers.remove(worker)
+                self._ray.kill(worker)
+                deaths[job.path if job else None] += 1
+                if deaths[None] > _MAX_ATTEMPTS * max(self._capacity(), 1):
+                    raise OSError(f"Ray's workers die as they start: {error}") from None
+                if job and deaths[job.path] < _MAX_ATTEMPTS:
+                    waiting.appendleft(job)  # It goes on from its checkpoint.
+                    continue
+                if job:
+                    record_crash(job, f"{error}\nIts worker died {_MAX_ATTEMPTS} times.\n")
+            else:
+                del deaths[None]
+                if waiting:
+                    give(worker, waiting.popleft())
+            if job:
+                yield job
+
+    def _new_worker(self) -> Any:
+        self._workers.append(self._actor_class.remote(Path.cwd()))
+        return self._workers[-1]
+
+    def _capacity(self) -> int:
+        """How many trials fit on the nodes that the cluster has now."""
+        return sum(
+            min(int(node["Resources"].get(k, 0) / n + 1e-9) for k, n in self._needs.items() if n)
+            for node in self._ray.nodes()
+            if node["Alive"]
+        )

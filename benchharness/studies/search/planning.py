@@ -1,0 +1,190 @@
+"""Turns a study into its checked trials. Nothing here writes."""
+
+import dataclasses
+import warnings
+from pathlib import Path
+from typing import Any
+
+from benchharness import registry
+from benchharness.analysis.results.manifest import (
+    Manifest,
+    Point,
+    Search,
+    WorkloadPlan,
+    digest,
+    folder_name,
+)
+from benchharness.errors import InputError
+from benchharness.hyperparameters.building import build_hparams, read_recipe
+from benchharness.hyperparameters.config import FLAT_TABLES, read_config
+from benchharness.hyperparameters.merging import flatten
+from benchharness.hyperparameters.values import to_plain
+from benchharness.registry.plugins import load_plugins
+from benchharness.studies.executors.jobs import Plan
+from benchharness.studies.search.checking import CheckedTrial
+from benchharness.studies.spec.default_spaces import default_space
+from benchharness.studies.spec.fields import at
+from benchharness.studies.spec.spaces import Hparams, Space
+from benchharness.studies.spec.study_file import Algorithm, Study, StudyWorkload
+from benchharness.training.options import RunOptions
+
+# Options that change neither what a trial computes nor what it reports.
+_INCIDENTAL = {
+    "allow_code_change",
+    "checkpoint_frequency_secs",
+    "data_dir",
+    "download",
+    "num_device_prefetches",
+    "num_tf_data_map_parallel_calls",
+    "num_tf_data_prefetches",
+    "tensorboard",
+}
+_FIRST_RETEST_SEED = 2**30
+
+
+def plan_study(study: Study, directory: Path, allow_code_change: bool) -> Plan:
+    with at(f"{study.path.name}: plugins"):
+        load_plugins(study.plugins)
+    planner = _Planner(study, directory, allow_code_change)
+    manifest = Manifest(
+        name=study.path.stem,
+        tuning_seeds=planner.tuning_seeds,
+        retest_seeds=_seeds(study, "retest", study.num_seeds),
+        candidates=study.candidates,
+        workloads=tuple(map(planner.workload, study.workloads)),
+    )
+    return Plan(directory, manifest, study.plugins, planner.trials)
+
+
+def stack(*layers: Hparams) -> Hparams:
+    """Later wins. Naming another optimizer or schedule discards what was set for the old one."""
+    kept = ("lr_hparams.base_lr", "lr_hparams.scale_by_batch_size")
+    merged: Hparams = {}
+    for layer in layers:
+        for key, prefix in (("optimizer", "opt_hparams."), ("lr_hparams.schedule", "lr_hparams.")):
+            if key in merged and layer.get(key, merged[key]) != merged[key]:
+                merged = {k: v for k, v in merged.items() if k in kept or not k.startswith(prefix)}
+        merged |= layer
+    return merged
+
+
+class _Planner:
+    def __init__(self, study: Study, directory: Path, allow_code_change: bool) -> None:
+        self._study, self._directory, self._allow_code_change = study, directory, allow_code_change
+        self.tuning_seeds = _seeds(study, "tune", study.num_trials)
+        self.trials: dict[tuple[str, str], tuple[Hparams, RunOptions]] = {}
+
+    def workload(self, workload: StudyWorkload) -> WorkloadPlan:
+        plan = WorkloadPlan(
+            name=workload.name,
+            folder=folder_name(workload.name),
+            target=workload.target,
+            max_train_secs=workload.options.max_train_secs,
+            variation=workload.variation,
+            searches=(),
+        )
+        searches = []
+        for algorithm in self._study.algorithms:
+            with at(f"{self._study.path.name}: {algorithm.key} on {workload.key}"):
+                searches.append(self._search(plan, workload, algorithm))
+        return dataclasses.replace(plan, searches=tuple(searches))
+
+    def _search(self, plan: WorkloadPlan, workload: StudyWorkload, algorithm: Algorithm) -> Search:
+        study, (fixed, space) = self._study, _fixed_and_searched(workload, algorithm)
+        # Also the values that this budget happens not to draw.
+        built = [_build(workload, stack(fixed, point)) for point in space.extremes()]
+        if "optimizer" not in {*algorithm.hparams, *space.keys}:
+            _check_name(algorithm, built[0]["optimizer"])
+        is_chosen = "l2_decay_factor" in {*fixed, *space.keys}
+        has_default_rival = any(rival.space is None for rival in study.algorithms)
+        if has_default_rival and not is_chosen and (factor := built[0]["l2_decay_factor"]):
+            warnings.warn(
+                f"on {workload.key}, {algorithm.key} inherits an l2_decay_factor of {factor}, "
+                "which `search_space: default` turns off for others. Set it for the workload, or "
+                "for this algorithm.",
+                stacklevel=1,
+            )
+        whole_numbers = {key for key, value in flatten(built[0]).items() if type(value) is int}
+        if len(space.listed) > study.num_trials:
+            warnings.warn(
+                f"{algorithm.key}.search_space lists {len(space.listed)} points, and only the "
+                f"first {study.num_trials} (num_trials) are tried.",
+                stacklevel=1,
+            )
+        name, dimensions = algorithm.name, space.dimensions
+        search = Search(algorithm=name, folder=folder_name(name), space=dimensions, repeats=())
+        options = dataclasses.replace(
+            workload.options,
+            plugin=(),  # The trial then answers only for the plugins that it uses.
+            allow_code_change=self._allow_code_change or workload.options.allow_code_change,
+        )
+        repeats: list[tuple[Point, ...]] = []
+        for repeat, seeds in enumerate(self.tuning_seeds):
+            points: list[Point] = []
+            drawn = space.points(study.num_trials, study.seed, repeat, whole_numbers)
+            for values, seed in zip(drawn, seeds, strict=False):
+                given = stack(fixed, values)
+                hparams = _build(workload, given)
+                config = read_config(hparams)
+                trial = CheckedTrial(config, options)
+                if not repeats and (not points or not space.dimensions):
+                    trial.check_start_and_reports(workload.target)
+                point = Point(
+                    id=_identity(workload, given, hparams, trial.options),
+                    hparams=values,
+                    num_train_steps=trial.num_steps,
+                    examples_per_step=config.training.examples_per_step,
+                )
+                trial.check_can_reuse(
+                    self._directory / plan.trial_folder(search, point, seed), seed
+                )
+                self.trials[workload.name, point.id] = hparams, trial.options
+                points.append(point)
+            repeats.append(tuple(points))
+        return dataclasses.replace(search, repeats=tuple(repeats))
+
+
+def _fixed_and_searched(workload: StudyWorkload, algorithm: Algorithm) -> tuple[Hparams, Space]:
+    fixed, space = stack(workload.hparams, algorithm.hparams), algorithm.space
+    varied = {workload.variation.key} if workload.variation else set()
+    if space is None:
+        names = {key: fixed[key] for key in (*FLAT_TABLES, "optimizer") if key in fixed}
+        optimizer = _build(workload, names)["optimizer"]
+        fixed, space = default_space(optimizer, fixed, {*algorithm.hparams, *varied})
+    if clash := varied & {*algorithm.hparams, *space.keys}:
+        raise InputError(f"the algorithm sets {clash.pop()}, which is under vary.")
+    return fixed, space
+
+
+def _check_name(algorithm: Algorithm, optimizer: str) -> None:
+    """Or the report would give one optimizer's results under another's name."""
+    name = algorithm.name.split(" + ")[0].lower()
+    if name != optimizer and name in registry.optimizers.names():
+        raise InputError(
+            f"a name chooses no optimizer, so this would run {optimizer}. Add hparam_overrides: "
+            f"{{optimizer: {name}}}."
+        )
+
+
+def _build(workload: StudyWorkload, given: Hparams) -> Hparams:
+    return build_hparams(hparam_file=workload.hparam_file, hparam_overrides=given).to_dict()
+
+
+def _identity(
+    workload: StudyWorkload, given: Hparams, hparams: Hparams, options: RunOptions
+) -> str:
+    """Of what the study sets, so that a release with more hparams or options finds old trials."""
+    recipe = flatten(read_recipe(workload.hparam_file)) if workload.hparam_file else {}
+    values, defaults = flatten(hparams), to_plain(RunOptions())
+    chosen: dict[str, Any] = {
+        key: values.get(key, value) for key, value in (recipe | given).items()
+    }
+    changed = {k: v for k, v in to_plain(options).items() if v != defaults[k]}
+    return digest([chosen, {k: v for k, v in changed.items() if k not in _INCIDENTAL}])[:12]
+
+
+def _seeds(study: Study, phase: str, count: int) -> tuple[tuple[int, ...], ...]:
+    """For each repeat. The two phases draw from ranges that do not meet."""
+    lowest = _FIRST_RETEST_SEED if phase == "retest" else 0
+    starts = (int(digest([study.seed, phase, r]), 16) % 2**29 for r in range(study.num_studies))
+    return tuple(tuple(range(lowest + start, lowest + start + count)) for start in starts)

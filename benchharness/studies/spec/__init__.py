@@ -1,0 +1,1 @@
+"""Reads study files and their search spaces."""

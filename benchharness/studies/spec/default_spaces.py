@@ -1,0 +1,82 @@
+"""`search_space: default`: the same breadth of search for each main optimizer."""
+
+import dataclasses
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from benchharness import registry
+from benchharness.analysis.results.manifest import Dimension
+from benchharness.errors import InputError
+from benchharness.hyperparameters.config import select
+from benchharness.studies.spec.spaces import Hparams, Space
+
+_RATE, _DECAY = "lr_hparams.base_lr", "opt_hparams.weight_decay"
+_SCHEDULE, _WARM_UP = "lr_hparams.schedule", "lr_hparams.warmup_steps"
+
+
+@dataclasses.dataclass(frozen=True)
+class _Default:
+    """Rates and decays each span three decades, up to the value given."""
+
+    max_rate: float
+    max_decay: float
+    momentum_key: str | None
+    schedule: str = "cosine_warmup"
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+# The usual limit would turn a 64 x 64 kernel into one vector, which is slower and trains worse.
+_KEEP_MATRICES = {"opt_hparams.merge_small_dims_block_size": 128}
+_STRONG_SHAMPOO = _KEEP_MATRICES | {
+    "opt_hparams.graft_type": "RMSPROP",
+    "opt_hparams.decoupled_weight_decay": True,
+    "opt_hparams.moving_average_for_momentum": True,
+    "opt_hparams.preconditioning_compute_steps": 10,
+    "opt_hparams.start_preconditioning_step": 10,
+}
+
+DEFAULTS = {
+    "sgd": _Default(10, 1e-2, None),
+    "momentum": _Default(3, 1e-2, "momentum"),
+    "nesterov": _Default(3, 1e-2, "momentum"),
+    "adam": _Default(0.3, 1, "beta1"),
+    "nadamw": _Default(0.3, 1, "beta1"),
+    "adabelief": _Default(0.3, 1, "beta1"),
+    "ademamix": _Default(0.3, 1, "beta1"),
+    "rmsprop": _Default(0.1, 1, None),
+    "adagrad": _Default(10, 1e-2, None),
+    "lamb": _Default(1, 1, "beta1"),
+    "lion": _Default(0.03, 10, "beta1"),
+    "muon": _Default(1, 1, "momentum"),
+    "soap": _Default(0.3, 1, "beta1", settings=_KEEP_MATRICES),
+    "distributed_shampoo": _Default(0.1, 1, "beta1", settings=_STRONG_SHAMPOO),
+    "schedule_free_adamw": _Default(0.3, 1, "beta1", "constant_warmup"),
+    "schedule_free_sgd": _Default(30, 1e-2, "beta1", "constant_warmup"),
+}
+
+
+def default_space(optimizer: str, given: Hparams, held: Collection[str]) -> tuple[Hparams, Space]:
+    """The fixed hparams, among which those `given` win, and the space without the keys `held`."""
+    if optimizer not in DEFAULTS:
+        raise InputError(
+            f"search_space is `default`, but {optimizer} has none. Write one out. Those with a "
+            f"default are {', '.join(DEFAULTS)}."
+        )
+    default = DEFAULTS[optimizer]
+    settings = {_SCHEDULE: default.schedule, "l2_decay_factor": None, **default.settings} | given
+    dimensions = {
+        _RATE: _three_decades(default.max_rate),
+        _DECAY: _three_decades(default.max_decay),
+        _WARM_UP: Dimension(feasible_points=("2%", "5%", "10%")),
+    }
+    if default.momentum_key:
+        momenta = Dimension(min=0.5, max=0.99, scaling="one_minus_log")
+        dimensions[f"opt_hparams.{default.momentum_key}"] = momenta
+    schedule = select(registry.schedules, settings[_SCHEDULE], _SCHEDULE)
+    unused = {key for key in (_RATE, _WARM_UP) if key.split(".")[1] not in schedule.schema}
+    unused |= {*held, _DECAY} if settings["l2_decay_factor"] else set(held)
+    return settings, Space({key: dimensions[key] for key in dimensions if key not in unused})
+
+
+def _three_decades(top: float) -> Dimension:
+    return Dimension(min=float(f"{top / 1000:g}"), max=float(top), scaling="log")

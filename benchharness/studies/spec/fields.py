@@ -1,0 +1,50 @@
+"""Reads the parts of a study file, so that every error names the key at fault."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from benchharness.errors import InputError, suggestion
+from benchharness.formats.documents import parse_json
+from benchharness.hyperparameters.merging import expand, flatten
+from benchharness.hyperparameters.values import convert, convert_all
+from benchharness.registry.signature import read_schema
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+
+
+def read_fields(cls: Callable[..., T], entry: Any, key: str) -> T:
+    """An instance of a keyword-only dataclass. `key` is empty at the top of the file."""
+    schema, prefix = read_schema(cls), f"{key}." if key else ""
+    if not isinstance(entry, Mapping):
+        raise InputError(f"{key or 'a study'} must be a mapping, not {entry!r:.100}.")
+    for name in entry:
+        if name not in schema:
+            hint = suggestion(name, schema) or f" The keys are {', '.join(schema)}."
+            raise InputError(f"{prefix}{name} is not a known key.{hint}")
+    given = {name: value for name, value in entry.items() if value is not None}
+    return cls(**convert_all(given, schema, "the study", prefix=prefix))
+
+
+def read_layer(entry: Any, key: str, base: Path) -> dict[str, Any]:
+    """Hparams under dotted names."""
+    layer = flatten(expand(parse_json(entry, key) if isinstance(entry, str) else entry, key))
+    if "rng_seed" in layer:
+        raise InputError(f"{key} sets rng_seed, but the study gives each trial its own. Use seed.")
+    if layer.get("teacher_checkpoint") is not None:
+        teacher = relative_to(base, layer["teacher_checkpoint"], f"{key}.teacher_checkpoint")
+        layer["teacher_checkpoint"] = str(teacher.resolve())
+    return {name: value for name, value in layer.items() if value != {}}
+
+
+def relative_to(base: Path, path: Any, key: str) -> Path:
+    return base / convert(path, Path, key)

@@ -1,0 +1,283 @@
+"""Reads a study file, and checks all that needs no component."""
+
+import collections
+import dataclasses
+import unicodedata
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from benchharness.analysis.results.manifest import UNDECIDED, Target, Variation
+from benchharness.errors import InputError, suggestion
+from benchharness.formats.documents import PathLike, load_document, shipped_folder
+from benchharness.hyperparameters.bounds import Count, PositiveInt
+from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.hyperparameters.values import convert
+from benchharness.registry.plugins import is_file
+from benchharness.registry.signature import read_schema
+from benchharness.storage.files import to_json
+from benchharness.studies.spec.fields import at, read_fields, read_layer, relative_to
+from benchharness.studies.spec.spaces import Space, read_space
+from benchharness.training.options import RunOptions, read_options
+
+_NAMES = ("model", "dataset", "initializer", "loss", "metrics")
+_ONE_TRIAL_ONLY = ("coordinator_address", "num_processes", "process_id", "distributed")
+_OPTIONS = [key for key in read_schema(RunOptions) if key not in _ONE_TRIAL_ONLY]
+_KEYWORDS = (*_NAMES, "hparam_file", *_OPTIONS)
+_MAX_TRIALS = 1_000_000
+_MAX_ENTRIES = 1000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _File:
+    description: str = ""
+    seed: Count = 0
+    num_trials: PositiveInt = 16
+    num_studies: PositiveInt = 1
+    num_seeds: PositiveInt = 10
+    candidate: str | None = None
+    plugins: tuple[str, ...] | str = ()
+    initializers: tuple[Any, ...] = ()
+    workloads: Any
+    algorithms: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class StudyWorkload:
+    name: str
+    key: str
+    """Where the file defines it."""
+    hparam_file: Path | None
+    hparams: dict[str, Any]
+    options: RunOptions
+    target: Target
+    variation: Variation | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Algorithm:
+    name: str
+    key: str
+    hparams: dict[str, Any]
+    space: Space | None
+    """None stands for the optimizer's default."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Study:
+    path: Path
+    seed: int
+    num_trials: int
+    num_studies: int
+    num_seeds: int
+    plugins: tuple[str, ...]
+    workloads: list[StudyWorkload]
+    algorithms: list[Algorithm]
+    candidates: tuple[str, ...]
+
+
+def read_study(name_or_path: PathLike) -> Study:
+    path = _locate(convert(name_or_path, Path, "the study")).absolute()
+    document, base = load_document(path), path.parent
+    with at(path.name):
+        file = read_fields(_File, document, "")
+        workloads: list[StudyWorkload] = []
+        for name, entry in _named(file.workloads, "workloads").items():
+            for workload in _read_workloads(name, entry, base):
+                workloads.append(workload)
+                _limit(len(workloads), "workloads, counting each value under vary")
+        entries = _named(file.algorithms, "algorithms")
+        _limit(
+            len(entries) * max(len(file.initializers), 1),
+            "algorithms, counting each with each initializer",
+        )
+        initializers = _read_initializers(file.initializers, base)
+        crossed = {
+            name: list(_read_algorithms(name, entry, initializers, base))
+            for name, entry in entries.items()
+        }
+        algorithms = [algorithm for group in crossed.values() for algorithm in group]
+        _refuse_repeated([workload.name for workload in workloads], "workloads")
+        _refuse_repeated([algorithm.name for algorithm in algorithms], "algorithms")
+        runs = file.num_studies * (file.num_trials + file.num_seeds)
+        if (count := runs * len(workloads) * len(algorithms)) > _MAX_TRIALS:
+            raise InputError(
+                f"num_trials, num_seeds and num_studies make {count:,} trials, and the limit is "
+                f"{_MAX_TRIALS:,}."
+            )
+        candidates = _candidates(file.candidate, crossed)
+    named = [file.plugins] if isinstance(file.plugins, str) else file.plugins
+    sources = [*named, *(source for workload in workloads for source in workload.options.plugin)]
+    plugins = tuple(dict.fromkeys(_plugin(str(source), base) for source in sources))
+    sizes = file.num_trials, file.num_studies, file.num_seeds
+    return Study(path, file.seed, *sizes, plugins, workloads, algorithms, candidates)
+
+
+def _limit(count: int, what: str) -> None:
+    if count > _MAX_ENTRIES:
+        raise InputError(f"a study may have up to {_MAX_ENTRIES:,} {what}.")
+
+
+def _candidates(name: str | None, crossed: dict[str, list[Algorithm]]) -> tuple[str, ...]:
+    """`name` stands for an algorithm with every initializer, or with one."""
+    if name is None:
+        return ()
+    choices = crossed | {each.name: [each] for group in crossed.values() for each in group}
+    for choice, algorithms in choices.items():
+        if unicodedata.normalize("NFC", choice) == unicodedata.normalize("NFC", name):
+            return tuple(algorithm.name for algorithm in algorithms)
+    raise InputError(f"candidate {name} is not one of the algorithms.{suggestion(name, choices)}")
+
+
+def _locate(path: Path) -> Path:
+    shipped = {file.stem: file for file in sorted(shipped_folder("experiments").glob("*.yaml"))}
+    if path.is_file() or str(path) in shipped:
+        return path if path.is_file() else shipped[str(path)]
+    raise InputError(
+        f"{path} is neither a file nor one of the shipped studies ({', '.join(shipped)})."
+        f"{suggestion(path.stem, shipped)}"
+    )
+
+
+def _plugin(source: str, base: Path) -> str:
+    return str(relative_to(base, source, "plugins")) if is_file(source) else source
+
+
+def _named(entries: Any, key: str) -> Mapping[str, Any]:
+    if not isinstance(entries, Mapping) or not entries:
+        raise InputError(f"{key} must map one or more names to their settings.")
+    for name in entries:
+        if not isinstance(name, str):
+            raise InputError(f"{key} has the name {name!r}, which is not text. Put it in quotes.")
+        if not (name.strip() and name.isprintable() and len(name) <= 100) or name == UNDECIDED:
+            raise InputError(
+                f"{key} has the name {name!r:.120}. A name has 1 to 100 printable characters, and "
+                f"is not {UNDECIDED!r}."
+            )
+    return entries
+
+
+def _refuse_repeated(names: list[str], key: str) -> None:
+    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+        raise InputError(f"{key} has {repeated[0]} twice.")
+
+
+def _settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any]:
+    """Without the keys that are null, which stands for the default."""
+    settings = convert({} if entry is None else entry, dict, key)
+    for name in settings:
+        if name not in known:
+            # Or `optimizer` would be taken for `initializer`, and `batch_size` for evaluation's.
+            is_hparam = name == "optimizer" or name in TrainingHparams.__dataclass_fields__
+            hint = "" if is_hparam else suggestion(name, known)
+            hint = hint or " Hparams go under hparam_overrides."
+            raise InputError(f"{key}.{name} is not a known key.{hint}")
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _read_workloads(name: str, entry: Any, base: Path) -> Iterator[StudyWorkload]:
+    key = f"workloads.{name}"
+    settings = _settings(entry, (*_KEYWORDS, "hparam_overrides", "target", "vary"), key)
+    target = _read_target(settings.get("target"), f"{key}.target")
+    if "vary" not in settings:
+        yield _workload(name, key, settings, target, None, base)
+        return
+    vary = convert(settings["vary"], Mapping[str, tuple[Any, ...]], f"{key}.vary")
+    if len(vary) != 1 or not all(vary.values()):
+        raise InputError(f"{key}.vary must have one key, with a list of one or more values.")
+    [(varied, values)] = vary.items()
+    for value in values:
+        variation = Variation(workload=name, key=varied, value=value)
+        label = f"{name} ({varied}={_as_text(value)})"
+        changed = settings | {varied: value} if varied in _KEYWORDS else settings
+        yield _workload(label, key, changed, target, variation, base)
+
+
+def _workload(
+    name: str,
+    key: str,
+    settings: dict[str, Any],
+    target: Target,
+    variation: Variation | None,
+    base: Path,
+) -> StudyWorkload:
+    hparams = read_layer(settings.get("hparam_overrides", {}), f"{key}.hparam_overrides", base)
+    hparams |= {
+        kind: convert(settings[kind], str, f"{key}.{kind}") for kind in _NAMES if kind in settings
+    }
+    if variation and variation.key not in _KEYWORDS:
+        hparams |= read_layer({variation.key: variation.value}, f"{key}.vary", base)
+    keywords = {option: settings[option] for option in _OPTIONS if option in settings}
+    for option in keywords.keys() & {"data_dir", "external_checkpoint_path"}:
+        keywords[option] = relative_to(base, keywords[option], f"{key}.{option}")
+    recipe = settings.get("hparam_file")
+    if recipe is not None:
+        file = relative_to(base, recipe, f"{key}.hparam_file")
+        recipe = file if file.suffix or file.is_file() else Path(recipe)
+    with at(key):
+        options = read_options(keywords)
+        if (options.early_stopping_target_name or "").startswith("test/"):
+            raise InputError("early_stopping_target_name must not be of test/, which judges.")
+    return StudyWorkload(name, key, recipe, hparams, options, target, variation)
+
+
+def _read_target(entry: Any, key: str) -> Target:
+    if entry is None:
+        raise InputError(
+            f"{key} is missing. Write, say, {{metric: valid/error_rate, mode: below}}."
+        )
+    target = read_fields(Target, entry, key)
+    if target.metric.startswith("test/"):
+        raise InputError(
+            f"{key}.metric is {target.metric}, but selection must not see the test split. Use "
+            f"valid/{target.metric.removeprefix('test/')}: the verdict then uses {target.metric}."
+        )
+    if target.sign < 0 and target.metric.endswith(("error_rate", "loss", "train_cost")):
+        raise InputError(
+            f"{key}.mode is {target.mode}, so the highest {target.metric} would win. Use below."
+        )
+    if target.value is None and target.objective != "final":
+        raise InputError(f"{key}.value is missing, and the objective {target.objective} needs it.")
+    return target
+
+
+def _read_initializers(entries: tuple[Any, ...], base: Path) -> dict[str, dict[str, Any]]:
+    """Their hparams by label, which has the hparams only where a name comes twice."""
+    layers = []
+    for number, entry in enumerate(entries):
+        key = f"initializers[{number}]"
+        entry = {"name": entry} if isinstance(entry, str) else entry
+        settings = _settings(entry, ("name", "hparam_overrides"), key)
+        hparams = read_layer(settings.get("hparam_overrides", {}), f"{key}.hparam_overrides", base)
+        layers.append((convert(settings.get("name"), str, f"{key}.name"), hparams))
+    names, labels = [name for name, _ in layers], []
+    for name, hparams in layers:
+        details = ", ".join(f"{key}={_as_text(value)}" for key, value in sorted(hparams.items()))
+        labels.append(f"{name} ({details})" if details and names.count(name) > 1 else name)
+    _refuse_repeated(labels, "initializers")
+    return {
+        label: hparams | {"initializer": name}
+        for label, (name, hparams) in zip(labels, layers, strict=True)
+    }
+
+
+def _read_algorithms(
+    name: str, entry: Any, initializers: dict[str, dict[str, Any]], base: Path
+) -> Iterator[Algorithm]:
+    key = f"algorithms.{name}"
+    settings = _settings(entry, ("initializer", "hparam_overrides", "search_space"), key)
+    hparams = read_layer(settings.get("hparam_overrides", {}), f"{key}.hparam_overrides", base)
+    if "initializer" in settings:
+        hparams["initializer"] = convert(settings["initializer"], str, f"{key}.initializer")
+    space = read_space(settings.get("search_space", {}), f"{key}.search_space", base)
+    if not initializers:
+        yield Algorithm(name, key, hparams, space)
+    elif hparams.get("initializer", "noop") != "noop":
+        raise InputError(f"{key}.initializer and initializers both choose one. Remove either.")
+    for number, (label, layer) in enumerate(initializers.items()):
+        both = f"{key} with initializers[{number}]"
+        yield Algorithm(f"{name} + {label}", both, hparams | layer, space)
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) and value.isprintable() else to_json(value, indent=None)

@@ -1,0 +1,1 @@
+"""Computes the metrics of a model over whole splits."""

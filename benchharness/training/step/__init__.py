@@ -1,0 +1,1 @@
+"""One training step as pure functions: batches, objective, gradients and the update."""

@@ -1,0 +1,69 @@
+"""What training minimizes. Initializers and curvature use the same definition."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from benchharness.datasets.core.dataset import DataSpec
+from benchharness.datasets.core.splits import Batch
+from benchharness.errors import InputError
+from benchharness.hyperparameters.config import Choice
+from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.losses import dense_targets, weighted_sum
+from benchharness.optimizers.protocol import is_off
+from benchharness.params.paths import Tree
+from benchharness.training.workload.network import Network
+from benchharness.training.workload.teacher import Teacher
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """In a compiled function, `training` holds tracers in place of its floats."""
+
+    network: Network
+    loss: Choice
+    data: DataSpec
+    training: TrainingHparams
+    teacher: Teacher | None = None
+
+    def __call__(
+        self, params: Tree, model_state: Tree, batch: Batch, step: Tree, key: jax.Array
+    ) -> tuple[jax.Array, Tree]:
+        """Returns the objective in training mode, and the model's new state."""
+        outputs, model_state = self.network.apply(params, model_state, batch["inputs"], step, key)
+        return self.of_outputs(outputs, batch) + self.penalty(params), model_state
+
+    def of_outputs(self, outputs: jax.Array, batch: Batch) -> jax.Array:
+        """The weighted mean loss, against smoothed targets: the teacher's, if there is one."""
+        weights = batch["weights"]
+        targets = self.teacher.targets(batch["inputs"]) if self.teacher else batch["targets"]
+        values = self.loss(outputs, self._smoothed(outputs, targets))
+        check_per_example(values, weights, f"the loss {self.loss.name}")
+        total_weight = weights.sum()
+        return weighted_sum(values, weights) / jnp.where(total_weight > 0, total_weight, 1)
+
+    def penalty(self, params: Tree) -> jax.Array | float:
+        factor = self.training.l2_decay_factor
+        if factor is None or is_off(factor):
+            return 0.0
+        rank = self.training.l2_decay_rank_threshold
+        squares = (jnp.sum(jnp.square(w)) for w in jax.tree.leaves(params) if w.ndim >= rank)
+        return 0.5 * factor * sum(squares)
+
+    def _smoothed(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+        amount = self.training.label_smoothing
+        if amount is None or is_off(amount):
+            return targets
+        if self.data.target_kind == "values":
+            raise InputError("label_smoothing needs labels, but this dataset has real values.")
+        num_classes = 2 if self.data.target_kind == "binary" else outputs.shape[-1]
+        return (1 - amount) * dense_targets(outputs, targets) + amount / num_classes
+
+
+def check_per_example(values: jax.Array, weights: jax.Array, source: str) -> None:
+    if jnp.shape(values)[: weights.ndim] != weights.shape:
+        raise InputError(
+            f"{source} must give a value for each example, in a shape that starts with "
+            f"{weights.shape}, not {jnp.shape(values)}. The harness takes the mean."
+        )

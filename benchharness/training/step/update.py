@@ -1,0 +1,165 @@
+"""One update, as a pure function of the state."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from benchharness.datasets.core.splits import Batch
+from benchharness.errors import InputError
+from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.optimizers.assembly import assemble
+from benchharness.optimizers.protocol import Optimizer, is_off
+from benchharness.params.paths import Tree, by_path, map_with_path
+from benchharness.params.patterns import matching
+from benchharness.runtime import compiler
+from benchharness.training.options import TrainingMetrics
+from benchharness.training.step import gradients
+from benchharness.training.step.gradients import Gradient
+from benchharness.training.step.keys import Purpose, key_for
+from benchharness.training.step.state import Average, LossScale, Tally, TrainState
+from benchharness.training.workload.description import Workload
+
+
+def build_optimizer(workload: Workload, floats: compiler.Floats, rate: Any) -> Optimizer:
+    config = compiler.with_floats(workload.config, floats)
+    return assemble(config.optimizer, rate, config.training, workload.outline.params)
+
+
+def fresh_state(
+    workload: Workload,
+    metrics: TrainingMetrics,
+    params: Tree,
+    model_state: Tree,
+    floats: compiler.Floats,
+    rate: jax.Array,
+) -> TrainState:
+    training = workload.config.training
+    zero, unknown = jnp.int32(0), jnp.float32(jnp.nan)
+    norms = _layer_norms(metrics, params, params, params)
+    scale = LossScale(jnp.float32(gradients.INITIAL_LOSS_SCALE), zero)
+    return TrainState(
+        step=zero,
+        params=params,
+        model_state=model_state,
+        optimizer_state=build_optimizer(workload, floats, rate).init(params),
+        average=None if training.ema_decay is None else Average(params, model_state),
+        loss_scale=scale if training.model_dtype == "float16" else None,
+        tally=Tally(jnp.float32(0), zero, unknown, unknown, optax.tree.full_like(norms, jnp.nan)),
+        diverged=jnp.bool(False),
+    )
+
+
+def train_step(
+    workload: Workload,
+    metrics: TrainingMetrics,
+    state: TrainState,
+    stored: Batch,
+    rate: jax.Array,
+    seed: jax.Array,
+    floats: compiler.Floats,
+) -> TrainState:
+    """`stored` has the step's batches along its first axis. A non-finite step freezes the state."""
+    cost, grads, model_state = _gradient(workload, state, stored, seed, floats)
+    updates, optimizer_state = build_optimizer(workload, floats, rate).update(
+        grads, state.optimizer_state, state.params, value=cost
+    )
+    _check_state_fits(state.optimizer_state, optimizer_state, workload.config.optimizer.name)
+    params = optax.apply_updates(state.params, updates)
+    grad_norm = optax.tree.norm(grads)
+    count = state.tally.num_costs + 1
+    mean_cost = state.tally.mean_cost + (cost - state.tally.mean_cost) / count
+    training = workload.objective(floats).training
+    stepped = dataclasses.replace(
+        state,
+        params=params,
+        model_state=model_state,
+        optimizer_state=optimizer_state,
+        average=_averaged(state, Average(params, model_state), training),
+        tally=Tally(
+            mean_cost, count, rate, grad_norm, _layer_norms(metrics, grads, updates, params)
+        ),
+    )
+
+    finite = jnp.isfinite(cost) & jnp.isfinite(grad_norm) & ~state.diverged
+    new = jax.tree.map(
+        lambda after, before: jnp.where(finite, after, before).astype(before.dtype), stepped, state
+    )
+    diverged = ~finite
+    if state.loss_scale is not None:  # An overflow only skips the step, while the scale can fall.
+        diverged = state.diverged | (diverged & (state.loss_scale.scale <= 1))
+        new = dataclasses.replace(new, loss_scale=gradients.adjusted(state.loss_scale, finite))
+    return dataclasses.replace(new, step=state.step + ~diverged, diverged=diverged)
+
+
+def _gradient(
+    workload: Workload, state: TrainState, stored: Batch, seed: jax.Array, floats: compiler.Floats
+) -> Gradient:
+    objective = workload.objective(floats)
+    training = objective.training
+    frozen = matching(training.frozen_params, state.params, "frozen_params")
+
+    def held(path: str, tensor: jax.Array) -> jax.Array:
+        """A frozen tensor has no gradient, so neither SAM nor `grad_norm` sees it."""
+        return jax.lax.stop_gradient(tensor) if path in frozen else tensor
+
+    def of_part(params: Tree, model_state: Tree, part: Any) -> tuple[Gradient, jax.Array]:
+        own = jax.tree.map(lambda array: array[part], stored)
+        batch = workload.prepare_for_training(own, seed, state.step, part)
+        key = key_for(Purpose.DROPOUT, seed, state.step, part)
+
+        def cost(params: Tree) -> tuple[jax.Array, Tree]:
+            return objective(map_with_path(held, params), model_state, batch, state.step, key)
+
+        return gradients.differentiate(cost, params, state.loss_scale), batch["weights"].sum()
+
+    def at(params: Tree) -> Gradient:
+        return gradients.accumulate(
+            of_part, params, state.model_state, training.batches_per_step, workload.loops_are_slow
+        )
+
+    if is_off(training.sam_rho):
+        return at(state.params)
+    return gradients.sharpness_aware(at, state.params, training.sam_rho)
+
+
+def _averaged(state: TrainState, current: Average, training: TrainingHparams) -> Average | None:
+    if training.ema_decay is None:
+        return None
+    decay: Any = training.ema_decay
+    if training.ema_warmup:
+        decay = jnp.minimum(decay, (1 + state.step) / (10 + state.step))
+
+    def blend(old: jax.Array, new: jax.Array) -> jax.Array:
+        return old + (1 - decay) * (new - old) if jnp.issubdtype(old.dtype, jnp.inexact) else new
+
+    return jax.tree.map(blend, state.average, current)
+
+
+def _layer_norms(metrics: TrainingMetrics, grads: Tree, updates: Tree, params: Tree) -> Tree:
+    trees = {
+        "grad_norm": (metrics.enable_gradient_norms, grads),
+        "update_norm": (metrics.enable_update_norms, updates),
+        "param_norm": (metrics.enable_param_norms, params),
+    }
+    return {name: jax.tree.map(optax.tree.norm, tree) for name, (on, tree) in trees.items() if on}
+
+
+def _check_state_fits(before: Tree, after: Tree, optimizer: str) -> None:
+    def outline(tree: Tree) -> Any:
+        return jax.tree.structure(tree), [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+    if outline(before) != outline(after):
+        raise InputError(
+            f"the optimizer {optimizer} changes the structure or shapes of its state in an update. "
+            f"(benchharness check --optimizer={optimizer})"
+        )
+    for (path, old), new in zip(by_path(before).items(), jax.tree.leaves(after), strict=True):
+        is_whole = jnp.issubdtype(old.dtype, jnp.integer) or old.dtype == bool
+        if is_whole and jnp.issubdtype(jnp.result_type(new), jnp.inexact):
+            raise InputError(
+                f"the optimizer {optimizer} starts {path} of its state as {old.dtype} and updates "
+                "it to a float, which would lose its fraction. Start it as a float: 0.0, not 0."
+            )

@@ -1,0 +1,1 @@
+"""The life of a trial: setting up, resuming, recording and stopping."""

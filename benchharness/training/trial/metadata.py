@@ -1,0 +1,130 @@
+"""What a trial records about how it was made."""
+
+import datetime
+import functools
+import importlib.metadata
+import platform
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from benchharness.errors import InputError
+from benchharness.hyperparameters.config import Choice
+from benchharness.hyperparameters.values import to_plain
+from benchharness.params.paths import Tree
+from benchharness.registry.plugins import Plugin, plugins_defining
+from benchharness.runtime import devices
+from benchharness.storage.trial import Metadata
+from benchharness.training.options import RunOptions
+from benchharness.training.step.rates import Rates
+from benchharness.training.step.state import TrainState
+from benchharness.training.workload.description import Workload
+
+_LIBRARIES = ("benchharness", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+
+
+def plugin_hashes(loaded: Iterable[Plugin], choices: Iterable[Choice]) -> dict[str, str]:
+    """Of the plugins that the user named, and the installed ones that the trial uses."""
+    used = plugins_defining(choice.component.function for choice in choices)
+    hashes: dict[str, set[str]] = {}
+    for plugin in (*loaded, *used):
+        hashes.setdefault(plugin.name, set()).add(plugin.source_hash)
+    return {name: " ".join(sorted(found)) for name, found in hashes.items()}
+
+
+def describe_run(
+    stored: Metadata | None,
+    directory: Path,
+    workload: Workload,
+    options: RunOptions,
+    plugins: dict[str, str],
+    state: TrainState,
+) -> Metadata:
+    """The metadata of a run that starts now; `stored` is that of the run before."""
+    now: Metadata = {
+        "status": "incomplete",
+        "stop_reason": None,
+        "global_step": None,
+        "run_options": to_plain(options),
+        "versions": _versions(),
+        "devices": devices.describe() | {"processor": _processor()},
+    }
+    teacher = workload.teacher.fingerprint if workload.teacher else None
+    if stored is None:
+        return now | {
+            "worker_id": int(directory.name) if directory.name.isdecimal() else 1,
+            "timestamp": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "preemption_count": 0,
+            "data_fingerprint": workload.dataset.fingerprint,
+            "teacher_fingerprint": teacher,
+            "plugins": plugins,
+            "num_params": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
+            "optimizer_state_bytes": _size_in_bytes(state.optimizer_state),
+            "schedule_changes": [],
+        }
+    if stored["teacher_fingerprint"] != teacher:
+        raise InputError(
+            f"teacher_checkpoint holds other weights than when {directory} began. Put those "
+            "back, or use another directory."
+        )
+    if changed := [key for key in ("versions", "devices") if stored[key] != now[key]]:
+        warnings.warn(
+            f"{directory} goes on with other {' and '.join(changed)}, so it may round differently "
+            "from an unbroken run.",
+            stacklevel=1,
+        )
+    origin = "external_checkpoint_path"
+    now["run_options"][origin] = stored["run_options"][origin]
+    return {
+        **stored,
+        **now,
+        "preemption_count": stored["preemption_count"] + 1,
+        "plugins": stored["plugins"] | plugins,
+        "schedule_changes": stored["schedule_changes"]
+        + _schedule_changes(stored, workload, options, int(state.step)),
+    }
+
+
+def _schedule_changes(
+    stored: Metadata, workload: Workload, options: RunOptions, step: int
+) -> list[dict[str, Any]]:
+    before, after = stored["run_options"]["num_train_steps"], options.num_train_steps
+    if before == after or step == 0:
+        return []
+    size = workload.dataset.spec.train_size
+    old, new = (Rates(workload.config, n, size).sample(step) for n in (before, after or 0))
+    if np.array_equal(old, new):
+        return []
+    warnings.warn(
+        f"the first {step} steps followed the schedule for {before} steps, so this trial differs "
+        f"from one that was {after} steps long from the start.",
+        stacklevel=1,
+    )
+    return [{"global_step": step, "from_num_train_steps": before, "to_num_train_steps": after}]
+
+
+def _size_in_bytes(tree: Tree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for name in _LIBRARIES:
+        try:
+            found[name] = importlib.metadata.version(name)
+        except importlib.metadata.PackageNotFoundError:  # Run from a checkout.
+            found[name] = "unknown"
+    return found
+
+
+@functools.cache
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())

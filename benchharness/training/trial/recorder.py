@@ -1,0 +1,98 @@
+"""Everything that a running trial writes. Only the first process touches the disk."""
+
+import contextlib
+import dataclasses
+import shutil
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+from benchharness.hyperparameters.config import Config
+from benchharness.runtime import processes
+from benchharness.storage.checkpoints import Checkpoint, save_checkpoint
+from benchharness.storage.files import write_json
+from benchharness.storage.lock import DirectoryInUseError, writer_lock
+from benchharness.storage.measurements import MeasurementFile
+from benchharness.storage.tensorboard import EventFile
+from benchharness.storage.trial import Metadata, TrialDirectory, checkpoint_step, checkpoints_in
+from benchharness.training.step.state import Progress, TrainState, to_arrays
+
+_NUM_LATEST = 2
+
+
+class Recorder:
+    """What it opens stays open until `resources` is closed."""
+
+    def __init__(self, directory: TrialDirectory, resources: contextlib.ExitStack) -> None:
+        self.directory = directory
+        self.metadata: Metadata = {}
+        self._resources = resources
+        self._writes = processes.is_first()
+        self._measurements = MeasurementFile(directory.measurements_file)
+        self._tensorboard: EventFile | None = None
+        self._profiling = False
+        resources.callback(self.profile, False)
+
+    def lock(self) -> None:
+        if self._writes:
+            self._resources.enter_context(writer_lock(self.directory.path))
+
+    def create(self, config: Config, metadata: Metadata) -> None:
+        self.lock()
+        if self._writes:
+            if self.directory.is_used():
+                raise DirectoryInUseError(self.directory.path)
+            write_json(self.directory.hparams_file, config.to_dict())
+        self.update_metadata(**metadata)
+
+    def rewind(self, restored: Checkpoint | None, progress: Progress) -> None:
+        """Removes what lies after the restored state, since it will be made again."""
+        if not self._writes:
+            return
+        self._measurements.drop_after(progress.reported_step if restored else -1)
+        newer = self.directory.checkpoints()
+        if restored is not None and restored.path is not None:
+            newer = newer[: newer.index(restored.path)]
+        for damaged in newer:
+            aside = damaged.with_name(f"damaged_{checkpoint_step(damaged)}")
+            shutil.rmtree(aside, ignore_errors=True)
+            damaged.rename(aside)
+
+    def update_metadata(self, **changes: Any) -> None:
+        self.metadata |= changes
+        if self._writes:
+            self.directory.write_metadata(self.metadata)
+
+    def write_init_measurements(self, rows: list[dict[str, Any]]) -> None:
+        if self._writes and rows:
+            MeasurementFile(self.directory.init_measurements_file).replace(rows)
+
+    def open_tensorboard(self, first_step: int) -> None:
+        if self._writes:
+            self._tensorboard = EventFile(self.directory.path / "tensorboard", first_step)
+            self._resources.callback(self._tensorboard.close)
+
+    def record(self, report: Mapping[str, float]) -> None:
+        if self._writes:
+            self._measurements.append(report)
+        if self._tensorboard is not None:
+            self._tensorboard.append(report)
+
+    def save(self, state: TrainState, progress: Progress, *, keep: bool, latest: bool) -> None:
+        """Every process must call this, since the state may be spread over them."""
+        checkpoint = Checkpoint(to_arrays(state), dataclasses.asdict(progress))
+        if not self._writes:
+            return
+        if keep and checkpoint.step not in checkpoints_in(self.directory.kept):
+            save_checkpoint(self.directory.kept, checkpoint)
+        if latest:
+            save_checkpoint(self.directory.latest, checkpoint, keep=_NUM_LATEST)
+
+    def profile(self, on: bool) -> None:
+        if self._writes and on != self._profiling:
+            self._profiling = on
+            if on:
+                jax.profiler.start_trace(self.directory.path / "profile")
+            else:
+                jax.profiler.stop_trace()

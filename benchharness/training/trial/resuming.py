@@ -1,0 +1,83 @@
+"""What it means to run a trial again in a used directory: go on, do nothing, or refuse."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from benchharness.errors import InputError, TrainingDivergedError
+from benchharness.hyperparameters.config import Config, read_config
+from benchharness.hyperparameters.merging import flatten
+from benchharness.hyperparameters.values import to_plain
+from benchharness.storage.trial import Metadata
+from benchharness.training.options import RunOptions
+from benchharness.training.trial import stopping
+
+_ADVICE = "Use another directory or --worker_id."
+
+
+def check_same_hparams(directory: Path, stored: Mapping[str, Any], config: Config) -> None:
+    try:
+        stored = read_config(stored).to_dict()  # Fills in the hparams that later releases added.
+    except InputError as error:
+        raise InputError(f"{directory} holds a trial with other hparams: {error}") from None
+    there, here = flatten(stored), flatten(config.to_dict())
+    keys = [key for key in here | there if there.get(key) != here.get(key)]
+    keys.sort(key=lambda key: not (key in here and key in there))
+    if keys:
+        changes = "; ".join(
+            f"{key} is {there.get(key)!r} there, {here.get(key)!r} here" for key in keys[:4]
+        )
+        raise InputError(f"{directory} holds a trial with other hparams: {changes}. {_ADVICE}")
+
+
+def check_same_origin(
+    directory: Path,
+    stored: Metadata,
+    fingerprint: str,
+    plugins: dict[str, str],
+    options: RunOptions,
+) -> None:
+    if stored["data_fingerprint"] != fingerprint:
+        raise InputError(f"{directory} holds a trial that was trained on other data. {_ADVICE}")
+    changed = _changed_plugins(stored["plugins"], plugins)
+    if changed and not options.allow_code_change:
+        raise InputError(
+            f"the plugin {changed[0]} has changed since {directory} was written. Pass "
+            "--allow_code_change to go on with the new code, or use another directory."
+        )
+    before = stored["run_options"]["external_checkpoint_path"]
+    if options.external_checkpoint_path and to_plain(options.external_checkpoint_path) != before:
+        raise InputError(
+            f"{directory} holds a trial that started from {before or 'initialization'}, not from "
+            f"{options.external_checkpoint_path}. {_ADVICE}"
+        )
+
+
+def _changed_plugins(before: dict[str, str], now: dict[str, str]) -> list[str]:
+    """An edited copy under another name counts too: old source is gone, and new source is here."""
+    if edited := [name for name, old in before.items() if now.get(name, old) != old]:
+        return edited
+    gone = [name for name, old in before.items() if old not in now.values()]
+    return gone if set(now.values()) - set(before.values()) else []
+
+
+def check_can_continue(path: Path, stored: Metadata, num_steps: int) -> None:
+    before = stored["run_options"]["num_train_steps"]
+    if num_steps < before:
+        raise InputError(
+            f"{path} holds a trial of {before} steps, which cannot become one of {num_steps}. "
+            "Use another directory, or `benchharness eval` to evaluate it."
+        )
+    if stored["status"] == "diverged":
+        raise TrainingDivergedError(
+            f"the trial in {path} diverged at step {stored['global_step']}."
+        )
+
+
+def is_finished(stored: Metadata, options: RunOptions) -> bool:
+    """Whether the trial is done, and nothing in `options` asks for more."""
+    before = stored["run_options"]
+    same_rules = all(before[name] == getattr(options, name) for name in stopping.OPTION_NAMES)
+    if stored["stop_reason"] == "num_train_steps":
+        return before["num_train_steps"] == options.num_train_steps
+    return stored["status"] == "done" and same_rules

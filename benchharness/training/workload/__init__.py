@@ -1,0 +1,1 @@
+"""The problem that a trial solves: its model, data and loss."""

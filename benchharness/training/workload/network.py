@@ -1,0 +1,63 @@
+"""A model as two pure functions, computing in the trial's `model_dtype`."""
+
+import contextlib
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+
+from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.params.paths import Tree
+from benchharness.quantization.interception import Quantizer
+from benchharness.runtime.cpu import layers
+
+
+@dataclasses.dataclass(frozen=True)
+class Network:
+    """`model_state` is every Flax collection but the parameters, such as `batch_stats`."""
+
+    module: nn.Module
+    training: TrainingHparams
+    has_cpu_layers: bool = True
+
+    def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
+        """Returns the model's own initial parameters and state."""
+        rngs = {"params": key, "dropout": jax.random.fold_in(key, 1)}
+        quantizer = Quantizer(self.training.quantization, step=0)
+        with quantizer.intercepting():
+            model_state = dict(self.module.init(rngs, inputs, train=False))
+        quantizer.check_reach(model_state.get("params", {}))
+        return model_state.pop("params", {}), model_state
+
+    def apply(
+        self,
+        params: Tree,
+        model_state: Tree,
+        inputs: Tree,
+        step: Tree,
+        key: jax.Array | None = None,
+    ) -> tuple[jax.Array, Tree]:
+        """Returns the outputs and the new state. With a dropout `key`, runs in training mode."""
+        train = key is not None
+        quantizer = Quantizer(self.training.quantization, step)
+        cpu_layers = layers.intercepting() if self.has_cpu_layers else contextlib.nullcontext()
+        with cpu_layers, quantizer.intercepting():
+            outputs, changed = self.module.apply(
+                {"params": self._to_compute_dtype(params), **model_state},
+                self._to_compute_dtype(inputs),
+                train=train,
+                rngs=None if key is None else {"dropout": key},
+                mutable=list(model_state) if train else [],
+            )
+        outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
+        return outputs, {**model_state, **changed}
+
+    def _to_compute_dtype(self, tree: Tree) -> Tree:
+        """Flax layers compute in the type of their inputs and parameters, so any model follows."""
+        if self.training.model_dtype == "float32":
+            return tree
+        dtype = jnp.dtype(self.training.model_dtype)
+        return jax.tree.map(
+            lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
+        )

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+
+import benchharness as bh
+from benchharness.datasets.core.dataset import Location
+from benchharness.hyperparameters.schema import SplitSizes
+from tests.support import hparams, run
+
+INPUTS, SORTED_LABELS = np.arange(200.0)[:, None], np.arange(200) // 50
+
+
+def contents(dataset):
+    return {name: s.read(np.arange(len(s)), None) for name, s in dataset.splits.items()}
+
+
+def test_digits_are_scikit_learns_each_in_one_split():
+    splits = contents(bh.registry.datasets.get("digits")(Location()))
+    assert [len(split["targets"]) for split in splits.values()] == [1197, 300, 300]
+    ours = np.vstack(
+        [np.c_[s["inputs"].reshape(-1, 64) * 16, s["targets"]] for s in splits.values()]
+    )
+    assert sorted(ours.tolist()) == sorted(np.c_[load_digits(return_X_y=True)].tolist())
+
+
+def test_arrays_and_sources_hold_out_the_same_disjoint_tenths():
+    arrays = contents(bh.Dataset.from_arrays((INPUTS, SORTED_LABELS)))
+    source = list(zip(INPUTS, SORTED_LABELS, strict=True))
+    np.testing.assert_equal(contents(bh.Dataset.from_source(source, num_classes=4)), arrays)
+    assert [len(split["targets"]) for split in arrays.values()] == [160, 20, 20]
+    assert sorted(np.concatenate([s["inputs"][:, 0] for s in arrays.values()])) == list(range(200))
+
+
+def test_a_smaller_size_is_a_fixed_subset_from_all_over_the_split():
+    pair = INPUTS, SORTED_LABELS
+    dataset = bh.Dataset.from_arrays(pair, pair, pair)
+    small = dataset.limited_to(SplitSizes(train_size=40, test_size=0))
+    assert (small.spec.train_size, small.spec.valid_size, small.spec.test_size) == (40, 200, 0)
+    assert set(contents(small)["train"]["targets"]) == {0, 1, 2, 3}
+    with pytest.raises(bh.InputError, match="valid_size is 201, but there are 200"):
+        dataset.limited_to(SplitSizes(valid_size=201))
+
+
+@pytest.mark.parametrize(
+    ("pair", "message"),
+    [
+        ((INPUTS, SORTED_LABELS[1:]), "differ in their number"),
+        ((INPUTS, SORTED_LABELS - 1), "count from 0"),
+        ((INPUTS * np.nan, SORTED_LABELS), "NaN"),
+        ((INPUTS, SORTED_LABELS.astype(str)), "must be numbers"),
+        ((INPUTS[:2], SORTED_LABELS[:2]), "too few"),
+    ],
+)
+def test_bad_arrays_are_named(pair, message):
+    with pytest.raises(bh.InputError, match=message):
+        bh.Dataset.from_arrays(pair)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape", "count"),
+    [("fully_connected", [28, 28, 1], 16_020), ("simple_cnn", [32, 32, 3], 104_780)],
+)
+def test_models_have_their_stated_size_and_fit_fake_data(tmp_path, model, shape, count):
+    hps = hparams(model=model, dataset="fake", input_shape=shape, batch_size=4, valid_size=4)
+    (report,) = run(hps, tmp_path, num_train_steps=10, eval_frequency=10, eval_num_batches=1)
+    layers = bh.load_checkpoint(tmp_path)["params"].values()
+    assert sum(array.size for layer in layers for array in layer.values()) == count
+    assert report["valid/error_rate"] == 0

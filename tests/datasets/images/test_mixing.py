@@ -1,0 +1,47 @@
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+from benchharness.datasets.images.mixing import mixing
+
+COUNT = 1000
+
+
+def mixed(seed=0, **kinds):
+    """Images that are 0 for class 0 and 1 for class 1, in turn; returns the mixed batch."""
+    labels = np.arange(COUNT, dtype=np.int32) % 2
+    images = np.broadcast_to(labels.reshape(-1, 1, 1, 1), (COUNT, 20, 30, 2)).astype(np.float32)
+    augment = jax.jit(mixing(2, **kinds))
+    return jax.device_get(augment({"inputs": images, "targets": labels}, jax.random.key(seed)))
+
+
+def test_with_both_kinds_off_there_is_nothing_to_run():
+    assert mixing(2, mixup_alpha=None) is None
+
+
+def test_mixup_ratios_follow_the_beta_distribution():
+    batch = mixed(mixup_alpha=0.2)
+    assert stats.kstest(batch["targets"][1::2, 1], stats.beta(0.2, 0.2).cdf).statistic < 0.07
+
+
+def test_cutmix_pastes_one_clipped_rectangle():
+    pasted = mixed(mixup_alpha=None, cutmix=True)["inputs"][::2, :, :, 0]
+    np.testing.assert_equal(pasted, pasted.max(1, keepdims=True) * pasted.max(2, keepdims=True))
+    # A side s loses s^2/4 to the edges on average, and s^2 is uniform: the mean area is 77/240.
+    assert pasted.mean() == pytest.approx(77 / 240, abs=0.025)
+
+
+def test_half_the_batch_gets_each_kind_and_targets_match_the_true_shares():
+    batch = mixed(mixup_alpha=1.0, cutmix=True)
+    images, targets = batch["inputs"], batch["targets"]
+    assert (np.ptp(images[: COUNT // 2], axis=(1, 2, 3)) == 0).all()
+    assert np.unique(images[COUNT // 2 :]).tolist() == [0, 1]
+    np.testing.assert_allclose(targets[:, 1], images.mean((1, 2, 3), dtype=float), atol=1e-5)
+    np.testing.assert_allclose(targets.sum(1), 1, atol=1e-6)
+
+
+def test_the_key_alone_decides_the_mix():
+    first, again, other = (mixed(seed, mixup_alpha=None, cutmix=True) for seed in (0, 0, 1))
+    np.testing.assert_equal(first, again)
+    assert (first["targets"] != other["targets"]).any()

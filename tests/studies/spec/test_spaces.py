@@ -1,0 +1,56 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import benchharness as bh
+from benchharness.studies.spec.default_spaces import DEFAULTS, default_space
+from benchharness.studies.spec.spaces import read_space
+
+SPACE = {
+    "rate": {"min": "1e-4", "max": 1, "scaling": "log"},
+    "momentum": {"min": 0.9, "max": 0.999, "scaling": "one_minus_log"},
+    "inner": {"share": {"min": -1, "max": 1}},
+    "kind": {"feasible_points": ["x", "y", None, "z"]},
+    "count": {"min": 1, "max": 4},
+}
+
+
+def draw(count, seed=0, repeat=0, space=SPACE):
+    return read_space(space, "space", Path()).points(count, seed, repeat, {"count"})
+
+
+def test_each_dimension_is_covered_evenly_on_its_own_scale():
+    points = draw(400)
+    column = {key: [point[key] for point in points] for key in points[0]}
+    shares = [
+        -np.log10(column["rate"]) / 4,
+        (-np.log10(1 - np.array(column["momentum"])) - 1) / 2,
+        (np.array(column["inner.share"]) + 1) / 2,
+    ]
+    counts = [np.histogram(share, 4, (0, 1))[0] for share in shares]
+    counts += [
+        [column[key].count(value) for value in set(column[key])] for key in ("kind", "count")
+    ]
+    # Independent draws would stray by 9 on average.
+    np.testing.assert_allclose(counts, 100, atol=3)
+    assert {type(value) for value in column["count"]} == {int}
+
+
+def test_more_trials_or_reordered_keys_keep_the_points():
+    assert draw(40)[:5] == draw(5) == draw(5, space=dict(reversed(SPACE.items())))
+    assert draw(5) not in (draw(5, seed=1), draw(5, repeat=1))
+
+
+@pytest.mark.parametrize("optimizer", DEFAULTS)
+def test_every_default_space_holds_valid_hparams(optimizer):
+    settings, space = default_space(optimizer, {}, ())
+    for point in space.extremes():
+        hparams = bh.build_hparams(hparam_overrides={"optimizer": optimizer} | settings | point)
+        assert hparams.opt_hparams.weight_decay == point["opt_hparams.weight_decay"]
+
+
+def test_a_default_space_leaves_alone_what_the_study_sets():
+    given = {"lr_hparams.schedule": "constant", "l2_decay_factor": 1e-4, "lr_hparams.base_lr": 1}
+    settings, space = default_space("adam", given, held=["opt_hparams.beta1"])
+    assert (settings, space.keys) == (given, {"lr_hparams.base_lr"})
