@@ -7,7 +7,7 @@ use, so that `import benchharness` does not start JAX.
 import importlib
 from typing import Any
 
-_HOMES = {
+_MODULE_OF = {
     "DataSpec": "datasets.core.dataset",
     "Dataset": "datasets.core.dataset",
     "InputError": "errors",
@@ -22,14 +22,14 @@ _HOMES = {
 }
 
 __all__ = ["registry"]
-__all__ += sorted(_HOMES)
+__all__ += sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
     if name == "registry":
         return importlib.import_module(f"{__name__}.registry")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"{__name__}.{_MODULE_OF[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

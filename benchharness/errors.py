@@ -5,11 +5,32 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A flag, hparam, file or directory is wrong. The message says which, and what to do."""
+    """A flag, hparam, file or directory is wrong. The message says which, and how to fix it.
+
+    It is a `ValueError`.
+
+    Example:
+        >>> try:
+        ...     bh.build_hparams(hparam_overrides={"batch_size": 0})
+        ... except bh.InputError as error:
+        ...     print(error)
+        batch_size must be above 0, not 0.
+    """
 
 
 class TrainingDivergedError(RuntimeError):
-    """The objective, its gradient or the parameters stopped being finite."""
+    """The objective, its gradient or the parameters became NaN or infinite.
+
+    It is a `RuntimeError`, raised while you iterate over the reports of `train`.
+
+    Example:
+        >>> hps = bh.build_hparams(hparam_overrides={"lr_hparams.base_lr": 1e30})
+        >>> try:
+        ...     reports = list(bh.train(hps, "runs/too_fast/1", num_train_steps=10))
+        ... except bh.TrainingDivergedError:
+        ...     print("diverged")
+        diverged
+    """
 
 
 def suggestion(name: object, valid_names: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """Losses: `(outputs, targets) -> the loss of each example, token or label`.
 
-The harness sums any axes beyond those of the batch's weights, and takes the weighted mean.
+The harness sums over any axes that the batch's weights lack, then takes the weighted mean.
 """
 
 import jax
@@ -23,7 +23,7 @@ def are_labels(outputs: jax.Array, targets: jax.Array) -> bool:
 
 
 def weighted_sum(values: jax.Array, weights: jax.Array) -> jax.Array:
-    """Sums `values` times `weights`. Padding counts for nothing, even where it is not finite."""
+    """Sums `values` times `weights`. Entries of weight 0 are ignored, even if NaN or infinite."""
     per_weight = values.reshape(*weights.shape, -1).sum(-1)
     return jnp.where(weights != 0, per_weight * weights, 0).sum()
 

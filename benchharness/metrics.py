@@ -15,7 +15,7 @@ from benchharness import losses
 from benchharness.registry import metrics
 
 WholeSplit = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
-"""In place of values, a function of the whole split's outputs, targets and weights, in NumPy."""
+"""A metric that needs the whole split: a NumPy function of its outputs, targets and weights."""
 
 Bundle = dict[str, jax.Array | WholeSplit]
 
@@ -56,7 +56,7 @@ def binary_classification_metrics_ogbg_map(outputs: jax.Array, targets: jax.Arra
     return {
         "ce_loss": losses.sigmoid_binary_cross_entropy(outputs, targets),
         "average_precision": _mean_over_tasks("average_precision_score"),
-        "num_examples": lambda outputs, targets, weights: len(outputs),  # Not labels.
+        "num_examples": lambda outputs, targets, weights: len(outputs),  # Graphs, not labels.
     }
 
 
@@ -79,7 +79,7 @@ def regression_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
 
 
 def _outside_top(k: int, outputs: jax.Array, targets: jax.Array) -> jax.Array:
-    """Ties go to the lower class, as with argmax. NaN is always wrong."""
+    """Whether the label is outside the top `k`. Ties go to the lower class; NaN is an error."""
     labels = _labels(outputs, targets)[..., None]
     own = jnp.take_along_axis(outputs, labels, axis=-1)
     ahead = (outputs > own) | ((outputs == own) & (jnp.arange(outputs.shape[-1]) < labels))
@@ -87,6 +87,8 @@ def _outside_top(k: int, outputs: jax.Array, targets: jax.Array) -> jax.Array:
 
 
 def _mean_over_tasks(sklearn_score: str) -> WholeSplit:
+    """A scikit-learn score, averaged over the tasks that have both classes."""
+
     def compute(outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray) -> float:
         import sklearn.metrics
 
@@ -94,7 +96,7 @@ def _mean_over_tasks(sklearn_score: str) -> WholeSplit:
         if targets.size != outputs.size:  # Class labels: each class against the rest.
             targets = targets[..., None] == np.arange(outputs.shape[-1])
         outputs, targets, weights = (a.reshape(len(a), -1) for a in (outputs, targets, weights))
-        # scikit-learn may count in the precision of its inputs, and float32 stops at 2^24.
+        # scikit-learn may count in its inputs' dtype, and float32 cannot count past 2^24.
         outputs, weights = np.broadcast_arrays(outputs.astype(float), weights.astype(float))
         if not np.isfinite(outputs[weights > 0]).all():
             return math.nan

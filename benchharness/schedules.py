@@ -1,6 +1,6 @@
-"""Learning-rate schedules: `(num_steps, *, ...) -> (step -> rate)`, with steps from 0.
+"""Learning-rate schedules: `(num_steps, *, ...) -> (step -> learning rate)`. Steps count from 0.
 
-Every schedule NAME without a warm-up of its own, also a user's, has a variant NAME_warmup.
+Every schedule NAME that has no warm-up, including a user's, gets a variant NAME_warmup.
 """
 
 import functools
@@ -45,12 +45,18 @@ def _with_warmup(make: Callable[..., Schedule]) -> Callable[..., Schedule] | Non
 
         return schedule
 
-    own = inspect.signature(warmed_up).parameters  # First, as wrapping replaces the annotations.
+    own = inspect.signature(warmed_up).parameters  # Before update_wrapper hides them.
     functools.update_wrapper(warmed_up, make)
     inherited = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
     parameters = [*inherited, own["warmup_steps"], own["warmup_power"]]
     warmed_up.__dict__["__signature__"] = signature.replace(parameters=parameters)
-    warmed_up.__doc__ = f"Rises from 0 over `warmup_steps`, then follows `{make.__name__}`."
+    warmed_up.__doc__ = f"""Warms up from 0 to `base_lr`, then follows `{make.__name__}`.
+
+    Args:
+        warmup_steps: The length of the warm-up. Later steps and events count from its end.
+        warmup_power: The exponent of the warm-up; 1 is linear.
+        **hparams: Those of `{make.__name__}`.
+    """
     return warmed_up
 
 
@@ -59,7 +65,12 @@ schedules.add_variants("_warmup", _with_warmup)
 
 @schedules.register("constant")
 def constant(num_steps: int, *, base_lr: NonNegative) -> Schedule:
-    """Stays at `base_lr`."""
+    """Stays at `base_lr`.
+
+    Args:
+        num_steps: The length of the run.
+        base_lr: The learning rate.
+    """
     return lambda step: jnp.full(jnp.shape(step), base_lr, jnp.float32)
 
 
@@ -71,7 +82,14 @@ def cosine(
     end_factor: NonNegative = 0.0,
     cooldown_steps: Steps = 0,
 ) -> Schedule:
-    """Half a cosine down to `end_factor` times `base_lr`; then, if asked, a line down to 0."""
+    """Cosine decay, with an optional linear cool-down to 0.
+
+    Args:
+        num_steps: The length of the run.
+        base_lr: The peak learning rate.
+        end_factor: Where the cosine ends, as a fraction of `base_lr`.
+        cooldown_steps: The length of the cool-down, which follows the cosine.
+    """
     end = base_lr * end_factor
     length = max(num_steps - cooldown_steps, 1)
 
@@ -96,7 +114,16 @@ def polynomial(
     decay_steps: PositiveSteps | None = None,
     decay_steps_factor: Positive | None = None,
 ) -> Schedule:
-    """Decays as a power of the steps left, over `decay_steps`, a share of the run, or all of it."""
+    """Polynomial decay, then constant. By default the decay lasts the whole run.
+
+    Args:
+        num_steps: The length of the run.
+        base_lr: The peak learning rate.
+        power: The exponent; 1 is linear.
+        end_factor: The final learning rate, as a fraction of `base_lr`.
+        decay_steps: The length of the decay, in steps.
+        decay_steps_factor: Or its length as a fraction of the run.
+    """
     if decay_steps is not None and decay_steps_factor is not None:
         raise InputError("give lr_hparams.decay_steps or decay_steps_factor, not both.")
     share = round(num_steps * (decay_steps_factor or 1), 6)
@@ -115,7 +142,14 @@ def piecewise_constant(
     decay_events: tuple[Steps, ...],
     decay_factors: tuple[NonNegative, ...],
 ) -> Schedule:
-    """`base_lr` times the factor of the last event strictly before the step; not cumulative."""
+    """`base_lr` times the factor of the last event before the step. Factors are not cumulative.
+
+    Args:
+        num_steps: The length of the run.
+        base_lr: The learning rate up to and including the first event.
+        decay_events: Steps, in increasing order.
+        decay_factors: One factor of `base_lr` for each event.
+    """
     _check_events(decay_events, decay_factors)
     events, factors = jnp.array(decay_events, jnp.int32), jnp.array([1.0, *decay_factors])
     return lambda step: base_lr * factors[(events < jnp.expand_dims(step, -1)).sum(-1)]
@@ -129,7 +163,14 @@ def piecewise_linear(
     decay_events: tuple[Steps, ...],
     decay_factors: tuple[NonNegative, ...],
 ) -> Schedule:
-    """`base_lr` times the line through (0, 1) and each (event, factor); flat after the last."""
+    """Interpolates linearly from `base_lr` through the events, and is constant after the last.
+
+    Args:
+        num_steps: The length of the run.
+        base_lr: The learning rate at step 0.
+        decay_events: Steps, in increasing order.
+        decay_factors: One factor of `base_lr` for each event.
+    """
     _check_events(decay_events, decay_factors)
     events, factors = jnp.array([0.0, *decay_events]), jnp.array([1.0, *decay_factors])
     return lambda step: base_lr * jnp.interp(step, events, factors)
@@ -139,7 +180,13 @@ def piecewise_linear(
 def rsqrt_normalized_decay(
     num_steps: int, *, base_lr: NonNegative, squash_steps: PositiveSteps = 1000
 ) -> Schedule:
-    """Starts at `base_lr` and falls as 1/sqrt(step + `squash_steps`)."""
+    """Starts at `base_lr` and falls as 1/sqrt(step + `squash_steps`).
+
+    Args:
+        num_steps: The length of the run.
+        base_lr: The peak learning rate.
+        squash_steps: The offset; a larger one makes the decay slower.
+    """
     return lambda step: base_lr / jnp.sqrt(1 + step / squash_steps)
 
 
@@ -147,7 +194,13 @@ def rsqrt_normalized_decay(
 def t2t_rsqrt_normalized_decay(
     num_steps: int, *, base_lr: NonNegative, defer_steps: PositiveSteps = 1000
 ) -> Schedule:
-    """Stays at `base_lr` for `defer_steps`, then falls as 1/sqrt(step)."""
+    """Stays at `base_lr` for `defer_steps`, then falls as 1/sqrt(step).
+
+    Args:
+        num_steps: The length of the run.
+        base_lr: The peak learning rate.
+        defer_steps: The number of steps before the decay starts.
+    """
     return lambda step: base_lr * jnp.sqrt(defer_steps / jnp.maximum(step, defer_steps))
 
 
@@ -163,7 +216,18 @@ def mlperf_polynomial(
     power: NonNegative = 2.0,
     decay_end: int = -1,
 ) -> Schedule:
-    """MLPerf's ResNet schedule: from `start_lr` up to `base_lr`, then down to `end_lr`."""
+    """MLPerf's ResNet schedule: from `start_lr` up to `base_lr`, then down to `end_lr`.
+
+    Args:
+        num_steps: The length of the run.
+        base_lr: The peak learning rate.
+        warmup_steps: The length of the warm-up.
+        warmup_power: The exponent of the warm-up; 1 is linear.
+        start_lr: The learning rate at the start of the warm-up.
+        end_lr: The learning rate at the end of the decay.
+        power: The exponent of the decay.
+        decay_end: If positive, the learning rate is constant from this step on.
+    """
     length = max(num_steps - warmup_steps + 1, 1)
 
     def schedule(step: Any) -> jax.Array:
@@ -179,7 +243,14 @@ def mlperf_polynomial(
 def compound(
     num_steps: int, *, base_lr: NonNegative, factors: str = "constant", warmup_steps: Steps = 0
 ) -> Schedule:
-    """The product of `factors`, joined by `*`: `constant`, `linear_warmup`, `rsqrt_decay`."""
+    """The product of the schedules named in `factors`.
+
+    Args:
+        num_steps: The length of the run.
+        base_lr: The value of the factor `constant`.
+        factors: Any of `constant`, `linear_warmup` and `rsqrt_decay`, joined by `*`.
+        warmup_steps: Where `linear_warmup` reaches 1 and `rsqrt_decay` starts to fall.
+    """
     known: dict[str, Schedule] = {
         "constant": constant(num_steps, base_lr=base_lr),
         "linear_warmup": lambda t: jnp.where(t < warmup_steps, t / max(warmup_steps, 1), 1.0),
@@ -202,7 +273,13 @@ def warmup_stable_decay(
     base_lr: NonNegative,
     cooldown_fraction: Fraction = 0.2,
 ) -> Schedule:
-    """Stays at `base_lr`, then falls in a line to 0 over the last `cooldown_fraction`."""
+    """Stays at `base_lr`, then decays linearly to 0. `warmup_stable_decay_warmup` adds a warm-up.
+
+    Args:
+        num_steps: The length of the run.
+        base_lr: The peak learning rate.
+        cooldown_fraction: The length of the decay, as a fraction of the run.
+    """
     cooldown = max(num_steps * cooldown_fraction, 1e-9)
     return lambda step: base_lr * jnp.clip((num_steps - step) / cooldown, 0, 1)
 

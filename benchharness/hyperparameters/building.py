@@ -35,13 +35,31 @@ def build_hparams(
     hparam_file: PathLike | None = None,
     hparam_overrides: Mapping[str, Any] | str | None = None,
 ) -> ConfigDict:
-    """Returns the checked, locked hparams of one trial.
+    """Merges and checks the hparams of one trial.
 
-    Later wins: the defaults, what the dataset and then the model suggest, `hparam_file` (a path or
-    a recipe's name), `hparam_overrides` (a mapping or JSON), and the names given here.
+    Later sources override earlier ones: the defaults, the dataset's suggestions, the model's
+    suggestions, `hparam_file`, `hparam_overrides`, and the five component names.
+
+    Args:
+        model: A name in `registry.models`; `fully_connected` if no source gives one.
+        dataset: A name in `registry.datasets`; `digits` if no source gives one.
+        initializer: A name in `registry.initializers`; `noop` if no source gives one.
+        loss: A name in `registry.losses`; `cross_entropy` if no source gives one.
+        metrics: A name in `registry.metrics`; `classification_metrics` if no source gives one.
+        hparam_file: The path of a JSON or YAML file, or the name of a shipped recipe.
+        hparam_overrides: A mapping, or one written as JSON. The key "a.b" sets b inside a.
+
+    Returns:
+        A locked `ConfigDict` with every hparam filled in, ready for `train`.
 
     Raises:
         InputError: For an unknown name or key, a wrong type or an impossible value.
+
+    Example:
+        >>> overrides = {"optimizer": "adam", "opt_hparams.beta2": 0.99}
+        >>> hps = bh.build_hparams(model="simple_cnn", hparam_overrides=overrides)
+        >>> hps.opt_hparams.beta1, hps.opt_hparams.beta2
+        (0.9, 0.99)
     """
     names = {
         "model": model,
@@ -95,7 +113,7 @@ def _stack(layers: list[dict[str, Any]]) -> dict[str, Any]:
         rates = nested(merged, "lr_hparams")
         schedule = nested(layer, "lr_hparams").get("schedule", rates["schedule"])
         if schedule != rates["schedule"]:
-            # The size of the rate belongs to the model and optimizer, not to the curve's shape.
+            # Keep the learning rate's scale: it depends on the model and optimizer.
             kept = {"scale_by_batch_size"}
             kept |= {"base_lr"} & set(select(registry.schedules, schedule, "schedule").schema)
             merged = merged | {"lr_hparams": {key: rates[key] for key in kept & set(rates)}}
@@ -104,7 +122,7 @@ def _stack(layers: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _drop_suggested_decay(merged: dict[str, Any], from_user: list[dict[str, Any]]) -> None:
-    """Of L2 and weight decay, the one that the user turns on replaces a merely suggested other."""
+    """If the user sets L2 or weight decay, turns off the other one where it was only suggested."""
     opt_hparams = merged["opt_hparams"] = nested(merged, "opt_hparams")
     user_set_l2 = any("l2_decay_factor" in layer for layer in from_user)
     user_set_decay = "weight_decay" in opt_hparams and any(

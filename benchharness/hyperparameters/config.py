@@ -1,4 +1,4 @@
-"""A trial's hparams, checked and divided among the components that declare them."""
+"""A trial's hparams, checked and assigned to the components that declare them."""
 
 import dataclasses
 import inspect
@@ -19,7 +19,7 @@ FLAT_TABLES = {
     "metrics": registry.metrics,
     "initializer": registry.initializers,
 }
-"""The components whose hparams lie at the top level, by the key that names them."""
+"""The components whose hparams are top-level keys, by the hparam that selects each."""
 
 _STRUCTURE = (*FLAT_TABLES, "optimizer", "opt_hparams", "lr_hparams")
 
@@ -65,7 +65,7 @@ class Config:
         return [value for value in vars(self).values() if isinstance(value, Choice)]
 
     def to_dict(self) -> dict[str, Any]:
-        """The shape of `hparams.json`, from which `read_config` gives this config back."""
+        """The contents of `hparams.json`. `read_config` is the inverse."""
         flat = {key: getattr(self, key) for key in FLAT_TABLES}
         hparams: dict[str, Any] = {key: choice.name for key, choice in flat.items()}
         hparams |= vars(self.training) | vars(self.sizes)
@@ -138,6 +138,7 @@ def nested(values: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 
 def _flat_keys(components: Mapping[str, Component]) -> set[str]:
+    """All valid top-level keys. Raises if two components declare the same one."""
     owners = dict.fromkeys([*_STRUCTURE, *read_schema(TrainingHparams)], "the trainer")
     owners |= dict.fromkeys(read_schema(SplitSizes), f"the dataset {components['dataset'].name}")
     for kind, component in components.items():
@@ -149,14 +150,14 @@ def _flat_keys(components: Mapping[str, Component]) -> set[str]:
 
 
 def _refuse_positional(component: Component, given: Iterable[str]) -> None:
-    """The commonest slip in a user's component is to leave out the `*`."""
+    """Explains a common mistake in users' components: a signature without the `*`."""
     if component.is_built_in:
         return
     parameters = inspect.signature(component.function).parameters.values()
     optional = {p.name for p in parameters if p.default is not p.empty}
-    if slipped := sorted(optional.intersection(given) - component.schema.keys()):
+    if positional := sorted(optional.intersection(given) - component.schema.keys()):
         raise InputError(
-            f"{slipped[0]} is not an hparam of {component.name}, since it is not keyword-only. "
+            f"{positional[0]} is not an hparam of {component.name}, since it is not keyword-only. "
             "Put a * before the hparams in its signature."
         )
 

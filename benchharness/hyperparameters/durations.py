@@ -1,4 +1,4 @@
-"""Lengths written in epochs ("5ep") or as a share of the run ("10%")."""
+"""Durations written in epochs ("5ep") or as a percentage of the run ("10%")."""
 
 import re
 from fractions import Fraction
@@ -12,7 +12,7 @@ def is_duration(value: Any) -> bool:
 
 
 def in_steps(value: Any, num_steps: int, steps_per_epoch: Fraction) -> Any:
-    """Replaces a duration, or each in a list, by whole steps (rounded down)."""
+    """Converts a duration, or each one in a list, to a number of steps, rounding down."""
     if isinstance(value, tuple | list):
         return tuple(in_steps(item, num_steps, steps_per_epoch) for item in value)
     match = _DURATION.fullmatch(value) if isinstance(value, str) else None

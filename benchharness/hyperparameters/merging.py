@@ -1,4 +1,4 @@
-"""Merges layers of hparams, of which the later wins."""
+"""Merges layers of hparams. Later layers override earlier ones."""
 
 from collections.abc import Mapping
 from typing import Any

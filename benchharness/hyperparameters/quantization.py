@@ -48,7 +48,7 @@ class Quantization:
         return any(rule.is_on for rule in self._rules)
 
     def bits(self, layer: str) -> LayerBits:
-        """Of the exceptions that match, the last wins."""
+        """The precision of `layer`: the last exception that matches it, or else the default."""
         return [rule for rule in self._rules if fnmatch.fnmatchcase(layer, rule.layers)][-1]
 
     def is_unsigned(self, layer: str) -> bool:

@@ -62,7 +62,7 @@ class TrainingHparams:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitSizes:
-    """Hparams of every dataset. One that generates its examples may declare them itself."""
+    """Hparams that every dataset accepts. A synthetic dataset may redeclare them with defaults."""
 
     train_size: PositiveInt | None = None
     valid_size: Count | None = None
@@ -71,7 +71,7 @@ class SplitSizes:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RateScaling:
-    """Hparams of every schedule."""
+    """Hparams that every schedule accepts."""
 
     scale_by_batch_size: PositiveInt | None = None
 

@@ -27,7 +27,7 @@ _MAPPINGS = (dict, collections.abc.Mapping)
 
 
 class _WrongKind(InputError):
-    """The value is not of this type at all, so another member of a union may take it."""
+    """The value has the wrong type altogether, so another member of a union may accept it."""
 
     def __init__(self, key: str, expected: str, value: Any, hint: str = "") -> None:
         super().__init__(f"{key} must be {expected}, not {value!r:.200}.{hint}")
@@ -46,10 +46,10 @@ def convert_all(
     help_command: str = "",
     durations: bool = False,
 ) -> dict[str, Any]:
-    """Every hparam of `schema`, from `values` or its default, as its declared type.
+    """Returns every hparam of `schema`, from `values` or its default, as its declared type.
 
-    Errors call the schema `owner`, and put `prefix` before keys. With `durations`, "5ep" and "10%"
-    pass where a whole number is declared.
+    Error messages name `owner` as the component, and put `prefix` before each key. With
+    `durations`, strings such as "5ep" and "10%" are accepted for integers.
     """
     see = f" ({help_command})" if help_command else ""
     for key in values:
@@ -72,7 +72,7 @@ def build(cls: Callable[..., T], values: Any, key: str) -> T:
 
 
 def convert(value: Any, annotation: Any, key: str, *, durations: bool = False) -> Any:
-    """`value` as the type `annotation`, with lists as tuples; or an error that names `key`."""
+    """Converts `value` to the type `annotation`, with lists as tuples. Errors name `key`."""
     origin, members = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if hasattr(value, "tolist"):  # NumPy and JAX values.
         value = value.tolist()
@@ -113,7 +113,7 @@ def convert(value: Any, annotation: Any, key: str, *, durations: bool = False) -
 
 
 def to_plain(value: Any) -> Any:
-    """The form that JSON can hold, and that `convert` reads back. Sequences stay tuples."""
+    """Converts `value` to JSON's types, which `convert` reads back. Sequences stay tuples."""
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, os.PathLike):
@@ -153,7 +153,7 @@ def _scalar(value: Any, kind: type, key: str) -> Any:
 def _path(path: Path, key: str) -> Path:
     try:
         path = path.expanduser()
-        # Also raises for a name that is too long, as every later look at the path would.
+        # Fails now for a name that is too long, instead of at some later access.
         with contextlib.suppress(FileNotFoundError, NotADirectoryError, PermissionError):
             path.lstat()
     except (OSError, ValueError, RuntimeError) as error:
@@ -202,7 +202,7 @@ def _first_that_fits(
         try:
             return inner(value, member)
         except _WrongKind as failure:
-            if failure.key != key:  # The kind fits, and the fault lies further in.
+            if failure.key != key:  # The outer type matches; a nested value is wrong.
                 raise
             failures.append(failure)
     expected = " or ".join(dict.fromkeys(failure.expected for failure in failures))
@@ -218,7 +218,7 @@ def _choice(value: Any, choices: Mapping[str, Any], key: str) -> Any:
 
 
 def _enum_member(value: Any, kind: Any, key: str) -> Any:
-    if isinstance(value, enum.Enum):  # Also another library's enum with the same names.
+    if isinstance(value, enum.Enum):  # By name, so that another library's enum works too.
         value = value.name
     elif type(value) is int:
         with contextlib.suppress(ValueError):

@@ -1,4 +1,4 @@
-"""What an initializer receives beside the parameters."""
+"""What an initializer receives besides the parameters."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,14 +14,15 @@ from benchharness.params.paths import Tree
 
 @dataclasses.dataclass(frozen=True)
 class InitContext:
-    """
+    """The model and its data, as an initializer may use them.
+
     Attributes:
-        key: A random key of the initializer's own.
+        key: A random key that nothing else uses.
         model: The Flax module.
         data: The dataset's shapes.
         apply: `(params, inputs) -> outputs` of the model in training mode.
-        objective: `(params, batch) -> scalar` that training minimizes.
-        batch: `(step) -> batch`, the first that training sees at that step.
+        objective: `(params, batch) -> scalar`, the loss that training minimizes.
+        batch: `(step) -> batch`, the first training batch of that step.
         record: `(**values)` adds a row to `init_measurements.csv`.
     """
 

@@ -1,4 +1,4 @@
-"""Replaces a model's kernels one by one, each with a random key of its own."""
+"""Redraws a model's kernels, each with a separate random key."""
 
 from collections.abc import Callable
 
@@ -13,11 +13,11 @@ from benchharness.runtime.cpu.lapack import use_one_lapack_thread
 def redraw_kernels(
     params: Tree, key: jax.Array, draw: Callable[[str, jax.Array, jax.Array], jax.Array]
 ) -> Tree:
-    """Each kernel becomes `draw(path, kernel, key)`. Biases, gains and embeddings stay."""
+    """Replaces each kernel by `draw(path, kernel, key)`. Keeps biases, gains and embeddings."""
     paths = [path for path, tensor in by_path(params).items() if is_kernel(path, tensor)]
     if not paths:
         raise InputError("this initializer changes kernels, but the model has none. Use noop.")
-    # QR rounds differently with threads, which an earlier trial may have turned off.
+    # QR's rounding depends on the thread count, which an earlier trial may have set to 1.
     use_one_lapack_thread()
     keys = dict(zip(paths, jax.random.split(key, len(paths)), strict=True))
 

@@ -27,7 +27,14 @@ def lsuv(
     lsuv_tolerance: Positive = 0.01,
     lsuv_max_steps: PositiveInt = 10,
 ) -> Tree:
-    """Starts orthonormal, then rescales each kernel in turn to an output variance of 1."""
+    """Draws orthonormal kernels, then rescales each in turn until its output has variance 1.
+
+    Args:
+        params: The model's initial parameters.
+        context: The model, its data and a random key.
+        lsuv_tolerance: How far from 1 the variance may stay.
+        lsuv_max_steps: The most rescalings of one layer.
+    """
     sample = jax.nn.initializers.orthogonal()
     params = redraw_kernels(
         params, context.key, lambda path, kernel, key: sample(key, matrix_shape(path, kernel))
@@ -38,7 +45,7 @@ def lsuv(
     @jax.jit
     def measure(params: Tree, inputs: Tree) -> dict[str, jax.Array]:
         by_kernel = _output_variances(context.apply, params, inputs)
-        in_order[:] = by_kernel  # Taken while tracing, since jit returns dicts sorted.
+        in_order[:] = by_kernel  # Saves the call order, since jit sorts the keys of a dict.
         return by_kernel
 
     variances = jax.device_get(measure(params, inputs))
@@ -61,7 +68,7 @@ def lsuv(
 def _output_variances(
     apply: Callable[[Tree, Tree], jax.Array], params: Tree, inputs: Tree
 ) -> dict[str, jax.Array]:
-    """For each layer with a kernel, by the kernel's path, in the order of their first calls."""
+    """Maps each kernel's path to the variance of its layer's output, in the order of the calls."""
     paths = by_path(params)
     variances: dict[str, jax.Array] = {}
 
@@ -81,7 +88,7 @@ def _output_variances(
 
 
 def _real_rows(args: Any, output: jax.Array) -> jax.Array | None:
-    """Rows of zeros are padding, as in a batch of graphs, and must not lower the variance."""
+    """Masks out all-zero input rows: they are padding (as for graphs), and lower the variance."""
     if not args or not isinstance(args[0], jax.Array) or (args[0].ndim, output.ndim) != (2, 2):
         return None
     return (args[0] != 0).any(1, keepdims=True) if len(args[0]) == len(output) else None

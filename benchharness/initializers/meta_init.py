@@ -27,7 +27,17 @@ def meta_init(
     meta_momentum: BelowOne = 0.5,
     epsilon: Positive = 1e-5,
 ) -> Tree:
-    """Tunes the kernels' norms so that a gradient step changes the gradient little."""
+    """Tunes the kernels' norms so that a gradient step changes the gradient little.
+
+    Args:
+        params: The model's initial parameters.
+        context: The model, its data and a random key.
+        meta_learning_rate: The step size of sign descent on each norm.
+        meta_steps: The number of such steps.
+        meta_batch_size: The number of random examples in each step.
+        meta_momentum: The momentum of that descent.
+        epsilon: Keeps the denominator of the gradient quotient away from 0.
+    """
     if context.data.input_kind not in ("features", "tokens"):
         raise InputError(
             f"meta_init draws random features or tokens, but this dataset has "
@@ -62,7 +72,7 @@ def meta_init(
 
 def gradient_quotient(params: Tree, loss: Callable[[Tree], jax.Array], epsilon: float) -> jax.Array:
     """The mean over coordinates of |(g - Hg) / (g + epsilon sign(g)) - 1|."""
-    # Reverse mode twice, which also passes through layers with a custom_vjp.
+    # Reverse mode twice, which also works for layers with a custom_vjp.
     grads, times_hessian = jax.vjp(jax.grad(loss), params)
 
     def summed(g: jax.Array, hg: jax.Array) -> jax.Array:
@@ -73,19 +83,20 @@ def gradient_quotient(params: Tree, loss: Callable[[Tree], jax.Array], epsilon: 
 
 
 def _unpenalized(context: InitContext, batch: Batch, params: Tree) -> jax.Array:
-    """The objective less L2, which is what remains of it when no example has weight.
+    """The objective without L2, found by subtracting the objective of a zero-weight batch.
 
-    L2's gradient hardly changes along a step, so with it the best network would be a dead one.
+    L2's gradient hardly changes along a step, so including it would favour a dead network.
     """
     weightless = {**batch, "weights": jnp.zeros_like(batch["weights"])}
     return context.objective(params, batch) - context.objective(params, weightless)
 
 
 def _lengthened(tensor: jax.Array, change: jax.Array) -> jax.Array:
+    """Adds `change` to the norm of a tensor of rank 2 or more, and keeps its direction."""
     if tensor.ndim < 2:
         return tensor
     norm = jnp.sqrt(jnp.sum(tensor**2))
-    # A step through 0 would turn the tensor around, so such a step halves it instead.
+    # A negative norm would flip the tensor's sign, so such a step halves it instead.
     factor = jnp.where(norm + change > 0, 1 + change / norm, 0.5)
     return jnp.where(norm > 0, factor * tensor, tensor)
 

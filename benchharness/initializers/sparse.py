@@ -18,7 +18,13 @@ _TANH_BIAS = 0.5
 def sparse_init(
     params: Tree, context: InitContext, *, non_zero_connection_weights: PositiveInt = 15
 ) -> Tree:
-    """Keeps a few random entries in each row and column of the dense kernels."""
+    """Keeps a few random entries in each row and column of the dense kernels.
+
+    Args:
+        params: The model's initial parameters.
+        context: The model, its data and a random key.
+        non_zero_connection_weights: The number of entries kept in each row, and in each column.
+    """
     dense = {
         path
         for path, tensor in by_path(params).items()

@@ -63,7 +63,7 @@ def _rotary_attention(query: jax.Array, key: jax.Array, value: jax.Array, **opti
 
 
 def _rotated(x_BxLxHxK: jax.Array) -> jax.Array:
-    """Turns pairs of channels by angles that grow with the position (Su et al. 2021)."""
+    """Rotary position embedding (Su et al. 2021)."""
     first, second = jnp.split(x_BxLxHxK, 2, axis=-1)
     waves = sinusoids(jnp.arange(first.shape[1]), first.shape[-1])
     sin, cos = (wave[:, None].astype(first.dtype) for wave in waves)

@@ -34,7 +34,7 @@ def autoencoder(
     hid_sizes: Sizes = (1000, 500, 250, 30),
     activation_function: Activation = "relu",
 ) -> nn.Module:
-    """Dense layers down to a linear code, the last of `hid_sizes`, and back up in reverse."""
+    """A dense encoder of widths `hid_sizes`, ending in a linear code, and a mirrored decoder."""
     data.require("autoencoder", "features")
     if data.target_kind == "classes" or math.prod(data.input_shape) != data.num_outputs:
         raise InputError(

@@ -44,7 +44,7 @@ class DenseNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        _check_size(x.shape[1:], len(self.layers_per_block))  # Evaluation may have its own.
+        _check_size(x.shape[1:], len(self.layers_per_block))  # eval_image_size may differ.
         norm = functools.partial(BatchNorm, train, self.virtual_batch_size)
         x = conv(2 * self.growth_rate, 7, 2, name="stem_conv")(x)
         x = stem_pool(nn.relu(norm(name="stem_norm")(x)))
@@ -69,7 +69,7 @@ def densenet(
     dropout_rate: BelowOne = 0.0,
     virtual_batch_size: PositiveInt | None = None,
 ) -> nn.Module:
-    """DenseNet-BC. `growth_rate` and `stage_depths` replace those that `num_layers` stands for."""
+    """DenseNet-BC. `growth_rate` and `stage_depths` override the values implied by `num_layers`."""
     data.require("densenet", "images")
     usual_growth, usual_depths = _GROWTH_AND_BLOCKS[num_layers]
     growth, depths = growth_rate or usual_growth, stage_depths or usual_depths

@@ -44,7 +44,7 @@ def dlrm(
     mlp_top_dims: Sizes = (256, 128, 1),
     dropout_rate: BelowOne = 0.0,
 ) -> nn.Module:
-    """A top network reads the counts' features and all their dot products with the embeddings."""
+    """DLRM: an MLP on the count features, dot products with the embeddings, and a top MLP."""
     data.require("dlrm", "clicks")
     if mlp_bottom_dims[-1] % embed_dim:
         raise InputError(

@@ -36,7 +36,7 @@ def fully_connected(
     kernel_scales: tuple[Positive, ...] | None = None,
     activation_function: Activation = "relu",
 ) -> nn.Module:
-    """Dense layers whose kernels start with variance `kernel_scales` (1 each) over fan-in."""
+    """An MLP. Each kernel starts with variance `kernel_scales` (1 by default) / fan-in."""
     data.require("fully_connected", "features")
     widths = (*hid_sizes, data.num_outputs)
     scales = (1.0,) * len(widths) if kernel_scales is None else kernel_scales

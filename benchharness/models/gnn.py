@@ -12,7 +12,7 @@ from benchharness.registry import models
 
 
 class Update(nn.Module):
-    """Adds to `x` a function of it and of `context`. Rows of padding stay 0."""
+    """A residual MLP update of `x`, given `context`. Padding rows stay 0."""
 
     hidden_dims: tuple[int, ...]
     normalizer: layers.Normalizer
@@ -22,7 +22,7 @@ class Update(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, context: list[jax.Array], real: jax.Array) -> jax.Array:
         def masked(rows: jax.Array) -> jax.Array:
-            """Also of each layer's inputs, since quantization takes its bounds from all rows."""
+            """Zeroes padding rows, also in inputs, so that quantization bounds ignore them."""
             return jnp.where(real[:, None], rows, 0)
 
         y = jnp.concatenate([x, *context], axis=-1)
@@ -33,7 +33,7 @@ class Update(nn.Module):
             else:
                 y = layers.normalizer(self.normalizer, self.train)(y)
             y = nn.Dropout(self.dropout_rate, deterministic=not self.train)(nn.relu(y))
-        # Small at first, since sums over a graph's nodes and edges compound from step to step.
+        # A small initial scale, since sums over nodes and edges grow with each message pass.
         small = nn.initializers.variance_scaling(0.01, "fan_in", "truncated_normal")
         return masked(x + nn.Dense(x.shape[-1], kernel_init=small)(masked(y)))
 
@@ -82,7 +82,7 @@ def gnn(
     normalizer: layers.Normalizer = "layer_norm",
     dropout_rate: BelowOne = 0.1,
 ) -> nn.Module:
-    """Embeds the features, passes messages with residual updates, and reads the global vector."""
+    """A message-passing graph network with residual updates, read out from the global vector."""
     data.require("gnn", "graphs")
     steps = num_message_passing_steps
     return GraphNetwork(data, latent_dim, hidden_dims, steps, normalizer, dropout_rate)

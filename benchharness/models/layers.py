@@ -20,7 +20,7 @@ def activation(name: Activation) -> Callable[[jax.Array], jax.Array]:
 
 
 def require_shape(x: jax.Array, shape: tuple[int, ...], model: str) -> None:
-    """For a model whose parameters depend on the size of its input."""
+    """Checks the input's size, for a model whose parameter shapes depend on it."""
     if math.prod(x.shape[1:]) != math.prod(shape):
         raise InputError(
             f"{model} is built for inputs of shape {shape}, and cannot also take {x.shape[1:]}. "
@@ -31,8 +31,8 @@ def require_shape(x: jax.Array, shape: tuple[int, ...], model: str) -> None:
 class BatchNorm(nn.Module):
     """Batch normalization over the global batch, or over ghost batches of `virtual_batch_size`.
 
-    Its variables are those of Flax's, which has no ghost batches. `mask` marks the rows that are
-    not padding.
+    It has the same variables as `nn.BatchNorm`, which lacks ghost batches. `mask` is False for
+    padding rows.
     """
 
     train: bool
@@ -82,6 +82,6 @@ def normalizer(
 
 
 def embed_columns(ids_BxF: jax.Array, vocab_sizes: tuple[int, ...], width: int) -> jax.Array:
-    """A vector for each id. Each column has its own rows of one table."""
+    """Embeds categorical columns in one shared table, with a separate range of rows for each."""
     offsets = np.cumsum([0, *vocab_sizes[:-1]])
     return nn.Embed(sum(vocab_sizes), width)(ids_BxF.astype(jnp.int32) + offsets)

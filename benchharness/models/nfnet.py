@@ -13,7 +13,7 @@ from benchharness.registry import models
 
 _F0_DEPTHS = (1, 2, 6, 3)
 _GROUPS_PER_STAGE = (1, 2, 6, 6)
-_STEM = ((8, 2), (4, 1), (2, 1), (1, 2))  # What divides the group width, and the stride.
+_STEM = ((8, 2), (4, 1), (2, 1), (1, 2))  # (divisor of group_width, stride) for each layer.
 
 GroupWidth = Annotated[int, Check("a positive multiple of 8", lambda n: n > 0 and n % 8 == 0)]
 StageDepths = Annotated[tuple[PositiveInt, ...], Check("1 to 4 stages", lambda d: 0 < len(d) < 5)]

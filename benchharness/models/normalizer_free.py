@@ -27,7 +27,7 @@ def scaled_gelu(x: jax.Array) -> jax.Array:
 class StandardizedConv(nn.Conv):
     """A convolution whose kernel is gain (w - mean) / sqrt(fan_in var), for each output channel.
 
-    It is a `Conv` that reads its kernel differently, so quantization sees the standardized one.
+    It subclasses `Conv` and overrides `param`, so that quantization sees the standardized kernel.
     """
 
     @nn.nowrap
@@ -50,7 +50,7 @@ def standardized_conv(
 
 
 class Position(NamedTuple):
-    """Where a block stands in the network, and what follows from that."""
+    """A block's place in the network, and the settings that depend on it."""
 
     name: str
     stage: int
@@ -82,7 +82,7 @@ class Block(nn.Module):
 
     Attributes:
         layers: The arguments of each `standardized_conv` in f.
-        pool_shortcut: A strided projection averages 2x2 pixels, instead of skipping three.
+        pool_shortcut: Whether the shortcut downsamples by average pooling, instead of a stride.
     """
 
     position: Position

@@ -20,7 +20,7 @@ class NoisyQuadratic(nn.Module):
 
 @models.register("nqm", suggests={"optimizer": "sgd"})
 def nqm(data: DataSpec) -> nn.Module:
-    """A quadratic with eigenvalues 1/i and gradient noise of covariance H/batch, from all ones."""
+    """The noisy quadratic: Hessian H = diag(1/i), gradient noise H / batch size, weights from 1."""
     if data.target_kind != "values" or data.input_shape != data.output_shape:
         raise InputError(
             "the model nqm takes vectors of noise, as in nqm_noise, but this dataset has "

@@ -10,7 +10,7 @@ _HE_FAN_OUT = nn.initializers.variance_scaling(2, "fan_out", "normal")
 
 
 def conv(features: int, size: int, stride: int = 1, *, name: str) -> nn.Conv:
-    """Without bias, and padded equally on both sides as in PyTorch; SAME is not, when strided."""
+    """A convolution without bias, padded symmetrically as in PyTorch (strided SAME is not)."""
     return nn.Conv(
         features,
         (size, size),
@@ -33,7 +33,7 @@ def classify(x: jax.Array, num_classes: int, dropout_rate: float, train: bool) -
 
 
 def stochastic_depth(x: jax.Array, rate: float, train: bool, rescale: bool = True) -> jax.Array:
-    """Zeroes whole examples of a residual branch. `rescale` divides the others by 1 - rate."""
+    """Drops a residual branch per example. `rescale` divides the kept ones by 1 - rate."""
     kept = nn.Dropout(rate, broadcast_dims=(1, 2, 3), deterministic=not train)(x)
     return kept if rescale or not train else kept * (1 - rate)
 

@@ -62,7 +62,7 @@ class Block(nn.Module):
 
     @nn.nowrap
     def _plain(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The branch's output, and what a projection reads."""
+        """Returns the residual branch's output, and the input of a projection shortcut."""
         y = x
         for number, layer in enumerate(self.layers, 1):
             y = conv(*layer, name=f"conv{number}")(y)
@@ -145,7 +145,7 @@ def resnet(
     batch_norm_epsilon: Positive = 1e-5,
     virtual_batch_size: PositiveInt | None = None,
 ) -> nn.Module:
-    """ResNet v1.5, as in torchvision. The `small` stem is one 3x3 that keeps the image's size."""
+    """ResNet v1.5, as in torchvision. The `small` stem is one 3x3 convolution with stride 1."""
     data.require("resnet", "images")
     return ResNet(
         num_classes=data.num_outputs,

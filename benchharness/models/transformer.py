@@ -24,7 +24,7 @@ from benchharness.registry import models
 class Transformer(nn.Module):
     """The output at a position predicts the next token.
 
-    There is no padding mask: padding only follows the text, where no real position looks.
+    It needs no padding mask: padding comes after the text, so the causal mask hides it.
     """
 
     vocab_size: int
@@ -62,7 +62,7 @@ def transformer(
     normalizer: TokenNormalizer = "layer_norm",
     positions: Literal["sinusoidal", "rotary"] = "sinusoidal",
 ) -> nn.Module:
-    """A pre-norm, causal transformer with its own output layer."""
+    """A pre-norm causal transformer, whose output layer is not tied to the embedding."""
     data.require("transformer", "tokens")
     check_heads("qkv_dim", qkv_dim, num_heads)
     rotary = positions == "rotary"

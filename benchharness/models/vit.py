@@ -32,7 +32,7 @@ class VisionTransformer(nn.Module):
     @nn.compact
     def __call__(self, images: jax.Array, train: bool) -> jax.Array:
         count, height, width, _ = images.shape
-        _check_tiling(images.shape[1:], self.patch_size)  # Evaluation may have its own size.
+        _check_tiling(images.shape[1:], self.patch_size)  # eval_image_size may differ.
         size, rows, columns = self.patch_size, height // self.patch_size, width // self.patch_size
         patches = images.reshape(count, rows, size, columns, size, -1).swapaxes(2, 3)
         x = nn.Dense(self.width, name="patches")(patches.reshape(count, rows * columns, -1))
@@ -69,7 +69,10 @@ def vit(
     num_layers: PositiveInt | None = None,
     num_heads: PositiveInt | None = None,
 ) -> nn.Module:
-    """`variant` is Ti, S, B or L, and a patch size. The last three hparams replace its sizes."""
+    """A vision transformer. `variant` is a size (Ti, S, B or L) and a patch size, as in S/16.
+
+    `emb_dim`, `num_layers` and `num_heads` override the variant's.
+    """
     data.require("vit", "images")
     match = re.fullmatch(r"(Ti|S|B|L)/([1-9]\d{0,3})", variant.strip().capitalize())
     if match is None:

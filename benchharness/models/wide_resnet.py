@@ -50,7 +50,7 @@ def wide_resnet(
     dropout_rate: BelowOne = 0.0,
     virtual_batch_size: PositiveInt | None = None,
 ) -> nn.Module:
-    """Pre-activation blocks in three groups. 4 blocks and a multiplier of 10 give WRN-28-10."""
+    """A wide ResNet. `blocks_per_group` 4 and `channel_multiplier` 10 give WRN-28-10."""
     data.require("wide_resnet", "images")
     return WideResNet(
         data.num_outputs,

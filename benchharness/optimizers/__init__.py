@@ -1,1 +1,1 @@
-"""Built-in optimizers, and what wraps any optimizer."""
+"""Built-in optimizers, and the clipping and parameter groups that wrap any optimizer."""

@@ -1,4 +1,4 @@
-"""AdaGrad and its descendants, which correct no bias. Decay is decoupled."""
+"""AdaGrad, RMSProp and Adafactor, with decoupled weight decay and no bias correction."""
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,19 @@ def adagrad(
     epsilon: NonNegative = 1e-7,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Divides by the root of the sum of all squared gradients (Duchi et al. 2011)."""
+    """Divides by the square root of the sum of all squared gradients (Duchi et al. 2011).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        initial_accumulator_value: The value at which the sum starts.
+        epsilon: Added to the sum, inside the square root.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("adagrad")(0.1)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     step = optax.adagrad(learning_rate, initial_accumulator_value, epsilon)
     chain = optax.chain(step, decay_after(learning_rate, weight_decay, decay_mask))
     return with_diagonal(chain, lambda state: _roots(state[0][0].sum_of_squares, epsilon))
@@ -38,7 +50,20 @@ def rmsprop(
     momentum: BelowOne = 0.0,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Divides by the root of a moving mean of squared gradients, with `epsilon` under the root."""
+    """Divides by the square root of a moving average of squared gradients.
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        beta2: Decay rate of the second moment.
+        epsilon: Added to the second moment, inside the square root.
+        momentum: Decay rate of a momentum on the updates; 0 turns it off.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("rmsprop")(1e-3, momentum=0.9)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     step = optax.rmsprop(learning_rate, beta2, epsilon, momentum=_or_none(momentum))
     chain = optax.chain(step, decay_after(learning_rate, weight_decay, decay_mask))
     return with_diagonal(chain, lambda state: _roots(state[0][0].nu, epsilon))
@@ -57,7 +82,24 @@ def adafactor(
     min_dim_size_to_factor: PositiveInt = 128,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Keeps a large matrix's second moment as rows times columns (Shazeer and Stern 2018)."""
+    """Factors a large matrix's second moment into rows and columns (Shazeer and Stern 2018).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        decay_rate: At step t, the second moment's decay rate is 1 - t^(-decay_rate).
+        epsilon: Added to the squared gradient.
+        momentum: Decay rate of a momentum on the updates; 0 turns it off.
+        clipping_threshold: The largest RMS of a tensor's update before it is scaled; None for no
+            limit.
+        multiply_by_parameter_scale: Whether to multiply each update by its tensor's RMS.
+        min_dim_size_to_factor: Only tensors with two axes of at least this size are factored.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("adafactor")(1e-2)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     step = optax.adafactor(
         learning_rate,
         min_dim_size_to_factor,
@@ -75,5 +117,5 @@ def _roots(moment: Tree, epsilon: float) -> Tree:
 
 
 def _or_none(momentum: float) -> float | None:
-    """Optax keeps a buffer for a momentum of 0, but not for None."""
+    """Maps 0 to None, for which optax allocates no momentum buffer."""
     return None if is_off(momentum) else momentum

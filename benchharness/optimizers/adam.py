@@ -1,4 +1,4 @@
-"""Adam and its relatives. Decay is decoupled: it joins the direction, before the rate."""
+"""Adam and its variants, with decoupled weight decay."""
 
 import optax
 
@@ -19,7 +19,20 @@ def adam(
     epsilon: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """AdamW (Loshchilov and Hutter 2019)."""
+    """AdamW (Loshchilov and Hutter 2019).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        beta1: Decay rate of the first moment.
+        beta2: Decay rate of the second moment.
+        epsilon: Added to the square root of the second moment.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("adam")(1e-3, weight_decay=0.1)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     scale = optax.scale_by_adam(beta1, beta2, epsilon)
     return _adam_like(scale, learning_rate, weight_decay, decay_mask, beta2, epsilon)
 
@@ -34,7 +47,20 @@ def nadamw(
     epsilon: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """AdamW with Nesterov momentum (Dozat 2016)."""
+    """AdamW with Nesterov momentum (Dozat 2016).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        beta1: Decay rate of the first moment.
+        beta2: Decay rate of the second moment.
+        epsilon: Added to the square root of the second moment.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("nadamw")(1e-3, beta2=0.99)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     scale = optax.scale_by_adam(beta1, beta2, epsilon, nesterov=True)
     return _adam_like(scale, learning_rate, weight_decay, decay_mask, beta2, epsilon)
 
@@ -49,7 +75,20 @@ def adabelief(
     epsilon: NonNegative = 1e-16,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """AdamW that divides by the gradient's deviation from its mean (Zhuang et al. 2020)."""
+    """AdamW that divides by the gradient's deviation from its mean (Zhuang et al. 2020).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        beta1: Decay rate of the first moment.
+        beta2: Decay rate of the gradient's variance.
+        epsilon: Added to the variance, and again to its square root.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("adabelief")(1e-3)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     scale = optax.scale_by_belief(beta1, beta2, epsilon, eps_root=epsilon)
     return _adam_like(scale, learning_rate, weight_decay, decay_mask, beta2, epsilon)
 
@@ -66,7 +105,22 @@ def ademamix(
     epsilon: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """AdamW plus `alpha` times a second, slow momentum (Pagliardini et al. 2024)."""
+    """AdamW plus `alpha` times a second, slow momentum (Pagliardini et al. 2024).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        beta1: Decay rate of the first moment.
+        beta2: Decay rate of the second moment.
+        beta3: Decay rate of the slow momentum.
+        alpha: Weight of the slow momentum.
+        epsilon: Added to the square root of the second moment.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("ademamix")(1e-3, alpha=2.0)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     scale = optax.contrib.scale_by_ademamix(beta1, beta2, beta3, alpha, epsilon)
     return _adam_like(scale, learning_rate, weight_decay, decay_mask, beta2, epsilon)
 
@@ -80,7 +134,19 @@ def lion(
     beta2: BelowOne = 0.99,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Steps along the sign of a momentum (Chen et al. 2023)."""
+    """Steps along the sign of a momentum (Chen et al. 2023).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        beta1: Weight of the momentum, against the gradient, inside the sign.
+        beta2: Decay rate of the momentum.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("lion")(1e-4, weight_decay=1.0)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     return optax.lion(learning_rate, beta1, beta2, weight_decay=weight_decay, mask=decay_mask)
 
 

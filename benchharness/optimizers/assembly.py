@@ -1,4 +1,4 @@
-"""Builds the optimizer that the step uses: the selected one, in its groups, inside clipping."""
+"""Builds a trial's optimizer: the selected one, wrapped in parameter groups and clipping."""
 
 import collections
 import inspect
@@ -9,7 +9,7 @@ from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.clipping import clipped
 from benchharness.optimizers.groups import Group, grouped
-from benchharness.optimizers.protocol import Optimizer, is_off, offering
+from benchharness.optimizers.protocol import Optimizer, as_optimizer, is_off
 from benchharness.optimizers.rates import Rate, scaled
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import all_but, all_paths, matching
@@ -18,13 +18,13 @@ from benchharness.params.patterns import all_but, all_paths, matching
 def assemble(
     choice: Choice, learning_rate: Rate, training: TrainingHparams, params: Tree
 ) -> Optimizer:
-    """Called while tracing: the rate and the non-zero floats of the hparams may be tracers."""
+    """Runs during tracing, so the learning rate and non-zero float hparams may be tracers."""
     frozen = matching(training.frozen_params, params, "frozen_params")
     undecayed = _undecayed(choice, training, params)
     multipliers = _multipliers(training, params)
 
-    # A mask keeps the optimizer in one piece, which matters if it sums over tensors, as Prodigy
-    # does. One that takes no mask is built a second time, without decay.
+    # Prefer a mask to a second group, which would split sums over tensors such as Prodigy's.
+    # An optimizer without `decay_mask` gets a second group whose weight decay is 0.
     takes_mask = "decay_mask" in inspect.signature(choice.component.function).parameters
     masking = {"decay_mask": all_but(undecayed)} if takes_mask and undecayed else {}
 
@@ -36,7 +36,7 @@ def assemble(
                 f"the optimizer {choice.name} returned a {type(built).__name__}. It must return an "
                 "optax.GradientTransformation."
             )
-        return offering(built)
+        return as_optimizer(built)
 
     members = collections.defaultdict(set)
     for path in all_paths(params):
@@ -50,6 +50,7 @@ def assemble(
 
 
 def _undecayed(choice: Choice, training: TrainingHparams, params: Tree) -> Collection[str]:
+    """The paths of the tensors that `weight_decay_exclude` exempts from an active weight decay."""
     paths = matching(training.weight_decay_exclude, params, "weight_decay_exclude")
     if paths and "weight_decay" not in choice.hparams:
         raise InputError(
@@ -60,7 +61,7 @@ def _undecayed(choice: Choice, training: TrainingHparams, params: Tree) -> Colle
 
 
 def _multipliers(training: TrainingHparams, params: Tree) -> dict[str, float]:
-    """By path. Of several patterns that match one path, the first counts."""
+    """Maps paths to learning-rate multipliers. The first pattern that matches a path wins."""
     return {
         path: factor
         for pattern, factor in reversed(training.lr_multipliers)

@@ -1,4 +1,4 @@
-"""Clips gradients before any optimizer sees them. It keeps no state."""
+"""Stateless gradient clipping, applied before any optimizer."""
 
 from collections.abc import Collection
 
@@ -6,7 +6,7 @@ import jax
 import optax
 
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.optimizers.protocol import Optimizer, is_off, offering
+from benchharness.optimizers.protocol import Optimizer, as_optimizer, is_off
 from benchharness.params.paths import Tree, map_with_path
 from benchharness.params.patterns import matching
 from benchharness.params.roles import head_kernel, is_kernel, matrix_shape
@@ -15,7 +15,7 @@ from benchharness.params.roles import head_kernel, is_kernel, matrix_shape
 def clipped(
     inner: Optimizer, training: TrainingHparams, params: Tree, frozen: Collection[str]
 ) -> Optimizer:
-    """`inner`, after clipping by the global norm and then unit by unit."""
+    """Wraps `inner` in global-norm clipping followed by adaptive (unit-wise) clipping."""
     limit, ratio = training.grad_clip, training.adaptive_grad_clip
     exempt = {
         head_kernel(params),
@@ -46,7 +46,7 @@ def clipped(
             grads = map_with_path(clip_units, grads, params)
         return inner.update(grads, state, params, **extra)
 
-    return offering(
+    return as_optimizer(
         Optimizer(inner.init, update),
         eval_params=inner.eval_params,
         precondition=inner.precondition,

@@ -1,4 +1,4 @@
-"""The preconditioners of optimizers that divide each coordinate by the root of a second moment."""
+"""Exposes the diagonal preconditioner of Adam-like optimizers, for curvature measurements."""
 
 from collections.abc import Callable
 
@@ -6,22 +6,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchharness.optimizers.protocol import Optimizer, offering
+from benchharness.optimizers.protocol import Optimizer, as_optimizer
 from benchharness.params.paths import Tree
 
 
 def with_diagonal(
     transformation: optax.GradientTransformation, diagonal: Callable[[Tree], Tree]
 ) -> Optimizer:
-    """Offers the preconditioner whose entries are `diagonal(state)`."""
+    """Adds a `precondition` method for the diagonal matrix with entries `diagonal(state)`."""
 
     def precondition(state: optax.OptState, params: Tree, vector: Tree) -> Tree:
         return jax.tree.map(lambda v, entry: v * jax.lax.rsqrt(entry), vector, diagonal(state))
 
-    return offering(transformation, precondition=precondition)
+    return as_optimizer(transformation, precondition=precondition)
 
 
 def adam_diagonal(moment: Tree, count: jax.Array, beta2: float, epsilon: float) -> Tree:
-    """sqrt(v) + epsilon, with v the second moment of `count` steps, corrected for its bias."""
+    """Adam's denominator after `count` steps: sqrt(bias-corrected second moment) + epsilon."""
     corrected = optax.tree.bias_correction(moment, beta2, jnp.maximum(count, 1))
     return jax.tree.map(lambda v: jnp.sqrt(v) + epsilon, corrected)

@@ -1,4 +1,4 @@
-"""Gives each group of tensors an optimizer of its own, like PyTorch's parameter groups."""
+"""Parameter groups, as in PyTorch: each group of tensors has its own optimizer."""
 
 import dataclasses
 import math
@@ -6,26 +6,27 @@ from collections.abc import Collection, Sequence
 
 import optax
 
-from benchharness.optimizers.protocol import Optimizer, offering
+from benchharness.optimizers.protocol import Optimizer, as_optimizer
 from benchharness.params.paths import Tree, by_path, map_with_path
 
 
 @dataclasses.dataclass(frozen=True)
 class Group:
-    """`optimizer` updates the tensors at `paths`, and was given the rate times `multiplier`."""
+    """`optimizer` updates the tensors at `paths`. Its learning rate includes `multiplier`."""
 
     paths: Collection[str]
     optimizer: Optimizer
     multiplier: float
 
     def view(self, tree: Tree) -> Tree:
+        """`tree` with the tensors of other groups masked out."""
         return map_with_path(
             lambda path, leaf: leaf if path in self.paths else optax.MaskedNode(), tree
         )
 
 
 def grouped(groups: Sequence[Group]) -> Optimizer:
-    """Its state has one entry a group. Tensors in no group are frozen, and have no state.
+    """Combines the groups' optimizers. Tensors in no group are frozen, and have no state.
 
     `optax.partition` does the same, but drops `eval_params` and `precondition`.
     """
@@ -60,7 +61,7 @@ def grouped(groups: Sequence[Group]) -> Optimizer:
         ]
         return _overlay(optax.tree.zeros_like(vector), parts)
 
-    return offering(
+    return as_optimizer(
         Optimizer(init, update),
         eval_params=eval_params if any(g.optimizer.eval_params for g in groups) else None,
         precondition=precondition if all(g.optimizer.precondition for g in groups) else None,
@@ -68,5 +69,6 @@ def grouped(groups: Sequence[Group]) -> Optimizer:
 
 
 def _overlay(background: Tree, views: Sequence[Tree]) -> Tree:
+    """`background`, with each tensor that one of `views` holds replaced by that one."""
     leaves = {path: leaf for view in views for path, leaf in by_path(view).items()}
     return map_with_path(leaves.get, background)

@@ -20,7 +20,7 @@ _BETA1, _BETA2 = Hparam(BelowOne, 0.9), Hparam(BelowOne, 0.999)
 _EPSILON, _LIMIT = Hparam(NonNegative, 1e-8), Hparam(Positive, 1.0)
 _ADAM = {"beta1": _BETA1, "beta2": _BETA2, "epsilon": _EPSILON}
 
-# Each with its hparams, in the order in which optax takes them.
+# Name -> (optax function, its hparams in the order of its positional arguments).
 TRANSFORMS: dict[str, tuple[Callable[..., Any], dict[str, Hparam]]] = {
     _DECAY: (optax.add_decayed_weights, {}),
     "centralize": (optax.centralize, {}),
@@ -48,7 +48,7 @@ TRANSFORMS: dict[str, tuple[Callable[..., Any], dict[str, Hparam]]] = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Link:
-    """One transformation, for the tensors that match `include` and not `exclude`."""
+    """One item of the chain, applied to the tensors that match `include` and not `exclude`."""
 
     name: str
     hparams: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -79,9 +79,18 @@ def kitchen_sink(
     transforms: tuple[Link, ...] = _JUST_ADAM,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Applies `transforms` in order, then the rate.
+    """Applies a chain of optax transformations, and then the learning rate.
 
-    Decay comes last, unless a link named `add_decayed_weights` gives it another place.
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        transforms: The chain. Each item has a `name`, and optionally `hparams` and the lists of
+            path patterns `include` and `exclude`.
+        weight_decay: Applied at the end of the chain, or where it has `add_decayed_weights`.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("kitchen_sink")(0.1, weight_decay=0.01)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
     links = convert(transforms, tuple[Link, ...], "transforms")
     if all(link.name != _DECAY for link in links):

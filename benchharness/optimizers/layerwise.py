@@ -19,7 +19,21 @@ def lars(
     nesterov: bool = False,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Momentum on gradients that are rescaled tensor by tensor (You et al. 2017)."""
+    """Momentum on gradients scaled by each tensor's trust ratio (You et al. 2017).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        momentum: Decay rate of the momentum.
+        trust_coefficient: Multiplies the trust ratio, which is |parameters| / |gradient|.
+        epsilon: Added to the trust ratio's denominator.
+        nesterov: Whether to use Nesterov momentum.
+        weight_decay: This times the parameters is added to the gradient.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("lars")(1.0)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     return optax.lars(
         learning_rate,
         weight_decay,
@@ -41,7 +55,20 @@ def lamb(
     epsilon: NonNegative = 1e-6,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """AdamW's direction, rescaled tensor by tensor (You et al. 2020)."""
+    """AdamW's update, rescaled to the norm of each tensor (You et al. 2020).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        beta1: Decay rate of the first moment.
+        beta2: Decay rate of the second moment.
+        epsilon: Added to the square root of the second moment.
+        weight_decay: This times the parameters is added to Adam's update before the rescaling.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("lamb")(1e-2)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     return optax.lamb(
         learning_rate, beta1, beta2, epsilon, weight_decay=weight_decay, mask=decay_mask
     )
@@ -55,6 +82,17 @@ def fromage(
     min_norm: Positive = 1e-6,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Moves each tensor by the rate times its norm, less its growth (Bernstein et al. 2020)."""
+    """Steps in proportion to each tensor's norm, and corrects its growth (Bernstein et al. 2020).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        min_norm: A lower bound on the norms of the parameters and the gradient.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("fromage")(1e-2)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     step = optax.fromage(learning_rate, min_norm)
     return optax.chain(step, decay_after(learning_rate, weight_decay, decay_mask))

@@ -25,9 +25,23 @@ def muon(
     epsilon: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Muon (Jordan et al. 2024), with AdamW for embeddings, the head and vectors.
+    """Muon (Jordan et al. 2024), with AdamW for embeddings, the output layer and vectors.
 
-    `beta1` and `beta2` are AdamW's, and its rate is `adam_lr_ratio` times Muon's.
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        momentum: Decay rate of the momentum.
+        nesterov: Whether to use Nesterov momentum.
+        newton_schulz_steps: Iterations that orthogonalize the momentum.
+        adam_lr_ratio: AdamW's learning rate, as a multiple of Muon's.
+        beta1: Decay rate of AdamW's first moment.
+        beta2: Decay rate of AdamW's second moment.
+        epsilon: Added to the denominators of both Muon and AdamW.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("muon")(0.02)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
     orthogonalized = optax.contrib.muon(
         learning_rate, ns_steps=newton_schulz_steps, beta=momentum, eps=epsilon, nesterov=nesterov
@@ -51,7 +65,7 @@ def _labels(params: Tree) -> Tree:
 
 
 def _on_matrices(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """`inner`, which sees each kernel as a matrix of fan-in by fan-out."""
+    """Wraps `inner` so that it sees each kernel reshaped to (fan-in, fan-out)."""
 
     def flatten(tree: Tree) -> Tree:
         return map_with_path(lambda path, kernel: kernel.reshape(matrix_shape(path, kernel)), tree)

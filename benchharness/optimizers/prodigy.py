@@ -26,9 +26,23 @@ def prodigy(
     safeguard_warmup: bool = False,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """AdamW times a growing estimate of the distance to the solution (Mishchenko and Defazio 2024).
+    """AdamW scaled by an estimate of the distance to the solution (Mishchenko and Defazio 2024).
 
-    The rate multiplies that estimate, so 1 is its natural value.
+    Args:
+        learning_rate: A number or an optax schedule. It multiplies the estimate, so use 1.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        beta1: Decay rate of the first moment.
+        beta2: Decay rate of the second moment.
+        epsilon: Added to the square root of the second moment.
+        initial_estimate: The first estimate of the distance, which can only grow.
+        estimate_coefficient: Multiplies each new estimate.
+        safeguard_warmup: Leaves the learning rate out of the estimate's denominator, for use with a
+            warm-up.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("prodigy")(1.0)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
     inner = optax.contrib.prodigy(
         learning_rate,
@@ -42,11 +56,11 @@ def prodigy(
     )
 
     def init(params: Tree) -> optax.OptState:
-        # The state keeps the parameters, and one buffer cannot be donated to a step twice.
+        # The state holds the initial parameters. Copy them: jit cannot donate a buffer twice.
         return inner.init(jax.tree.map(jnp.copy, params))
 
     def update(grads: Tree, state: Tree, params: Tree = None) -> Tree:
-        # Optax divides by the norm of this sum, which is 0 after a first rate or gradient of 0.
+        # Optax divides by the norm of this sum, which is 0 if the first step's update was 0.
         nonzero = jax.tree.map(lambda total: jnp.where(total == 0, _TINY, total), state.grad_sum)
         return inner.update(grads, state._replace(grad_sum=nonzero), params)
 

@@ -1,4 +1,4 @@
-"""What an optimizer may offer the harness beyond `init` and `update`."""
+"""The optimizer interface: optax's `init` and `update`, and two optional methods."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,25 +17,25 @@ Preconditioner = Callable[[optax.OptState, Tree, Tree], Tree]
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
-    """A plain optax transformation with two optional attributes.
+    """An optax transformation with two optional attributes.
 
     Attributes:
-        eval_params: `(state, params) -> params` to evaluate, where those are not the trained ones.
+        eval_params: `(state, params) -> params` to evaluate, if they differ from the trained ones.
         precondition: `(state, params, vector) -> P^(-1/2) vector`, with P the symmetric matrix for
-            which the optimizer's step is `-rate P^(-1) momentum`.
+            which the optimizer's step is `-learning_rate P^(-1) momentum`.
     """
 
     eval_params: EvalParams | None = None
     precondition: Preconditioner | None = None
 
 
-def offering(
+def as_optimizer(
     transformation: optax.GradientTransformation,
     *,
     eval_params: EvalParams | None = None,
     precondition: Preconditioner | None = None,
 ) -> Optimizer:
-    """`transformation` as an `Optimizer`. What it already offers is kept unless given here."""
+    """Wraps `transformation`, keeping its own optional methods unless others are given."""
     optimizer = Optimizer(*optax.with_extra_args_support(transformation))
     optimizer.eval_params = eval_params or getattr(transformation, "eval_params", None)
     optimizer.precondition = precondition or getattr(transformation, "precondition", None)

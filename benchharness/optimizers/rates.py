@@ -1,4 +1,4 @@
-"""Arithmetic on a rate that is either a number or an optax schedule."""
+"""Arithmetic on a learning rate that is either a number or an optax schedule."""
 
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +21,7 @@ def scaled(rate: Rate, factor: float) -> Rate:
 
 
 def decay_after(rate: Rate, weight_decay: float, mask: Mask) -> optax.GradientTransformation:
-    """Subtracts `rate` times `weight_decay` times the parameters from a finished update."""
+    """Decoupled weight decay, for an update that already includes the learning rate."""
     if is_off(weight_decay):
         return optax.identity()
     return optax.add_decayed_weights(scaled(rate, -weight_decay), mask)

@@ -1,4 +1,4 @@
-"""Gradient descent, with and without momentum. Decay joins the gradient before the momentum."""
+"""SGD, with and without momentum. Weight decay is added to the gradient, as L2 would be."""
 
 import optax
 
@@ -12,7 +12,17 @@ from benchharness.registry import optimizers
 def sgd(
     learning_rate: Rate, decay_mask: Mask = None, *, weight_decay: NonNegative = 0.0
 ) -> optax.GradientTransformation:
-    """Steps along the gradient."""
+    """Stochastic gradient descent.
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        weight_decay: This times the parameters is added to the gradient.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("sgd")(0.1)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     decay = optax.add_decayed_weights(weight_decay, decay_mask)
     return optax.chain(decay, optax.sgd(learning_rate))
 
@@ -25,7 +35,18 @@ def heavy_ball(
     momentum: BelowOne = 0.9,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Steps along m = momentum m + g."""
+    """SGD with heavy-ball momentum: steps along m, where m = momentum m + g.
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        momentum: Decay rate of the momentum.
+        weight_decay: This times the parameters is added to the gradient.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("momentum")(0.1, momentum=0.9)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     decay = optax.add_decayed_weights(weight_decay, decay_mask)
     return optax.chain(decay, optax.sgd(learning_rate, momentum))
 
@@ -38,6 +59,17 @@ def nesterov(
     momentum: BelowOne = 0.9,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
-    """Steps along g + momentum m, where m = momentum m + g."""
+    """SGD with Nesterov momentum: steps along g + momentum m, where m = momentum m + g.
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        momentum: Decay rate of the momentum.
+        weight_decay: This times the parameters is added to the gradient.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("nesterov")(0.1, momentum=0.9)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     decay = optax.add_decayed_weights(weight_decay, decay_mask)
     return optax.chain(decay, optax.sgd(learning_rate, momentum, nesterov=True))

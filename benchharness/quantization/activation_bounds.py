@@ -1,4 +1,4 @@
-"""Automatic bounds for a layer's inputs, kept in the Flax collection `quantization`."""
+"""Automatic clipping bounds for each layer's inputs, in the Flax collection `quantization`."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -17,17 +17,17 @@ COLLECTION = "quantization"
 _AVERAGING_RATE = 0.1
 
 Bounds = dict[str, jax.Array]
-"""For each channel `average` and `bound`; and whether they have begun, `measured` and `active`."""
+"""`average` and `bound` per channel; the flags `measured` (seen a batch) and `active` (in use)."""
 
 
 def unmeasured(shape: tuple[int, ...]) -> Bounds:
-    """All zeros, so that a checkpoint without bounds can be given some from their shapes alone."""
+    """Initial bounds. They are all zeros, so `with_bounds_for` can create them from shapes."""
     zeros, no = jnp.zeros(shape, jnp.float32), jnp.bool(False)
     return {"average": zeros, "bound": zeros, "measured": no, "active": no}
 
 
 def updated(old: Bounds, largest: jax.Array, step: Any, settings: Quantization) -> Bounds:
-    """After a training batch whose channels have these `largest` magnitudes."""
+    """The bounds after a training batch whose largest magnitude per channel is `largest`."""
     moved = old["average"] + _AVERAGING_RATE * (largest - old["average"])
     average = jnp.where(old["measured"], moved, largest).astype(jnp.float32)
     since_start = step - settings.activation_bound_start_step
@@ -35,8 +35,8 @@ def updated(old: Bounds, largest: jax.Array, step: Any, settings: Quantization) 
     is_due = since_start % period == 0 if period > 0 else False
     return {
         "average": average,
-        # An inactive bound follows the average, so that a moving average of the model, which
-        # includes the bounds, does not drag them towards their initial 0.
+        # An inactive bound follows the average, so that the model's EMA, which includes the
+        # bounds, is not biased towards their initial 0.
         "bound": jnp.where(is_due | ~old["active"], average, old["bound"]),
         "measured": jnp.bool(True),
         "active": old["active"] | (since_start >= 0),
@@ -44,9 +44,9 @@ def updated(old: Bounds, largest: jax.Array, step: Any, settings: Quantization) 
 
 
 def with_bounds_for(template: Tree, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A checkpoint's arrays with just the bounds that `template` has; new ones are unmeasured.
+    """Adapts a checkpoint's arrays to the bounds in `template`: drops extra ones, adds new ones.
 
-    So a trial can continue another that was quantized differently, or not at all.
+    This lets a trial start from a checkpoint that was quantized differently, or not at all.
     """
     marker = f"/model_state/{COLLECTION}/"
     bounds = {
@@ -59,7 +59,7 @@ def with_bounds_for(template: Tree, arrays: Mapping[str, np.ndarray]) -> dict[st
 
 @callbacks.register("activation_bounds")
 def activation_bounds(trial: Any) -> Callable[[Any], dict[str, float]]:
-    """Logs the mean and largest automatic bound of each quantized layer; empty until it applies."""
+    """Logs the mean and largest automatic bound of each quantized layer, once it is in use."""
     if COLLECTION not in trial.workload.outline.model_state:
         raise InputError(
             "the callback activation_bounds needs automatic bounds: set "

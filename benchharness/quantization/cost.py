@@ -1,4 +1,4 @@
-"""AQT's measures of cost, read from the traced computation of one example."""
+"""AQT's compute and memory costs, read from the jaxpr of one example's forward pass."""
 
 import contextlib
 import dataclasses
@@ -31,7 +31,7 @@ class Product:
 
     @property
     def linear_cost(self) -> int:
-        """Hardware has units for 4, 8 and 16 bits, and both operands take the wider one's."""
+        """Assumes hardware units of 4, 8 and 16 bits, and the smallest that fits both operands."""
         widest = max(self.weight_bits, self.activation_bits)
         return self.multiplications * next(unit for unit in (4, 8, FULL_BITS) if unit >= widest)
 
@@ -45,7 +45,11 @@ def bits_scope(bits: LayerBits) -> contextlib.AbstractContextManager:
 def products_in(
     jaxpr: jax.extend.core.Jaxpr, repeats: int = 1, scope: str = ""
 ) -> Iterator[Product]:
-    """A scan's body counts for each turn, a `while`'s once, and a choice as its dearest branch."""
+    """Yields the convolutions and matrix products in `jaxpr`.
+
+    A `scan` body counts once per iteration, a `while` body once, and a `cond` as its most expensive
+    branch.
+    """
     for equation in jaxpr.eqns:
         name = equation.primitive.name
         scopes = f"{scope}/{equation.source_info.name_stack}"
@@ -91,7 +95,7 @@ def summarize(
 
 
 def _multiplications(equation: jax.extend.core.JaxprEqn) -> int:
-    """The outputs, times the terms that each of them sums."""
+    """The number of output elements times the length of the sum behind each."""
     kernel, output = (getattr(v.aval, "shape", ()) for v in (equation.invars[1], *equation.outvars))
     numbers = equation.params["dimension_numbers"]
     summed = numbers[0][1] if equation.primitive.name == "dot_general" else numbers.rhs_spec[1:]

@@ -1,4 +1,4 @@
-"""Quantizes a Linen model from outside, by swapping the product that each layer computes."""
+"""Quantizes an unmodified Linen model, by replacing each layer's matmul or convolution."""
 
 import contextlib
 import fnmatch
@@ -23,7 +23,7 @@ Axes = tuple[int, ...]
 
 
 class Quantizer:
-    """For one call of a model, at one step of training."""
+    """Quantizes one forward pass, at a given training step."""
 
     def __init__(self, settings: Quantization, step: Any) -> None:
         self._settings, self._step = settings, step
@@ -35,7 +35,7 @@ class Quantizer:
             yield
 
     def check_reach(self, params: Tree) -> None:
-        """After a call, refuses any kernel that it missed, and any pattern that is idle."""
+        """After a forward pass, raises if a kernel was missed or a pattern matches no layer."""
         if not self._settings.is_on:
             return
         layers = [
@@ -115,7 +115,7 @@ class Quantizer:
 
 
 class _Swapped(functools.partial):
-    """Marks a product as the quantizer's."""
+    """Marks a layer's product function as already replaced by the quantizer."""
 
 
 def _create_bounds(layer: nn.Module, path: str, shape: tuple[int, ...]) -> None:

@@ -1,4 +1,4 @@
-"""Rounds to a few levels, while gradients pass as if only clipping had happened."""
+"""Fake quantization with a straight-through gradient, which is 0 for clipped values."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,7 @@ _EPSILON = 2.0**-23
 def quantize(
     x: jax.Array, bound: jax.Array | float, bits: int, unsigned: bool = False
 ) -> jax.Array:
-    """`x` on a grid over [-bound, bound], or over [0, bound), in its own dtype.
+    """Rounds `x` to a grid over [-bound, bound], or [0, bound) if unsigned. Keeps its dtype.
 
     Signed values round to the nearest of 2^bits - 1 levels. Unsigned ones round down, to 2^bits.
     """
@@ -30,7 +30,7 @@ def quantize(
 
 
 def largest_magnitude(x: jax.Array, channel_axes: tuple[int, ...]) -> jax.Array:
-    """For each channel, in a shape that broadcasts against `x`."""
+    """The largest absolute value per channel, in a shape that broadcasts against `x`."""
     others = tuple(axis for axis in range(x.ndim) if axis not in channel_axes)
     largest = jnp.abs(jax.lax.stop_gradient(x)).max(others, keepdims=True)
     return largest.astype(jnp.promote_types(x.dtype, jnp.float32))

@@ -1,4 +1,8 @@
-"""The named tables of components."""
+"""The registries, which map names to components.
+
+There is one for each kind: `models`, `datasets`, `losses`, `metrics`, `initializers`, `optimizers`,
+`schedules` and `callbacks`. Each has the methods `register`, `get`, `hparams` and `names`.
+"""
 
 from benchharness.registry.table import Registry
 

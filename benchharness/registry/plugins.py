@@ -34,7 +34,7 @@ def load_plugins(sources: Iterable[PathLike]) -> list[Plugin]:
 
 
 def is_file(source: str) -> bool:
-    """As opposed to the name of a module."""
+    """Whether a plugin is given as a file, and not as the name of a module."""
     return source.lower().endswith(".py") or "/" in source
 
 
@@ -73,7 +73,7 @@ def _load_file(path: Path) -> Plugin:
     if not path.is_file():
         raise InputError(f"the plugin file {path} does not exist.")
     path = path.resolve()
-    # A name of its own, so that a plugin called `optax.py` hides nothing.
+    # A unique module name, so that a plugin called `optax.py` does not shadow optax.
     module_name = f"benchharness_plugin_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     plugin = Plugin(path.stem, module_name, _source_hash([path]))
     if _loaded.get(module_name) != plugin:
@@ -100,6 +100,7 @@ def _source_hash(files: Iterable[Path]) -> str:
 
 
 def _run_user_code(source: str, run: Callable[..., Any]) -> Any:
+    """Calls `run`, and turns any exception into an `InputError` that names the plugin's line."""
     try:
         return run()
     except Exception as error:

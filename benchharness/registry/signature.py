@@ -37,7 +37,7 @@ def _default(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
 def _annotation(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:
     annotation = parameter.annotation
     if isinstance(annotation, str):
-        # One at a time: `get_type_hints` fails on a name imported only for type checkers.
+        # Not `get_type_hints`, which fails as a whole on one name imported under TYPE_CHECKING.
         module = sys.modules.get(getattr(function, "__module__", ""))
         scope = getattr(inspect.unwrap(function), "__globals__", vars(module) if module else {})
         try:

@@ -1,4 +1,4 @@
-"""A table from names to the functions that build components."""
+"""`Registry`, which maps names to the functions that build components."""
 
 import dataclasses
 import functools
@@ -18,7 +18,7 @@ Derivation = Callable[[Callable[..., Any]], Callable[..., Any] | None]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Component:
-    """A registered function, with what `register` was told about it."""
+    """A registered function, with the arguments of its `register` call."""
 
     name: str
     function: Callable[..., Any]
@@ -47,13 +47,27 @@ class Registry:
     def register(
         self, name: str, *, suggests: Mapping[str, Any] | None = None, traceable: bool = False
     ) -> Callable[[Function], Function]:
-        """A decorator that adds a function under `name`, and returns it unchanged.
+        """Returns a decorator that registers a function, and leaves it unchanged.
+
+        The function's keyword-only parameters are the component's hparams. Running the same
+        definition again, as in a notebook, replaces the earlier one.
 
         Args:
-            name: What users write to select it.
+            name: The name by which users select the component.
             suggests: For a model or dataset, hparams that apply unless the user sets others.
-            traceable: For an optimizer, that its float hparams may be JAX tracers. Trials that
-                differ only in them then share one compiled step.
+            traceable: For an optimizer, whether its float hparams may be JAX tracers. Trials that
+                differ only in those hparams then share one compiled step.
+
+        Raises:
+            InputError: If a different function already has that name.
+
+        Example:
+            >>> @bh.registry.schedules.register("step_decay")
+            ... def step_decay(num_steps, *, base_lr: float, period: int = 100):
+            ...     return lambda step: base_lr * 0.5 ** (step // period)
+            >>> hps = bh.build_hparams(hparam_overrides={"lr_hparams.schedule": "step_decay"})
+            >>> hps.lr_hparams.period
+            100
         """
         if not isinstance(name, str):
             raise InputError(f'register needs a name: @{self.plural}.register("my_name").')
@@ -74,24 +88,52 @@ class Registry:
         return add
 
     def get(self, name: str) -> Callable[..., Any]:
-        """The function that was registered under `name`."""
+        """Returns the registered function.
+
+        Args:
+            name: The name under which the component is registered.
+
+        Raises:
+            InputError: If no component has that name.
+
+        Example:
+            >>> schedule = bh.registry.schedules.get("polynomial")(100, base_lr=1.0)
+            >>> float(schedule(50))
+            0.5
+        """
         return self.component(name).function
 
     def hparams(self, name: str) -> dict[str, Any]:
-        """The defaults of a component's hparams; None where it has no default."""
+        """Returns a component's hparams with their defaults, or None for one that is required.
+
+        Args:
+            name: The name under which the component is registered.
+
+        Raises:
+            InputError: If no component has that name.
+
+        Example:
+            >>> bh.registry.optimizers.hparams("momentum")
+            {'momentum': 0.9, 'weight_decay': 0.0}
+        """
         return {
             key: None if hparam.default is REQUIRED else hparam.default
             for key, hparam in self.component(name).schema.items()
         }
 
     def names(self) -> list[str]:
-        """Every registered name, sorted."""
+        """Returns every registered name, sorted, including those of installed plugins.
+
+        Example:
+            >>> "adam" in bh.registry.optimizers.names()
+            True
+        """
         self._load_builtins()
         plugins.load_entry_points()
         return sorted(self._components)
 
     def component(self, name: str) -> Component:
-        """Internal: all that is known about `name`."""
+        """Internal: the `Component` registered under `name`."""
         names = self.names()
         if name not in names:
             hint = self._suggestion(name) or " If a plugin defines it, pass --plugin."
@@ -101,11 +143,14 @@ class Registry:
         return self._components[name]
 
     def add_variants(self, suffix: str, derive: Derivation) -> None:
-        """Internal: each later NAME also gets NAME + `suffix`, unless `derive` returns None."""
+        """Internal: for each NAME registered from now on, also registers NAME + `suffix`.
+
+        The variant is `derive(function)`. If that returns None, there is no variant.
+        """
         self._derivations[suffix] = derive
 
     def _suggestion(self, name: str) -> str:
-        """A paper's name comes before a near spelling: AdamW is `adam`, not `nadamw`."""
+        """Prefers the name in a docstring to a near spelling: AdamW is `adam`, not `nadamw`."""
         for key, component in self._components.items():
             if (component.function.__doc__ or "").casefold().startswith(f"{name} (".casefold()):
                 return f" Did you mean {key}?"

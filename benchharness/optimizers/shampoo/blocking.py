@@ -1,6 +1,7 @@
-"""Cuts tensors into blocks, and stacks the blocks of one shape from the whole model.
+"""Splits tensors into blocks, and stacks all the model's blocks of the same shape.
 
-Work on a stack is one batched operation, so compilation does not grow with the number of blocks.
+Each stack is processed by one batched operation, so compile time does not grow with the number of
+blocks.
 """
 
 import collections
@@ -22,7 +23,7 @@ Factors = Mapping[str, jax.Array]
 
 
 class Kind(NamedTuple):
-    """Axes of one `size` in blocks of one `rank`, whose roots can be taken in one batch."""
+    """The block axes of one `size` in blocks of one `rank`. Their roots are computed as a batch."""
 
     size: int
     rank: int
@@ -33,7 +34,7 @@ class Kind(NamedTuple):
 
 
 def merged_shape(shape: Shape, limit: int) -> Shape:
-    """Multiplies neighbouring axes, from the left, while their product stays within `limit`."""
+    """Merges adjacent axes, from the left, while the merged size stays within `limit`."""
     merged: list[int] = []
     for size in shape:
         if merged and merged[-1] * size <= limit:
@@ -44,7 +45,7 @@ def merged_shape(shape: Shape, limit: int) -> Shape:
 
 
 class _Run(NamedTuple):
-    """Along one axis, `pieces` of `size` from `start`."""
+    """`pieces` consecutive blocks of length `size` along one axis, beginning at `start`."""
 
     start: int
     pieces: int
@@ -59,7 +60,7 @@ def _runs(length: int, block_size: int) -> list[_Run]:
 
 @dataclasses.dataclass(frozen=True)
 class _Region:
-    """A part of a tensor whose blocks have one shape. They lie in their stack from row `first`."""
+    """A part of a tensor with equally shaped blocks, which start at row `first` of their stack."""
 
     runs: Sequence[_Run]
     first: int
@@ -87,11 +88,11 @@ class _Region:
 
 
 class Blocking:
-    """Where each block of a tree of tensors lies. It depends on shapes alone.
+    """Maps the tensors of a tree to stacks of blocks and back. It depends only on shapes.
 
     Attributes:
         is_blocked: For each leaf, False if it is a scalar or has an axis longer than `max_side`.
-        counts: How many block axes there are of each kind.
+        counts: The number of block axes of each `Kind`.
     """
 
     def __init__(self, tree: Tree, block_size: int, merge_limit: int | None, max_side: int) -> None:
@@ -120,7 +121,7 @@ class Blocking:
                 self.counts[kind] += height
 
     def measure(self, tree: Tree, function: Callable[[jax.Array, int], jax.Array]) -> Factors:
-        """The factors that `function(blocks, axis)` gives. Axis 0 of `blocks` counts them."""
+        """Computes `function(blocks, axis)` for every block axis. `blocks` is stacked on axis 0."""
         stacks = self._split(tree)
         parts = collections.defaultdict(list)
         for (shape, axis), (name, _) in self._rows.items():
@@ -130,7 +131,7 @@ class Blocking:
     def transform(
         self, tree: Tree, factors: Factors, function: Callable[[jax.Array, jax.Array, int], Tree]
     ) -> Tree:
-        """Applies `function(blocks, factors, axis)` along each axis. Unblocked leaves stay."""
+        """Applies `function(blocks, factors, axis)` along each axis of the blocked tensors."""
         stacks = self._split(tree)
         for (shape, axis), (name, rows) in self._rows.items():
             stacks[shape] = function(stacks[shape], factors[name][rows], axis + 1)

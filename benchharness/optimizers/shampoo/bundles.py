@@ -1,4 +1,4 @@
-"""Stacks the tensors of one shape, so that their arithmetic is compiled once for all layers."""
+"""Stacks same-shaped tensors into bundles, so that their update is compiled once per shape."""
 
 import collections
 

@@ -19,12 +19,12 @@ from benchharness.hyperparameters.bounds import (
     PositiveInt,
 )
 from benchharness.hyperparameters.values import convert
-from benchharness.optimizers.protocol import is_off, offering
+from benchharness.optimizers.protocol import as_optimizer, is_off
 from benchharness.optimizers.rates import Rate, rate_at
 from benchharness.optimizers.shampoo.blocking import Blocking
 from benchharness.optimizers.shampoo.bundles import Bundles, bundle_name, bundled, unbundled
 from benchharness.optimizers.shampoo.grafting import Graft, GraftingType
-from benchharness.optimizers.shampoo.preconditioners import Matrices, Preconditioners, whole_roots
+from benchharness.optimizers.shampoo.preconditioners import Matrices, Preconditioners, full_roots
 from benchharness.optimizers.shampoo.roots import square_root
 from benchharness.optimizers.shampoo.sharding import map_rows
 from benchharness.optimizers.shampoo.statistics import in_float32, multiply
@@ -47,7 +47,7 @@ class ShampooState(NamedTuple):
     count: jax.Array  # type: ignore[assignment]
     matrices: Matrices
     tensors: dict[str, TensorState]
-    """By shape, with a row for each tensor of that shape."""
+    """Keyed by shape, and stacked over the tensors of that shape."""
 
 
 @optimizers.register("distributed_shampoo", traceable=True)
@@ -81,10 +81,44 @@ def distributed_shampoo(
     batch_axis_name: str | None = None,
     num_devices_for_pjit: PositiveInt | None = None,
 ) -> optax.GradientTransformation:
-    """Multiplies each block of the gradient by an inverse root of its statistics on every axis.
+    """Shampoo, with the hparams of Google's implementation (Anil et al. 2020).
 
-    The hparams are those of Google's implementation (Anil et al. 2020). The last two have no
-    effect: the mesh decides how the roots are divided.
+    Multiplies each block of the gradient, along every axis, by an inverse root of its statistics.
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        block_size: Axes are cut into blocks of at most this size.
+        beta1: Decay rate of the momentum.
+        beta2: Decay rate of the statistics and of RMSProp grafting; 1 sums them instead.
+        diagonal_epsilon: Added to the denominator of AdaGrad and RMSProp grafting.
+        matrix_epsilon: The initial diagonal of the statistics, and the ridge added before taking a
+            root, relative to the largest eigenvalue.
+        weight_decay: This times the parameters is added to the step.
+        decoupled_weight_decay: Whether to add weight decay after the momentum, instead of before.
+        start_preconditioning_step: Earlier steps are those of the grafting method.
+        preconditioning_compute_steps: Steps between computations of the inverse roots.
+        statistics_compute_steps: Steps between updates of the statistics.
+        best_effort_shape_interpretation: Whether to merge adjacent small axes before blocking.
+        merge_small_dims_block_size: The largest size of a merged axis.
+        skip_preconditioning_dim_size_gt: Tensors with a longer axis are not preconditioned.
+        graft_type: The method that sets the norm of each tensor's step: a `GraftingType`, its name
+            or its number.
+        clip_by_scaled_gradient_norm: The largest RMS of an RMSProp grafting step.
+        nesterov: Whether to use Nesterov momentum.
+        moving_average_for_momentum: Whether the momentum is a moving average, instead of a sum.
+        root_method: An eigendecomposition (`eigh`) or the coupled Newton iteration (`newton`).
+        exponent_override: The p of the inverse p-th root; 0 means twice the block's rank.
+        inverse_failure_threshold: A root with this error or more is discarded for the previous one.
+        precision: Precision of the matrix products: DEFAULT, HIGH or HIGHEST.
+        shard_optimizer_states: Whether to shard the statistics and roots across devices.
+        best_effort_memory_usage_reduction: Whether to store the momenta in bfloat16.
+        batch_axis_name: Ignored: the mesh decides how the work is sharded.
+        num_devices_for_pjit: Ignored, for the same reason.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("distributed_shampoo")(0.1, graft_type="RMSPROP")
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
     graft_type = convert(graft_type, GraftingType, "graft_type")
     shampoo = _Shampoo(
@@ -117,7 +151,7 @@ def distributed_shampoo(
         is_decoupled=decoupled_weight_decay,
     )
     transformation = optax.GradientTransformation(shampoo.init, shampoo.update)
-    return offering(transformation, precondition=shampoo.precondition)
+    return as_optimizer(transformation, precondition=shampoo.precondition)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)
@@ -147,9 +181,7 @@ class _Shampoo:
     def update(self, grads: Tree, state: Tree, params: Tree = None) -> tuple[Tree, ShampooState]:
         blocking, exact = self.blocking(grads), in_float32(grads)
         matrices = self.preconditioners.update(blocking, state.matrices, exact, state.count)
-        directions = multiply(
-            blocking, exact, whole_roots(matrices), self.preconditioners.precision
-        )
+        directions = multiply(blocking, exact, full_roots(matrices), self.preconditioners.precision)
         inputs: Tree = (
             bundled(exact),
             bundled(directions),
@@ -165,9 +197,9 @@ class _Shampoo:
         return optax.tree.cast_like(unbundled(outputs, grads), grads), new_state
 
     def precondition(self, state: Tree, params: Tree, vector: Tree) -> Tree:
-        """P^(-1/2) `vector`, for the P of the last step."""
+        """Returns P^(-1/2) `vector`, where P is the preconditioner of the last step."""
         blocking = self.blocking(params)
-        halves = jax.tree.map(functools.partial(map_rows, square_root), whole_roots(state.matrices))
+        halves = jax.tree.map(functools.partial(map_rows, square_root), full_roots(state.matrices))
         by_roots = multiply(blocking, vector, halves, lax.Precision.HIGHEST)
 
         def of_tensor(v: jax.Array, rooted: jax.Array, is_blocked: bool, own: Tree) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The first-order methods from which Shampoo takes the length of each tensor's step."""
+"""Grafting: Shampoo takes the norm of each tensor's step from a first-order method."""
 
 import dataclasses
 import enum
@@ -30,7 +30,7 @@ _NORMALIZED = (GraftingType.ADAGRAD_NORMALIZED, GraftingType.RMSPROP_NORMALIZED)
 
 @dataclasses.dataclass(frozen=True)
 class Graft:
-    """Works on one tensor. `squares` is its accumulator, or None for a kind that needs none."""
+    """The grafting method for one tensor. `squares` is its second moment, if it has one."""
 
     kind: GraftingType
     beta2: float
@@ -43,7 +43,7 @@ class Graft:
     def update(
         self, grad: jax.Array, squares: jax.Array | None
     ) -> tuple[jax.Array, jax.Array | None]:
-        """The method's own step, and its new accumulator."""
+        """Returns the grafting method's step and its new second moment."""
         if squares is None:
             return jnp.sign(grad) if self.kind is GraftingType.SQRT_N else grad, None
         if self.kind in _NORMALIZED:
@@ -55,11 +55,11 @@ class Graft:
         return step, squares
 
     def diagonal(self, squares: jax.Array | None) -> jax.Array | float:
-        """What the method divides the gradient by, up to a factor for the whole tensor."""
+        """The method's diagonal preconditioner, up to a scalar factor."""
         return 1.0 if squares is None else jnp.sqrt(squares) + self.epsilon
 
     def scale(self, step: jax.Array, direction: jax.Array) -> jax.Array:
-        """The factor that gives `direction` the length of `step`."""
+        """The factor that gives `direction` the norm of `step`."""
         if self.kind is GraftingType.NONE:
             return jnp.ones((), jnp.float32)
         return _norm(step) / (_norm(direction) + _MIN_NORM)

@@ -41,7 +41,7 @@ class Preconditioners:
         return Matrices(statistics, roots, jnp.zeros((), jnp.int32))
 
     def update(self, blocking: Blocking, old: Matrices, grads: Tree, step: jax.Array) -> Matrices:
-        new = _every(self.statistics_period, step, lambda m: self._gather(blocking, m, grads), old)
+        new = _every(self.statistics_period, step, lambda m: self._add_to(blocking, m, grads), old)
         roots, failed = _every(
             self.root_period,
             step,
@@ -50,7 +50,7 @@ class Preconditioners:
         )
         return Matrices(new.statistics, roots, failed)
 
-    def _gather(self, blocking: Blocking, old: Matrices, grads: Tree) -> Matrices:
+    def _add_to(self, blocking: Blocking, old: Matrices, grads: Tree) -> Matrices:
         statistics = {}
         for name, grams in gram_matrices(blocking, grads, self.precision).items():
             stack = old.statistics[name]
@@ -64,7 +64,7 @@ class Preconditioners:
         for kind, count in blocking.counts.items():
             statistics, stale = old.statistics[kind.name], old.roots[kind.name]
             root_of = self._root_function(self.exponent_override or 2 * kind.rank)
-            fresh, is_good = sharding.map_divided(root_of, sharding.rows_of(statistics))
+            fresh, is_good = sharding.map_sharded(root_of, sharding.rows_of(statistics))
             is_good &= jnp.arange(len(fresh)) < count  # Padding stays 0, as checkpoints restore it.
             rows = jnp.where(is_good[:, None, None], fresh, sharding.rows_of(stale))
             roots[kind.name] = sharding.stored_like(stale, rows)
@@ -80,10 +80,11 @@ class Preconditioners:
         return root_of
 
 
-def whole_roots(matrices: Matrices) -> Factors:
-    """The roots on every device. Sharded ones are gathered for as long as they are used."""
-    return {name: sharding.whole(stack) for name, stack in matrices.roots.items()}
+def full_roots(matrices: Matrices) -> Factors:
+    """The inverse roots, replicated. Sharded ones are gathered, but stay sharded in the state."""
+    return {name: sharding.gathered(stack) for name, stack in matrices.roots.items()}
 
 
 def _every(period: int, step: jax.Array, change: Callable[[Tree], Tree], old: Tree) -> Tree:
+    """Applies `change` at every `period`-th step."""
     return change(old) if period == 1 else lax.cond(step % period == 0, change, lambda x: x, old)

@@ -1,4 +1,4 @@
-"""Two ways to (S + epsilon lambda_max I)^(-1/p) for one matrix. Each returns it with its error."""
+"""Two methods for the inverse root (S + epsilon lambda_max I)^(-1/p). Both return (root, error)."""
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,11 @@ _NEWTON_TOLERANCE = 1e-5
 
 
 def root_by_eigh(matrix: jax.Array, p: int, epsilon: float) -> tuple[jax.Array, jax.Array]:
-    """The error is the decomposition's largest residual, relative to lambda_max."""
+    """Uses an eigendecomposition. The error is its largest residual, relative to lambda_max."""
     values, vectors = jnp.linalg.eigh(matrix)
     largest = jnp.maximum(values[-1], _MIN_EIGENVALUE)
     error = jnp.abs(matrix @ vectors - vectors * values).max() / largest
-    # Rounding takes the eigenvalues of a singular matrix to either side of 0.
+    # Rounding can make the eigenvalues of a singular matrix slightly negative.
     ridged = jnp.maximum(values, 0) + epsilon * largest
     return (vectors * ridged ** (-1 / p)) @ vectors.T, error
 
@@ -25,7 +25,7 @@ def root_by_eigh(matrix: jax.Array, p: int, epsilon: float) -> tuple[jax.Array, 
 def root_by_newton(matrix: jax.Array, p: int, epsilon: float) -> tuple[jax.Array, jax.Array]:
     """The coupled iteration of Guo and Higham (2006), which needs only matrix products.
 
-    It keeps M = root^p times the ridged matrix. The error is the largest entry of |M - I|.
+    Its invariant is M = root^p (S + ridge). The error is the largest entry of |M - I|.
     """
     identity = jnp.eye(len(matrix), dtype=matrix.dtype)
     largest = jnp.maximum(_largest_eigenvalue(matrix), _MIN_EIGENVALUE)

@@ -1,4 +1,4 @@
-"""Divides stacks of matrices among the devices of the current mesh, if there is one."""
+"""Shards stacks of matrices across the devices of the current mesh, if there is one."""
 
 import functools
 from collections.abc import Callable
@@ -12,13 +12,13 @@ from benchharness.params.paths import Tree
 from benchharness.runtime.cpu.lapack import use_one_lapack_thread
 
 Stack = jax.Array | Sharded
-"""As the state holds it: whole on every device, or divided."""
+"""A stack of matrices in the optimizer's state, either replicated or sharded."""
 
 
 def map_rows(function: Callable[..., Tree], *stacks: jax.Array) -> Tree:
-    """`vmap`, but a compiled loop on CPU.
+    """Maps `function` over the first axis: `vmap` on accelerators, and a compiled loop on CPU.
 
-    There a program with several large batched decompositions can hang, and a loop is as fast.
+    On CPU, a program with several large batched decompositions can hang, and a loop is as fast.
     """
     if jax.default_backend() != "cpu":
         return jax.vmap(function)(*stacks)
@@ -26,23 +26,23 @@ def map_rows(function: Callable[..., Tree], *stacks: jax.Array) -> Tree:
     return jax.lax.map(lambda rows: function(*rows), stacks)
 
 
-def map_divided(function: Callable[..., Tree], *stacks: jax.Array) -> Tree:
-    """Like `map_rows`, with each device taking its share of the rows."""
+def map_sharded(function: Callable[..., Tree], *stacks: jax.Array) -> Tree:
+    """Like `map_rows`, with the rows sharded across devices."""
     if _num_devices() == 1:
         return map_rows(function, *stacks)
     rows = PartitionSpec(MESH_AXIS)
-    divided = jax.shard_map(
+    mapped = jax.shard_map(
         functools.partial(map_rows, function),
         in_specs=rows,
         out_specs=rows,
         axis_names={MESH_AXIS},
         check_vma=False,
     )
-    return jax.tree.map(lambda result: result[: len(stacks[0])], divided(*map(_padded, stacks)))
+    return jax.tree.map(lambda result: result[: len(stacks[0])], mapped(*map(_padded, stacks)))
 
 
 def replicated(tree: Tree) -> Tree:
-    """`tree`, whole on every device, so that no division spreads to what is computed from it."""
+    """Replicates `tree`, so that XLA does not shard later results."""
     return _placed(tree, PartitionSpec())
 
 
@@ -51,12 +51,12 @@ def sharded(stack: jax.Array) -> Sharded:
 
 
 def rows_of(stack: Stack) -> jax.Array:
-    """With any padding, which keeps a divided stack in equal shares."""
+    """The underlying array, including the padding that makes its shards equal in size."""
     return stack.value if isinstance(stack, Sharded) else stack
 
 
-def whole(stack: Stack) -> jax.Array:
-    """All the rows, on every device."""
+def gathered(stack: Stack) -> jax.Array:
+    """Gathers the stack on every device, without its padding."""
     if not isinstance(stack, Sharded):
         return stack
     # Without the barrier, the compiler would keep the gathered copy as the state.
@@ -64,7 +64,7 @@ def whole(stack: Stack) -> jax.Array:
 
 
 def stored_like(stack: Stack, rows: jax.Array) -> Stack:
-    """`rows`, placed and padded as `stack` is."""
+    """`rows`, with the sharding and padding of `stack`."""
     if not isinstance(stack, Sharded):
         return replicated(rows)
     rows = _padded(rows, len(stack.value))

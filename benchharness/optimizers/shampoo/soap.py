@@ -10,7 +10,7 @@ from jax import lax
 from benchharness.hyperparameters.bounds import BelowOne, Count, NonNegative, PositiveInt
 from benchharness.hyperparameters.values import convert
 from benchharness.optimizers.diagonal import adam_diagonal
-from benchharness.optimizers.protocol import offering
+from benchharness.optimizers.protocol import as_optimizer
 from benchharness.optimizers.rates import Rate
 from benchharness.optimizers.shampoo import sharding
 from benchharness.optimizers.shampoo.blocking import Blocking, Factors
@@ -26,7 +26,7 @@ from benchharness.registry import optimizers
 
 
 class SoapState(NamedTuple):
-    """`mu` is in the parameters' coordinates and `nu` in those of `bases`, which are columns."""
+    """`mu` is in parameter space, and `nu` in the eigenbases, which are the columns of `bases`."""
 
     count: jax.Array  # type: ignore[assignment]
     statistics: Factors
@@ -51,7 +51,26 @@ def soap(
     skip_preconditioning_dim_size_gt: Count = 4096,
     precision: lax.Precision = lax.Precision.HIGHEST,
 ) -> optax.GradientTransformation:
-    """AdamW in the eigenbases of Shampoo's statistics (Vyas et al. 2024)."""
+    """AdamW in the eigenbases of Shampoo's statistics (Vyas et al. 2024).
+
+    Args:
+        learning_rate: A number or an optax schedule.
+        decay_mask: An optax mask of the tensors to decay; all of them by default.
+        beta1: Decay rate of the first moment.
+        beta2: Decay rate of the second moment and of the statistics.
+        epsilon: Added to the square root of the second moment.
+        weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+        precondition_frequency: Steps between updates of the eigenbases.
+        block_size: Axes are cut into blocks of at most this size.
+        best_effort_shape_interpretation: Whether to merge adjacent small axes before blocking.
+        merge_small_dims_block_size: The largest size of a merged axis.
+        skip_preconditioning_dim_size_gt: Tensors with a longer axis get plain AdamW.
+        precision: Precision of the matrix products: DEFAULT, HIGH or HIGHEST.
+
+    Example:
+        >>> optimizer = bh.registry.optimizers.get("soap")(3e-3, block_size=64)
+        >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
+    """
     precision = convert(precision, lax.Precision, "precision")
     merge_limit = merge_small_dims_block_size if best_effort_shape_interpretation else None
 
@@ -85,8 +104,8 @@ def soap(
         nu = optax.tree.update_moment(multiply(blocking, exact, bases, precision), nu, beta2, 2)
         mean = optax.tree.bias_correction(mu, beta1, count)
         steps = divide_in_bases(mean, bases, adam_diagonal(nu, count, beta2, epsilon))
-        # In its own eigenbases the first gradient is diagonal, and Adam would raise the rounding
-        # errors beside the diagonal to full steps. So that one step is plain Adam's.
+        # In its own eigenbases the first gradient is diagonal, and Adam would normalize the
+        # off-diagonal rounding errors into full-size steps. So the first step is plain Adam.
         steps = jax.tree.map(
             lambda g, step: jnp.where(is_first, g / (jnp.abs(g) + epsilon), step), exact, steps
         )
@@ -101,21 +120,21 @@ def soap(
         optax.add_decayed_weights(weight_decay, decay_mask),
         optax.scale_by_learning_rate(learning_rate),
     )
-    return offering(chain, precondition=precondition)
+    return as_optimizer(chain, precondition=precondition)
 
 
 def _eigenbases(statistics: Factors) -> Factors:
     def largest_first(matrix: jax.Array) -> jax.Array:
         return jnp.linalg.eigh(matrix).eigenvectors[:, ::-1]
 
-    bases = {name: sharding.map_divided(largest_first, stack) for name, stack in statistics.items()}
+    bases = {name: sharding.map_sharded(largest_first, stack) for name, stack in statistics.items()}
     return sharding.replicated(bases)
 
 
 def _refreshed(
     blocking: Blocking, state: SoapState, precision: lax.Precision
 ) -> tuple[Factors, Tree]:
-    """The bases after one power iteration, and the second moment in their new order."""
+    """Updates the bases by one power iteration, and permutes the second moment to match."""
 
     def iterate(matrix: jax.Array, basis: jax.Array) -> tuple[jax.Array, jax.Array]:
         image = jnp.matmul(matrix, basis, precision=precision)
@@ -127,6 +146,6 @@ def _refreshed(
 
     bases, orders = {}, {}
     for name, stack in state.statistics.items():
-        results = sharding.map_divided(iterate, stack, state.bases[name])
+        results = sharding.map_sharded(iterate, stack, state.bases[name])
         bases[name], orders[name] = sharding.replicated(results)
     return bases, blocking.transform(state.nu, orders, reorder)

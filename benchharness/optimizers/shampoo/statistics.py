@@ -1,4 +1,4 @@
-"""The products that gather statistics from blocks, and that apply matrices to blocks."""
+"""Computes the statistics of blocks, and multiplies blocks by their preconditioners."""
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ def scaled_identities(blocking: Blocking, scale: float) -> Factors:
 
 
 def accumulate(old: jax.Array, new: jax.Array, beta2: float) -> jax.Array:
-    """A moving mean, or a sum if `beta2` is 1."""
+    """An exponential moving average, or a sum if `beta2` is 1."""
     return beta2 * old + jnp.where(beta2 == 1, 1, 1 - beta2) * new
 
 

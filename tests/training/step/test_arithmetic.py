@@ -10,7 +10,7 @@ import benchharness as bh
 from benchharness.datasets.core.batch_order import training_indices
 from benchharness.datasets.core.dataset import Location
 from benchharness.datasets.core.splits import Arrays
-from benchharness.optimizers.protocol import offering
+from benchharness.optimizers.protocol import as_optimizer
 from benchharness.params.paths import by_path
 from tests.support import assert_same_trial, hparams, run
 
@@ -27,7 +27,7 @@ def unequal_weights(location):
 
 @bh.registry.optimizers.register("evaluates_doubled")
 def evaluates_doubled(learning_rate):
-    return offering(
+    return as_optimizer(
         optax.sgd(learning_rate), eval_params=lambda state, params: optax.tree.scale(2, params)
     )
 
