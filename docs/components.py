@@ -11,8 +11,8 @@ from benchharness.registry.table import Component
 INTRODUCTION = """\
 # Components
 
-Every built-in name, with its hparams and their defaults. `benchharness list KIND NAME` shows one,
-also from a plugin. `docs/components.py` generates this page."""
+Every built-in name, with its hparams and their defaults. `benchharness list KIND NAME` shows one
+component in full, including one from a plugin. `docs/components.py` generates this page."""
 
 NOTES = {
     "models": "See [workloads](workloads.md) and [ImageNet](imagenet.md).",

@@ -1,5 +1,5 @@
 # benchharness sweep batch_size
-description: How far do larger batches cut the steps to a target, when each size is tuned anew?
+description: How much do larger batches reduce the steps to a target, when each size is tuned separately?
 num_trials: 10
 num_seeds: 6
 
@@ -13,7 +13,7 @@ workloads:
     eval_frequency: 5
     eval_batch_size: 300
     target: {metric: valid/error_rate, value: 0.05, mode: below, objective: steps}
-    # Only the steps to the target count, so a trial ends there.
+    # Trials are compared by their steps to the target, so each stops when it gets there.
     early_stopping_target_name: valid/error_rate
     early_stopping_target_value: 0.05
     early_stopping_mode: below

@@ -2,9 +2,9 @@
 
     python experiments/edge_of_stability.py runs/edge_of_stability
 
-Under gradient descent, the sharpness rises until it meets 2 / rate. Under Adam with beta1 0.9, the
-preconditioned sharpness settles near 38 / rate. This trains both at three rates, prints where
-sharpness times rate settled, and draws `edge_of_stability.png` in the given folder.
+Under gradient descent with learning rate r, sharpness rises to 2 / r. Under Adam with beta1 0.9,
+the preconditioned sharpness settles near 38 / r. This trains both at three values of r, prints
+where sharpness times r settled, and draws `edge_of_stability.png` in the given folder.
 """
 
 import argparse
@@ -27,7 +27,7 @@ OPTIMIZERS = {
     "sgd": ("Gradient descent", (0.3, 0.45, 0.6), "max_eig_hess", "Sharpness", 2),
     "adam": ("Adam", (0.001, 0.002, 0.004), "max_eig_precond", "Preconditioned sharpness", 38),
 }
-"""The title, the rates, the column, its label, and the limit of column times rate."""
+"""For each: the plot title, learning rates, sharpness column, axis label and predicted limit."""
 COLOURS = ("#0072B2", "#E69F00", "#009E73")
 
 

@@ -1,7 +1,7 @@
 # benchharness sweep initializers
 description: Does the initializer of a deep MLP still matter once the optimizer is tuned for it?
 num_trials: 6
-num_studies: 6  # The test is over repeats, and 15 pairs need more than three.
+num_studies: 6  # Each repeat is one sample, and three are too few to correct for 15 pairs.
 num_seeds: 3
 
 workloads:
