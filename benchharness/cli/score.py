@@ -13,8 +13,8 @@ def define_flags(flags: Flags) -> None:
 
 def run(flags: Flags, arguments: list[str]) -> None:
     expect_arguments(arguments, USAGE, 1, 1)
-    from benchharness.analysis.spreadsheets import to_csv
     from benchharness.analysis.statistics.scoring import read_times, scores
+    from benchharness.formats.sheets import to_csv
 
     table = scores(read_times(Path(arguments[0]).expanduser()))
     print(to_csv(table.rename_axis("submission").reset_index()), end="")

@@ -1,1 +1,1 @@
-"""Gzip, text, delimited rows and numbers, as people save them."""
+"""Readers for the file formats that users bring: gzip, text, JSON, YAML and delimited sheets."""

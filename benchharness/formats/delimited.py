@@ -1,10 +1,11 @@
-"""Cuts CSV files and their relatives into cells, whatever separates them."""
+"""Splits a delimited file into rows of cells, and finds its separator."""
 
 import collections
 import contextlib
 import csv
 import inspect
 import itertools
+import math
 import re
 from collections.abc import Generator, Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import IO
 from benchharness.errors import InputError
 from benchharness.formats.text import open_text
 
-Row = tuple[int, list[str]]
+NumberedRow = tuple[int, list[str]]
 """A line's number, and its cells without the spaces around them."""
 
 _SEPARATORS = "\t;|,"  # The comma last, since it may also be a decimal mark.
@@ -22,14 +23,10 @@ _SAMPLE_LINES = 200
 _MAX_LINE = 10_000_000
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """Every row that is not blank."""
-    with open_rows(path) as (_, rows):
-        yield from rows
-
-
 @contextlib.contextmanager
-def open_rows(path: Path) -> Iterator[tuple[str, Iterator[Row]]]:
+def open_rows(
+    path: Path, max_cells: float = math.inf
+) -> Iterator[tuple[str, Iterator[NumberedRow]]]:
     """The separator, which is found from the first lines, and every row that is not blank."""
     with open_text(path) as file:
         lines = _lines(file, path)
@@ -38,19 +35,26 @@ def open_rows(path: Path) -> Iterator[tuple[str, Iterator[Row]]]:
             separator, sample[0] = declared[1], "\n"
         else:
             separator = _separator(sample)
-        yield separator, _rows((line for part in (sample, lines) for line in part), separator, path)
+        all_lines = (line for part in (sample, lines) for line in part)
+        yield separator, _rows(all_lines, separator, path, max_cells)
 
 
-def _rows(lines: Generator[str, None, None], separator: str, path: Path) -> Iterator[Row]:
+def _rows(
+    lines: Generator[str, None, None], separator: str, path: Path, max_cells: float
+) -> Iterator[NumberedRow]:
+    # pandas and pyarrow need rows of one width, and cannot say on which line a row is.
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    start = 1
+    start, num_cells = 1, 0
     try:
         for cells in reader:
             # Only inside a quote does the reader look past a row's last line.
             if cells and inspect.getgeneratorstate(lines) == inspect.GEN_CLOSED:
                 raise csv.Error("a cell runs to the end of the file")
             stripped = [cell.strip() for cell in cells]
-            if any(stripped) and stripped != ["\x1a"]:  # DOS marked the end of a file so.
+            if any(stripped) and stripped != ["\x1a"]:  # DOS's end-of-file mark.
+                num_cells += len(cells)
+                if num_cells > max_cells:
+                    raise InputError(f"{path} has more than the limit of {max_cells:,} cells.")
                 yield start, stripped
             start = reader.line_num + 1
     except csv.Error as error:
@@ -65,7 +69,7 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
 
 
 def _separator(sample: list[str]) -> str:
-    """The one that cuts the most lines into the same number of cells."""
+    """The separator that splits the most lines into the same number of cells."""
 
     def agreement(separator: str) -> int:
         try:

@@ -1,6 +1,5 @@
-"""Reads the text, JSON and YAML that users write, however their editor saved it."""
+"""Reads the JSON and YAML that users write, within limits on size and depth."""
 
-import codecs
 import json
 import os
 import re
@@ -11,19 +10,13 @@ from typing import Any
 import yaml
 
 from benchharness.errors import InputError
+from benchharness.formats.text import MAX_BYTES, read_text
 
 PathLike = str | os.PathLike[str]
 
-MAX_BYTES = 4_000_000
 MAX_VALUES = 200_000
 MAX_DEPTH = 50
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # Before UTF-16, whose mark it starts with.
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _MAX_INTEGER_LENGTH = 400
 _NO_BREAK_SPACE = "\N{NO-BREAK SPACE}"
 _USUAL_SLIPS = {
@@ -40,7 +33,7 @@ _JSON_SLIPS = {
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Without two surprises of YAML 1.1: 010 is ten, not eight, and a date stays text."""
+    """Unlike in YAML 1.1, 010 is ten rather than eight, and a date stays text."""
 
     def integer(self, node: yaml.ScalarNode) -> int:
         if len(node.value) > _MAX_INTEGER_LENGTH:
@@ -58,31 +51,6 @@ def shipped_folder(name: str) -> Path:
     package = Path(__file__).parents[1]
     installed = package / "shipped" / name
     return installed if installed.is_dir() else package.parent / name
-
-
-def marked_encoding(start: bytes) -> str | None:
-    """UTF-16 or UTF-32, if a byte-order mark says so."""
-    return next((encoding for mark, encoding in _BYTE_ORDER_MARKS if start.startswith(mark)), None)
-
-
-def read_text(path: Path, max_bytes: int | None = MAX_BYTES) -> str:
-    """Decodes UTF-8, UTF-16 or UTF-32 with a byte-order mark, or else Windows-1252."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(-1 if max_bytes is None else max_bytes + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
-    if max_bytes is not None and len(content) > max_bytes:
-        raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
-    marked = marked_encoding(content)
-    for encoding in [marked] if marked else ["utf-8-sig", "cp1252"]:
-        try:
-            text = content.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text
-    raise InputError(f"{path} is not a text file in a known encoding. Save it as UTF-8.")
 
 
 def load_document(path: Path) -> Any:
@@ -119,9 +87,8 @@ def parse_json(text: str, source: str) -> Any:
 def _json_advice(text: str, position: int) -> str:
     rest = text[position:]
     # Python 3.13 points at the comma, and earlier ones at the bracket.
-    if re.match(r",\s*[]}]", text[text.rfind(",", 0, position + 1) :]) and rest.startswith(
-        tuple(",]}")
-    ):
+    from_comma = text[text.rfind(",", 0, position + 1) :]
+    if rest.startswith((",", "]", "}")) and re.match(r",\s*[]}]", from_comma):
         return " Remove the comma after the last item."
     return next((f" {advice}" for slip, advice in _JSON_SLIPS.items() if rest.startswith(slip)), "")
 
@@ -134,7 +101,7 @@ def parse_yaml(text: str, source: str) -> Any:
         root = loader.get_single_node()
         if root is None:
             return None
-        # Before construction, where merge keys would multiply what aliases point to.
+        # Checked before construction, which copies aliased values for each merge key.
         _check_yaml_nodes(root, source)
         return loader.construct_document(root)
     except InputError:
@@ -151,7 +118,7 @@ def parse_yaml(text: str, source: str) -> Any:
 
 
 def _yaml_advice(text: str, error: Exception) -> str:
-    """From the line at fault and the one before, where the cause often is."""
+    """Looks for a common mistake in the line at fault and the line before it."""
     mark = getattr(error, "problem_mark", None)
     near = "".join(text.splitlines()[max(mark.line - 1, 0) : mark.line + 1]) if mark else ""
     if text.lstrip().startswith("```"):
@@ -160,7 +127,7 @@ def _yaml_advice(text: str, error: Exception) -> str:
 
 
 def _check_yaml_events(text: str, source: str) -> None:
-    """Before any node is made: that takes long, and deep nesting overflows libyaml's stack."""
+    """Checks the limits before nodes are built, which is slow and can overflow libyaml's stack."""
     depth = count = 0
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent)

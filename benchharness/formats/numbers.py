@@ -1,46 +1,43 @@
-"""Numbers written with either decimal mark, and with marks between thousands."""
+"""Numbers written with either decimal mark, and with thousands separators."""
 
-import re
 from collections.abc import Iterable
 from typing import Literal
 
+import numpy as np
+
 DecimalMark = Literal[".", ","]
 
-_GROUPING = {mark: f"{other}'’ \u00a0\u202f" for mark, other in (".,", ",.")}  # noqa: RUF001
-_GROUPS = r"\d{{1,3}}(?:[{grouping}]\d{{3}})+"
-_NUMBERS = {
-    mark: re.compile(
-        rf"[-+−]?(?:(?:\d+|(?!0){_GROUPS.format(grouping=grouping)})(?:[{mark}]\d*)?|[{mark}]\d+)"  # noqa: RUF001
-        r"(?:[eE][-+]?\d+)?"
-    )
-    for mark, grouping in _GROUPING.items()
-}
-_AS_PYTHON = {
-    mark: str.maketrans(f"{mark}\N{MINUS SIGN}", ".-", grouping)
-    for mark, grouping in _GROUPING.items()
-}
+_MINUS = "\N{MINUS SIGN}"
+_OTHER_SEPARATORS = "'\N{RIGHT SINGLE QUOTATION MARK} \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}"
 
 
-def parse_number(cell: str, mark: DecimalMark) -> float | None:
-    """None if it is no number under this decimal mark."""
-    if not _NUMBERS[mark].fullmatch(cell):
-        return None
-    return float(cell.translate(_AS_PYTHON[mark]))
+def parse_numbers(cells: Iterable[str], mark: DecimalMark) -> np.ndarray:
+    """Floats, with NaN for each cell that is not a number under this decimal mark."""
+    import pandas as pd
 
-
-def is_ambiguous(cell: str) -> bool:
-    """As is 1,234, which could have decimals or thousands."""
-    return ("," in cell or "." in cell) and all(n.fullmatch(cell) for n in _NUMBERS.values())
+    separators = ("," if mark == "." else ".") + _OTHER_SEPARATORS
+    # Stricter than the option `thousands` of pandas, which reads 1,2 as 12.
+    digits = rf"(?:\d+|(?!0)\d{{1,3}}(?:[{separators}]\d{{3}})+)"
+    number = rf"[-+{_MINUS}]?(?:{digits}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+    text = pd.Series(list(cells), dtype=object)
+    plain = text.str.translate(str.maketrans(mark + _MINUS, ".-", separators))
+    return plain.where(text.str.fullmatch(number)).to_numpy(float)
 
 
 def evident_mark(cells: Iterable[str]) -> DecimalMark | None:
-    """The decimal mark under which more cells are numbers; None if no cell tells them apart."""
-    votes = dict.fromkeys(_NUMBERS, 0)
-    for cell in cells:
-        if "," in cell or "." in cell:
-            fitting = [mark for mark in votes if _NUMBERS[mark].fullmatch(cell)]
-            if len(fitting) == 1:
-                votes[fitting[0]] += 1
-    if not any(votes.values()):
+    """The decimal mark under which more cells are numbers. None if no cell tells them apart."""
+    with_dot, with_comma = _are_numbers([cell for cell in cells if "," in cell or "." in cell])
+    if (with_dot == with_comma).all():
         return None
-    return "," if votes[","] > votes["."] else "."
+    return "," if with_comma.sum() > with_dot.sum() else "."
+
+
+def are_ambiguous(cells: np.ndarray, marks: str = ".,") -> np.ndarray:
+    """Which cells are like 1,234, whose mark (one of `marks`) may be for decimals or thousands."""
+    has_mark = np.array([any(mark in cell for mark in marks) for cell in cells], bool)
+    has_mark[has_mark] = np.logical_and(*_are_numbers(cells[has_mark].tolist()))
+    return has_mark
+
+
+def _are_numbers(cells: list[str]) -> tuple[np.ndarray, np.ndarray]:
+    return ~np.isnan(parse_numbers(cells, ".")), ~np.isnan(parse_numbers(cells, ","))

@@ -1,36 +1,85 @@
-"""Reads text files of any size, however they were saved."""
+"""Turns bytes into text, for whole files and for streams."""
 
-import codecs
 import contextlib
+import functools
 import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+import charset_normalizer
 
 from benchharness.errors import InputError
-from benchharness.formats.documents import marked_encoding
-from benchharness.formats.gzipped import open_bytes
+from benchharness.formats.files import open_bytes, reading
 
-_FALLBACK = "benchharness.cp1252"
+MAX_BYTES = 4_000_000
+
+_WIDE = ("utf_16", "utf_32")  # Only with a byte-order mark.
+_NARROW = ("utf_8", "cp1252")
+_PIECE = re.compile(rb"[\x80-\xff][\x80-\xbf]*")  # Ends where no character can be cut in two.
+_BLOCK_BYTES = 2**16
 
 
-def _as_windows_1252(error: Any) -> tuple[str, int]:
-    return error.object[error.start : error.end].decode("cp1252"), error.end
+def encoding_of(content: bytes, accepted: tuple[str, ...] = _WIDE + _NARROW) -> str | None:
+    """The first of the `accepted` encodings in which `content` is valid, if there is one."""
+    # An empty sample turns off the statistics, which take odd but valid UTF-8 for Windows-1252.
+    match = charset_normalizer.from_bytes(
+        content, steps=1, chunk_size=0, cp_isolation=list(accepted), preemptive_behaviour=False
+    ).best()
+    return match.encoding if match and match.encoding in accepted else None
 
 
-codecs.register_error(_FALLBACK, _as_windows_1252)
+def read_text(path: Path, max_bytes: int | None = MAX_BYTES) -> str:
+    """A whole file, which has one encoding."""
+    with reading(path), path.open("rb") as file:
+        content = file.read(-1 if max_bytes is None else max_bytes + 1)
+    if max_bytes is not None and len(content) > max_bytes:
+        raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
+    encoding = encoding_of(content)
+    if not encoding or "\0" in (text := content.decode(encoding)):
+        raise InputError(f"{path} is not a text file in a known encoding. Save it as UTF-8.")
+    return text.removeprefix("\ufeff")
 
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
-    """Gzipped or not, with one kind of line ending. Bytes that are not UTF-8 are Windows-1252."""
+    """Streams a file of any size, gzipped or not, with `\\n` as its line ending."""
     try:
         with open_bytes(path) as file:
             start = file.peek(1024)[:1024]
-            encoding = marked_encoding(start)
-            if encoding is None and b"\0" in start:
+            # A byte-order mark has four bytes or two.
+            if wide := encoding_of(start[:4], _WIDE) or encoding_of(start[:2], _WIDE):
+                yield io.TextIOWrapper(file, wide)
+            elif b"\0" in start:
                 raise UnicodeError
-            errors = "strict" if encoding else _FALLBACK
-            yield io.TextIOWrapper(file, encoding or "utf-8-sig", errors)
+            else:
+                yield io.TextIOWrapper(_Utf8Blocks(file), "utf-8-sig")  # type: ignore[type-var]
     except UnicodeError:
         raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
+
+
+class _Utf8Blocks(io.BufferedIOBase):
+    """Converts piece by piece, since joined files may mix UTF-8 and Windows-1252."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def read1(self, size: int = -1) -> bytes:
+        block = self._file.read(_BLOCK_BYTES)
+        for _ in range(3):  # Do not cut a character in two.
+            if b"\x80" <= self._file.peek(1)[:1] < b"\xc0":
+                block += self._file.read(1)
+        if encoding_of(block, _NARROW) == "utf_8":
+            return block
+        return _PIECE.sub(lambda piece: _as_utf8(piece[0]), block)
+
+
+@functools.lru_cache(4096)
+def _as_utf8(piece: bytes) -> bytes:
+    if not (encoding := encoding_of(piece, _NARROW)):
+        raise UnicodeError
+    return piece.decode(encoding).encode()

@@ -10,24 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.errors import InputError
-from benchharness.formats.documents import read_text
+from benchharness.formats.text import encoding_of, read_text
 from benchharness.storage.files import write_atomically, writing
 
-Row = dict[str, str]
+TextRow = dict[str, str]
 
 
 def whole_lines(path: Path) -> str:
-    """Without a last line that is still being written, or that a crash cut short."""
+    """The text without a last line that is still being written, or that a crash cut short."""
     content = path.read_bytes()
-    try:
-        # Cut as bytes: a power failure can leave half a character, or zeros, at the end.
-        return content[: content.rfind(b"\n") + 1].decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return read_text(path, max_bytes=None)
+    # Cut as bytes: a power failure can leave half a character, or zeros, at the end.
+    content = content[: content.rfind(b"\n") + 1]
+    # Trials write UTF-8. In another encoding, the file was saved by an editor and is complete.
+    is_own = encoding_of(content) == "utf_8"
+    return content.decode("utf-8-sig") if is_own else read_text(path, max_bytes=None)
 
 
 def finished_text(path: Path, remedy: str) -> str:
-    """For a file whose last row was once whole. An editor may have dropped its line break."""
+    """The text of a file that was written to its end. The last line may lack its line break."""
     text = read_text(path, max_bytes=None)
     if text.strip() and not text.endswith(("\n", "\r")):
         lines = text.strip().splitlines()
@@ -46,8 +46,8 @@ class MeasurementFile:
         self.path = path
         self._columns: list[str] | None = None
 
-    def rows(self) -> list[Row]:
-        """The whole rows, as text. A last line that a crash cut short is left out."""
+    def rows(self) -> list[TextRow]:
+        """The complete rows, as text. A last line that a crash cut short is left out."""
         return self._read()[1]
 
     def append(self, row: Mapping[str, Any]) -> None:
@@ -56,7 +56,7 @@ class MeasurementFile:
             self._write(list(dict.fromkeys([*columns, *row])), [*rows, row])
             return
         with writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
-            file.write(_as_csv([[_cell(row.get(column)) for column in self._columns]]))
+            file.write(_as_csv(self._columns, [row]))
             file.flush()
             os.fsync(file.fileno())
 
@@ -64,7 +64,7 @@ class MeasurementFile:
         self._write(list(dict.fromkeys(column for row in rows for column in row)), rows)
 
     def drop_after(self, step: int) -> None:
-        """The rows up to `step` are known to have been written whole."""
+        """Removes the rows after `step`. Those up to `step` must have been written completely."""
         columns, rows = self._read()
         if max(map(self._step, rows), default=-1) < step:
             remedy = "delete the newest checkpoint to make the row again"
@@ -80,13 +80,13 @@ class MeasurementFile:
                 f"the last line of {self.path} is cut short. Its row is made again.", stacklevel=1
             )
 
-    def _step(self, row: Row) -> float:
+    def _step(self, row: TextRow) -> float:
         try:
             return float(row["global_step"])
         except (KeyError, ValueError):
             raise InputError(f"{self.path} has a row without a global_step.") from None
 
-    def _read(self, read: Callable[[Path], str] = whole_lines) -> tuple[list[str], list[Row]]:
+    def _read(self, read: Callable[[Path], str] = whole_lines) -> tuple[list[str], list[TextRow]]:
         text = read(self.path) if self.path.exists() else ""
         lines = [line for line in csv.reader(io.StringIO(text, newline="")) if any(line)]
         if not lines:
@@ -100,16 +100,17 @@ class MeasurementFile:
         return lines[0], [dict(zip(lines[0], line, strict=True)) for line in lines[1:]]
 
     def _write(self, columns: list[str], rows: Iterable[Mapping[str, Any]]) -> None:
-        cells = ([_cell(row.get(column)) for column in columns] for row in rows)
-        write_atomically(self.path, _as_csv([columns, *cells]))
+        header = {column: column for column in columns}
+        write_atomically(self.path, _as_csv(columns, [header, *rows]))
         self._columns = columns
+
+
+def _as_csv(columns: list[str], rows: Iterable[Mapping[str, Any]]) -> str:
+    text = io.StringIO()
+    cells = ([_cell(row.get(column)) for column in columns] for row in rows)
+    csv.writer(text, lineterminator="\n").writerows(cells)
+    return text.getvalue()
 
 
 def _cell(value: Any) -> str:
     return "" if value is None or (isinstance(value, float) and math.isnan(value)) else str(value)
-
-
-def _as_csv(lines: Iterable[list[str]]) -> str:
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(lines)
-    return text.getvalue()

@@ -49,7 +49,8 @@ def write_idx_folder(folder, train, test, gzipped=False):
     for split, (images, labels) in {"train": train, "t10k": test}.items():
         for name, array in {"images-idx3": images, "labels-idx1": labels}.items():
             content = gzip.compress(idx_bytes(array), 1) if gzipped else idx_bytes(array)
-            write(folder / f"{split}-{name}-ubyte{'.gz' * gzipped}", content)
+            suffix = ".gz" if gzipped else ""
+            write(folder / f"{split}-{name}-ubyte{suffix}", content)
     return folder
 
 

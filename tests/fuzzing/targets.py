@@ -10,6 +10,7 @@ from unittest import mock
 import google_crc32c
 import numpy as np
 import yaml
+from PIL import Image
 
 import benchharness as bh
 from benchharness.analysis.statistics.scoring import read_times, scores
@@ -19,7 +20,7 @@ from benchharness.hyperparameters.config import read_config
 from benchharness.storage.files import to_json
 from benchharness.studies.spec.study_file import read_study
 from benchharness.training.step.rates import Rates
-from tests.datasets.written_data import encode, idx_bytes, load, photograph, read_all, write
+from tests.datasets.written_data import encode, idx_bytes, load, read_all, write
 from tests.datasets.written_workloads import as_text, click_rows
 from tests.fuzzing.damage import damaged_bytes, damaged_file, damaged_values
 
@@ -170,29 +171,42 @@ def tfrecord(folder, rng):
 
 def tfds(folder, rng):
     """Damage that the checksums cannot see: in the descriptions, or before a record was written."""
-    picture = encode(photograph(0, 4, 4), "PNG")
-    feature, value = rng.choice(
+    # Of one colour each, so that every crop has the same pixels.
+    pictures = [Image.new("RGB", (4, 4), (50 * label, 100, 200)) for label in range(3)]
+    files = [encode(picture, "PNG") for picture in pictures]
+    tensors = [b"abcd", b"efgh", b"ijkl"]
+    feature, values = rng.choice(
         [
-            (image("4"), picture),
-            (image("-1"), picture),
-            (tensor("bytes"), b"abcd"),
-            (tensor("zlib"), zlib.compress(b"abcd")),
+            (image("4"), files),
+            (image("-1"), files),
+            (tensor("bytes"), tensors),
+            (tensor("zlib"), list(map(zlib.compress, tensors))),
         ]
     )
-    records = [example(x=value, label=label) for label in (0, 1, 2)]
+    good = [example(x=value, label=label) for label, value in enumerate(values)]
+    records = list(good)
     if rng.random() < 0.5:
         write_tfds(folder, records, feature, lambda files: damaged_values(files, rng))
     else:
-        mistyped = example(x=rng.choice([value, 1, 0.5]), label=rng.choice([1, 1.0, b"1", 3]))
+        mistyped = example(x=rng.choice([values[0], 1, 0.5]), label=rng.choice([1, 1.0, b"1", 3]))
         records[rng.randrange(3)] = rng.choice([damaged_bytes(records[0], rng), mistyped])
         write_tfds(folder, records, feature)
     dataset = load("tfds", folder, tfds_name="own")
+    found = []
     for split in dataset.splits.values():
         batch = read_all(split, seed=0)
+        found += zip(batch["inputs"], batch["targets"], strict=True)
         assert batch["inputs"].shape[1:] == dataset.spec.input_shape
         assert (
             0 <= batch["targets"].min() <= batch["targets"].max() < dataset.spec.num_outputs < 2**31
         )
+    assert len(found) == 3
+    for label in (label for label in range(3) if records[label] == good[label]):
+        expected = list(tensors[label])
+        if "image" in feature:
+            mode = ["L", "LA", "RGB", "RGBA"][dataset.spec.input_shape[-1] - 1]
+            expected = pictures[label].convert(mode).getpixel((0, 0))
+        assert any(y == label and (x == expected).all() for x, y in found)
 
 
 def clicks(folder, rng):
@@ -220,9 +234,24 @@ def tokens(folder, rng):
 
 def table(folder, rng):
     rows = [["x", "colour", "y"], *([i / 4, "rgb"[i % 3], i % 2] for i in range(12))]
-    content = damaged_file(as_text(rows, rng.choice("\t,;")).encode(), rng)
-    dataset = load("table", write(folder / "table.csv", content), target_column="y")
-    assert all(np.isfinite(split.arrays["inputs"]).all() for split in dataset.splits.values())
+    good = as_text(rows, rng.choice("\t,;")).encode()
+    path = write(folder / "table.csv", damaged_file(good, rng))
+    standardized = load("table", path, target_column="y").splits.values()
+    assert all(np.isfinite(split.arrays["inputs"]).all() for split in standardized)
+    splits = load("table", path, target_column="y", standardize=False).splits.values()
+    found = np.vstack([np.c_[split.arrays["inputs"], split.arrays["targets"]] for split in splits])
+    (header, *body), lines = good.splitlines(), unpacked(path.read_bytes()).splitlines()
+    colours, classes = set(), set()
+    for line, (x, colour, y) in zip(body, rows[1:], strict=True):
+        if header in lines and line in lines:
+            matches = found[found[:, -2] == x]  # The one-hot colour, then x, then the class.
+            assert len(matches)
+            if len(matches) == 1:  # Damage may have given another row the same x.
+                assert matches[0, :-2].sum() == 1
+                colours.add((colour, matches[0, :-2].argmax()))
+                classes.add((y, matches[0, -1]))
+    for pairs in (colours, classes):  # Each name has one code, and each code one name.
+        assert len(pairs) == len(dict(pairs)) == len({code for _, code in pairs})
 
 
 def times(folder, rng):

@@ -6,7 +6,7 @@ import pwd
 import numpy as np
 import pytest
 
-from benchharness.datasets.core.flat_files import converted
+from benchharness.datasets.core.data_files import converted
 from benchharness.runtime.compilation_cache import Store
 from benchharness.runtime.user_cache import cache_folder
 from tests.support import assert_same_trial, command, files_under
@@ -62,7 +62,7 @@ def test_a_user_without_a_home_folder_has_no_cache(tmp_path, monkeypatch):
     store = Store(cache_folder() / "compiled")
     store.put("key", b"program")
     assert store.get("key") is None
-    assert list(converted("test", [], np.dtype("u1"), lambda: [b"ab"]).records.read([1])) == [98]
+    assert list(converted("test", [], np.dtype("u1"), lambda: [b"ab"]).read([1])) == [98]
 
 
 def test_the_least_recently_used_programs_go_when_it_is_full(tmp_path):

@@ -12,8 +12,8 @@ from benchharness.analysis.results.loading import studies_of, trial_paths
 from benchharness.analysis.results.manifest import is_study, read_manifest
 from benchharness.analysis.results.records import read_record
 from benchharness.analysis.results.study_results import check_has_target, load_results
-from benchharness.analysis.spreadsheets import to_csv
 from benchharness.errors import InputError
+from benchharness.formats.sheets import to_csv
 from benchharness.storage.files import check_writable, write_atomically
 
 REPORT_FILE = "report.html"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from benchharness.errors import InputError, suggestion
-from benchharness.formats.documents import read_text
+from benchharness.formats.text import read_text
 from benchharness.hyperparameters.bounds import Check, Positive
 from benchharness.hyperparameters.values import build, to_plain
 from benchharness.storage.files import to_json, write_atomically

@@ -1,4 +1,4 @@
-"""What one trial left on the disk, whether it finished, is running, or is init2winit's."""
+"""Reads one trial's files. The trial may be finished, running, or written by init2winit."""
 
 import contextlib
 import dataclasses
@@ -12,9 +12,9 @@ from typing import Any
 
 import pandas as pd
 
-from benchharness.analysis.spreadsheets import read_sheet
 from benchharness.errors import InputError
-from benchharness.formats.documents import read_text
+from benchharness.formats.sheets import read_results_sheet
+from benchharness.formats.text import read_text
 from benchharness.hyperparameters.merging import flatten
 from benchharness.hyperparameters.values import to_plain
 from benchharness.storage.measurements import finished_text, whole_lines
@@ -32,7 +32,7 @@ class Record:
     status: str
     metadata: dict[str, Any]
     hparams: dict[str, Any]
-    """Under dotted names."""
+    """Flattened, with dotted names."""
     reports: pd.DataFrame
 
     def last(self, column: str) -> float:
@@ -96,14 +96,14 @@ def _status(path: Path, metadata: dict[str, Any]) -> str:
 
 
 def _own_reports(file: Path, status: str) -> pd.DataFrame:
-    """A finished trial that lacks its last row would be judged by an earlier one."""
+    """Refuses a finished trial whose last row is cut short, or an earlier row would count."""
     remedy = "delete the trial's folder to run it again"
     text = finished_text(file, remedy) if status == "done" else whole_lines(file)
     if not text.strip():
         return pd.DataFrame()
     with contextlib.suppress(ValueError):
-        # The copy joins the columns of one type, which leaves the garbage collector a third of
-        # the objects to walk again and again while thousands of trials are read.
+        # The copy merges columns of one dtype into one block. With fewer objects, garbage
+        # collection is faster when thousands of trials are read.
         reports = pd.read_csv(io.StringIO(text), low_memory=False).copy()
         if "global_step" in reports and all(kind.kind in "if" for kind in reports.dtypes):
             return reports
@@ -111,21 +111,21 @@ def _own_reports(file: Path, status: str) -> pd.DataFrame:
 
 
 def _foreign_reports(file: Path) -> pd.DataFrame:
-    sheet = read_sheet(file)
-    if "global_step" not in sheet.header:
+    sheet = read_results_sheet(file)
+    if "global_step" not in sheet.columns:
         raise InputError(f"{file} has no column global_step, so it holds no trial's measurements.")
-    columns: dict[str, list[Any]] = {}
-    for index, name in enumerate(sheet.header):
+    columns: dict[str, Any] = {}
+    for name, cells in sheet.columns.items():
         try:
-            columns[name] = [sheet.number(line, index) for line in sheet.rows]
+            columns[name] = sheet.numbers(name)
         except InputError:
             if name in ("global_step", "train_cost", "train_time") or "/" in name:
                 raise
-            columns[name] = [cells[index] for cells in sheet.rows.values()]
+            columns[name] = cells.tolist()
     columns.pop("", None)  # The index that pandas writes.
     reports = pd.DataFrame(columns)
     reports = reports[reports["global_step"].abs() < 2**53].astype({"global_step": int})
-    # After a preemption init2winit writes steps again, and it went on from the later rows.
+    # After a preemption, init2winit repeats steps. Training continued from the later rows.
     reports = reports.drop_duplicates("global_step", keep="last")
     return reports.sort_values("global_step", ignore_index=True)
 

@@ -1,6 +1,5 @@
 """Performance profiles and scores, as MLCommons' AlgoPerf defines them."""
 
-import dataclasses
 import math
 import re
 import warnings
@@ -10,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from benchharness.analysis.results.study_results import Entry, Results, median_to_target
-from benchharness.analysis.spreadsheets import Sheet, read_sheet
 from benchharness.errors import InputError
 from benchharness.formats.documents import MAX_VALUES
+from benchharness.formats.sheets import Sheet, read_results_sheet
 
 TAUS = np.linspace(1, 4, 100)
 _TIME = re.compile(r"[\d.,]+(e[-+]?\d+)?|inf", re.IGNORECASE)
@@ -48,21 +47,24 @@ def study_times(results: Results, phase: str) -> pd.DataFrame:
 
 
 def read_times(path: Path) -> pd.DataFrame:
-    sheet = _names_first(read_sheet(path, max_cells=MAX_VALUES))
-    _check_header(sheet)
-    times: dict[str, list[float]] = {}
-    for line, (name, *_) in sheet.rows.items():
-        if not name or name in times:
-            fault = f"{name} is there twice" if name else "the first cell must be a name"
-            raise InputError(f"{path}, line {line}: {fault}.")
-        if name.lower() in _TOTALS:
-            raise InputError(f"{path}, line {line}: {name} would count as a submission. Delete it.")
-        times[name] = [sheet.number(line, column) for column in range(1, len(sheet.header))]
-        if any(time <= 0 for time in times[name]):
-            raise InputError(f"{path}, line {line}: times must be above 0. Write inf for a miss.")
-    if not times or len(sheet.header) < 2:
+    """Submissions by workloads, from a delimited file."""
+    sheet = read_results_sheet(path, max_cells=MAX_VALUES)
+    # The names are in the column `submission`, or else in the first.
+    corner = min(sheet.columns, key=lambda column: column.lower() != "submission")
+    workloads = [column for column in sheet.columns if column not in ("", corner)]
+    _check_header(sheet, corner, workloads)
+    if not sheet.lines or not workloads:
         raise InputError(f"{path} needs a header, and a row of times for each submission.")
-    table = pd.DataFrame(list(times.values()), list(times), sheet.header[1:])
+    table = pd.DataFrame({w: sheet.numbers(w) for w in workloads}, list(sheet.columns[corner]))
+    for wrong, fault in (
+        (table.index == "", "the first cell must be a name"),
+        (table.index.duplicated(), "{} is there twice"),
+        (table.index.str.lower().isin(_TOTALS), "{} would count as a submission. Delete it"),
+        ((table.to_numpy() <= 0).any(axis=1), "times must be above 0. Write inf for a miss"),
+    ):
+        if wrong.any():
+            row = wrong.argmax()
+            raise InputError(f"{path}, line {sheet.lines[row]}: {fault.format(table.index[row])}.")
     for name, missing in table.isna().sum(axis=1).items():
         if missing:
             warnings.warn(
@@ -73,24 +75,14 @@ def read_times(path: Path) -> pd.DataFrame:
     return table
 
 
-def _names_first(sheet: Sheet) -> Sheet:
-    """The column `submission` may stand anywhere. Before it, pandas may have put its index."""
-    names = [name.lower() for name in sheet.header]
-    first = names.index("submission") if "submission" in names else 0
-    order = [first, *(i for i, name in enumerate(names) if name and i != first)]
-    rows = {line: [cells[i] for i in order] for line, cells in sheet.rows.items()}
-    return dataclasses.replace(sheet, header=[sheet.header[i] for i in order], rows=rows)
-
-
-def _check_header(sheet: Sheet) -> None:
-    corner, *workloads = sheet.header
+def _check_header(sheet: Sheet, corner: str, workloads: list[str]) -> None:
     if corner.lower() not in ("", "submission"):
         if all(map(_TIME.fullmatch, workloads)):
             raise InputError(
                 f"{sheet.path} begins with the times of {corner}. Put a header above them: "
                 "submission, then the workloads' names."
             )
-        if sheet.rows and all(_TIME.fullmatch(name) for name, *_ in sheet.rows.values()):
+        if sheet.lines and all(map(_TIME.fullmatch, sheet.columns[corner])):
             raise InputError(
                 f"{sheet.path}: the first column, {corner}, holds numbers. Give the column of "
                 "the submissions' names the header submission."

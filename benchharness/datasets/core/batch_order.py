@@ -1,4 +1,4 @@
-"""Which example comes when: a fresh permutation each epoch, computed rather than stored.
+"""The order of training examples: a new permutation each epoch, computed rather than stored.
 
 The same code runs in NumPy for streamed data and inside the compiled step for data on the device.
 Stored trials resume through it, so its results must never change.
@@ -30,7 +30,7 @@ def traced_training_indices(seed: jax.Array, step: jax.Array, count: int, size: 
 
 
 def fixed_shuffle(positions: np.ndarray, size: int) -> np.ndarray:
-    """The examples at `positions` of one shuffle that no seed changes: for subsets and splits."""
+    """The examples at `positions` of a shuffle that ignores the seed, for subsets and splits."""
     keys = _mix(np.array([_FIXED_SEED], np.uint32))
     return _permute(positions.astype(np.uint64), keys, size).astype(np.int64)
 
@@ -82,7 +82,7 @@ def _permute(offsets: Any, keys: Any, size: int) -> Any:
 
 
 def _divmod_product(step: jax.Array, count: int, size: int) -> tuple[jax.Array, jax.Array]:
-    """`divmod(step * count, size)` by long multiplication, since the product outgrows 32 bits."""
+    """`divmod(step * count, size)` by long multiplication, since the product can exceed 32 bits."""
     modulus = jnp.uint32(size)
     base = 2**32 // size  # The largest for which remainder * base cannot wrap.
     digits = []

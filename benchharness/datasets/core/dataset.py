@@ -31,7 +31,7 @@ TargetKind = Literal["classes", "binary", "values"]
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """Where the user says that the data is, and whether it may be fetched."""
+    """The user's `--data_dir`, and whether missing data may be downloaded."""
 
     data_dir: Path | None = None
     download: bool = False
@@ -52,11 +52,20 @@ class DataSpec:
     """What a model needs to know about the data. Shapes leave out the batch axis.
 
     Attributes:
-        input_shape: Of one example. Images are features of shape (height, width, channels).
-        output_shape: Of the model's output; its last axis has the classes, tasks or values.
+        input_shape: The shape of one example. For images, (height, width, channels).
+        output_shape: The shape of the model's output. Its last axis has the classes, tasks or
+            values.
         input_kind: Dense `features`, `tokens`, `clicks` or `graphs`.
         target_kind: One of several `classes`, independent `binary` labels, or real `values`.
         vocab_sizes: How many values each categorical input can take.
+        train_size: The number of training examples. `Dataset` fills in the three sizes.
+        valid_size: The number of validation examples.
+        test_size: The number of test examples.
+
+    Example:
+        >>> import benchharness as bh
+        >>> bh.DataSpec(input_shape=(28, 28, 1), output_shape=(10,)).num_outputs
+        10
     """
 
     input_shape: tuple[int, ...]
@@ -87,10 +96,17 @@ class Dataset:
     """Splits of examples. Make one with `from_arrays` or `from_source`.
 
     Attributes:
-        spec: Its sizes are filled in from `splits`.
+        spec: The shapes and kinds of the data. Its sizes are filled in from `splits`.
         splits: Any of `train`, `valid` and `test`.
-        prepare: Runs on the device for every batch, as to turn bytes into floats.
+        prepare: Runs on the device for every batch, for example to turn bytes into floats.
         augment: Runs on the device after `prepare` for training batches, with a random key.
+
+    Example:
+        >>> import benchharness as bh
+        >>> import numpy as np
+        >>> dataset = bh.Dataset.from_arrays((np.ones((50, 4)), np.arange(50) % 2))
+        >>> {name: len(split) for name, split in dataset.splits.items()}
+        {'train': 40, 'valid': 5, 'test': 5}
     """
 
     spec: DataSpec
@@ -118,6 +134,20 @@ class Dataset:
         """A dataset of (inputs, targets) pairs. A missing split is a held-out tenth of `train`.
 
         Integer targets, one for each example, are classes from 0. Any others are real values.
+
+        Args:
+            train: Inputs and targets, with examples on the first axis.
+            valid: The validation split, in the same form.
+            test: The test split, in the same form.
+            augment: Takes a training batch and a JAX key, and returns the batch to train on. It
+                runs on the device.
+
+        Example:
+            >>> import benchharness as bh
+            >>> import numpy as np
+            >>> spec = bh.Dataset.from_arrays((np.ones((50, 4)), np.arange(50) % 3)).spec
+            >>> spec.input_shape, spec.target_kind, spec.num_outputs
+            ((4,), 'classes', 3)
         """
         pairs = {"train": train, "valid": valid, "test": test}
         splits = {name: _arrays(name, *pair) for name, pair in pairs.items() if pair is not None}
@@ -138,8 +168,21 @@ class Dataset:
     ) -> "Dataset":
         """A dataset streamed from objects with `__len__` and a thread-safe `__getitem__`.
 
-        A record is (inputs, target), or `transform(record, rng)` makes it so; `rng` is a NumPy
-        generator in training and None in evaluation. Without `num_classes`, targets are real.
+        Args:
+            train: The training records. Without `transform`, each is (inputs, target).
+            valid: The validation records. By default, a held-out tenth of `train`.
+            test: The test records. By default, another held-out tenth of `train`.
+            num_classes: Required if the targets are classes. Without it, they are real values.
+            transform: Called as `transform(record, rng)`, and returns (inputs, target). `rng` is
+                a NumPy generator in training, and None in evaluation.
+
+        Example:
+            >>> import benchharness as bh
+            >>> import numpy as np
+            >>> records = [(np.full(4, i, np.float32), i % 2) for i in range(20)]
+            >>> spec = bh.Dataset.from_source(records, num_classes=2).spec
+            >>> spec.input_shape, spec.train_size
+            ((4,), 16)
         """
         sources = {"train": train, "valid": valid, "test": test}
         splits: dict[str, Split] = {
@@ -159,7 +202,7 @@ class Dataset:
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
     def limited_to(self, sizes: SplitSizes) -> "Dataset":
-        """With fixed subsets of the splits for which `sizes` asks for fewer examples."""
+        """A copy whose splits are cut to fixed subsets of the given sizes."""
         splits = dict(self.splits)
         for name in SPLITS:
             wanted, available = getattr(sizes, f"{name}_size"), len(splits.get(name, ()))

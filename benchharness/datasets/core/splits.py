@@ -30,7 +30,8 @@ class Split(abc.ABC):
         """The examples at `indices`, in NumPy; without `weights`, each weighs 1.
 
         In training, `np.random.default_rng(seeds[i])` is all the randomness that example `i` may
-        use. In evaluation, `seeds` is None. Shapes may depend only on `len(indices)` and on that.
+        use. In evaluation, `seeds` is None. Shapes may depend only on `len(indices)` and on
+        whether `seeds` is None.
         """
 
     def fingerprint(self) -> str:
@@ -44,7 +45,7 @@ class Split(abc.ABC):
 
 
 class Arrays(Split):
-    """Examples that fit in memory. The training split moves to the device whole."""
+    """Examples that fit in memory. The whole training split is kept on the device."""
 
     def __init__(self, inputs: Tree, targets: np.ndarray, weights: np.ndarray | None = None):
         self.arrays: Batch = {"inputs": inputs, "targets": targets}

@@ -11,12 +11,12 @@ from benchharness.datasets.graphs.packing import (
     BOND_VOCAB_SIZES,
     SUGGESTIONS,
     Graph,
-    GraphTable,
+    JoinedGraphs,
     graph_dataset,
 )
-from benchharness.datasets.tabular.cells import binary_label, column_key, is_missing
-from benchharness.datasets.tabular.sheets import Sheet, find_column, read_sheet
+from benchharness.datasets.tabular.cells import binary_label, is_missing
 from benchharness.errors import InputError
+from benchharness.formats.sheets import Sheet, column_key, read_data_sheet
 from benchharness.hyperparameters.bounds import Positive
 from benchharness.registry import datasets
 
@@ -37,10 +37,10 @@ def molecules(
 ) -> Dataset:
     """Without `label_columns`, each column of binary labels is a task. Empty means unknown."""
     path = location.existing("molecules", "a CSV file with a column of SMILES and some of labels")
-    sheet = read_sheet(path, smiles_column, "smiles_column")
-    smiles_column = find_column(list(sheet.columns), smiles_column, path, "smiles_column")
+    sheet = read_data_sheet(path, smiles_column, "smiles_column")
+    smiles_column = sheet.find(smiles_column, "smiles_column")
     if label_columns:
-        tasks = [find_column(list(sheet.columns), c, path, "label_columns") for c in label_columns]
+        tasks = [sheet.find(name, "label_columns") for name in label_columns]
     else:
         tasks = sorted(_guess_tasks(sheet, smiles_column), key=column_key)
     labels = np.array([_labels(sheet, task) for task in tasks], np.float32).T
@@ -49,17 +49,18 @@ def molecules(
     if len(failed) == len(graphs):
         raise InputError(f"RDKit can parse nothing in the column {smiles_column} of {path}.")
     if failed:
+        more = " and more" if len(failed) > 10 else ""
         warnings.warn(
             f"{len(failed)} of the {len(graphs)} molecules in {path} cannot be parsed and are left "
-            f"out: lines {', '.join(map(str, failed[:10]))}{' and more' * (len(failed) > 10)}.",
+            f"out: lines {', '.join(map(str, failed[:10]))}{more}.",
             stacklevel=1,
         )
-    table = GraphTable.of(graph for graph in graphs if graph is not None)
+    table = JoinedGraphs.of(graph for graph in graphs if graph is not None)
     return graph_dataset({"train": table}, max_nodes_multiplier, max_edges_multiplier)
 
 
 def _guess_tasks(sheet: Sheet, smiles_column: str) -> list[str]:
-    """A column that is mostly labels is one, so that a stray cell in it becomes an error."""
+    """Takes each column that is mostly labels, so that a typo in it becomes an error."""
     others = [name for name in sheet.columns if name != smiles_column]
     tasks = []
     for name in others:
@@ -81,16 +82,12 @@ def _guess_tasks(sheet: Sheet, smiles_column: str) -> list[str]:
 
 def _labels(sheet: Sheet, task: str) -> list[float | None]:
     labels = [binary_label(cell) for cell in sheet.columns[task]]
-    if None in labels:
-        row = labels.index(None)
-        raise InputError(
-            f"{sheet.place(row, task)}: {sheet.columns[task][row]!r:.40} is not a binary label. "
-            "Use 0, 1, or an empty cell, or list the tasks in label_columns."
-        )
+    cause = "is not a binary label. Use 0, 1, or an empty cell, or list the tasks in label_columns."
+    sheet.refuse(task, np.array([label is None for label in labels]), "{cell!r:.40} " + cause)
     return labels
 
 
-def _parse(smiles: list[str]) -> list[Any]:
+def _parse(smiles: np.ndarray) -> list[Any]:
     try:
         from rdkit import Chem, rdBase
     except ImportError:
@@ -126,7 +123,7 @@ def _graph(molecule: Any, labels: np.ndarray) -> Graph | None:
         for b in bonds
     ]
     ends = np.array([(b.GetBeginAtomIdx(), b.GetEndAtomIdx()) for b in bonds], np.int32)
-    nodes, edges = _within(atoms, ATOM_VOCAB_SIZES), _within(kinds, BOND_VOCAB_SIZES)
+    nodes, edges = _clamped(atoms, ATOM_VOCAB_SIZES), _clamped(kinds, BOND_VOCAB_SIZES)
     return Graph(nodes, edges, ends.reshape(-1, 2), labels)
 
 
@@ -134,7 +131,7 @@ def _position(value: Any, names: list[str]) -> int:
     return names.index(value.name) if value.name in names else -1
 
 
-def _within(rows: list[Any], vocab_sizes: tuple[int, ...]) -> np.ndarray:
-    """The last value of each feature stands for all that are out of its range."""
+def _clamped(rows: list[Any], vocab_sizes: tuple[int, ...]) -> np.ndarray:
+    """Maps values outside a feature's range to its last value."""
     values, last = np.array(rows, int).reshape(-1, len(vocab_sizes)), np.array(vocab_sizes) - 1
     return np.where((values < 0) | (values > last), last, values).astype(np.uint8)

@@ -4,14 +4,14 @@ import io
 
 import numpy as np
 
+from benchharness.datasets.core.data_files import cached_bytes
 from benchharness.datasets.core.dataset import Dataset, Location
-from benchharness.datasets.core.flat_files import cached_bytes
 from benchharness.datasets.graphs.packing import (
     ATOM_VOCAB_SIZES,
     BOND_VOCAB_SIZES,
     SUGGESTIONS,
     Graph,
-    GraphTable,
+    JoinedGraphs,
     graph_dataset,
 )
 from benchharness.datasets.tfds.folder import open_tfds
@@ -38,18 +38,18 @@ def ogbg_molpcba(
     return graph_dataset(tables, max_nodes_multiplier, max_edges_multiplier)
 
 
-def _table(shards: Shards) -> GraphTable:
+def _table(shards: Shards) -> JoinedGraphs:
     """Cached, since parsing all the records takes far longer than reading the arrays."""
     content = cached_bytes("graphs-1", shards.paths, lambda: _convert(shards))
     with np.load(io.BytesIO(content)) as arrays:
-        return GraphTable(**arrays)
+        return JoinedGraphs(**arrays)
 
 
 def _convert(shards: Shards) -> bytes:
     if not len(shards):
         raise InputError(f"the TFDS split in {shards.paths} is empty.")
     content = io.BytesIO()
-    np.savez(content, **GraphTable.of(_graph(shards, i) for i in range(len(shards)))._asdict())
+    np.savez(content, **JoinedGraphs.of(_graph(shards, i) for i in range(len(shards)))._asdict())
     return content.getvalue()
 
 

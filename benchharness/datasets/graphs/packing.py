@@ -35,7 +35,7 @@ class Graph(NamedTuple):
     labels: np.ndarray
 
 
-class GraphTable(NamedTuple):
+class JoinedGraphs(NamedTuple):
     """Many graphs, joined. Graph i has the rows from `starts[i]` to `starts[i + 1]`."""
 
     nodes: np.ndarray
@@ -46,7 +46,7 @@ class GraphTable(NamedTuple):
     edge_starts: np.ndarray
 
     @classmethod
-    def of(cls, graphs: Iterable[Graph]) -> "GraphTable":
+    def of(cls, graphs: Iterable[Graph]) -> "JoinedGraphs":
         nodes, edges, ends, labels = zip(*graphs, strict=True)
         starts = (np.cumsum([0, *map(len, parts)]) for parts in (nodes, edges))
         joined = np.concatenate(nodes), np.concatenate(edges), np.concatenate(ends)
@@ -63,8 +63,8 @@ class _Padding:
         self._largest = max(int(split.max()) for split in sizes)
 
     def per_graph(self, count: int, needed: int) -> int:
-        """For a batch of `count` graphs, which has `needed` in all."""
-        if count == 1:  # Also read for shapes alone, so it must not fail where a batch would fit.
+        """The width of a row, for a batch of `count` graphs with `needed` nodes or edges."""
+        if count == 1:  # Single graphs are also read to find shapes, so any must fit.
             room = float(self._largest)
         elif self._multiplier is not None:
             room = self._multiplier * self._means[0]
@@ -82,13 +82,13 @@ class _Padding:
 
 
 class _Graphs(Split):
-    """The nodes of a batch follow one another, and are then cut into a row for each graph.
+    """Concatenates the nodes (and edges) of a batch, pads them, and reshapes to equal rows.
 
-    So every array has the batch as its first axis. Indices count from the row that holds them,
-    which keeps them right when several processes' rows are joined.
+    There are as many rows as graphs, so the first axis can be sharded like any batch. Indices are
+    relative to their own row, so they stay valid when the rows of several processes are joined.
     """
 
-    def __init__(self, table: GraphTable, node_padding: _Padding, edge_padding: _Padding) -> None:
+    def __init__(self, table: JoinedGraphs, node_padding: _Padding, edge_padding: _Padding) -> None:
         self._table, self._node_padding, self._edge_padding = table, node_padding, edge_padding
 
     def __len__(self) -> int:
@@ -104,12 +104,14 @@ class _Graphs(Split):
         per_edge = self._edge_padding.per_graph(count, len(ends))
         node_row, edge_row = np.arange(len(node_rows)) // per_node, np.arange(len(ends)) // per_edge
         inputs = {
-            "nodes": _cut(table.nodes[node_rows], count, per_node),
-            "real_nodes": _cut(np.ones(len(node_rows), bool), count, per_node),
-            "node_graphs": _cut((node_graphs - node_row).astype(np.int32), count, per_node),
-            "edges": _cut(table.edges[edge_rows].repeat(2, axis=0), count, per_edge),
-            "real_edges": _cut(np.ones(len(ends), bool), count, per_edge),
-            "ends": _cut((ends - edge_row[:, None] * per_node).astype(np.int32), count, per_edge),
+            "nodes": _padded(table.nodes[node_rows], count, per_node),
+            "real_nodes": _padded(np.ones(len(node_rows), bool), count, per_node),
+            "node_graphs": _padded((node_graphs - node_row).astype(np.int32), count, per_node),
+            "edges": _padded(table.edges[edge_rows].repeat(2, axis=0), count, per_edge),
+            "real_edges": _padded(np.ones(len(ends), bool), count, per_edge),
+            "ends": _padded(
+                (ends - edge_row[:, None] * per_node).astype(np.int32), count, per_edge
+            ),
         }
         labels = table.labels[indices]
         return {"inputs": inputs, "targets": np.nan_to_num(labels), "weights": ~np.isnan(labels)}
@@ -145,7 +147,9 @@ def unpack(packed: Mapping[str, jax.Array]) -> Unpacked:
 
 
 def graph_dataset(
-    tables: Mapping[str, GraphTable], nodes_multiplier: float | None, edges_multiplier: float | None
+    tables: Mapping[str, JoinedGraphs],
+    nodes_multiplier: float | None,
+    edges_multiplier: float | None,
 ) -> Dataset:
     """`tables` begins with `train`. All splits share one padding, and so one compilation."""
     nodes = _Padding("nodes", [np.diff(t.node_starts) for t in tables.values()], nodes_multiplier)
@@ -165,13 +169,13 @@ def graph_dataset(
 
 
 def _rows_of(starts: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The table's rows for these graphs, and for each the graph's place in the batch."""
+    """The table's rows for these graphs, and each row's graph as an index into the batch."""
     sizes = starts[indices + 1] - starts[indices]
     places = np.arange(len(indices)).repeat(sizes)
     return np.arange(sizes.sum()) + (starts[indices] - (sizes.cumsum() - sizes))[places], places
 
 
-def _cut(rows: np.ndarray, count: int, width: int) -> np.ndarray:
+def _padded(rows: np.ndarray, count: int, width: int) -> np.ndarray:
     padded = np.zeros((count * width, *rows.shape[1:]), rows.dtype)
     padded[: len(rows)] = rows
     return padded.reshape(count, width, *rows.shape[1:])

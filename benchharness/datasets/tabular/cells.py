@@ -1,8 +1,6 @@
-"""What the text of a cell means: nothing, a binary label, or a name."""
+"""The spellings of missing values and binary labels in training data."""
 
 import math
-import re
-import unicodedata
 
 MISSING = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"])
 _LABEL_WORDS = {
@@ -25,13 +23,3 @@ def binary_label(cell: str) -> float | None:
     except ValueError:
         return _LABEL_WORDS.get(cell.casefold())
     return number if number in (0, 1) else None
-
-
-def folded(text: str) -> str:
-    """One form for texts that differ only in case, or in how Unicode spells them."""
-    return unicodedata.normalize("NFKC", text).strip().casefold()
-
-
-def column_key(name: str) -> str:
-    """Names that differ only in case, or in spaces for underscores, are one name."""
-    return re.sub(r"[\s_]+", "_", folded(name))

@@ -1,4 +1,4 @@
-"""Criteo's click logs: a label, 13 counts and 26 categories a line."""
+"""Criteo's click logs: a label, 13 counts and 26 categories on each line."""
 
 import functools
 import itertools
@@ -12,13 +12,12 @@ from typing import Annotated
 
 import numpy as np
 
+from benchharness.datasets.core.data_files import FlatFile, converted, files_by_split
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.core.flat_files import Converted, converted
-from benchharness.datasets.core.split_names import files_by_split
 from benchharness.datasets.core.splits import Batch, Split, hold_out_tenths
 from benchharness.datasets.tabular.cells import MISSING, binary_label, is_missing
 from benchharness.errors import InputError
-from benchharness.formats.delimited import Row, read_rows
+from benchharness.formats.delimited import NumberedRow, open_rows
 from benchharness.hyperparameters.bounds import Check, PositiveInt
 from benchharness.registry import datasets
 
@@ -31,7 +30,7 @@ _COLUMNS += [f"c{n + 1}" for n in range(_CATEGORIES)]
 _LOG_NAME = re.compile(r"day_\d+(\.gz)?|(?!readme|\.).*\.(txt|tsv|csv)(\.gz)?", re.IGNORECASE)
 _EXPECTED = "a click log, or a folder of them such as day_0.gz"
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\s]\d{3})+")
-_ROWS_A_CHUNK = 4096
+_ROWS_PER_CHUNK = 4096
 
 VocabSizes = Annotated[
     tuple[PositiveInt, ...],
@@ -40,14 +39,14 @@ VocabSizes = Annotated[
 
 
 class _Clicks(Split):
-    def __init__(self, logs: Converted, vocab_sizes: tuple[int, ...]) -> None:
+    def __init__(self, logs: FlatFile, vocab_sizes: tuple[int, ...]) -> None:
         self._logs, self._vocab_sizes = logs, np.array(vocab_sizes)
 
     def __len__(self) -> int:
-        return len(self._logs.records)
+        return len(self._logs)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
-        records = self._logs.records.read(indices.tolist())
+        records = self._logs.read(indices.tolist())
         categories = (records["hashes"] % self._vocab_sizes).astype(np.int32)
         inputs = {"counts": np.log1p(records["counts"]), "categories": categories}
         return {"inputs": inputs, "targets": records["label"][:, None].copy()}
@@ -79,7 +78,7 @@ def criteo1tb(location: Location, *, vocab_sizes: VocabSizes = (1024,) * _CATEGO
 
 def _logs_in(folder: Path) -> dict[str, list[Path]]:
     paths = [path for path in folder.iterdir() if _LOG_NAME.fullmatch(path.name) and path.is_file()]
-    # One copy of a log that lies there both packed and unpacked.
+    # Of a log that is there both gzipped and unpacked, read only one copy.
     paths = [path for path in paths if not (path.suffix == ".gz" and path.with_suffix("") in paths)]
     if not paths:
         raise InputError(f"{folder} holds no click logs. data_dir must be {_EXPECTED}.")
@@ -88,15 +87,16 @@ def _logs_in(folder: Path) -> dict[str, list[Path]]:
 
 def _convert(paths: list[Path]) -> Iterator[bytes]:
     for path in paths:
-        records = (_pack(path, row) for row in _body(path))
-        while chunk := b"".join(itertools.islice(records, _ROWS_A_CHUNK)):
-            yield chunk
+        with open_rows(path) as (_, rows):
+            records = (_pack(path, row) for row in _body(path, rows))
+            while chunk := b"".join(itertools.islice(records, _ROWS_PER_CHUNK)):
+                yield chunk
 
 
-def _body(path: Path) -> Iterator[Row]:
+def _body(path: Path, rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:
     """The rows below any title or header, with the columns in the log's own order."""
     order, header, is_empty = None, None, True
-    for line, cells in read_rows(path):
+    for line, cells in rows:
         if is_empty and order is None and binary_label(cells[0]) is None:
             names = [cell.lower() for cell in cells]
             if set(_COLUMNS) <= set(names):
@@ -120,7 +120,7 @@ def _body(path: Path) -> Iterator[Row]:
         raise InputError(f"{path} holds no click records.")
 
 
-def _pack(path: Path, row: Row) -> bytes:
+def _pack(path: Path, row: NumberedRow) -> bytes:
     line, cells = row
     if (label := binary_label(cells[0])) not in (0, 1):
         raise InputError(f"{path}, line {line}: the label must be 0 or 1, not {cells[0]!r:.40}.")
@@ -134,7 +134,7 @@ def _pack(path: Path, row: Row) -> bytes:
 
 
 def _count(cell: str) -> float:
-    """Counts are whole, so a mark is a decimal one before zeros, and else one of thousands."""
+    """Counts are integers, so 1.234 has a thousands separator and 12.0 has a decimal mark."""
     if cell.isdecimal() and len(cell) < 38:
         return int(cell)
     if is_missing(cell):

@@ -1,20 +1,30 @@
-"""The user's own table: one column is the target, and the others are features."""
+"""The user's own table, from CSV, Parquet or .npz: one target column, and features."""
 
+import itertools
+import re
 import warnings
+import zipfile
+import zlib
+from collections.abc import Collection
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.splits import Arrays, hold_out_tenths
-from benchharness.datasets.tabular.cells import column_key, folded, is_missing
-from benchharness.datasets.tabular.sheets import find_column
-from benchharness.datasets.tabular.table_files import TEXT, Table, read_table
+from benchharness.datasets.tabular.cells import is_missing
 from benchharness.errors import InputError
-from benchharness.formats.numbers import DecimalMark
+from benchharness.formats.files import reading
+from benchharness.formats.numbers import DecimalMark, are_ambiguous, evident_mark, parse_numbers
+from benchharness.formats.sheets import Sheet, column_key, folded, read_data_sheet
 from benchharness.registry import datasets
 
 _MAX_CATEGORIES = 1000
+_DECORATED_NUMBER = re.compile(r"\W*\d[\d.,'\s]*+(?:\W*|[A-Z]{3})|[A-Z]{3}\s[\d.,]+")
+
+TEXT = np.dtypes.StringDType()
+"""Of variable width, so that one long cell does not widen every row."""
 
 
 @datasets.register("table")
@@ -31,19 +41,19 @@ def table(
     path = location.existing("table", "a CSV, Parquet or .npz file")
     if column_key(target_column) in map(column_key, ignore_columns):
         raise InputError(f"{target_column} is the target_column. Take it out of ignore_columns.")
-    source = read_table(path, target_column, ignore_columns, decimal_mark)
-    target = find_column(list(source.columns), target_column, path, "target_column")
-    names = sorted(source.columns, key=column_key)  # So that the file's order does not matter.
-    if not len(source.columns[target]):
+    sheet = _read_columns(path, target_column, ignore_columns, decimal_mark)
+    target = sheet.find(target_column, "target_column")
+    names = sorted(sheet.columns, key=column_key)  # So that the file's order does not matter.
+    if not len(sheet.columns[target]):
         raise InputError(f"{path} has no rows.")
-    features = [_feature(source, n) for n in names if n != target and source.columns[n].size]
+    features = [_feature(sheet, n) for n in names if n != target and sheet.columns[n].size]
     if not features:
         raise InputError(f"{path} has no features beside {target}.")
     # A lone array keeps its shape, so that images stay images.
     flat = (feature.reshape(len(feature), -1) for feature in features)
     inputs = features[0] if len(features) == 1 else np.concatenate(list(flat), axis=1)
     classify = task == "classification"
-    targets = _classes(source, target) if classify else _values(source, target)
+    targets = _classes(sheet, target) if classify else _values(sheet, target)
 
     parts = hold_out_tenths({"train": Arrays(np.arange(len(targets)), targets)})
     rows = {name: part.read(np.arange(len(part)), None)["inputs"] for name, part in parts.items()}
@@ -56,79 +66,156 @@ def table(
     return Dataset(spec, {name: Arrays(inputs[r], targets[r]) for name, r in rows.items()})
 
 
-def _feature(source: Table, name: str) -> np.ndarray:
-    column = source.columns[name]
+def _feature(sheet: Sheet, name: str) -> np.ndarray:
+    column = sheet.columns[name]
     if column.dtype == TEXT:
-        codes = _codes(source, name, "List it in ignore_columns.")
+        codes = _codes(sheet, name, "List it in ignore_columns.")
         return np.eye(codes.max() + 1, dtype=np.float32)[codes]
-    _refuse(source, name, np.abs(column) > np.finfo(np.float32).max, "is too large")
+    sheet.refuse(name, np.abs(column) > np.finfo(np.float32).max, "the value is too large.")
     if missing := np.isnan(column).sum():
-        message = f"{name} in {source.path} lacks {missing} values. They become the mean."
+        message = f"{name} in {sheet.path} lacks {missing} values. They become the mean."
         warnings.warn(message, stacklevel=1)
     return column[:, None] if column.ndim == 1 else column
 
 
-def _classes(source: Table, name: str) -> np.ndarray:
-    column = source.columns[name]
+def _classes(sheet: Sheet, name: str) -> np.ndarray:
+    column = sheet.columns[name]
     advice = "For real values, use --hparam_file=table_regression."
     if column.size != len(column):
-        raise InputError(f"{name} in {source.path} has several values a row. {advice}")
+        raise InputError(f"{name} in {sheet.path} has several values a row. {advice}")
     is_text = column.dtype == TEXT
-    _refuse(source, name, column == "" if is_text else np.isnan(column), "is missing")
+    sheet.refuse(name, column == "" if is_text else np.isnan(column), "the value is missing.")
     if not is_text:
-        _refuse(source, name, column != np.round(column), f"is not a class. {advice[:-1]}")
-    codes = _codes(source, name, advice)
+        sheet.refuse(name, column != np.round(column), f"the value is not a class. {advice}")
+    codes = _codes(sheet, name, advice)
     if not codes.any():
-        raise InputError(f"{name} in {source.path} has only the class {column[0]}.")
-    if (
-        is_text
-        and (row := next((i for i, c in enumerate(column) if is_missing(c)), None)) is not None
-    ):
-        warnings.warn(
-            f"{source.place(row, name)}: {column[row]} counts as a class. If it stands for an "
-            "unknown one, remove those rows.",
-            stacklevel=1,
-        )
-    if (alone := np.bincount(codes)[codes] == 1).any():
-        row = int(alone.argmax())
-        message = (
-            f"{source.place(row, name)}: no other row has the class {column[row]}. Is it a slip?"
-        )
-        warnings.warn(message, stacklevel=1)
+        raise InputError(f"{name} in {sheet.path} has only the class {column[0]}.")
+    if is_text:
+        advice = "counts as a class. If it stands for an unknown one, remove those rows."
+        sheet.warn(name, np.vectorize(is_missing)(column), "{cell} " + advice)
+    is_alone = np.bincount(codes)[codes] == 1
+    sheet.warn(name, is_alone, "no other row has the class {cell}. Is it a slip?")
     return codes
 
 
-def _values(source: Table, name: str) -> np.ndarray:
-    column = source.columns[name]
+def _values(sheet: Sheet, name: str) -> np.ndarray:
+    column = sheet.columns[name]
     if column.dtype == TEXT:
-        raise InputError(f"{source.place(0, name)}: regression needs numbers, not text.")
-    _refuse(source, name, ~(np.abs(column) <= np.finfo(np.float32).max), "is missing or infinite")
+        raise InputError(f"{sheet.place(0, name)}: regression needs numbers, not text.")
+    sheet.refuse(
+        name, ~(np.abs(column) <= np.finfo(np.float32).max), "the value is missing or infinite."
+    )
     return column.reshape(len(column), -1).astype(np.float32)
 
 
-def _codes(source: Table, name: str, advice: str) -> np.ndarray:
-    """Numbered by first appearance, so that renaming the values changes nothing."""
-    column = source.columns[name].ravel()
+def _codes(sheet: Sheet, name: str, advice: str) -> np.ndarray:
+    """Numbers the values by first appearance, so that renaming the values changes nothing."""
+    column = sheet.columns[name].ravel()
     values = np.array(list(map(folded, column)), TEXT) if column.dtype == TEXT else column
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     if len(first) > min(_MAX_CATEGORIES, max(len(column) // 2, 10)):
         raise InputError(
-            f"{name} in {source.path} has {len(first)} different values in {len(column)} rows, "
+            f"{name} in {sheet.path} has {len(first)} different values in {len(column)} rows, "
             f"too many for categories. {advice}"
         )
     return np.argsort(np.argsort(first))[inverse].astype(np.int32)
 
 
-def _refuse(source: Table, name: str, wrong: np.ndarray, cause: str) -> None:
-    if wrong.any():
-        raise InputError(f"{source.place(int(np.argwhere(wrong)[0, 0]), name)}: the value {cause}.")
-
-
 def _scaled(inputs: np.ndarray, train_rows: np.ndarray, standardize: bool) -> np.ndarray:
-    """By the training rows' statistics: of each column, or for images, of each channel."""
+    """Fills and standardizes with the training rows' statistics for each column or channel."""
     known = np.ma.masked_invalid(inputs[train_rows].reshape(-1, inputs.shape[-1]))
     mean, deviation = known.mean(0, np.float64).filled(0), known.std(0, np.float64).filled(1)
     inputs = np.where(np.isnan(inputs), mean, inputs)
     if standardize:
         inputs = (inputs - mean) / np.where(deviation > 1e-9 * np.abs(mean), deviation, 1)
     return inputs.astype(np.float32)
+
+
+def _read_columns(
+    path: Path, target_column: str, ignored: Collection[str], decimal_mark: DecimalMark | None
+) -> Sheet:
+    """Each column is floats with NaN where missing, or text with "". Arrays may have more axes."""
+    with reading(path), path.open("rb") as file:
+        magic = file.read(4)
+    if magic == b"\x93NUM":
+        raise InputError(f"{path} is one .npy array. Save features and target with numpy.savez.")
+    if read := {b"PAR1": _read_parquet, b"PK\x03\x04": _read_npz}.get(magic):
+        sheet = Sheet(path, read(path))
+    else:
+        sheet = read_data_sheet(path, target_column, "target_column")
+    for name in {sheet.find(name, "ignore_columns") for name in ignored}:
+        del sheet.columns[name]
+    if read:
+        return Sheet(path, {name: _typed(a, path, name) for name, a in sheet.columns.items()})
+    mark = decimal_mark or _decimal_mark(sheet)
+    return Sheet(path, {name: _parsed(sheet, name, mark) for name in sheet.columns}, sheet.lines)
+
+
+def _read_npz(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = dict(archive)
+    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"cannot read {path} as arrays, without unpickling: {error}") from None
+    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
+        raise InputError(f"{path} is not an .npz file. Save a spreadsheet as CSV.")
+    lengths = {name: array.shape[:1] for name, array in arrays.items()}
+    if len(set(lengths.values())) != 1 or () in lengths.values():
+        raise InputError(f"the arrays of {path} must have one length, not {lengths}.")
+    return arrays
+
+
+def _read_parquet(path: Path) -> dict[str, np.ndarray]:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(path).read()
+    except (pa.ArrowException, OSError) as error:
+        raise InputError(f"cannot read {path} as Parquet: {error}") from None
+    arrays = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
+        if name.startswith("__index_level_"):  # Written by pandas.
+            continue
+        if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+            arrays[name] = np.array([cell or "" for cell in column.to_pylist()], TEXT)
+            continue
+        try:
+            arrays[name] = column.cast(pa.float64(), safe=False).to_numpy()
+        except pa.ArrowException:
+            arrays[name] = np.empty(len(column), object)
+    return arrays
+
+
+def _typed(array: np.ndarray, path: Path, name: str) -> np.ndarray:
+    if array.dtype.kind in "biuf":
+        return array.astype(np.float64 if array.ndim == 1 else np.float32)
+    if array.dtype.kind in "STU" and array.ndim == 1:
+        if array.dtype.kind == "S":
+            array = np.strings.decode(array, "utf-8", "backslashreplace")
+        return np.strings.strip(array).astype(TEXT)
+    raise InputError(f"{name} in {path} is neither numbers nor text. List it in ignore_columns.")
+
+
+def _decimal_mark(sheet: Sheet) -> DecimalMark:
+    if mark := evident_mark(itertools.chain(*sheet.columns.values())):
+        return mark
+    cause = "{cell} could have decimals or thousands. Set decimal_mark."
+    for name, cells in sheet.columns.items():
+        sheet.refuse(name, are_ambiguous(cells, ","), cause)
+    return "."
+
+
+def _parsed(sheet: Sheet, name: str, mark: DecimalMark) -> np.ndarray:
+    """A column that is mostly numbers must be all numbers, so that a typo is not a category."""
+    cells = sheet.columns[name]
+    numbers, is_filled = parse_numbers(cells, mark), ~np.vectorize(is_missing)(cells)
+    is_text = is_filled & np.isnan(numbers)
+    if not is_text.any():
+        return numbers
+    num_words = sum(not _DECORATED_NUMBER.fullmatch(cell) for cell in cells[is_text])
+    if 2 * num_words < is_filled.sum():
+        cause = "is not a plain number. Correct it, or list the column in ignore_columns."
+        sheet.refuse(name, is_text, "{cell!r:.40} " + cause)
+    return cells.astype(TEXT)  # In a text column, "None" and "NA" are ordinary values.

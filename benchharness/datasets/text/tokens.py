@@ -1,6 +1,5 @@
 """Language modelling on text as bytes, or on files of tokens."""
 
-import dataclasses
 import functools
 import hashlib
 from collections.abc import Iterator
@@ -8,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from benchharness.datasets.core.data_files import FlatFile, cached_bytes, converted, files_by_split
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.core.flat_files import FlatFile, cached_bytes, converted
-from benchharness.datasets.core.split_names import files_by_split
 from benchharness.datasets.core.splits import Batch, Split
 from benchharness.errors import InputError
 from benchharness.formats.text import open_text
@@ -27,36 +25,26 @@ _CONTAINERS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Tokens:
-    """A stretch of a file."""
-
-    file: FlatFile
-    span: range
-    vocab_size: int
-    content_hash: str
-
-
 class _Windows(Split):
-    """Consecutive windows, in which every token but the very first is a target once."""
+    """Consecutive windows over a span of a file. Every token but the first is a target once."""
 
-    def __init__(self, tokens: _Tokens, length: int) -> None:
-        self._tokens, self._length = tokens, length
+    def __init__(self, file: FlatFile, span: range, length: int) -> None:
+        self._file, self._span, self._length = file, span, length
 
     def __len__(self) -> int:
-        return -(-(len(self._tokens.span) - 1) // self._length)
+        return -(-(len(self._span) - 1) // self._length)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
         windows = np.zeros((len(indices), self._length + 1), np.int32)
         weights = np.zeros((len(indices), self._length), np.float32)
         for row, start in enumerate((indices * self._length).tolist()):
-            span = self._tokens.span[start : start + self._length + 1]
-            windows[row, : len(span)] = self._tokens.file.read([span.start], len(span))
+            span = self._span[start : start + self._length + 1]
+            windows[row, : len(span)] = self._file.read([span.start], len(span))
             weights[row, : len(span) - 1] = 1
         return {"inputs": windows[:, :-1], "targets": windows[:, 1:], "weights": weights}
 
     def fingerprint(self) -> str:
-        return f"{self._tokens.content_hash}[{self._tokens.span.start}:{self._tokens.span.stop}]"
+        return f"{self._file.content_hash}[{self._span.start}:{self._span.stop}]"
 
 
 @datasets.register("text")
@@ -69,19 +57,20 @@ def text(
 ) -> Dataset:
     """Next-token prediction. Without a validation file, the last tenth is held out.
 
-    The vocabulary has 256 bytes for text, and reaches the largest token for token files.
+    The vocabulary size is 256 for text, and the largest token plus one for token files.
     """
     root = location.existing("text", _EXPECTED)
-    tokens = {split: _load(paths) for split, paths in _files_in(root).items()}
-    if "valid" not in tokens:
-        whole = tokens["train"]
-        edge = len(whole.span) * 9 // 10
-        tokens["train"] = dataclasses.replace(whole, span=whole.span[:edge])
-        tokens["valid"] = dataclasses.replace(whole, span=whole.span[edge:])
-    for split, part in tokens.items():
-        if len(part.span) < 2:
+    files, needed = {}, 0
+    for split, paths in _files_in(root).items():
+        files[split], vocabulary = _load(paths)
+        needed = max(needed, vocabulary)
+    spans = {split: range(len(file)) for split, file in files.items()}
+    if "valid" not in files:
+        files["valid"], edge = files["train"], len(files["train"]) * 9 // 10
+        spans |= {"train": spans["train"][:edge], "valid": spans["train"][edge:]}
+    for split, span in spans.items():
+        if len(span) < 2:
             raise InputError(f"{root} is too short: its {split} part has under two tokens.")
-    needed = max(part.vocab_size for part in tokens.values())
     if vocab_size is not None and vocab_size < needed:
         raise InputError(f"vocab_size is {vocab_size}, but {root} needs at least {needed}.")
     size, eval_length = vocab_size or needed, max_eval_target_length or max_target_length
@@ -92,7 +81,9 @@ def text(
         vocab_sizes=(size,),
     )
     lengths = {"train": max_target_length, "valid": eval_length, "test": eval_length}
-    return Dataset(spec, {split: _Windows(part, lengths[split]) for split, part in tokens.items()})
+    return Dataset(
+        spec, {name: _Windows(files[name], spans[name], lengths[name]) for name in files}
+    )
 
 
 def _files_in(root: Path) -> dict[str, list[Path]]:
@@ -107,17 +98,16 @@ def _files_in(root: Path) -> dict[str, list[Path]]:
     return found
 
 
-def _load(paths: list[Path]) -> _Tokens:
+def _load(paths: list[Path]) -> tuple[FlatFile, int]:
+    """The tokens, and the size of their vocabulary."""
     if paths[0].suffix.lower() != ".bin":
-        result = converted("text-1", paths, np.dtype("u1"), functools.partial(_as_utf8, paths))
-        return _Tokens(result.records, range(len(result.records)), 256, result.content_hash)
+        return converted("text-1", paths, np.dtype("u1"), functools.partial(_as_utf8, paths)), 256
     if len(paths) > 1:
         raise InputError(f"{paths[0]} and {paths[1]} are tokens of one split. Join them.")
     (path,) = paths
     summary = cached_bytes("token-summary-1", paths, functools.partial(_summarize, path))
-    file = FlatFile(path.open("rb"), _TOKEN, path.stat().st_size, path)
-    largest = int.from_bytes(summary[:2], "little")
-    return _Tokens(file, range(len(file)), largest + 1, hashlib.sha256(summary).hexdigest())
+    digest, largest = hashlib.sha256(summary).digest(), int.from_bytes(summary[:2], "little")
+    return FlatFile(path.open("rb"), _TOKEN, path.stat().st_size, digest, path), largest + 1
 
 
 def _as_utf8(paths: list[Path]) -> Iterator[bytes]:
@@ -128,7 +118,7 @@ def _as_utf8(paths: list[Path]) -> Iterator[bytes]:
 
 
 def _summarize(path: Path) -> bytes:
-    """The largest token, and then a hash of all."""
+    """The largest token as two bytes, followed by the file's hash."""
     with path.open("rb") as file:
         start = file.read(8)
     for magic, container in _CONTAINERS.items():

@@ -17,6 +17,7 @@ _INFO = "dataset_info.json"
 _NAME = re.compile(r"(?P<name>\w+)(/(?P<config>[\w.+-]+))?(:(?P<version>[\d*]+\.[\d*]+\.[\d*]+))?")
 _VERSION = re.compile(r"\d+\.\d+\.\d+")
 _READERS = {"tfrecord": TFRecordShards, "array_record": ArrayRecordShards}
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError)
 _DEFAULT_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
@@ -36,8 +37,8 @@ class TfdsFolder:
     """One version of one dataset.
 
     Attributes:
-        features: By their keys in the records, which `tf_example.read_example` reads.
-        supervised_keys: The input's and the target's key, or nothing if TFDS was not told.
+        features: The features, by their keys in the records.
+        supervised_keys: The input's and the target's key, if the dataset declares them.
     """
 
     def __init__(self, path: Path) -> None:
@@ -48,13 +49,10 @@ class TfdsFolder:
             self._splits = {
                 str(split["name"]): self._shard_files(split) for split in info["splits"]
             }
+            self.split_names = list(self._splits)
             self.supervised_keys = _supervised_keys(info.get("supervisedKeys", {}))
         with _description(path / "features.json") as features:
             self.features = dict(_flatten(features, ""))
-
-    @property
-    def split_names(self) -> list[str]:
-        return list(self._splits)
 
     def records(self, split: str) -> Shards:
         if split not in self._splits:
@@ -144,20 +142,12 @@ def _default_config(base: Path) -> str | None:
 
 @contextlib.contextmanager
 def _description(file: Path) -> Iterator[Any]:
-    """The JSON in `file`. A missing or misshapen entry inside the block is blamed on the file."""
+    """The JSON in `file`. A missing or malformed entry in the block becomes an `InputError`."""
     try:
         yield json.loads(file.read_bytes())
     except InputError:
         raise
-    except (
-        OSError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-        OverflowError,
-    ) as error:
+    except (OSError, RecursionError, *_MALFORMED) as error:
         raise InputError(
             f"cannot read {file} ({type(error).__name__}: {error}). "
             "Prepare the dataset again with TFDS 4.5 or later."

@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import google_crc32c
 import numpy as np
 
-from benchharness.datasets.core.flat_files import cached_bytes
+from benchharness.datasets.core.data_files import cached_bytes
 from benchharness.errors import InputError
+from benchharness.formats.files import reading
 
 _HEADER = struct.Struct("<QI")  # A TFRecord's length, and that length's checksum.
 _FOOTER = struct.Struct("<I")  # Its content's checksum.
@@ -45,7 +47,7 @@ class Shards(abc.ABC):
         return f"record {position} of {self.paths[shard]}"
 
     def fingerprint(self) -> str:
-        """From the size of every shard, and the content of a few records."""
+        """Hashes the size of every shard, and the content of a few records."""
         digest = hashlib.sha256(b"%a" % [path.stat().st_size for path in self.paths])
         for index in range(0, len(self), len(self) // 16 + 1):
             digest.update(self[index])
@@ -104,18 +106,14 @@ def _open_array_record(path: Path) -> Any:
 
 
 def _masked_crc(content: bytes) -> int:
-    import google_crc32c
-
     crc = google_crc32c.value(content)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 def _offsets(path: Path) -> np.ndarray:
-    """Where each record starts, and last the file's size."""
-    try:
+    """The offset of each record, followed by the file's size."""
+    with reading(path):
         return np.frombuffer(cached_bytes("tfrecord-offsets-1", [path], lambda: _scan(path)), "<i8")
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}.") from None
 
 
 def _scan(path: Path) -> bytes:

@@ -1,13 +1,14 @@
 """Parses `tf.train.Example` records with protobuf alone, as TensorFlow is slow to import."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message, message_factory, text_format
 
 from benchharness.datasets.tfds.record_files import Shards
 from benchharness.errors import InputError, suggestion
 
-# The same bytes as TensorFlow's schema, in which the entries are a map and the lists a oneof.
+# The same wire format as TensorFlow's schema, in which the entries are a map and the lists a oneof.
 _SCHEMA = """
 name: "example.proto" syntax: "proto3"
 message_type { name: "Bytes"  field { name: "value" number: 1 label: 3 type: TYPE_BYTES } }
@@ -25,25 +26,25 @@ message_type { name: "Features"
 message_type { name: "Example"
   field { name: "features" number: 1 type: TYPE_MESSAGE type_name: ".Features" } }
 """
+_POOL = descriptor_pool.DescriptorPool()
+_POOL.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
+_EXAMPLE = message_factory.GetMessageClass(_POOL.FindMessageTypeByName("Example"))
 
 
 def read_example(shards: Shards, index: int, keys: Sequence[str]) -> list[Sequence[Any]]:
     """For each of `keys`, the flat list of bytes, floats or integers that the record holds."""
-    from google.protobuf.message import DecodeError
-
     try:
-        entries = _example_class().FromString(shards[index]).features.entries
-    except DecodeError:
+        entries = _EXAMPLE.FromString(shards[index]).features.entries
+    except message.DecodeError:
         raise InputError(f"{shards.describe(index)} is not a tf.train.Example.") from None
     features = {entry.key: entry.value for entry in entries}
-    for key in keys:
-        if key not in features:
-            raise InputError(
-                f"{shards.describe(index)} has no feature {key}.{suggestion(key, features)}"
-            )
-    return [
-        f.bytes.value or f.ints.value or f.floats.value for f in map(features.__getitem__, keys)
-    ]
+    try:
+        found = [features[key] for key in keys]
+    except KeyError as error:
+        (key,) = error.args
+        hint = suggestion(key, features)
+        raise InputError(f"{shards.describe(index)} has no feature {key}.{hint}") from None
+    return [feature.bytes.value or feature.ints.value or feature.floats.value for feature in found]
 
 
 def one_file(values: Sequence[Any], record: str) -> bytes:
@@ -60,12 +61,3 @@ def one_label(values: Sequence[Any], classes: range, record: str) -> int:
             f"{classes.start} to {classes.stop - 1}."
         )
     return int(values[0])
-
-
-@functools.cache
-def _example_class() -> Any:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
-
-    pool = descriptor_pool.DescriptorPool()
-    pool.Add(text_format.Parse(_SCHEMA, descriptor_pb2.FileDescriptorProto()))
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

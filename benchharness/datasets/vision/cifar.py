@@ -11,11 +11,15 @@ import numpy as np
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS
 from benchharness.datasets.core.splits import Batch
-from benchharness.datasets.images.arrays import Labelled, scale_pixels, standard_splits
-from benchharness.datasets.images.mixing import mixing, randomly_mirrored
-from benchharness.datasets.tfds.folder import open_tfds
-from benchharness.datasets.tfds.labelled_split import ClassificationRecords
+from benchharness.datasets.tfds.classification import load_train_and_test
+from benchharness.datasets.vision.preprocessing.in_memory import (
+    Labelled,
+    scale_pixels,
+    standard_splits,
+)
+from benchharness.datasets.vision.preprocessing.mixing import mixing, randomly_mirrored
 from benchharness.errors import InputError
+from benchharness.formats.files import reading
 from benchharness.hyperparameters.bounds import Count, Fraction, Positive
 from benchharness.registry import datasets
 
@@ -52,8 +56,8 @@ class _Cifar:
         def augment(batch: Batch, key: jax.Array) -> Batch:
             shift_key, flip_key, mix_key = jax.random.split(key, 3)
             images = _randomly_shifted(batch["inputs"], crop_num_pixels, shift_key)
-            batch = batch | {"inputs": randomly_mirrored(images, flip_probability, flip_key)}
-            return mix(batch, mix_key) if mix else batch
+            batch = randomly_mirrored(batch | {"inputs": images}, flip_probability, flip_key)
+            return mix(batch, mix_key)
 
         splits = standard_splits(*self._read(location), train_share=0.9, valid_share=0.1)
         return Dataset(self.spec(), splits, self._standardize, augment)
@@ -75,9 +79,7 @@ class _Cifar:
             f"the unpacked binary version, with {self.test_file}, or a TFDS folder (the Python "
             "version is pickled, and is not read)"
         )
-        tfds = open_tfds(location, self.name, expected)
-        train, test = (ClassificationRecords(tfds, split).load() for split in ("train", "test"))
-        return train, test
+        return load_train_and_test(location, self.name, expected)
 
     def _read_files(self, folder: Path, *names: str) -> Labelled:
         records = np.concatenate([self._records(folder / name) for name in names])
@@ -86,7 +88,7 @@ class _Cifar:
 
     def _records(self, path: Path) -> np.ndarray:
         width = self.label_bytes + 3 * _SIDE**2
-        try:
+        with reading(path):
             size = path.stat().st_size
             if size % width or not 0 < size <= 50_000 * width:
                 raise InputError(
@@ -94,8 +96,6 @@ class _Cifar:
                     f"50,000 records of {width:,}."
                 )
             records = np.fromfile(path, np.uint8).reshape(-1, width)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}.") from None
         if (wrong := records[:, self.label_bytes - 1] >= self.num_classes).any():
             raise InputError(f"record {wrong.argmax()} of {path} has no label of {self.name}.")
         return records
@@ -104,7 +104,9 @@ class _Cifar:
 def _randomly_shifted(images: jax.Array, most: int, key: jax.Array) -> jax.Array:
     """A crop of each image padded with zeros, which after standardizing are the mean colour."""
     padded = jnp.pad(images, ((0, 0), (most, most), (most, most), (0, 0)))
-    corners = jax.random.randint(key, (len(images), 3), 0, jnp.array([2 * most + 1] * 2 + [1]))
+    corners = jax.random.randint(
+        key, (len(images), 3), 0, jnp.array([2 * most + 1, 2 * most + 1, 1])
+    )
     crop = functools.partial(jax.lax.dynamic_slice, slice_sizes=images.shape[1:])
     return jax.vmap(crop)(padded, corners)
 

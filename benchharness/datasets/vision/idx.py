@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from benchharness.errors import InputError
-from benchharness.formats.gzipped import open_bytes
+from benchharness.formats.files import open_bytes
 
 _CHUNK = 2**22
 _UNSIGNED_BYTES = 0x08

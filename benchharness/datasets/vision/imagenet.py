@@ -8,18 +8,19 @@ from typing import Any
 
 from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS
-from benchharness.datasets.images.options import ImageOptions, takes_image_options
-from benchharness.datasets.images.stream import (
+from benchharness.datasets.tfds.classification import ClassificationRecords
+from benchharness.datasets.tfds.folder import find_tfds
+from benchharness.datasets.tfds.record_files import TFRecordShards
+from benchharness.datasets.tfds.tf_example import one_file, one_label, read_example
+from benchharness.datasets.vision.image_folder import ClassFolders, split_folders
+from benchharness.datasets.vision.preprocessing.stream import (
     EncodedImages,
+    ImageOptions,
     ImageStream,
     image_dataset,
     image_spec,
+    takes_image_options,
 )
-from benchharness.datasets.tfds.folder import find_tfds
-from benchharness.datasets.tfds.labelled_split import ClassificationRecords
-from benchharness.datasets.tfds.record_files import TFRecordShards
-from benchharness.datasets.tfds.tf_example import one_file, one_label, read_example
-from benchharness.datasets.vision.class_folders import ClassFolders, split_folders
 from benchharness.errors import InputError
 from benchharness.registry import datasets
 
@@ -92,17 +93,10 @@ def _classic_shards(root: Path, name: str) -> list[Path]:
     return []
 
 
-class _ClassicRecords:
+class _ClassicRecords(TFRecordShards):
     """As written by TensorFlow's Inception scripts, which keep label 0 for a background class."""
 
-    def __init__(self, paths: list[Path]) -> None:
-        self._shards = TFRecordShards(paths)
-        self.describe, self.fingerprint = self._shards.describe, self._shards.fingerprint
-
-    def __len__(self) -> int:
-        return len(self._shards)
-
     def encoded(self, index: int) -> tuple[bytes, int]:
-        images, labels = read_example(self._shards, index, ("image/encoded", "image/class/label"))
+        images, labels = read_example(self, index, ("image/encoded", "image/class/label"))
         record = self.describe(index)
         return one_file(images, record), one_label(labels, range(1, NUM_CLASSES + 1), record) - 1

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS
-from benchharness.datasets.synthetic.fake import fake
+from benchharness.datasets.synthetic import fake
 from benchharness.hyperparameters.config import Config
 from benchharness.quantization.cost import products_in, summarize
 from benchharness.training.workload.description import Workload, load_dataset

@@ -107,8 +107,8 @@ def test_times_are_read_as_spreadsheets_save_them(tmp_path, content):
         ("w,x\n120,inf\n100,900\n", "the first column, w, holds numbers"),
         ("name,w\na,1 2\n", "'1 2' is not a number"),
         ("name;w;x;y\na;1,5;2,5;3.5\n", "'3.5' is not a number.* decimal mark ','"),
-        ("name,w,w\na,1,2\n", "column w twice"),
-        ("name,w,x\na,1,2,3\n", "line 2: the cells do not match"),
+        ("name,w,w\na,1,2\n", "two columns named w"),
+        ("name,w,x\na,1,2,3\n", "line 2: 4 cells, but the header has 3"),
         ("name;w\na;1.234\n", "could be a fraction or thousands"),
     ],
 )

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
-from benchharness.datasets.images.arrays import in_canonical_order
 from benchharness.datasets.vision.idx import read_idx
+from benchharness.datasets.vision.preprocessing.in_memory import in_canonical_order
 from benchharness.errors import InputError
 from tests.datasets import written_data as data
 
@@ -135,7 +135,8 @@ def test_tfds_gives_the_same_batches_as_idx_without_tensorflow(
         np.testing.assert_equal(split.arrays, from_idx.splits[name].arrays)
 
     script = (
-        "import pathlib, sys; from benchharness.datasets import dataset, mnist;"
+        "import pathlib, sys; from benchharness.datasets.core import dataset;"
+        "from benchharness.datasets.vision import mnist;"
         "mnist.fashion_mnist(dataset.Location(pathlib.Path(sys.argv[1])));"
         "sys.exit('tensorflow' in sys.modules or 'tensorflow_datasets' in sys.modules)"
     )

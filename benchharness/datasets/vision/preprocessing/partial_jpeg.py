@@ -1,9 +1,10 @@
-"""Decodes an ordinary JPEG only as far down as a crop needs. Other files are left to Pillow."""
+"""Decodes a baseline JPEG only as far down as a crop needs. Other files are left to Pillow."""
 
 import struct
 from typing import NamedTuple
 
 import numpy as np
+import simplejpeg
 
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _BASELINE_FRAME, _EXIF = 0xFFC0, 0xFFE1
@@ -13,7 +14,7 @@ _MAX_PIXELS = 2**26
 _CHROMA_MARGIN = 4  # A row's colour is interpolated from those just below it.
 
 
-class OrdinaryJpeg(NamedTuple):
+class BaselineJpeg(NamedTuple):
     content: bytes
     width: int
     height: int
@@ -22,8 +23,6 @@ class OrdinaryJpeg(NamedTuple):
 
     def top_rows(self, count: int) -> np.ndarray | None:
         """RGB bytes of at least the first `count` rows, equal to Pillow's; None if damaged."""
-        import simplejpeg
-
         # The decoder stops at the height that the frame declares, and only warns about the rest.
         height, at = min(count + _CHROMA_MARGIN, self.height), self.frame_offset + 5
         shortened = self.content[:at] + height.to_bytes(2) + self.content[at + 2 :]
@@ -33,7 +32,7 @@ class OrdinaryJpeg(NamedTuple):
             return None
 
 
-def ordinary_jpeg(content: bytes) -> OrdinaryJpeg | None:
+def baseline_jpeg(content: bytes) -> BaselineJpeg | None:
     """None for other formats, and for a JPEG that is progressive, CMYK, huge or cut short."""
     if not (content.startswith(_START) and content.endswith(_END)):
         return None
@@ -41,7 +40,7 @@ def ordinary_jpeg(content: bytes) -> OrdinaryJpeg | None:
     while offset + _SEGMENT.size <= len(content):
         marker, length, _, height, width, planes = _SEGMENT.unpack_from(content, offset)
         if marker == _BASELINE_FRAME and planes in (1, 3) and 0 < height * width <= _MAX_PIXELS:
-            return OrdinaryJpeg(content, width, height, offset, has_exif)
+            return BaselineJpeg(content, width, height, offset, has_exif)
         if marker not in _TABLES_AND_METADATA:
             break
         offset, has_exif = offset + 2 + length, has_exif or marker == _EXIF

@@ -21,7 +21,7 @@ def scale_pixels(batch: Batch) -> Batch:
 def in_canonical_order(examples: Labelled, count: int | None = None) -> Arrays:
     """The first `count` of a shuffle that depends on the examples alone, not on their order.
 
-    TFDS shuffles as it writes, so only this makes its folders and the original files agree.
+    TFDS shuffles as it writes. With this order, its folders and the original files agree.
     """
     inputs, labels = examples
     by_content = np.lexsort((labels, _hashes(inputs)))
@@ -32,7 +32,7 @@ def in_canonical_order(examples: Labelled, count: int | None = None) -> Arrays:
 def standard_splits(
     train: Labelled, test: Labelled, *, train_share: float, valid_share: float
 ) -> dict[str, Arrays]:
-    """Takes `train` and `valid` from the published training set, whose shares they are."""
+    """Takes `train` and `valid` from the published training set, as the given shares of it."""
     num_train, num_valid = (round(len(train[1]) * share) for share in (train_share, valid_share))
     kept = in_canonical_order(train, num_train + num_valid).arrays
     return {
@@ -43,7 +43,7 @@ def standard_splits(
 
 
 def _hashes(inputs: np.ndarray) -> np.ndarray:
-    """Of each example: its words times fixed random numbers, summed modulo 2^64."""
+    """Hashes each example: its words times fixed random numbers, summed modulo 2^64."""
     num_bytes = inputs.itemsize * math.prod(inputs.shape[1:])
     rows = np.ascontiguousarray(inputs).reshape(-1).view(np.uint8).reshape(len(inputs), num_bytes)
     words = rows.view(f"<u{math.gcd(num_bytes, 4)}")

@@ -1,4 +1,4 @@
-"""Opens a file whether or not it is gzipped."""
+"""Opens the user's files, gzipped or not, with errors that name the file."""
 
 import contextlib
 import gzip
@@ -16,7 +16,7 @@ _ANY_RATIO_UP_TO = 10_000_000
 
 
 class _Unpacked(io.RawIOBase):
-    """Stops a small file from filling the memory or the disk."""
+    """A gzip stream that refuses to expand beyond `_MAX_RATIO` times its packed size."""
 
     def __init__(self, packed: io.BufferedReader, path: Path) -> None:
         self._packed, self._path, self._num_bytes = packed, path, 0
@@ -38,13 +38,19 @@ class _Unpacked(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """The content, not the name, says if it is gzipped. Failing to read it inside names it."""
+def reading(path: object) -> Iterator[None]:
+    """Turns a failed read in the block into an `InputError` that names `path`."""
     try:
-        with path.open("rb") as file:
-            is_gzipped = file.peek(2).startswith(_MAGIC)
-            yield io.BufferedReader(_Unpacked(file, path), 2**16) if is_gzipped else file
+        yield
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged: {error}. Fetch it again.") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
+    """Unpacks the file if its content is gzip. Read errors in the block become `InputError`."""
+    with reading(path), path.open("rb") as file:
+        is_gzipped = file.peek(2).startswith(_MAGIC)
+        yield io.BufferedReader(_Unpacked(file, path), 2**16) if is_gzipped else file

@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchharness.datasets.images.randaugment import operations, randaugment
+from benchharness.datasets.vision.preprocessing.randaugment import OPERATIONS, randaugment
 
 PIXELS = np.random.default_rng(0).integers(20, 220, size=(64, 80, 3)).astype(np.uint8)
 
 
 def apply(name, magnitude, pixels=PIXELS, seed=0):
-    image = operations()[name](Image.fromarray(pixels), magnitude, np.random.default_rng(seed))
+    image = OPERATIONS[name](Image.fromarray(pixels), magnitude, np.random.default_rng(seed))
     return np.asarray(image, int)
 
 
@@ -66,7 +66,7 @@ def test_cutout_greys_one_square_that_the_edges_may_clip():
 
 @pytest.mark.parametrize("magnitude", [0, 5, 28])
 def test_all_sixteen_operations_keep_the_shape_at_any_magnitude(magnitude):
-    assert [apply(name, magnitude).shape for name in operations()] == [PIXELS.shape] * 16
+    assert [apply(name, magnitude).shape for name in OPERATIONS] == [PIXELS.shape] * 16
 
 
 def test_the_generator_alone_decides_the_result():

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchharness.datasets.images.mixing import mixing
+from benchharness.datasets.vision.preprocessing.mixing import mixing
 
 COUNT = 1000
 
@@ -17,7 +17,8 @@ def mixed(seed=0, **kinds):
 
 
 def test_with_both_kinds_off_there_is_nothing_to_run():
-    assert mixing(2, mixup_alpha=None) is None
+    batch = {"inputs": np.ones((2, 4, 4, 3)), "targets": np.arange(2)}
+    assert mixing(2, mixup_alpha=None)(batch, jax.random.key(0)) is batch
 
 
 def test_mixup_ratios_follow_the_beta_distribution():

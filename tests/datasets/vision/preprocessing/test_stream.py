@@ -5,11 +5,14 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchharness.datasets.images import crops
-from benchharness.datasets.images.crops import center_box, random_box
-from benchharness.datasets.images.options import ImageOptions
-from benchharness.datasets.images.quick_jpeg import ordinary_jpeg
-from benchharness.datasets.images.stream import ImageStream, image_dataset
+from benchharness.datasets.vision.preprocessing import crops
+from benchharness.datasets.vision.preprocessing.crops import center_box, random_box
+from benchharness.datasets.vision.preprocessing.partial_jpeg import baseline_jpeg
+from benchharness.datasets.vision.preprocessing.stream import (
+    ImageOptions,
+    ImageStream,
+    image_dataset,
+)
 from benchharness.errors import InputError
 from tests.datasets import written_data as data
 
@@ -84,7 +87,7 @@ def test_quick_resampling_is_pillows_to_within_rounding(monkeypatch, has_simd, i
         monkeypatch.setattr(crops, "_simd_resizer", lambda: None)
     image = Image.fromarray(np.random.default_rng(0).integers(64, 192, (*size, 3), dtype="u1"))
     expected = np.asarray(image.resize((48, 48), Image.Resampling[interpolation.upper()]), int)
-    actual = crops.resample_quickly(np.asarray(image), 48, interpolation)
+    actual = crops.resample_simd(np.asarray(image), 48, interpolation)
     np.testing.assert_allclose(actual, expected, atol=2)
 
 
@@ -96,7 +99,7 @@ def test_quick_resampling_is_pillows_to_within_rounding(monkeypatch, has_simd, i
 def test_skipping_a_jpegs_lower_rows_changes_no_pixel(saved, mode):
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(70, 50, 3), dtype="u1"))
     jpeg = Copies(noise.convert(mode), 60, "JPEG", comment=b"\xff\xc0 is no frame here", **saved)
-    assert (ordinary_jpeg(jpeg.content) is None) == ("progressive" in saved or mode == "CMYK")
+    assert (baseline_jpeg(jpeg.content) is None) == ("progressive" in saved or mode == "CMYK")
     actual = data.read_all(ImageStream(jpeg, ImageOptions(image_size=32)), seed=0)["inputs"]
     np.testing.assert_equal(
         actual, views(Image.open(io.BytesIO(jpeg.content)).convert("RGB"), 60, 0, image_size=32)

@@ -1,9 +1,9 @@
-"""Files of fixed-size records, and their conversion from the user's files into the cache."""
+"""Files on disk: which split each belongs to, and their conversion into cached records."""
 
 import contextlib
-import dataclasses
 import hashlib
 import os
+import re
 import struct
 import tempfile
 import weakref
@@ -20,12 +20,26 @@ _TRAILER = struct.Struct("<Q32s32s")
 """After the content: its length, its hash, and a hash of the sources' sizes and times."""
 
 
-class FlatFile:
-    """Thread-safe reads of records. Unlike a memory map's, they do not stay in the process."""
+def files_by_split(paths: Iterable[Path]) -> dict[str, list[Path]]:
+    """A file is training data unless a word in its name says otherwise. The order is kept."""
+    found: dict[str, list[Path]] = {}
+    for path in paths:
+        words = set(re.split(r"[^a-z]+", path.name.lower()))
+        is_valid = words & {"val", "valid", "validation", "dev"}
+        split = "valid" if is_valid else "test" if "test" in words else "train"
+        found.setdefault(split, []).append(path)
+    return found
 
-    def __init__(self, file: IO[bytes], dtype: np.dtype, num_bytes: int, name: object) -> None:
-        self._file, self._dtype, self._name = file, dtype, name
+
+class FlatFile:
+    """Thread-safe reads of fixed-size records. A memory map would add them to resident memory."""
+
+    def __init__(
+        self, file: IO[bytes], dtype: np.dtype, num_bytes: int, digest: bytes, path: Path
+    ) -> None:
+        self._file, self._dtype, self._path = file, dtype, path
         self._length = num_bytes // dtype.itemsize
+        self.content_hash = digest.hex()
         weakref.finalize(self, file.close)
 
     def __len__(self) -> int:
@@ -37,29 +51,23 @@ class FlatFile:
         parts = [os.pread(descriptor, count * size, start * size) for start in starts]
         content = b"".join(parts)
         if len(content) != len(parts) * count * size:
-            raise InputError(f"{self._name} has become shorter while it was in use.")
+            raise InputError(f"{self._path} has become shorter while it was in use.")
         return np.frombuffer(content, self._dtype)
-
-
-@dataclasses.dataclass(frozen=True)
-class Converted:
-    records: FlatFile
-    content_hash: str
 
 
 def converted(
     kind: str, sources: Sequence[Path], dtype: np.dtype, convert: Callable[[], Iterable[bytes]]
-) -> Converted:
-    """What `convert` yields, made again only when `sources` change. `kind` names the format."""
+) -> FlatFile:
+    """Caches what `convert` yields until `sources` change. `kind` names the cache's folder."""
     path, stamp = _entry(kind, sources)
     file = _open_if_current(path, stamp) or _write(path, stamp, convert())
     file.seek(-_TRAILER.size, os.SEEK_END)
     length, content_hash, _ = _TRAILER.unpack(file.read())
-    return Converted(FlatFile(file, dtype, length, path), content_hash.hex())
+    return FlatFile(file, dtype, length, content_hash, path)
 
 
 def cached_bytes(kind: str, sources: Sequence[Path], compute: Callable[[], bytes]) -> bytes:
-    """Like `converted`, for what fits in memory, and so can be checked each time it is read."""
+    """Like `converted`, for content that fits in memory. Its hash is checked on every read."""
     path, stamp = _entry(kind, sources)
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
@@ -73,7 +81,7 @@ def cached_bytes(kind: str, sources: Sequence[Path], compute: Callable[[], bytes
 
 
 def _entry(kind: str, sources: Sequence[Path]) -> tuple[Path, bytes]:
-    """Its place in the cache, and a stamp that changes when `sources` do."""
+    """The cache entry's path, and a stamp that changes when `sources` do."""
     try:
         stamp = _hash([(path.stat().st_size, path.stat().st_mtime_ns) for path in sources])
     except OSError as error:

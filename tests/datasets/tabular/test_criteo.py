@@ -1,7 +1,5 @@
 import csv
 import gzip
-import json
-import sys
 import zlib
 
 import numpy as np
@@ -10,75 +8,9 @@ import pytest
 import benchharness as bh
 from tests.datasets.written_data import load, read_all, write
 from tests.datasets.written_workloads import SAVED_AS, as_text, click_rows, contents
-from tests.support import python
 
-TEXT = "".join(f"Line {i}: naïve façade\n" for i in range(40))
 HEADER = ["label", *(f"I{i + 1}" for i in range(13)), *(f"C{i + 1}" for i in range(26))]
 CLICKS = click_rows()
-
-
-def targets(split):
-    batch = read_all(split)
-    np.testing.assert_array_equal(batch["inputs"][:, 1:], batch["targets"][:, :-1])
-    return batch["targets"][batch["weights"] > 0].tolist()
-
-
-def test_the_last_tenth_is_held_out_and_each_byte_is_a_target_once(tmp_path):
-    content = TEXT.encode()
-    path = write(tmp_path / "a.txt", content)
-    dataset = load("text", path, max_target_length=16, max_eval_target_length=7)
-    edge = len(content) * 9 // 10
-    assert targets(dataset.splits["train"]) == list(content[1:edge])
-    assert targets(dataset.splits["valid"]) == list(content[edge + 1 :])
-    assert read_all(dataset.splits["valid"])["inputs"].shape[1] == 7
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
-def test_text_reads_the_same_however_it_was_saved(tmp_path, encoding):
-    saved = write(tmp_path / "b.txt", TEXT.replace("\n", "\r\n").encode(encoding))
-    clean = write(tmp_path / "a.txt", TEXT.encode())
-    np.testing.assert_equal(contents(load("text", saved)), contents(load("text", clean)))
-
-
-def test_token_files_give_their_tokens_and_vocabulary(tmp_path):
-    tokens = np.random.default_rng(0).integers(0, 50_000, (2, 500)).astype("<u2")
-    for name, part in zip(("train.bin", "val.bin"), tokens, strict=True):
-        part.tofile(tmp_path / name)
-    dataset = load("text", tmp_path)
-    assert [targets(split) for split in dataset.splits.values()] == tokens[:, 1:].tolist()
-    assert dataset.spec.vocab_sizes == (tokens.max() + 1,)
-    with pytest.raises(bh.InputError, match="vocab_size is 100, but"):
-        load("text", tmp_path, vocab_size=100)
-    write(tmp_path / "val.bin", b"abc")
-    with pytest.raises(bh.InputError, match=r"val\.bin has an odd number of bytes"):
-        load("text", tmp_path)
-
-
-@pytest.mark.parametrize(("dtype", "vocabulary"), [("<u4", 65), ("<u4", 200_000), ("<i8", 50_000)])
-def test_wider_tokens_are_not_read_as_uint16(tmp_path, dtype, vocabulary):
-    tokens = np.random.default_rng(0).integers(vocabulary, size=500).astype(dtype)
-    with pytest.raises(bh.InputError, match="tokens of 32 or 64 bits"):
-        load("text", write(tmp_path / "train.bin", tokens.tobytes()))
-
-
-def test_tokens_inside_another_format_are_not_read_as_bare_ones(tmp_path):
-    tokens = np.arange(500, dtype="<u2")
-    with (tmp_path / "train.bin").open("wb") as file:
-        np.save(file, tokens)
-    with pytest.raises(bh.InputError, match=r"is a \.npy file"):
-        load("text", tmp_path)
-    with pytest.raises(bh.InputError, match="is gzipped"):
-        load("text", write(tmp_path / "train.bin", gzip.compress(tokens.tobytes()).ljust(2000)))
-
-
-def test_a_changed_file_or_a_damaged_cache_is_converted_again(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    before = load("text", write(tmp_path / "a.txt", TEXT.encode()))
-    after = load("text", write(tmp_path / "a.txt", TEXT.encode() + b"!"))
-    assert before.fingerprint != after.fingerprint
-    (cached,) = (path for path in (tmp_path / "cache").rglob("*") if path.is_file())
-    cached.write_bytes(cached.read_bytes()[:50])
-    assert targets(load("text", tmp_path / "a.txt").splits["valid"])[-1] == ord("!")
 
 
 def clicks(tmp_path, content, name="day_0", **hparams):
@@ -173,32 +105,3 @@ def test_the_real_sample_equals_its_rows_as_the_original_log(tmp_path, real_data
         rows = [[cell.removesuffix(".0") for cell in row] for row in csv.reader(file)][1:]
     sample = contents(load("criteo1tb", real_data / "criteo_sample.csv"))
     np.testing.assert_equal(sample, clicks(tmp_path, as_text(rows, "\t").encode()))
-
-
-PEAKS = """
-import json, sys, numpy as np, pathlib, benchharness as bh
-from benchharness.datasets.core.dataset import Location
-
-for path in sys.argv[2:]:
-    train = bh.registry.datasets.get(sys.argv[1])(Location(pathlib.Path(path))).splits["train"]
-    for start in range(0, len(train), 256):
-        train.read(np.arange(start, min(start + 256, len(train))), None)
-    status = pathlib.Path("/proc/self/status").read_text()
-    print(json.dumps(int(status.split("VmHWM:")[1].split()[0]) / 1024))
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(
-    ("name", "file", "unit", "repeats"),
-    [
-        ("text", "train.bin", bytes(range(256)), 16_000),
-        ("criteo1tb", "day_0", as_text(CLICKS, "\t").encode(), 200),
-    ],
-    ids=["tokens", "clicks"],
-)
-def test_ten_times_the_data_takes_no_more_memory(tmp_path, name, file, unit, repeats):
-    paths = [write(tmp_path / str(n) / file, unit * repeats * n) for n in (1, 10)]
-    small, large = map(json.loads, python("-c", PEAKS, name, *paths).stdout.split())
-    assert large - small < 0.2 * paths[1].stat().st_size / 2**20

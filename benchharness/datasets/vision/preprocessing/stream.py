@@ -1,7 +1,9 @@
 """Streams photographs: threads decode and crop to bytes, and the device does the rest."""
 
-from collections.abc import Mapping
-from typing import Protocol
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Literal, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,23 +11,47 @@ import numpy as np
 
 from benchharness.datasets.core.dataset import Dataset, DataSpec
 from benchharness.datasets.core.splits import Batch, Split
-from benchharness.datasets.images.crops import (
-    Box,
-    center_box,
-    random_box,
-    resample,
-    resample_quickly,
-    squashed_box,
-)
-from benchharness.datasets.images.decoding import in_mode, opened
-from benchharness.datasets.images.mixing import mixing, randomly_mirrored
-from benchharness.datasets.images.options import ImageOptions
-from benchharness.datasets.images.quick_jpeg import ordinary_jpeg
-from benchharness.datasets.images.randaugment import randaugment
+from benchharness.datasets.vision.preprocessing import crops
+from benchharness.datasets.vision.preprocessing.decoding import in_mode, opened
+from benchharness.datasets.vision.preprocessing.mixing import mixing, randomly_mirrored
+from benchharness.datasets.vision.preprocessing.partial_jpeg import baseline_jpeg
+from benchharness.datasets.vision.preprocessing.randaugment import randaugment
+from benchharness.hyperparameters.bounds import Count, Fraction, NonNegative, Positive, PositiveInt
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageOptions:
+    """The hparams that every dataset of photographs has. See docs/imagenet.md."""
+
+    image_size: PositiveInt = 224
+    eval_image_size: PositiveInt | None = None
+    eval_crop: Literal["center_crop", "resize_crop"] = "center_crop"
+    eval_crop_padding: Count = 32
+    min_crop_area: Fraction = 0.08
+    flip_probability: Fraction = 0.5
+    interpolation: Literal["bicubic", "bilinear"] = "bicubic"
+    pixel_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    pixel_std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+    randaug_num_layers: Count = 0
+    randaug_magnitude: NonNegative = 10.0
+    use_mixup: bool = False
+    alpha: Positive = 0.2
+    use_cutmix: bool = False
+
+
+def takes_image_options(function: Function) -> Function:
+    """Declares the fields of `ImageOptions` as the hparams that `**options` stands for."""
+    signature = inspect.signature(function)
+    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    shared = inspect.signature(ImageOptions).parameters.values()
+    function.__dict__["__signature__"] = signature.replace(parameters=[*own, *shared])
+    return function
 
 
 class EncodedImages(Protocol):
-    """Labelled image files, wherever they are kept. Threads read them at the same time."""
+    """Labelled image files, in folders or in records. Must be thread-safe."""
 
     def __len__(self) -> int: ...
 
@@ -33,7 +59,7 @@ class EncodedImages(Protocol):
         """A file's content, and its class."""
 
     def describe(self, index: int) -> str:
-        """Where the user finds it."""
+        """The image's location, for error messages."""
 
     def fingerprint(self) -> str: ...
 
@@ -66,19 +92,19 @@ class ImageStream(Split):
 
     def _evaluation_view(self, content: bytes, name: str) -> np.ndarray:
         options = self._options
-        find_box = center_box if options.eval_crop == "center_crop" else squashed_box
+        find_box = crops.center_box if options.eval_crop == "center_crop" else crops.squashed_box
         with opened(content, name, self._upright) as image:
             box = find_box(*image.size, self._eval_size, options.eval_crop_padding)
-            return resample(image, box, self._eval_size, options.interpolation)
+            return crops.resample(image, box, self._eval_size, options.interpolation)
 
     def _training_view(self, content: bytes, name: str, rng: np.random.Generator) -> np.ndarray:
         options = self._options
         crop = self._random_crop(content, name, rng)
-        pixels = resample_quickly(crop, options.image_size, options.interpolation)
+        pixels = crops.resample_simd(crop, options.image_size, options.interpolation)
         return randaugment(pixels, options.randaug_num_layers, options.randaug_magnitude, rng)
 
     def _random_crop(self, content: bytes, name: str, rng: np.random.Generator) -> np.ndarray:
-        jpeg = ordinary_jpeg(content)
+        jpeg = baseline_jpeg(content)
         if jpeg and not (self._upright and jpeg.has_exif):
             left, top, right, bottom = map(int, self._training_box(jpeg.width, jpeg.height, rng))
             if (rows := jpeg.top_rows(bottom)) is not None:
@@ -86,10 +112,10 @@ class ImageStream(Split):
         with opened(content, name, self._upright) as image:
             return np.asarray(in_mode(image.crop(self._training_box(*image.size, rng)), "RGB"))
 
-    def _training_box(self, width: int, height: int, rng: np.random.Generator) -> Box:
+    def _training_box(self, width: int, height: int, rng: np.random.Generator) -> crops.Box:
         options = self._options
-        box = random_box(width, height, options.min_crop_area, rng)
-        return box or center_box(width, height, options.image_size, options.eval_crop_padding)
+        box = crops.random_box(width, height, options.min_crop_area, rng)
+        return box or crops.center_box(width, height, options.image_size, options.eval_crop_padding)
 
 
 def image_spec(options: ImageOptions, num_classes: int) -> DataSpec:
@@ -98,7 +124,7 @@ def image_spec(options: ImageOptions, num_classes: int) -> DataSpec:
 
 
 def image_dataset(splits: Mapping[str, Split], num_classes: int, options: ImageOptions) -> Dataset:
-    """Adds the device's share of the work to splits that are `ImageStream`s, or parts of them."""
+    """Adds normalization, flips and mixing, which run on the device, to streamed images."""
     mean, std = (255 * np.array(v, np.float32) for v in (options.pixel_mean, options.pixel_std))
 
     def normalize(batch: Batch) -> Batch:
@@ -109,9 +135,6 @@ def image_dataset(splits: Mapping[str, Split], num_classes: int, options: ImageO
 
     def augment(batch: Batch, key: jax.Array) -> Batch:
         flip_key, mix_key = jax.random.split(key)
-        batch = batch | {
-            "inputs": randomly_mirrored(batch["inputs"], options.flip_probability, flip_key)
-        }
-        return mix(batch, mix_key) if mix else batch
+        return mix(randomly_mirrored(batch, options.flip_probability, flip_key), mix_key)
 
     return Dataset(image_spec(options, num_classes), splits, normalize, augment)

@@ -1,15 +1,13 @@
-"""Which part of a photograph the model sees, and its resampling to a square."""
+"""Chooses crops of a photograph, and resizes them to a square."""
 
 import functools
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from benchharness.datasets.images.decoding import in_mode
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
+from benchharness.datasets.vision.preprocessing.decoding import in_mode
 
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, in pixels."""
@@ -38,28 +36,24 @@ def center_box(width: int, height: int, size: int, padding: int) -> Box:
 
 
 def squashed_box(width: int, height: int, size: int, padding: int) -> Box:
-    """What is left after squashing to a square of size + padding, and taking the middle `size`."""
+    """The region that is left after resizing to size + padding and cropping the middle `size`."""
     start, end = (edge / (size + padding) for edge in (padding // 2, padding // 2 + size))
     return start * width, start * height, end * width, end * height
 
 
-def resample(image: "Image", box: Box, size: int, interpolation: str) -> np.ndarray:
+def resample(image: Image.Image, box: Box, size: int, interpolation: str) -> np.ndarray:
     """The `box` of `image` as an RGB square, antialiased by Pillow as in torchvision and timm."""
-    from PIL.Image import Resampling
-
     if image.mode != "L":  # Grey is cheaper to convert afterwards.
         image = in_mode(image, "RGB")
-    square = image.resize((size, size), Resampling[interpolation.upper()], box)
+    square = image.resize((size, size), Image.Resampling[interpolation.upper()], box)
     return np.asarray(in_mode(square, "RGB"))
 
 
-def resample_quickly(pixels: np.ndarray, size: int, interpolation: str) -> np.ndarray:
-    """`resample` of a whole RGB image, to within rounding, in a quarter of the time."""
+def resample_simd(pixels: np.ndarray, size: int, interpolation: str) -> np.ndarray:
+    """A faster `resample` of a whole RGB image. Stored trials depend on its exact rounding."""
     simd, (height, width, _) = _simd_resizer(), pixels.shape
     if simd is None:
-        import PIL.Image
-
-        return resample(PIL.Image.fromarray(pixels), (0, 0, width, height), size, interpolation)
+        return resample(Image.fromarray(pixels), (0, 0, width, height), size, interpolation)
     kernel = simd.FilterType["catmull_rom" if interpolation == "bicubic" else interpolation]
     source = simd.ImageData(width, height, simd.PixelType.U8x3, pixels.tobytes())
     square = simd.ImageData(size, size, simd.PixelType.U8x3)

@@ -8,34 +8,35 @@ import jax.numpy as jnp
 from benchharness.datasets.core.splits import Batch
 
 
-def randomly_mirrored(images: jax.Array, probability: float, key: jax.Array) -> jax.Array:
+def randomly_mirrored(batch: Batch, probability: float, key: jax.Array) -> Batch:
+    images = batch["inputs"]
     chosen = jax.random.bernoulli(key, float(probability), (len(images), 1, 1, 1))
-    return jnp.where(chosen, images[:, :, ::-1], images)
+    return batch | {"inputs": jnp.where(chosen, images[:, :, ::-1], images)}
 
 
 def mixing(
     num_classes: int, *, mixup_alpha: float | None, cutmix: bool = False
-) -> Callable[[Batch, jax.Array], Batch] | None:
-    """An `augment` that blends each image with the one before it; None if both kinds are off.
+) -> Callable[[Batch, jax.Array], Batch]:
+    """An `augment` that blends each image with the one before it, unless both kinds are off.
 
     Targets become probabilities, in the proportions of the blend. With both kinds, the first half
     of the batch gets mixup and the rest CutMix.
     """
     if mixup_alpha is None and not cutmix:
-        return None
+        return lambda batch, key: batch
 
     def augment(batch: Batch, key: jax.Array) -> Batch:
         images = batch["inputs"]
         count, height, width, _ = images.shape
         mixup_key, cutmix_key = jax.random.split(key)
-        kept_BxHxW = _outside_random_boxes(cutmix_key, count, height, width) if cutmix else None
-        if mixup_alpha is not None:
-            ratios = jax.random.beta(mixup_key, mixup_alpha, mixup_alpha, (count, 1, 1))
-            in_first_half = jnp.arange(count).reshape(-1, 1, 1) < count // 2
-            kept_BxHxW = (
-                ratios if kept_BxHxW is None else jnp.where(in_first_half, ratios, kept_BxHxW)
-            )
-        assert kept_BxHxW is not None
+        if mixup_alpha is None:
+            kept_BxHxW = _outside_random_boxes(cutmix_key, count, height, width)
+        else:
+            kept_BxHxW = jax.random.beta(mixup_key, mixup_alpha, mixup_alpha, (count, 1, 1))
+            if cutmix:
+                outside = _outside_random_boxes(cutmix_key, count, height, width)
+                in_first_half = jnp.arange(count).reshape(-1, 1, 1) < count // 2
+                kept_BxHxW = jnp.where(in_first_half, kept_BxHxW, outside)
         targets = jax.nn.one_hot(batch["targets"], num_classes)
         return batch | {
             "inputs": _blend(images, kept_BxHxW[..., None]),

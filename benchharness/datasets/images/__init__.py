@@ -1,1 +1,0 @@
-"""Decoding, cropping and augmenting images, for any dataset."""

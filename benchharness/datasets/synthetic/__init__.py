@@ -1,1 +1,0 @@
-"""Generated data, which needs no files."""
