@@ -82,7 +82,16 @@ class DataSpec:
         return self.output_shape[-1]
 
     def require(self, model: str, kind: InputKind | Literal["images"]) -> None:
-        """Refuses data that `model` cannot take."""
+        """Raises `InputError` unless the data is of the kind that a model takes.
+
+        Args:
+            model: The model's name, for the error message.
+            kind: An `input_kind`, or `images` for features with three axes.
+
+        Example:
+            >>> import benchharness as bh
+            >>> bh.DataSpec(input_shape=(8, 8, 1), output_shape=(10,)).require("my_cnn", "images")
+        """
         is_image = self.input_kind == "features" and len(self.input_shape) == 3
         if kind != self.input_kind and not (kind == "images" and is_image):
             raise InputError(
@@ -198,11 +207,12 @@ class Dataset:
 
     @functools.cached_property
     def fingerprint(self) -> str:
+        """Internal: a hash that tells a resumed trial whether its data has changed."""
         parts = [f"{name}={split.fingerprint()}" for name, split in self.splits.items()]
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:16]
 
     def limited_to(self, sizes: SplitSizes) -> "Dataset":
-        """A copy whose splits are cut to fixed subsets of the given sizes."""
+        """Internal: a copy whose splits are cut to fixed subsets of the given sizes."""
         splits = dict(self.splits)
         for name in SPLITS:
             wanted, available = getattr(sizes, f"{name}_size"), len(splits.get(name, ()))
