@@ -17,6 +17,7 @@ BENCHMARKS = [
     ["scaling.py"],
     ["shampoo.py", "eigh", "google"],
     ["curvature_speed.py"],
+    ["release_check.py"],
     *(["studies.py", name] for name in ("search", "processes", "memory", "report")),
     *(["input_pipeline.py", folder] for folder in sys.argv[1:2]),
 ]
