@@ -3,21 +3,21 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from typing import Any
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
+import tensorstore as ts
 
 
 @contextlib.contextmanager
 def checkpointer() -> Iterator[ocp.Checkpointer]:
-    """When it fails, nothing is still being read or written."""
-    own = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=own, active_processes={own})
-    arrays = _PatientHandler()
-    types = ocp.type_handlers.create_type_handler_registry((np.ndarray, arrays))
+    """When a save or a restore raises, none of its reads or writes is still running."""
+    process = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=process, active_processes={process})
+    types = ocp.type_handlers.create_type_handler_registry((np.ndarray, _WaitingHandler()))
     # Orbax logs a traceback for each failure that it also raises, and that we explain.
     logger = logging.getLogger("absl")
     was_disabled, logger.disabled = logger.disabled, True
@@ -29,31 +29,42 @@ def checkpointer() -> Iterator[ocp.Checkpointer]:
             yield opened
     finally:
         logger.disabled = was_disabled
-        if arrays.failed_writes:
-            raise arrays.failed_writes[0]
 
 
-class _PatientHandler(ocp.type_handlers.NumpyHandler):
-    """Waits for every array, where Orbax gives up at the first that fails. The others would go on
-    to write into a folder that has been removed, and each would print a traceback.
+class _WaitingHandler(ocp.type_handlers.NumpyHandler):
+    """Writes and reads what `NumpyHandler` does, but waits for every array before it raises.
+
+    Orbax returns at the first array that fails. The others would go on to write into a folder
+    that has been removed, and each would print a traceback.
     """
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.failed_writes: list[Exception] = []
+    async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
+        async def write(array: np.ndarray, spec: dict[str, Any]) -> None:
+            store = await ts.open(spec, create=True, open=True, context=infos[0].ts_context)
+            await store.write(array, can_reference_source_data_indefinitely=True)
 
-    async def _open_and_write(self, *args: Any, **kwargs: Any) -> None:
-        try:
-            await super()._open_and_write(*args, **kwargs)
-        except Exception as error:
-            self.failed_writes.append(error)
+        # Build the specs first: writes that start together share a few commits, which is faster.
+        specs = list(map(_write_spec, values, infos))
+        await _wait_for_all(map(write, values, specs))
+        return []  # No write is left for Orbax to wait for.
 
     async def deserialize(self, infos: Any, args: Any = None) -> list[np.ndarray]:
         read = super().deserialize
         reads = (read([info], args and [args[i]]) for i, info in enumerate(infos))
-        arrays: list[np.ndarray] = []
-        for result in await asyncio.gather(*reads, return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
-            arrays += result
-        return arrays
+        return [array for (array,) in await _wait_for_all(reads)]
+
+
+def _write_spec(array: np.ndarray, info: ocp.type_handlers.ParamInfo) -> dict[str, Any]:
+    if not array.size:
+        raise ValueError(f"Orbax cannot store {info.name}, an array of size zero")
+    return ocp.type_handlers.get_json_tspec_write(
+        info, info.is_ocdbt_checkpoint, array.shape, array.shape, array.dtype, jax.process_index()
+    )
+
+
+async def _wait_for_all(tasks: Iterable[Awaitable[Any]]) -> list[Any]:
+    results = await asyncio.gather(*tasks, return_exceptions=True)
+    for result in results:
+        if isinstance(result, BaseException):
+            raise result
+    return results

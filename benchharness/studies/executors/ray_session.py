@@ -22,7 +22,7 @@ _LOOPBACK_ONLY = {
 
 @contextlib.contextmanager
 def ray_session(address: str | None) -> Iterator[Any]:
-    """Yields the module `ray`, connected. A connection that the caller made is used, and kept."""
+    """Yields the module `ray`, connected. The caller's own connection is reused and left open."""
     if importlib.util.find_spec("ray") is None:
         raise InputError('the executor ray needs Ray. In the checkout: pip install ".[ray]"')
     with mock.patch.dict(os.environ, {} if address else _LOOPBACK_ONLY):
@@ -40,14 +40,17 @@ def ray_session(address: str | None) -> Iterator[Any]:
                 except (ConnectionError, ValueError) as error:
                     raise InputError(f"cannot connect to Ray: {error}") from None
             if handler is not None and threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, handler)  # Ray's own exits with the wrong code.
+                signal.signal(signal.SIGTERM, handler)  # Ray's handler exits with the wrong code.
             yield ray
         finally:
             ray.shutdown()
 
 
 def _local_options(while_starting: contextlib.ExitStack) -> dict[str, Any]:
-    """The patches fail loudly if Ray moves these names, which is better than going online."""
+    """Patches two private names of Ray, and returns the options of a loopback-only cluster.
+
+    If Ray moves either name, `mock.patch` raises before Ray starts and can go online.
+    """
     for name, value in {
         # Ray reads the variable above on import, which may have happened already.
         "ray._private.ray_constants.ENABLE_RAY_CLUSTER": False,
@@ -56,5 +59,5 @@ def _local_options(while_starting: contextlib.ExitStack) -> dict[str, Any]:
         "ray._private.node.Node.start_api_server": lambda *arguments, **options: None,
     }.items():
         while_starting.enter_context(mock.patch(name, value))
-    # Ray describes a TPU by asking a metadata address.
+    # Without `TPU: 0`, Ray may ask a cloud metadata address what kind of TPU it has.
     return {"address": "local", "include_dashboard": False, "resources": {"TPU": 0}}
