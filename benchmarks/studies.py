@@ -20,8 +20,7 @@ from measuring import TRAIN, run
 import benchharness as bh
 from benchharness.analysis.report.writing import write_report
 from benchharness.analysis.results.manifest import write_manifest
-from benchharness.studies.monitor import StudyMonitor
-from benchharness.studies.sweep import SweepOptions, dry_run, sweep
+from benchharness.studies.sweep import StudyMonitor, SweepOptions, dry_run, sweep
 
 NUM_STEPS, EVAL_FREQUENCY = 500, 5
 TUNE = SweepOptions(phase="tune")

@@ -1,4 +1,4 @@
-"""`benchharness check`"""
+"""`benchharness check` tests an optimizer."""
 
 from benchharness.cli import shared_flags
 from benchharness.cli.flags import Flags, expect_arguments

@@ -1,4 +1,4 @@
-"""`benchharness cost`"""
+"""`benchharness cost` counts a model's parameters, compute and memory."""
 
 from benchharness.cli import shared_flags
 from benchharness.cli.flags import Flags, expect_arguments

@@ -1,4 +1,4 @@
-"""`benchharness eval`"""
+"""`benchharness eval` evaluates a checkpoint."""
 
 from pathlib import Path
 

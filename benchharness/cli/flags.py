@@ -17,6 +17,7 @@ _IGNORED = ("--logtostderr", "--alsologtostderr")
 _RETIRED = {"trainer": " There is one trainer, so leave it out."}
 _RATE_NAMES = ("learning_rate", "lr", "base_lr")
 _OTHER_HPARAMS = ("optimizer", "opt_hparams", "lr_hparams")
+_DEFINERS: Any = {bool: absl_flags.DEFINE_boolean, tuple[str, ...]: absl_flags.DEFINE_multi_string}
 
 
 class Flags:
@@ -26,23 +27,15 @@ class Flags:
         self._command = command
         self._values = absl_flags.FlagValues()
         self._types: dict[str, Any] = {}
-        self._json: set[str] = set()
 
     def add(self, name: str, description: str, kind: Any = str) -> None:
-        """A flag whose value is converted to `kind`. A `bool` is a switch."""
-        define: Any = absl_flags.DEFINE_boolean if kind is bool else absl_flags.DEFINE_string
+        """A flag whose value is converted to `kind`. A `bool` is a switch, and a tuple repeats."""
+        define = _DEFINERS.get(kind, absl_flags.DEFINE_string)
         define(name, None, description, flag_values=self._values, module_name=self._command)
         self._types[name] = kind
 
     def add_json(self, name: str, description: str) -> None:
-        self.add(name, description)
-        self._json.add(name)
-
-    def add_repeatable(self, name: str, description: str) -> None:
-        absl_flags.DEFINE_multi_string(
-            name, None, description, flag_values=self._values, module_name=self._command
-        )
-        self._types[name] = tuple[str, ...]
+        self.add(name, description, parse_json)
 
     def parse(self, argv: Sequence[str]) -> list[str]:
         """Returns the arguments that are not flags."""
@@ -68,7 +61,7 @@ class Flags:
         value = self._values[name].value
         if value is None or value == "":
             return None
-        if name in self._json:
+        if self._types[name] is parse_json:
             return parse_json(value, f"--{name}")
         return convert(value, self._types[name], f"--{name}")
 

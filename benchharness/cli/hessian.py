@@ -1,4 +1,4 @@
-"""`benchharness hessian`"""
+"""`benchharness hessian` measures curvature at a trial's checkpoints."""
 
 import sys
 from pathlib import Path

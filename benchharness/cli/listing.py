@@ -1,4 +1,4 @@
-"""`benchharness list`"""
+"""`benchharness list` shows the registered components."""
 
 import inspect
 import json

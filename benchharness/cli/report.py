@@ -1,4 +1,4 @@
-"""`benchharness report`"""
+"""`benchharness report` writes a report."""
 
 from pathlib import Path
 

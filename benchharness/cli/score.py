@@ -1,4 +1,4 @@
-"""`benchharness score`"""
+"""`benchharness score` prints AlgoPerf scores."""
 
 from pathlib import Path
 

@@ -46,7 +46,8 @@ def define_data_flag(flags: Flags) -> None:
 
 
 def define_plugin_flag(flags: Flags) -> None:
-    flags.add_repeatable("plugin", "A .py file or module that registers components. Repeatable.")
+    description = "A .py file or module that registers components. Repeatable."
+    flags.add("plugin", description, tuple[str, ...])
 
 
 def load_plugins_from(flags: Flags) -> None:

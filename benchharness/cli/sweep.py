@@ -1,14 +1,11 @@
-"""`benchharness sweep`"""
+"""`benchharness sweep` runs or resumes a study."""
 
 import sys
 from pathlib import Path
 
 from benchharness.cli.flags import Flags, expect_arguments
-from benchharness.cli.terminal import TerminalMonitor
 from benchharness.registry.signature import read_schema
 from benchharness.storage.files import to_json
-from benchharness.studies.monitor import StudyMonitor
-from benchharness.training.trial.monitor import Preempted
 
 USAGE = "sweep STUDY [FLAGS]"
 
@@ -27,6 +24,7 @@ def define_flags(flags: Flags) -> None:
 
 def run(flags: Flags, arguments: list[str]) -> int:
     expect_arguments(arguments, USAGE, 1, 1)
+    from benchharness.cli.study_progress import StudyProgress
     from benchharness.studies.spec.fields import read_fields
     from benchharness.studies.sweep import SweepOptions, dry_run, sweep
 
@@ -37,7 +35,7 @@ def run(flags: Flags, arguments: list[str]) -> int:
             about = {"workload": job.workload, "algorithm": job.algorithm, "hparams": job.hparams}
             print(to_json(about | {"trial_dir": str(job.path)}, indent=None))
         return 0
-    with _Progress() as monitor:
+    with StudyProgress() as monitor:
         if options.executor == "local":
             from benchharness.runtime import process_settings
 
@@ -48,33 +46,5 @@ def run(flags: Flags, arguments: list[str]) -> int:
     elif options.phase == "retest":
         print(f"When every shard has ended: benchharness report {directory}", file=sys.stderr)
     if outcome.crashed:
-        print(f"error: {outcome.complaint}", file=sys.stderr)
+        print(f"error: {outcome.crash_message}", file=sys.stderr)
     return 1 if outcome.crashed else 0
-
-
-class _Progress(TerminalMonitor, StudyMonitor):
-    """One line a trial; on a terminal, a bar instead of the lines of those that went well."""
-
-    def started(self, step: int, end: int) -> None:
-        self.has_started = True
-
-    def advanced(self, step: int) -> None:
-        pass
-
-    def phase_began(self, phase: str, finished: int, total: int) -> None:
-        self._phase, self._finished, self._end = phase, finished, total
-        print(f"{phase}: {total - finished} of {total} trials to run", file=sys.stderr)
-        if sys.stderr.isatty() and finished < total:
-            self.start_bar(finished, total)
-
-    def trial_ended(self, label: str, status: str) -> None:
-        self.has_started = False  # Until the next trial starts, a signal has nothing to save.
-        self._finished += 1
-        super().advanced(self._finished)
-        if self._bar is None or status != "done":
-            count = f"{self._finished:>{len(str(self._end))}}/{self._end}"
-            print(f"{self._phase} {count}  {label}: {status}", file=sys.stderr, flush=True)
-        if self._bar is not None and self._finished == self._end:
-            self._bar.stop()
-        if self.signal_number:
-            raise Preempted(self.signal_number)

@@ -65,7 +65,7 @@ class TerminalMonitor(Monitor):
         print(f"step {step}/{self._end}  {values}", file=sys.stderr, flush=True)
 
     def _on_signal(self, number: int, frame: object) -> None:
-        """Before the start nothing needs saving, and a second Ctrl-C does not want to wait."""
+        """Asks the trial to save and stop. Before the start, or on a second Ctrl-C, exits now."""
         if not self.has_started or (self.signal_number and number == signal.SIGINT):
             if self._bar is not None:
                 self._bar.stop()

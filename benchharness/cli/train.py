@@ -1,4 +1,4 @@
-"""`benchharness train`"""
+"""`benchharness train` runs or resumes one trial."""
 
 import datetime
 import secrets
@@ -92,7 +92,7 @@ def run(flags: Flags, arguments: list[str]) -> None:
 
 
 def _check_is_no_trial(folder: Path) -> None:
-    """Or a command that is meant to resume a trial would start another inside it."""
+    """Otherwise, a command meant to resume a trial would start a new one inside it."""
     if TrialDirectory(folder).metadata_file.exists():
         raise InputError(
             f"{folder} is a trial's own directory. A trial lies in EXPERIMENT_DIR/WORKER_ID, so "

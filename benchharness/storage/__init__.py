@@ -1,1 +1,1 @@
-"""The trial directory: measurements, checkpoints, metadata and the lock."""
+"""Writes and reads a trial's directory: checkpoints, measurements, metadata and the lock."""

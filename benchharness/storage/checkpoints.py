@@ -1,6 +1,7 @@
-"""Checkpoints: an Orbax tree of host arrays, with `progress.json` beside it.
+"""Writes and reads checkpoints: an Orbax tree of host arrays, with `progress.json` beside it.
 
-A save is staged under another name and renamed when it is on the disk, and a checksum covers it.
+A checkpoint is written under a temporary name and renamed once it is on the disk. A checksum
+detects later damage.
 """
 
 import contextlib
@@ -31,7 +32,7 @@ _PROGRESS_FILE = "progress.json"
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """The training state's arrays by path, and the host's own counters."""
+    """The training state's arrays by path, and the counters that the host keeps."""
 
     arrays: Mapping[str, np.ndarray]
     progress: Mapping[str, Any]
@@ -87,7 +88,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def read_newest(paths: Iterable[Path]) -> Checkpoint | None:
-    """The first of `paths` that is whole, with a warning for each before it."""
+    """The first undamaged checkpoint of `paths`, with a warning for each damaged one before it."""
     failures = []
     for path in paths:
         try:
@@ -107,7 +108,7 @@ def read_newest(paths: Iterable[Path]) -> Checkpoint | None:
 
 
 def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
-    """The checkpoint at `path`; or, of the trial there, the newest or the one at `step`."""
+    """`path` is a checkpoint, or a trial whose newest checkpoint or the one at `step` is read."""
     if step is None and checkpoint_step(path) is not None and path.exists():
         return read_checkpoint(path)
     trial = TrialDirectory.containing(path)
@@ -121,11 +122,22 @@ def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
 
 
 def load_checkpoint(path: PathLike, step: int | None = None) -> dict[str, Any]:
-    """Reads a trial's newest checkpoint, the one at `step`, or the `ckpt_STEP` that `path` names.
+    """Reads a checkpoint's arrays.
+
+    Args:
+        path: A trial's directory, or one `ckpt_STEP` folder in it.
+        step: Which of the trial's checkpoints to read. By default, the newest.
 
     Returns:
         `params`, `batch_stats` and `optimizer_state` as nested dicts of NumPy arrays, and
         `global_step`. With `ema_decay`, also `ema`, which has its own `params` and `batch_stats`.
+
+    Example:
+        >>> import benchharness as bh
+        >>> _ = list(bh.train(bh.build_hparams(), "runs/saved/1", num_train_steps=2))
+        >>> checkpoint = bh.load_checkpoint("runs/saved/1")
+        >>> checkpoint["global_step"], sorted(checkpoint)
+        (2, ['batch_stats', 'global_step', 'optimizer_state', 'params'])
     """
 
     def variables(tree: Mapping[str, Any]) -> dict[str, Any]:

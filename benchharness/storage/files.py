@@ -1,4 +1,4 @@
-"""Writes that survive a crash: a file is either whole or as it was before."""
+"""Atomic writes: after a crash, a file has either its new content or its old."""
 
 import contextlib
 import json
@@ -24,6 +24,7 @@ class WriteError(OSError):
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns an `OSError` into a `WriteError` that names `path`."""
     try:
         yield
     except OSError as error:
@@ -31,7 +32,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def check_writable(directory: Path) -> None:
-    """Whether it exists or is still to be made."""
+    """Raises `InputError` unless `directory` can be written to, or created."""
     nearest = next(p for p in (directory, *directory.absolute().parents) if os.path.lexists(p))
     subject = "it" if nearest == directory else nearest
     if not nearest.is_dir():
@@ -66,7 +67,7 @@ def to_json(value: Any, indent: int | None = 2) -> str:
 
 
 def sync(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on the disk."""
+    """Flushes a file, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

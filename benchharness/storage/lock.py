@@ -1,4 +1,4 @@
-"""One writer for each directory."""
+"""A file lock that keeps a second run from writing to a directory."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from benchharness.storage.files import check_writable, writing
 
 
 class DirectoryInUseError(InputError):
-    """Made from the directory's path."""
+    """Another process holds the lock. The only argument is the directory."""
 
     def __str__(self) -> str:
         return f"another run is writing to {self.args[0]}. Wait for it, or use another directory."
@@ -21,9 +21,9 @@ class DirectoryInUseError(InputError):
 
 @contextlib.contextmanager
 def writer_lock(directory: Path, *, shared: bool = False) -> Iterator[None]:
-    """Makes `directory` and holds it. The system frees the lock however the process ends.
+    """Creates and locks `directory`. The system frees the lock however the process ends.
 
-    Those who hold it `shared` keep out only the one who wants it alone.
+    A `shared` lock admits other shared locks, but no exclusive one.
     """
     check_writable(directory)
     with writing(directory / ".lock"):

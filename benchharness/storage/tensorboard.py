@@ -1,4 +1,4 @@
-"""A trial's reports as TensorBoard's events."""
+"""Writes a trial's reports as TensorBoard events."""
 
 import math
 import time
@@ -10,7 +10,7 @@ from benchharness.storage.files import writing
 
 
 class EventFile:
-    """Without the thread of tensorboardX's `SummaryWriter`, which dies on a full disk."""
+    """Writes synchronously, since the thread of `SummaryWriter` dies on a full disk."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         from tensorboardX.event_file_writer import EventsWriter

@@ -1,4 +1,4 @@
-"""Where a trial's files lie, and its two JSON files."""
+"""The layout of a trial's directory, with its `hparams.json` and `meta_data.json`."""
 
 import dataclasses
 import re
@@ -23,7 +23,7 @@ class TrialDirectory:
 
     @classmethod
     def containing(cls, path: Path) -> "TrialDirectory":
-        """The trial that `path` is: itself, one of its checkpoint folders, or a checkpoint."""
+        """`path` is a trial's directory, one of its checkpoint folders, or a checkpoint."""
         if not path.exists():
             raise InputError(f"{path} does not exist.")
         depth = 2 if checkpoint_step(path) is not None else path.name in ("latest", "checkpoints")
@@ -59,7 +59,7 @@ class TrialDirectory:
         return self.path / "checkpoints"
 
     def is_used(self) -> bool:
-        """Whether a trial began here. Its metadata is written last, so that marks it."""
+        """Whether a trial has started here. Start-up writes `meta_data.json` last."""
         if self.metadata_file.exists():
             return True
         for path in (self.measurements_file, self.latest, self.kept):
@@ -94,7 +94,7 @@ class TrialDirectory:
         write_json(self.metadata_file, metadata | {"format_version": FORMAT_VERSION})
 
     def checkpoints(self) -> list[Path]:
-        """All of them, the newest first."""
+        """Those in `latest/` and `checkpoints/`, the newest first."""
         found = [*checkpoints_in(self.latest).items(), *checkpoints_in(self.kept).items()]
         return [path for _, path in sorted(found, key=lambda pair: -pair[0])]
 
@@ -113,7 +113,7 @@ def checkpoint_step(path: Path) -> int | None:
 
 
 def checkpoints_in(folder: Path) -> dict[int, Path]:
-    """By step, in order. Unfinished saves have other names."""
+    """The completed checkpoints in `folder` by step, the oldest first."""
     found = {checkpoint_step(path): path for path in folder.glob("ckpt_*")}
     return {step: found[step] for step in sorted(step for step in found if step is not None)}
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from benchharness.analysis.report.writing import REPORT_FILE, Report, write_report
+from benchharness.analysis.report.writing import REPORT_FILE, WrittenReport, write_report
 from benchharness.analysis.results import manifest as manifests
 from benchharness.analysis.results.records import (
     CRASH_FILE,
@@ -28,9 +28,9 @@ from benchharness.storage.lock import writer_lock
 from benchharness.studies.executors.jobs import Job, Plan
 from benchharness.studies.executors.local import Executor, InProcess
 from benchharness.studies.executors.ray_executor import OnRay
-from benchharness.studies.monitor import StudyMonitor
 from benchharness.studies.spec.fields import read_fields
 from benchharness.studies.spec.study_file import read_study
+from benchharness.training.trial.monitor import Monitor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,25 +49,36 @@ class SweepOptions:
         for name in ("ray_address", "cpus_per_trial", "gpus_per_trial"):
             if getattr(self, name) is not None and self.executor != "ray":
                 raise InputError(f"{name} needs --executor=ray.")
-        index, count = self.share
+        index, count = self.shard_numbers
         if index >= count:
             raise InputError(f"shard must be I/N with I from 0 to N - 1, not {self.shard}.")
         if self.shard and not self.phase:
             raise InputError("shard needs --phase=tune, and when all have ended, --phase=retest.")
 
     @property
-    def share(self) -> tuple[int, int]:
+    def shard_numbers(self) -> tuple[int, int]:
+        """I and N of `--shard=I/N`, or (0, 0) if it is malformed."""
         match = re.fullmatch(r"(\d{1,9})/(\d{1,9})", self.shard or "0/1")
         return (int(match[1]), int(match[2])) if match else (0, 0)
+
+
+class StudyMonitor(Monitor):
+    """Receives a study's progress, and that of the trials that run in this process."""
+
+    def phase_began(self, phase: str, finished: int, total: int) -> None:
+        """`finished` counts the phase's trials that an earlier run completed."""
+
+    def trial_ended(self, label: str, status: str) -> None:
+        """`status` is done, diverged or crashed."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     crashed: list[Job]
-    report: Report | None
+    report: WrittenReport | None
 
     @property
-    def complaint(self) -> str:
+    def crash_message(self) -> str:
         file = self.crashed[0].path / CRASH_FILE
         cause = file.read_text(errors="replace").strip().splitlines()[-1]
         return (
@@ -89,11 +100,25 @@ def run_study(study: PathLike, experiment_dir: PathLike, **options: Any) -> pd.D
 
     Raises:
         InputError: Before any trial runs.
+
+    Example:
+        >>> import benchharness as bh
+        >>> from pathlib import Path
+        >>> _ = Path("tiny.yaml").write_text('''
+        ... num_seeds: 1
+        ... workloads:
+        ...   digits: {num_train_steps: 2, target: {metric: valid/ce_loss, mode: below}}
+        ... algorithms:
+        ...   baseline: {}
+        ... ''')
+        >>> summary = bh.run_study("tiny.yaml", "runs/tiny")
+        >>> summary[["workload", "algorithm", "num_runs"]].values.tolist()
+        [['digits', 'baseline', 1]]
     """
     directory = convert(experiment_dir, Path, "experiment_dir")
     outcome = sweep(study, directory, read_fields(SweepOptions, options, ""), StudyMonitor())
     if outcome.crashed:
-        warnings.warn(outcome.complaint, stacklevel=2)
+        warnings.warn(outcome.crash_message, stacklevel=2)
     return outcome.report.tables["summary"] if outcome.report else None
 
 
@@ -106,16 +131,15 @@ def sweep(
     study: PathLike, directory: Path, options: SweepOptions, monitor: StudyMonitor
 ) -> Outcome:
     check_writable(directory)  # Before the trials are checked, which can take minutes.
+    (index, count), crashed = options.shard_numbers, []
     with contextlib.ExitStack() as resources:
         executor, plan = _prepare(study, directory, options, monitor, resources)
         if options.phase == "retest":
             _check_tuning_ended(plan)
         resources.enter_context(writer_lock(directory, shared=bool(options.shard)))
         if options.shard:
-            own = directory / ".shards" / "{}-of-{}".format(*options.share)
-            resources.enter_context(writer_lock(own))
+            resources.enter_context(writer_lock(directory / ".shards" / f"{index}-of-{count}"))
         manifests.write_manifest(directory, plan.manifest)
-        (index, count), crashed = options.share, []
         workloads = {workload.name: workload for workload in plan.manifest.workloads}
         for phase in [options.phase] if options.phase else ["tune", "retest"]:
             jobs = [job for job in plan.jobs(phase) if job.shard(count) == index]
@@ -123,11 +147,12 @@ def sweep(
             monitor.phase_began(phase, len(jobs) - len(left), len(jobs))
             for job in executor.run(left):
                 record = read_record(job.path)
-                crashed += [job] * (record.status == "crashed")
+                if record.status == "crashed":
+                    crashed.append(job)
                 monitor.trial_ended(f"{job.workload}: {job.algorithm}", record.status)
                 check_has_target(workloads[job.workload], record)
-        is_whole = not options.shard and options.phase != "tune"
-        return Outcome(crashed, write_report([directory]) if is_whole else None)
+        is_partial = options.shard or options.phase == "tune"
+        return Outcome(crashed, None if is_partial else write_report([directory]))
 
 
 def _prepare(
@@ -147,21 +172,21 @@ def _prepare(
     plan = executor.plan(study, directory.absolute(), options.allow_code_change)
     if before is not None:
         other_seeds = plan.manifest.retest_seeds != before.retest_seeds
-        looked = before.exploratory or (other_seeds and (directory / REPORT_FILE).exists())
-        manifest = dataclasses.replace(plan.manifest, exploratory=looked)
+        exploratory = before.exploratory or (other_seeds and (directory / REPORT_FILE).exists())
+        manifest = dataclasses.replace(plan.manifest, exploratory=exploratory)
         plan = dataclasses.replace(plan, manifest=manifest)
     return executor, plan
 
 
 def _earlier_manifest(directory: Path) -> manifests.Manifest | None:
-    """Also refuses a directory that cannot become a study's without loss."""
+    """None for a new study. Refuses a directory with other files that it would overwrite."""
     if manifests.is_study(directory):
         return manifests.read_manifest(directory)
     taken = [manifests.FILE_NAME, "meta_data.json"]
     if not (directory / "trials").is_dir():
         taken += [REPORT_FILE, "summary.csv", "comparisons.csv", "trials.csv", "scores.csv"]
     for name in taken:
-        # Looked at again, since another shard may just have begun the study.
+        # Check again, since another shard may just have started the study.
         if (directory / name).exists() and not manifests.is_study(directory):
             raise InputError(f"{directory} has a {name} that is no study's. Use another directory.")
     return None

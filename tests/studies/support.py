@@ -3,8 +3,7 @@
 import json
 
 from benchharness.hyperparameters.merging import merge
-from benchharness.studies.monitor import StudyMonitor
-from benchharness.studies.sweep import SweepOptions, dry_run, sweep
+from benchharness.studies.sweep import StudyMonitor, SweepOptions, dry_run, sweep
 
 RATE = "lr_hparams.base_lr"
 STUDY = {

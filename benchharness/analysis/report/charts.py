@@ -1,4 +1,4 @@
-"""The look of every plot, and the learning curves that both kinds of report draw."""
+"""The style of every plot, and the curves that both kinds of report draw."""
 
 import dataclasses
 import io
@@ -15,15 +15,17 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from benchharness.analysis.report.page import shown
+from benchharness.analysis.formatting import format_value
+from benchharness.analysis.report.page import Plot
+from benchharness.analysis.results.records import Record, read_curvature
 
 Curves = Mapping[str, Sequence[pd.DataFrame]]
-"""The reports of each group's runs, by its name."""
+"""For each named group of runs, each run's measurements."""
 
 GREY = "#4b535c"
 _WIDTH = 9.6
 _MAX_POINTS = 200
-# Okabe and Ito's colours without the yellow. Markers and dashes repeat what colour says.
+# Okabe and Ito's colours without the yellow. Markers and dashes also tell the lines apart.
 _COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000")
 _MARKERS = "os^DvP<>"
 _DASHES = ("-", "--", "-.", ":")
@@ -46,21 +48,21 @@ _SETTINGS: Any = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Look:
+class LineStyle:
     color: str
     marker: str
     linestyle: str
 
 
-def looks(names: Iterable[str]) -> dict[str, Look]:
+def line_styles(names: Iterable[str]) -> dict[str, LineStyle]:
     return {
-        name: Look(*(kind[i % len(kind)] for kind in (_COLORS, _MARKERS, _DASHES)))
+        name: LineStyle(*(kind[i % len(kind)] for kind in (_COLORS, _MARKERS, _DASHES)))
         for i, name in enumerate(names)
     }
 
 
 def render(draw: Callable[[Figure], None]) -> dict[str, bytes]:
-    """As SVG and as PDF, the same bytes every time."""
+    """Draws a figure, and returns its SVG and its PDF, whose bytes are reproducible."""
     with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts have more.
         figure = Figure(layout="constrained")
@@ -68,7 +70,7 @@ def render(draw: Callable[[Figure], None]) -> dict[str, bytes]:
         files = {}
         for kind, date in (("svg", "Date"), ("pdf", "CreationDate")):
             figure.savefig(file := io.BytesIO(), format=kind, metadata={date: None})
-            figure.set_layout_engine("none")  # Laying out is half the work, and is done.
+            figure.set_layout_engine("none")  # The layout is slow, so compute it only once.
             files[kind] = file.getvalue()
     return files
 
@@ -84,7 +86,7 @@ def panels(figure: Figure, count: int, height: float = 3.2, **options: Any) -> l
 
 
 def add_legend(figure: Figure, names: Iterable[str]) -> None:
-    handles = [Line2D([], [], **vars(look)) for look in looks(names).values()]
+    handles = [Line2D([], [], **vars(style)) for style in line_styles(names).values()]
     labels = [textwrap.fill(name, 100) for name in names]
     columns = max(min(110 // (max(map(len, labels)) + 9), len(labels)), 1)
     lines = -(-len(labels) // columns) + "".join(labels).count("\n")
@@ -104,7 +106,7 @@ def use_log(axes: Axes, which: str) -> None:
     subs = (1, 2, 5) if high < 200 * low else (1,)
     is_crowded = which == "x" and high > 1e8 * low  # Its labels would run into each other.
     axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=5 if is_crowded else None))
-    axis.set_major_formatter(lambda value, _: shown(float(value)))
+    axis.set_major_formatter(lambda value, _: format_value(float(value)))
     axis.set_minor_locator(ticker.NullLocator())
 
 
@@ -116,7 +118,7 @@ def use_log_if_wide(axes: Axes, which: str = "y") -> None:
 
 def draw_curves(axes: Axes, curves: Curves, x: str, y: str) -> None:
     """Each group's median, with a band over the middle half of its runs."""
-    for index, (name, look) in enumerate(looks(curves).items()):
+    for index, (name, style) in enumerate(line_styles(curves).items()):
         runs = [reports[[x, y]].to_numpy(float) for reports in curves[name] if {x, y} <= {*reports}]
         runs = [kept for run in runs if len(kept := run[np.isfinite(run).all(axis=1)])]
         if not runs:
@@ -124,21 +126,21 @@ def draw_curves(axes: Axes, curves: Curves, x: str, y: str) -> None:
         grid = np.unique(np.concatenate([run[:, 0] for run in runs]))
         grid = grid[np.linspace(0, len(grid) - 1, min(len(grid), _MAX_POINTS)).astype(int)]
         values = np.array([np.interp(grid, run[:, 0], run[:, 1], np.nan, np.nan) for run in runs])
-        # Where fewer than half are left, the line would speak for the slowest alone.
-        covered = 2 * np.isfinite(values).sum(axis=0) >= len(runs)
-        if covered.any():
-            low, middle, high = np.nanpercentile(values[:, covered], [25, 50, 75], axis=0)
+        # Draw only where at least half of the runs have data, or the slowest would bias the line.
+        has_data = 2 * np.isfinite(values).sum(axis=0) >= len(runs)
+        if has_data.any():
+            low, middle, high = np.nanpercentile(values[:, has_data], [25, 50, 75], axis=0)
             gap = max(len(middle) // 6, 1)
             marked = index * gap // len(curves), gap
-            axes.plot(grid[covered], middle, **vars(look), markevery=marked, markersize=4)
-            _draw_band(axes, grid[covered], low, middle, high, look.color)
+            axes.plot(grid[has_data], middle, **vars(style), markevery=marked, markersize=4)
+            _draw_band(axes, grid[has_data], low, middle, high, style.color)
     axes.set(xlabel=_X_LABELS[x], ylabel=y)
 
 
 def _draw_band(
     axes: Axes, x: np.ndarray, low: np.ndarray, middle: np.ndarray, high: np.ndarray, color: str
 ) -> None:
-    """Where runs blew up, it leaves the frame instead of setting the scale."""
+    """Where runs blew up, the band is clipped and does not stretch the axis."""
     limits = axes.dataLim.frozen()
     axes.fill_between(x, low, high, color=color, alpha=0.16, linewidth=0)
     axes.dataLim.set(limits)
@@ -156,18 +158,24 @@ def learning_curves(figure: Figure, curves: Curves, metric: str, target: float |
             axes.axhline(target, color=GREY, linewidth=0.9, linestyle=(0, (1, 2)))
     use_log_if_wide(grid[0])
     ends = [np.max(line.get_xdata()) for line in grid[-1].lines if line.get_marker() != "None"]
-    if ends and 0 < 8 * min(ends) < max(ends):  # Or the quick ones would hide in the corner.
+    if ends and 0 < 8 * min(ends) < max(ends):  # Keeps the fastest runs visible.
         use_log(grid[-1], "x")
     add_legend(figure, curves)
 
 
-def sharpness_columns(curves: Curves) -> list[str]:
-    columns = {column for runs in curves.values() for reports in runs for column in reports}
-    return sorted(c for c in columns if c.endswith(("/max_eig_hess", "/max_eig_precond")))
+def sharpness_plots(name: str, caption: str, groups: Mapping[str, list[Record]]) -> list[Plot]:
+    """One plot of the Hessian's largest eigenvalue, or none if no trial has measured it."""
+    curves = {
+        group: [table for record in records for table in read_curvature(record)]
+        for group, records in groups.items()
+    }
+    measured = {column for runs in curves.values() for reports in runs for column in reports}
+    columns = sorted(c for c in measured if c.endswith(("/max_eig_hess", "/max_eig_precond")))
 
+    def draw(figure: Figure) -> None:
+        for axes, column in zip(panels(figure, len(columns)), columns, strict=True):
+            draw_curves(axes, curves, "global_step", column)
+            use_log_if_wide(axes)
+        add_legend(figure, curves)
 
-def curves_by_step(figure: Figure, curves: Curves, columns: Sequence[str]) -> None:
-    for axes, column in zip(panels(figure, len(columns)), columns, strict=True):
-        draw_curves(axes, curves, "global_step", column)
-        use_log_if_wide(axes)
-    add_legend(figure, curves)
+    return [Plot(name, "Sharpness", caption, draw)] if columns else []

@@ -1,32 +1,30 @@
-"""What a report holds, and its form as one HTML file."""
+"""The content of a report's page, and its rendering as HTML and LaTeX."""
 
 import base64
 import dataclasses
-import functools
-import math
 from collections.abc import Callable, Iterable, Mapping
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from benchharness.analysis.formatting import NO_VALUE
+
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-
-NO_VALUE = "\N{EN DASH}"
 
 
 @dataclasses.dataclass(frozen=True)
 class Plot:
     name: str
-    """Of its PDF."""
+    """The name of its PDF file."""
     title: str
     caption: str
     draw: "Callable[[Figure], None]"
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class PageTable:
     title: str
     caption: str
     rows: list[dict[str, str]]
@@ -35,7 +33,7 @@ class Table:
 @dataclasses.dataclass(frozen=True)
 class Section:
     title: str
-    blocks: list[Plot | Table]
+    blocks: list[Plot | PageTable]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +46,7 @@ class Page:
     sections: list[Section]
     tables: dict[str, pd.DataFrame]
     """Written beside the page, as CSV files of these names."""
-    summaries: list[Table]
+    summaries: list[PageTable]
     """Written beside the page, as LaTeX."""
 
     @property
@@ -57,7 +55,7 @@ class Page:
 
 
 def to_html(page: Page, pictures: Mapping[str, bytes]) -> str:
-    """`pictures` has each plot's SVG. As an image, nothing in one can run or style the page."""
+    """`pictures` has each plot's SVG. They are embedded as images, so cannot run scripts."""
     import jinja2
 
     template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
@@ -66,7 +64,7 @@ def to_html(page: Page, pictures: Mapping[str, bytes]) -> str:
     return environment.from_string(template).render(page=page, pictures=encoded)
 
 
-def to_latex(tables: Iterable[Table]) -> str:
+def to_latex(tables: Iterable[PageTable]) -> str:
     lines = [r"% Needs \usepackage{booktabs} and \usepackage[T1]{fontenc}."]
     for table in tables:
         header, *rows = (
@@ -77,28 +75,6 @@ def to_latex(tables: Iterable[Table]) -> str:
         lines += [rf"\begin{{tabular}}{{l{'r' * (len(table.rows[0]) - 1)}}}", r"\toprule", header]
         lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}"]
     return "\n".join(lines) + "\n"
-
-
-def shown(value: Any) -> str:
-    """Numbers get three digits, and whole numbers all of theirs."""
-    if not isinstance(value, float):
-        return NO_VALUE if value is None else str(value)
-    if math.isnan(value):
-        return NO_VALUE
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
-
-
-def with_interval(mean: float, low: float, high: float) -> str:
-    """With as many digits as it takes to tell the ends apart."""
-    if math.isnan(low):
-        return shown(mean)
-    digits = next((n for n in range(3, 7) if f"{low:.{n - 1}g}" != f"{high:.{n - 1}g}"), 3)
-    write = shown if digits == 3 else functools.partial(str.format, f"{{:.{digits}g}}")
-    return f"{write(mean)} ({write(low)} to {write(high)})"
-
-
-def listed(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
 
 
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {

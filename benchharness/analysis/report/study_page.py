@@ -7,19 +7,11 @@ from typing import Any
 
 import pandas as pd
 
-from benchharness.analysis.report import charts, study_plots, tables
-from benchharness.analysis.report.page import (
-    NO_VALUE,
-    Page,
-    Plot,
-    Section,
-    Table,
-    shown,
-    with_interval,
-)
-from benchharness.analysis.report.verdict_sentences import measure_in_words, verdict
+from benchharness.analysis.formatting import NO_VALUE, format_interval, format_value
+from benchharness.analysis.report import charts, csv_tables, study_plots
+from benchharness.analysis.report.page import Page, PageTable, Plot, Section
+from benchharness.analysis.report.verdict_sentences import describe_verdicts, measure_in_words
 from benchharness.analysis.results.manifest import Manifest, folder_name
-from benchharness.analysis.results.records import read_curvature
 from benchharness.analysis.results.study_results import Results, WorkloadResults
 from benchharness.analysis.statistics import scoring
 from benchharness.analysis.statistics.fairness import warnings_about
@@ -38,18 +30,18 @@ def study_page(results: Results) -> Page:
     verdicts, sections, summaries, summary_rows, comparisons = {}, [], [], [], []
     for workload in results.workloads:
         pairs = compare(workload, manifest.candidates)
-        rows = [tables.summary_row(workload, entry) for entry in workload.entries]
-        verdicts[workload.plan.name] = verdict(workload, pairs, manifest.candidates)
+        rows = [csv_tables.summary_row(workload, entry) for entry in workload.entries]
+        verdicts[workload.plan.name] = describe_verdicts(workload, pairs, manifest.candidates)
         summaries.append(_summary(workload, rows))
         sections.append(Section(workload.plan.name, _evidence(workload, pairs, summaries[-1])))
         summary_rows += rows
         comparisons += pairs
     files = {
         "summary": pd.DataFrame(summary_rows),
-        "comparisons": tables.comparisons_table(comparisons),
-        "trials": tables.trials_table(results),
+        "comparisons": csv_tables.comparisons_table(comparisons),
+        "trials": csv_tables.trials_table(results),
     }
-    if (scores := tables.scores_table(results)) is not None:
+    if (scores := csv_tables.scores_table(results)) is not None:
         files["scores"] = scores
         sections.append(_scores(results, scores))
     is_weak = len(manifest.retest_seeds) < MIN_REPEATS and any(row.test for row in comparisons)
@@ -57,7 +49,7 @@ def study_page(results: Results) -> Page:
         title=f"Study: {manifest.name}",
         introduction=_protocol(manifest),
         verdicts=verdicts,
-        notes=[_WEAKER_CLAIM] * is_weak,
+        notes=[_WEAKER_CLAIM] if is_weak else [],
         warnings=warnings_about(results),
         sections=[*_variations(results), *sections],
         tables=files,
@@ -67,31 +59,27 @@ def study_page(results: Results) -> Page:
 
 def _protocol(manifest: Manifest) -> str:
     repeats = len(manifest.retest_seeds)
+    repeated = f"All this was repeated independently, {repeats} times in all. "
     return (
         f"Each algorithm's hparams were tuned in up to {len(manifest.tuning_seeds[0])} trials. The "
         f"best point was then retested: trained again on {len(manifest.retest_seeds[0])} fresh "
-        "seeds, the same for every algorithm. "
-        + f"All this was repeated independently, {repeats} times in all. " * (repeats > 1)
-        + "Verdicts rest on the retest alone."
+        f"seeds, the same for every algorithm. {repeated if repeats > 1 else ''}"
+        "Verdicts rest on the retest alone."
     )
 
 
 def _evidence(
-    workload: WorkloadResults, pairs: list[Comparison], summary: Table
-) -> list[Plot | Table]:
+    workload: WorkloadResults, pairs: list[Comparison], summary: PageTable
+) -> list[Plot | PageTable]:
     target, folder = workload.plan.target, workload.plan.folder
     drawn = {
-        # Until there is a retest, the best that tuning has found.
+        # Before the retest has results, draw the selected tuning trials.
         entry.name: [run for run in entry.retests if len(run.record.reports)] or entry.selected
         for entry in workload.entries
     }
     curves = {name: [run.record.reports for run in runs] for name, runs in drawn.items()}
-    curvature = {
-        name: [table for run in runs for table in read_curvature(run.record)]
-        for name, runs in drawn.items()
-    }
     is_tuned = any(run.status == "done" for run in workload.runs)
-    blocks: list[Plot | Table] = []
+    blocks: list[Plot | PageTable] = []
     if any(run.status == "done" for entry in workload.entries for run in entry.retests):
         caption = (
             "Left: each mark is one seed and the bar their median; a cross on the right edge "
@@ -103,12 +91,13 @@ def _evidence(
         blocks.append(Plot(f"{folder}-seeds", "Every seed, and every pair", caption, draw))
     if any(curves.values()):
         caption = "The median of the selected points' runs, with a band over their middle half."
-        caption += " The dotted line is the target." * (target.value is not None)
+        if target.value is not None:
+            caption += " The dotted line is the target."
         curve = partial(
             charts.learning_curves, curves=curves, metric=target.metric, target=target.value
         )
         blocks.append(Plot(f"{folder}-curves", "Learning curves", caption, curve))
-    blocks += [summary, *[_comparisons(workload, pairs)] * bool(pairs)]
+    blocks += [summary, _comparisons(workload, pairs)] if pairs else [summary]
     if workload.searched_keys and is_tuned:
         blocks += [
             _selected(workload),
@@ -127,45 +116,44 @@ def _evidence(
                 partial(study_plots.expected_best, workload=workload),
             ),
         ]
-    if columns := charts.sharpness_columns(curvature):
-        caption = "The largest eigenvalue of the Hessian, plain or preconditioned."
-        sharpness = partial(charts.curves_by_step, curves=curvature, columns=columns)
-        blocks.append(Plot(f"{folder}-sharpness", "Sharpness", caption, sharpness))
-    return blocks
+    caption = "The largest eigenvalue of the Hessian, plain or preconditioned."
+    records = {name: [run.record for run in runs] for name, runs in drawn.items()}
+    return [*blocks, *charts.sharpness_plots(f"{folder}-sharpness", caption, records)]
 
 
-def _summary(workload: WorkloadResults, rows: list[dict[str, Any]]) -> Table:
+def _summary(workload: WorkloadResults, rows: list[dict[str, Any]]) -> PageTable:
     def cells(row: dict[str, Any]) -> dict[str, str]:
-        final = with_interval(row["mean"], row["ci_low"], row["ci_high"])
-        final += ", survivors only" * bool(row["num_diverged"] and math.isfinite(row["mean"]))
+        final = format_interval(row["mean"], row["ci_low"], row["ci_high"])
+        if row["num_diverged"] and math.isfinite(row["mean"]):
+            final += ", survivors only"
         to_target = {
             "Reached target": f"{row['num_hits']} of {row['num_runs']}",
-            "Steps to target": shown(row["steps_to_target"]).replace("inf", "missed"),
-            "Seconds to target": shown(row["time_to_target"]).replace("inf", "missed"),
+            "Steps to target": format_value(row["steps_to_target"]).replace("inf", "missed"),
+            "Seconds to target": format_value(row["time_to_target"]).replace("inf", "missed"),
         }
         return {
             "Algorithm": row["algorithm"],
             f"Final {workload.metric}": final,
             **({} if workload.plan.target.value is None else to_target),
             "Diverged": f"{row['num_diverged']} of {row['num_runs']}",
-            "ms a step": shown(1000 * row["seconds_per_step"]),
-            "Optimizer state, kB": shown(row["optimizer_state_bytes"] / 1000),
+            "ms a step": format_value(1000 * row["seconds_per_step"]),
+            "Optimizer state, kB": format_value(row["optimizer_state_bytes"] / 1000),
         }
 
     caption = "Final values are means with their 95% intervals. Steps and times are medians."
-    return Table(f"Retest on {workload.plan.name}", caption, [cells(row) for row in rows])
+    return PageTable(f"Retest on {workload.plan.name}", caption, [cells(row) for row in rows])
 
 
-def _comparisons(workload: WorkloadResults, pairs: list[Comparison]) -> Table:
+def _comparisons(workload: WorkloadResults, pairs: list[Comparison]) -> PageTable:
     def cells(row: Comparison) -> dict[str, str]:
-        difference = with_interval(row.difference, row.ci_low, row.ci_high)
+        difference = format_interval(row.difference, row.ci_low, row.ci_high)
         return {
             "A": row.algorithm_a,
             "B": row.algorithm_b,
-            "A \N{MINUS SIGN} B": difference + ", survivors only" * (row.test == "sign"),
-            "p": shown(row.p_value) + " (sign test)" * (row.test == "sign"),
+            "A \N{MINUS SIGN} B": difference + (", survivors only" if row.test == "sign" else ""),
+            "p": format_value(row.p_value) + (" (sign test)" if row.test == "sign" else ""),
             "Better": f"withheld: {row.withheld}" if row.withheld else row.verdict,
-            "Detectable": shown(row.detectable_difference),
+            "Detectable": format_value(row.detectable_difference),
         }
 
     caption = (
@@ -176,15 +164,17 @@ def _comparisons(workload: WorkloadResults, pairs: list[Comparison]) -> Table:
     )
     if workload.plan.target.objective != "final":
         caption += " A run that missed the target counts as the budget that both shared."
-    return Table("Comparisons", caption, [cells(row) for row in pairs])
+    return PageTable("Comparisons", caption, [cells(row) for row in pairs])
 
 
-def _selected(workload: WorkloadResults) -> Table:
+def _selected(workload: WorkloadResults) -> PageTable:
     rows = [
         {"Algorithm": entry.name}
         | {
             key.replace(".", ".\N{ZERO WIDTH SPACE}"): ", ".join(
-                shown(run.point.hparams[key]) for run in entry.selected if key in run.point.hparams
+                format_value(run.point.hparams[key])
+                for run in entry.selected
+                if key in run.point.hparams
             )
             or NO_VALUE
             for key in workload.searched_keys
@@ -192,7 +182,7 @@ def _selected(workload: WorkloadResults) -> Table:
         for entry in workload.entries
     ]
     caption = "The best tuning trial of each search, which is what the retest ran."
-    return Table("Selected hparams", caption, rows)
+    return PageTable("Selected hparams", caption, rows)
 
 
 def _scores(results: Results, scores: pd.DataFrame) -> Section:
@@ -212,7 +202,7 @@ def _scores(results: Results, scores: pd.DataFrame) -> Section:
         "The score is the area under an algorithm's line, as a share of the whole.",
         partial(study_plots.performance_profiles, times=times),
     )
-    return Section("Across workloads", [Table("AlgoPerf score", caption, rows), profiles])
+    return Section("Across workloads", [PageTable("AlgoPerf score", caption, rows), profiles])
 
 
 def _variations(results: Results) -> list[Section]:
@@ -221,17 +211,9 @@ def _variations(results: Results) -> list[Section]:
         if variation := workload.plan.variation:
             families[variation.workload, variation.key].append(workload)
     caption = "Each value was tuned anew. Left: the retest's median. Right: the selected rate."
-    return [
-        Section(
-            f"{name} by {key}",
-            [
-                Plot(
-                    f"{folder_name(name)}-vary",
-                    "The best result and rate",
-                    caption,
-                    partial(study_plots.against_varied, family=family),
-                )
-            ],
-        )
-        for (name, key), family in families.items()
-    ]
+    sections = []
+    for (name, key), family in families.items():
+        draw = partial(study_plots.against_varied, family=family)
+        plot = Plot(f"{folder_name(name)}-vary", "The best result and rate", caption, draw)
+        sections.append(Section(f"{name} by {key}", [plot]))
+    return sections

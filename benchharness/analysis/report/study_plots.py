@@ -10,15 +10,15 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchharness.analysis.formatting import format_value
 from benchharness.analysis.report.charts import (
     GREY,
     add_legend,
-    looks,
+    line_styles,
     panels,
     use_log,
     use_log_if_wide,
 )
-from benchharness.analysis.report.page import shown
 from benchharness.analysis.results.manifest import UNDECIDED
 from benchharness.analysis.results.records import FINISHED
 from benchharness.analysis.results.study_results import Run, WorkloadResults
@@ -37,11 +37,13 @@ def seeds_and_differences(
     height = 1.0 + 0.38 * max(len(workload.entries), len(tested), 3)
     left, *right = panels(figure, 1 + bool(tested), height)
     names, measure = _names(workload), _measure_label(workload)
-    for row, (entry, look) in enumerate(zip(workload.entries, looks(names).values(), strict=True)):
+    for row, (entry, style) in enumerate(
+        zip(workload.entries, line_styles(names).values(), strict=True)
+    ):
         values = np.array([_measured(r, workload) for r in entry.retests if r.status in FINISHED])
         rows, in_view = row + np.linspace(-0.25, 0.25, len(values) + 2)[1:-1], abs(values) < limit
-        left.plot(values[in_view], rows[in_view], look.marker, color=look.color, alpha=0.8, ms=5)
-        _mark_failures(left, [1] * (~in_view).sum(), rows[~in_view], look.color, "y")
+        left.plot(values[in_view], rows[in_view], style.marker, color=style.color, alpha=0.8, ms=5)
+        _mark_failures(left, [1] * (~in_view).sum(), rows[~in_view], style.color, "y")
         if len(values) and math.isfinite(middle := _median(values, workload)):
             left.vlines(middle, row - 0.33, row + 0.33, color="black", linewidth=1.5)
     use_log_if_wide(left, "x")
@@ -65,16 +67,16 @@ def metric_against_hparams(figure: Figure, workload: WorkloadResults) -> None:
     for axes, key in zip(grid, keys, strict=True):
         searched = [run for run in workload.runs if key in run.point.hparams]
         place = _positions(axes, [run.point.hparams[key] for run in searched])
-        for entry, look in zip(workload.entries, looks(names).values(), strict=True):
+        for entry, style in zip(workload.entries, line_styles(names).values(), strict=True):
             runs = [r for r in entry.tuning if key in r.point.hparams and r.status in FINISHED]
             x = np.array([place(run.point.hparams[key]) for run in runs])
             y = np.array([run.final(metric) for run in runs])
-            axes.plot(x, y, look.marker, color=look.color, alpha=0.8, markersize=4)
-            _mark_failures(axes, x[np.isnan(y)], [1] * np.isnan(y).sum(), look.color, "x")
+            axes.plot(x, y, style.marker, color=style.color, alpha=0.8, markersize=4)
+            _mark_failures(axes, x[np.isnan(y)], [1] * np.isnan(y).sum(), style.color, "x")
             for run in entry.selected:
                 if key in run.point.hparams:
                     spot = place(run.point.hparams[key]), run.final(metric)
-                    axes.plot(*spot, "o", markersize=11, color=look.color, fillstyle="none")
+                    axes.plot(*spot, "o", markersize=11, color=style.color, fillstyle="none")
         use_log_if_wide(axes, "x")
         axes.set(xlabel=key, ylabel=metric if axes.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
     use_log_if_wide(grid[0])
@@ -83,11 +85,11 @@ def metric_against_hparams(figure: Figure, workload: WorkloadResults) -> None:
 
 def expected_best(figure: Figure, workload: WorkloadResults) -> None:
     [axes], target, names = panels(figure, 1, 2.8), workload.plan.target, _names(workload)
-    for entry, look in zip(workload.entries, looks(names).values(), strict=True):
+    for entry, style in zip(workload.entries, line_styles(names).values(), strict=True):
         ranks = [run.rank[1] for run in entry.tuning if run.status in FINISHED]
         best = target.sign * inference.expected_best(ranks)[: len(entry.repeats[0].tuning)]
         gap = max(len(best) // 16, 1)
-        axes.plot(np.arange(len(best)) + 1, best, **vars(look), markersize=4, markevery=gap)
+        axes.plot(np.arange(len(best)) + 1, best, **vars(style), markersize=4, markevery=gap)
     axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
     axes.set(xlabel="tuning trials", ylabel=f"best final {target.metric}")
     use_log_if_wide(axes)
@@ -96,9 +98,9 @@ def expected_best(figure: Figure, workload: WorkloadResults) -> None:
 
 def performance_profiles(figure: Figure, times: pd.DataFrame) -> None:
     [axes], profiles = panels(figure, 1, 2.8), scoring.profiles(times)
-    for index, (name, look) in enumerate(looks(times.index).items()):
+    for index, (name, style) in enumerate(line_styles(times.index).items()):
         shares, marked = profiles.loc[name], (3 * index % 20, 20)
-        axes.step(scoring.TAUS, shares, where="post", **vars(look), markevery=marked, markersize=5)
+        axes.step(scoring.TAUS, shares, where="post", **vars(style), markevery=marked, markersize=5)
     axes.set(xlabel="within this factor of the fastest", ylabel="share of workloads")
     axes.set(xlim=(1, 4), ylim=(-0.05, 1.05))
     add_legend(figure, times.index)
@@ -112,13 +114,13 @@ def against_varied(figure: Figure, family: Sequence[WorkloadResults]) -> None:
         place = _positions(axes, values)
         x = np.array([place(value) for value in values])
         order = np.argsort(x)
-        for index, look in enumerate(looks(names).values()):
+        for index, style in enumerate(line_styles(names).values()):
             y = [(_best_result if axes is result else _best_rate)(w, index) for w in family]
-            axes.plot(x[order], np.array(y)[order], **vars(look), markersize=5)
+            axes.plot(x[order], np.array(y)[order], **vars(style), markersize=5)
         use_log_if_wide(axes)
         if x.min() > 0 and x.max() >= 8 * x.min():
             use_log(axes, "x")
-        axes.set_xticks(x, [shown(value) for value in values])
+        axes.set_xticks(x, [format_value(value) for value in values])
         axes.set_xlabel(variations[0].key)
     result.set_ylabel(_measure_label(family[0]))
     rate.set_ylabel(f"selected {_RATE}")
@@ -131,7 +133,7 @@ def _best_result(workload: WorkloadResults, index: int) -> float:
 
 
 def _scale_limit(workload: WorkloadResults) -> float:
-    """A run can blow up and still be finite. Beside it, all others would be one dot."""
+    """The largest value to plot. A huge but finite one would squeeze the rest into one dot."""
     target = workload.plan.target
     medians = [_best_result(workload, index) for index in range(len(workload.entries))]
     worst = max((median for median in medians if math.isfinite(median)), default=0)
@@ -150,7 +152,7 @@ def _measured(run: Run, workload: WorkloadResults) -> float:
 
 
 def _median(values: np.ndarray, workload: WorkloadResults) -> float:
-    """With divergence ranked last; NaN if the middle run is such a one."""
+    """Diverged runs count as the worst. NaN if the median run diverged or missed the target."""
     worst = workload.plan.target.sign * math.inf
     middle = float(np.median(np.where(np.isnan(values), worst, values)))
     return middle if math.isfinite(middle) else math.nan
@@ -167,13 +169,12 @@ def _measure_label(workload: WorkloadResults) -> str:
 
 def _direction(workload: WorkloadResults) -> str:
     target = workload.plan.target
-    return (
-        f" ({'higher' if target.objective == 'final' and target.sign < 0 else 'lower'} is better)"
-    )
+    better = "higher" if target.objective == "final" and target.sign < 0 else "lower"
+    return f" ({better} is better)"
 
 
 def _short(name: str) -> str:
-    """Keeps both ends, where names differ."""
+    """Cuts the middle of a long name, since names tend to differ at their ends."""
     half = _MAX_LABEL // 2
     return name if len(name) <= _MAX_LABEL else f"{name[:half]}\u2026{name[1 - half :]}"
 

@@ -1,10 +1,10 @@
-"""A workload's comparisons in a sentence."""
+"""Puts a workload's verdicts into a sentence. `statistics/verdicts.py` decides them."""
 
 import collections
 import math
 from collections.abc import Collection, Sequence
 
-from benchharness.analysis.report.page import listed, shown
+from benchharness.analysis.formatting import format_value, join_with_and
 from benchharness.analysis.results.manifest import UNDECIDED
 from benchharness.analysis.results.study_results import WorkloadResults
 from benchharness.analysis.statistics.verdicts import Comparison
@@ -12,16 +12,16 @@ from benchharness.analysis.statistics.verdicts import Comparison
 _UNITS = {"final": "", "steps": " steps", "time": " seconds"}
 
 
-def verdict(
+def describe_verdicts(
     workload: WorkloadResults, comparisons: Sequence[Comparison], candidates: Collection[str]
 ) -> str:
-    """Speaks of the candidates, or else of the algorithms with the most wins."""
+    """The sentence is about the candidates, or else about the algorithm with the most wins."""
     tested = [row for row in comparisons if not row.withheld]
     reasons = list(dict.fromkeys(row.withheld for row in comparisons if row.withheld))
     if not comparisons:
         return f"There is only {workload.entries[0].name}, and nothing to compare it with."
     if not tested:
-        return f"No verdict, because {listed(reasons)}."
+        return f"No verdict, because {join_with_and(reasons)}."
     wins = collections.Counter(row.verdict for row in tested if row.verdict != UNDECIDED)
     if wins:
         subjects = candidates or [wins.most_common(1)[0][0]]
@@ -31,11 +31,13 @@ def verdict(
         sentence = f"Undecided: the study shows no difference in {measure_in_words(workload)}."
         sizes = [r.detectable_difference for r in tested if math.isfinite(r.detectable_difference)]
         if sizes:
-            ends = dict.fromkeys(map(shown, (min(sizes), max(sizes))))
+            ends = dict.fromkeys(map(format_value, (min(sizes), max(sizes))))
             sentence += f" It could have missed one smaller than {' to '.join(ends)}"
             sentence += _UNITS[workload.plan.target.objective]
             sentence += ", depending on the pair." if len(ends) > 1 else "."
-    return sentence + (f" Some pairs have no verdict, because {listed(reasons)}." * bool(reasons))
+    if reasons:
+        sentence += f" Some pairs have no verdict, because {join_with_and(reasons)}."
+    return sentence
 
 
 def measure_in_words(workload: WorkloadResults) -> str:
@@ -52,7 +54,7 @@ def _about(name: str, tested: Sequence[Comparison]) -> str:
         other = row.algorithm_b if row.algorithm_a == name else row.algorithm_a
         outcome = {name: "beats", other: "loses to"}.get(row.verdict, "cannot be told apart from")
         rivals[outcome].append(other)
-    parts = [f"{outcome} {listed(names)}" for outcome, names in rivals.items() if names]
+    parts = [f"{outcome} {join_with_and(names)}" for outcome, names in rivals.items() if names]
     is_general = all(row.scope == "algorithms" for row in rows)
     subject = name if is_general else f"this configuration of {name}"
     return f"{subject} {', and '.join(parts)}" if parts else ""

@@ -20,17 +20,17 @@ REPORT_FILE = "report.html"
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class WrittenReport:
     tables: dict[str, pd.DataFrame]
     text: str
     """The verdicts and warnings for a terminal, then the page's path."""
 
 
-def write_report(directories: Sequence[Path], output: Path | None = None) -> Report:
+def write_report(directories: Sequence[Path], output: Path | None = None) -> WrittenReport:
     # These import matplotlib.
     from benchharness.analysis.report.charts import render
-    from benchharness.analysis.report.plain_page import plain_page
     from benchharness.analysis.report.study_page import study_page
+    from benchharness.analysis.report.trials_page import trials_page
 
     first = directories[0]
     output = output or (first.parent if first.is_file() else first)
@@ -43,7 +43,7 @@ def write_report(directories: Sequence[Path], output: Path | None = None) -> Rep
         page = study_page(results)
     else:
         paths = trial_paths(directories)
-        page = plain_page([read_record(path) for path in paths])
+        page = trials_page([read_record(path) for path in paths])
         page.notes.extend(
             f"The trials of the study {study} count as plain ones here. For its verdicts: "
             f"benchharness report {shlex.quote(str(study))}"
@@ -63,11 +63,11 @@ def write_report(directories: Sequence[Path], output: Path | None = None) -> Rep
         write_atomically(output / name, content)
     lines = [f"{name}: {sentence}" for name, sentence in page.verdicts.items()]
     lines += [*page.notes, *(f"Warning: {warning}" for warning in page.warnings)]
-    return Report(page.tables, "\n".join([*lines, str(output / REPORT_FILE)]))
+    return WrittenReport(page.tables, "\n".join([*lines, str(output / REPORT_FILE)]))
 
 
 def _prepare_folder(output: Path, names: list[str]) -> None:
-    """Only an earlier report's files are ever overwritten, or removed if this one has no such."""
+    """Refuses to overwrite files that no report wrote, and removes an earlier report's extras."""
     marker = output / "plots" / ".report"
     taken = [name for name in names if (output / name).exists()]
     if taken and not marker.exists() and not is_study(output):

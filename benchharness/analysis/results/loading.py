@@ -17,11 +17,22 @@ from benchharness.hyperparameters.values import convert
 
 
 def load_measurements(*directories: PathLike) -> pd.DataFrame:
-    """One row for each report of each trial at or below `directories`.
+    """Loads the measurements of many trials as one table.
 
-    Beside the columns of `measurements.csv`, a row has `trial_dir`, `status` and the trial's
-    hparams under dotted names, such as `lr_hparams.base_lr`. The trials of a study's present plan
-    also have `workload`, `algorithm`, `phase` and `repeat`.
+    Args:
+        *directories: Trials, studies, or folders that have trials anywhere below them.
+
+    Returns:
+        One row for each report of each trial. Beside the columns of `measurements.csv`, a row has
+        `trial_dir`, `status` and the trial's hparams under dotted names, such as
+        `lr_hparams.base_lr`. The trials in a study's current plan also have `workload`,
+        `algorithm`, `phase` and `repeat`.
+
+    Example:
+        >>> import benchharness as bh
+        >>> _ = list(bh.train(bh.build_hparams(), "runs/measured/1", num_train_steps=2))
+        >>> bh.load_measurements("runs/measured")[["global_step", "status"]].values.tolist()
+        [[1, 'done'], [2, 'done']]
     """
     paths, read = trial_paths(directories), functools.cache(read_record)
     roles = {
@@ -63,7 +74,7 @@ def trial_paths(directories: Iterable[PathLike]) -> list[Path]:
 
 
 def studies_of(trials: Iterable[Path]) -> list[Path]:
-    """A study's trial lies in STUDY/trials/WORKLOAD/ALGORITHM/."""
+    """The studies that `trials` belong to. A trial is in STUDY/trials/WORKLOAD/ALGORITHM/."""
     return sorted(filter(is_study, {path.parents[3] for path in trials if len(path.parents) > 3}))
 
 

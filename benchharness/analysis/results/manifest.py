@@ -1,4 +1,4 @@
-"""`study.json`: the plan of a study, from which the folder of each of its trials follows.
+"""`study.json`: the plan of a study, which determines each trial's folder.
 
 It holds no results, so that any number of processes can run parts of one plan.
 """
@@ -36,7 +36,7 @@ class Target:
 
     @property
     def sign(self) -> int:
-        """The metric times this is better when lower."""
+        """1 if a lower metric is better, and -1 if a higher one is."""
         return 1 if self.mode in ("below", "less") else -1
 
     def check_is_among(self, columns: Collection[str]) -> None:
@@ -112,7 +112,7 @@ class Manifest:
 
 
 def folder_name(name: str) -> str:
-    """Safe on any file system, and different for different names, also where case is ignored."""
+    """A portable folder name. Different names stay different on case-insensitive file systems."""
     plain = re.sub(r"[^a-z0-9_]+", "-", name.lower()).strip("-")[:40]
     return name if plain == name else f"{plain or 'x'}-{digest(name)[:8]}"
 

@@ -17,6 +17,8 @@ COLUMN_OF = {"steps": "global_step", "time": "train_time"}
 
 @dataclasses.dataclass(frozen=True)
 class Run:
+    """One trial in its role in the study."""
+
     workload: WorkloadPlan
     algorithm: str
     phase: str
@@ -27,7 +29,7 @@ class Run:
 
     @functools.cached_property
     def status(self) -> str:
-        """Finite weights can still give a metric that is not: that is divergence too."""
+        """A finished trial whose final target metric is not finite also counts as diverged."""
         is_finite = math.isfinite(self.record.last(self.workload.target.metric))
         return "diverged" if self.record.status == "done" and not is_finite else self.record.status
 
@@ -45,7 +47,7 @@ class Run:
 
     @functools.cached_property
     def rank(self) -> tuple[float, float]:
-        """What selection minimizes."""
+        """What selection minimizes: the objective, with the final metric to break ties."""
         target = self.workload.target
         final = target.sign * self.final(target.metric) if self.status == "done" else math.inf
         return final if target.objective == "final" else self.to_target(target.objective), final
@@ -53,6 +55,8 @@ class Run:
 
 @dataclasses.dataclass(frozen=True)
 class Repeat:
+    """One independent search, and the retest of its best point."""
+
     tuning: list[Run]
     selected: Run | None
     retests: list[Run]
@@ -86,8 +90,8 @@ class Entry:
         return [repeat.selected for repeat in self.repeats if repeat.selected]
 
     @property
-    def obstacle(self) -> str | None:
-        """Why no verdict can rest on these runs."""
+    def why_withheld(self) -> str | None:
+        """Why a verdict on these runs is withheld, or None."""
         statuses = [run.status for run in self.runs]
         if count := statuses.count("crashed"):
             return f"{count} of the trials of {self.name} crashed"
@@ -113,7 +117,7 @@ class WorkloadResults:
 
     @functools.cached_property
     def metric(self) -> str:
-        """What final values are judged on: the test split's, where selection used validation."""
+        """The verdict's metric: the `test/` twin of a `valid/` target, if that was measured."""
         own = self.plan.target.metric
         held_out = "test/" + own.removeprefix("valid/")
         is_measured = any(held_out in run.record.reports for run in self.runs)
@@ -169,14 +173,14 @@ def check_has_target(workload: WorkloadPlan, record: Record) -> None:
 
 
 def select(tuning: Sequence[Run]) -> Run | None:
-    """The best trial, once every trial has ended. Of equals, the first."""
+    """The best trial, once every trial has ended. The first wins a tie."""
     if any(run.status not in ENDED for run in tuning):
         return None
     return min((run for run in tuning if run.status == "done"), key=lambda r: r.rank, default=None)
 
 
 def median_to_target(runs: Sequence[Run], unit: str) -> float:
-    """With misses as infinity; NaN while there is nothing to take it of."""
+    """A miss counts as infinity. NaN without a target value, or before any run has finished."""
     times = [run.to_target(unit) for run in runs if run.status in FINISHED]
     has_target = times and runs[0].workload.target.value is not None
     return float(np.median(times)) if has_target else math.nan

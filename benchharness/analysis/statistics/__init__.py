@@ -1,1 +1,1 @@
-"""Decides verdicts: tests, intervals, fairness warnings and scores."""
+"""Verdicts (decided in `verdicts.py`), their tests, fairness warnings and scores."""

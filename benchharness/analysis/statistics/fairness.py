@@ -1,17 +1,17 @@
-"""Reasons to distrust a comparison."""
+"""Warnings that a comparison may be unfair: unequal budgets, narrow ranges, shared hardware."""
 
 import collections
 import itertools
 import math
 from collections.abc import Iterator
 
-from benchharness.analysis.report.page import listed, shown
+from benchharness.analysis.formatting import format_value, join_with_and
 from benchharness.analysis.results.manifest import Dimension
 from benchharness.analysis.results.records import CRASH_FILE, ENDED, PLACEMENT_FILE, read_json
 from benchharness.analysis.results.study_results import Entry, Results, Run, WorkloadResults
 
 _EDGE = 0.05
-"""The share of a range, on its own scale, that counts as its edge."""
+"""The fraction at each end of a range, on the range's own scale, that counts as its edge."""
 
 
 def warnings_about(results: Results) -> list[str]:
@@ -55,7 +55,7 @@ def _about_workload(workload: WorkloadResults) -> Iterator[str]:
     for unit, budget in budgets.items():
         if len(set(map(budget, entries))) > 1:
             each = [f"{budget(entry):,} for {entry.name}" for entry in entries]
-            yield f"the budgets differ in {unit}: {listed(each)}."
+            yield f"the budgets differ in {unit}: {join_with_and(each)}."
     if len({str(run.record.metadata.get("devices")) for run in done}) > 1:
         yield "the trials ran on different hardware, so their times are not comparable."
     if done and target.value is not None and all(math.isinf(r.to_target("steps")) for r in done):
@@ -82,22 +82,22 @@ def _about_entry(entry: Entry) -> Iterator[str]:
             "little of its budget was of use. Lower its range of rates."
         )
     edges = [
-        f"{key} = {shown(values[0])}"
+        f"{key} = {format_value(values[0])}"
         for key, dimension in entry.search.space.items()
         for chosen in [[run.point.hparams[key] for run in entry.selected]]
         if 2 * len(values := [v for v in chosen if _is_at_edge(v, dimension)]) > len(chosen)
     ]
     if edges:
         yield (
-            f"the best point of {entry.name} lies at the edge of its range ({listed(edges)}). A "
-            "wider one might suit it better."
+            f"the best point of {entry.name} lies at the edge of its range "
+            f"({join_with_and(edges)}). A wider one might suit it better."
         )
 
 
 def _is_at_edge(value: float, dimension: Dimension) -> bool:
     low, high = dimension.min, dimension.max
     if low is None or high is None:
-        # A grid of numbers has edges too, if it has an inside.
+        # The ends of a grid of three or more numbers count as edges.
         grid = dimension.feasible_points
         is_grid = len(grid) > 2 and all(type(point) in (int, float) for point in grid)
         return is_grid and value in (min(grid), max(grid))

@@ -9,11 +9,11 @@ from scipy import optimize, stats
 ALPHA = 0.05
 POWER = 0.8
 MIN_REPEATS = 3
-"""From this many repeats on, the repeat is the unit of a test, so that it covers tuning luck."""
+"""With this many repeats, a test compares their means, and so allows for luck in tuning."""
 
 
-def units(by_repeat: Sequence[Sequence[float]]) -> np.ndarray:
-    """The independent values in a list of each repeat's seeds. NaN marks a seed to leave out."""
+def independent_values(by_repeat: Sequence[Sequence[float]]) -> np.ndarray:
+    """Each repeat's mean, or with too few repeats each seed's value. Skips non-finite values."""
     groups = [[value for value in group if math.isfinite(value)] for group in by_repeat]
     if len(groups) >= MIN_REPEATS:
         return np.array([np.mean(group) for group in groups if group])
@@ -48,7 +48,7 @@ def sign_test(differences: np.ndarray) -> float:
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted p-values. A NaN stays one, and still counts as a test of the family."""
+    """Adjusted p-values. A NaN stays NaN, and still counts as a test of the family."""
     values = np.asarray(p_values, float)
     order = np.argsort(values)
     values[order] = np.maximum.accumulate(values[order] * np.arange(len(values), 0, -1))
@@ -86,7 +86,7 @@ def expected_best(values: Sequence[float]) -> np.ndarray:
 
 
 def _are_equal(differences: np.ndarray) -> bool:
-    """But for the rounding of the float32 metrics that they were taken of."""
+    """Whether all are equal, up to the rounding error of float32 metrics."""
     return bool(np.ptp(differences) <= 1e-4 * abs(differences.mean()))
 
 

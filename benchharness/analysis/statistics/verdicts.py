@@ -1,4 +1,4 @@
-"""Which of two algorithms is better on a workload, from their retests alone."""
+"""Decides the verdicts: which of two algorithms is better on a workload, from their retests."""
 
 import dataclasses
 import itertools
@@ -34,6 +34,11 @@ class Comparison:
 
 
 def compare(workload: WorkloadResults, candidates: Collection[str] = ()) -> list[Comparison]:
+    """Tests every pair of algorithms, or with `candidates` every pair that has one of them.
+
+    The algorithm that is ahead wins if its Holm-adjusted p-value is below `inference.ALPHA`.
+    Otherwise the verdict is `undecided`.
+    """
     pairs = [
         (a, b) if not candidates or a.name in candidates else (b, a)
         for a, b in itertools.combinations(workload.entries, 2)
@@ -55,7 +60,7 @@ def measure_of(workload: WorkloadResults) -> str:
 
 
 def _test(workload: WorkloadResults, a: Entry, b: Entry, strictest_alpha: float) -> Comparison:
-    """Before the correction, with the one that is ahead as the verdict."""
+    """A paired t-test, or a sign test if runs diverged. `verdict` is whichever is ahead."""
     target, runs = workload.plan.target, [*a.retests, *b.retests]
     row = Comparison(
         workload=workload.plan.name,
@@ -63,8 +68,8 @@ def _test(workload: WorkloadResults, a: Entry, b: Entry, strictest_alpha: float)
         algorithm_b=b.name,
         measure=measure_of(workload),
     )
-    if obstacle := a.obstacle or b.obstacle:
-        return dataclasses.replace(row, withheld=obstacle)
+    if why_withheld := a.why_withheld or b.why_withheld:
+        return dataclasses.replace(row, withheld=why_withheld)
     if target.objective == "final":
         sign, budget = target.sign, math.nan
         one, other = (_by_repeat(e, lambda run: run.final(workload.metric)) for e in (a, b))
@@ -73,11 +78,11 @@ def _test(workload: WorkloadResults, a: Entry, b: Entry, strictest_alpha: float)
         one, other = (
             _by_repeat(e, lambda run: min(run.to_target(target.objective), budget)) for e in (a, b)
         )
-    differences = inference.units((one - other).tolist())
+    differences = inference.independent_values((one - other).tolist())
     mean, low, high = inference.mean_interval(differences)
     row = dataclasses.replace(row, difference=mean, ci_low=low, ci_high=high, budget=budget)
     if not (np.isfinite(one).all() and np.isfinite(other).all()):
-        # By seed, since no sign test of a few repeats can reach 5%.
+        # Count seeds, since a sign test on a few repeats cannot reach p < 0.05.
         one, other = (np.where(np.isfinite(v), sign * v, np.inf).ravel() for v in (one, other))
         signs = (one > other).astype(int) - (one < other)
         return dataclasses.replace(
@@ -104,7 +109,7 @@ def _by_repeat(entry: Entry, value: Callable[[Run], float]) -> np.ndarray:
 
 
 def _shared_budget(runs: list[Run], unit: str) -> float:
-    """As far as every run was allowed to go: of a miss, nothing is known beyond its end."""
+    """The steps or seconds that every run was allowed. A miss is counted as this budget."""
     ends = [run.record.last(COLUMN_OF[unit]) for run in runs]
     limits = [
         end

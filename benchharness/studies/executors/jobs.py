@@ -1,4 +1,4 @@
-"""One trial of a study as a piece of work, the same for every executor."""
+"""A study's trials as jobs, and how any executor runs one."""
 
 import dataclasses
 import os
@@ -31,7 +31,7 @@ class Job:
     plugins: tuple[str, ...]
 
     def shard(self, count: int) -> int:
-        """By identity, so that it does not depend on which trials are left."""
+        """Hashes the trial's path, so its shard does not depend on which trials are left."""
         return int(digest(self.path.parts[-3:]), 16) % count
 
 
@@ -41,10 +41,10 @@ class Plan:
     manifest: Manifest
     plugins: tuple[str, ...]
     trials: Mapping[tuple[str, str], tuple[Mapping[str, Any], RunOptions]]
-    """By the workload's name and the point's id."""
+    """The hparams and options of each (workload name, point id)."""
 
     def jobs(self, phase: str) -> Iterator[Job]:
-        """Those of the retest follow from the tuning trials on the disk."""
+        """The jobs of a phase. The retest's are selected from the tuning results on the disk."""
         if phase == "tune":
             trials = [
                 (workload, search, point, seed)
@@ -68,10 +68,10 @@ class Plan:
 
 
 def run_job(job: Job, monitor: Monitor) -> None:
-    """Leaves the outcome in the trial's directory, a crash too.
+    """Runs one trial, and records its outcome or its crash in the trial's directory.
 
-    What is no fault of this trial gets through, and ends the sweep: a signal, a full disk and
-    another writer. As crashes, they would take the trial out of the selection.
+    A signal, a full disk and a second writer are not the trial's fault, so they propagate and end
+    the sweep. Recorded as crashes, they would exclude the trial from the selection.
     """
     from benchharness.training.trainer import run_trial
 

@@ -1,4 +1,4 @@
-"""What runs a study's trials, and the default: one after the other, in this process."""
+"""The executor protocol, and the default executor, which runs trials in turn in this process."""
 
 import contextlib
 from collections.abc import Iterator, Sequence

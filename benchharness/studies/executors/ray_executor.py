@@ -25,13 +25,13 @@ class _Worker:
         from benchharness.runtime import process_settings
 
         process_settings.tune()
-        with contextlib.suppress(OSError):  # Where plugins that are modules are looked for.
+        with contextlib.suppress(OSError):  # Plugin modules are imported from here.
             os.chdir(working_directory)
         self._resources = contextlib.ExitStack()
         self._executor = InProcess(Monitor(), self._resources)
 
     def plan(self, *arguments: Any) -> tuple[Plan | InputError, list[str]]:
-        """Returns errors and warnings, which Ray would show with its own tracebacks."""
+        """Returns errors and warnings as values, since Ray would print them with tracebacks."""
         with warnings.catch_warnings(record=True) as caught:
             try:
                 return self._executor.plan(*arguments), [str(item.message) for item in caught]
@@ -82,20 +82,20 @@ class OnRay:
         waiting, calls = collections.deque(jobs), {}
         deaths: collections.Counter[Path | None] = collections.Counter()
 
-        def give(worker: Any, job: Job | None) -> None:
+        def submit(worker: Any, job: Job | None) -> None:
             calls[worker.run.remote([job] if job else [])] = worker, job
 
         while waiting or any(job for _, job in calls.values()):
-            # A worker first gets no job, so that none waits on one that the cluster cannot place.
+            # A worker starts with an empty call, so no job waits for one that Ray cannot schedule.
             busy = [worker for worker, _ in calls.values()]
             idle = [worker for worker in self._workers if worker not in busy]
             for _ in range(min(max(self._capacity(), 1) - len(calls), len(waiting))):
-                give(idle.pop() if idle else self._new_worker(), None)
+                submit(idle.pop() if idle else self._new_worker(), None)
             [call], _ = self._ray.wait(list(calls))
             worker, job = calls.pop(call)
             try:
-                if refusal := self._ray.get(call):
-                    raise refusal
+                if write_error := self._ray.get(call):
+                    raise write_error
             except self._ray.exceptions.RayError as error:
                 self._workers.remove(worker)
                 self._ray.kill(worker)
@@ -103,14 +103,14 @@ class OnRay:
                 if deaths[None] > _MAX_ATTEMPTS * max(self._capacity(), 1):
                     raise OSError(f"Ray's workers die as they start: {error}") from None
                 if job and deaths[job.path] < _MAX_ATTEMPTS:
-                    waiting.appendleft(job)  # It goes on from its checkpoint.
+                    waiting.appendleft(job)  # It resumes from its checkpoint.
                     continue
                 if job:
                     record_crash(job, f"{error}\nIts worker died {_MAX_ATTEMPTS} times.\n")
             else:
                 del deaths[None]
                 if waiting:
-                    give(worker, waiting.popleft())
+                    submit(worker, waiting.popleft())
             if job:
                 yield job
 

@@ -15,8 +15,8 @@ _SCHEDULE, _WARM_UP = "lr_hparams.schedule", "lr_hparams.warmup_steps"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Default:
-    """Rates and decays each span three decades, up to the value given."""
+class _DefaultSpace:
+    """Learning rates and weight decays each span three decades, up to the maximum given."""
 
     max_rate: float
     max_decay: float
@@ -25,7 +25,7 @@ class _Default:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
-# The usual limit would turn a 64 x 64 kernel into one vector, which is slower and trains worse.
+# The default limit would turn a 64 x 64 kernel into one vector, which is slower and trains worse.
 _KEEP_MATRICES = {"opt_hparams.merge_small_dims_block_size": 128}
 _STRONG_SHAMPOO = _KEEP_MATRICES | {
     "opt_hparams.graft_type": "RMSPROP",
@@ -36,27 +36,30 @@ _STRONG_SHAMPOO = _KEEP_MATRICES | {
 }
 
 DEFAULTS = {
-    "sgd": _Default(10, 1e-2, None),
-    "momentum": _Default(3, 1e-2, "momentum"),
-    "nesterov": _Default(3, 1e-2, "momentum"),
-    "adam": _Default(0.3, 1, "beta1"),
-    "nadamw": _Default(0.3, 1, "beta1"),
-    "adabelief": _Default(0.3, 1, "beta1"),
-    "ademamix": _Default(0.3, 1, "beta1"),
-    "rmsprop": _Default(0.1, 1, None),
-    "adagrad": _Default(10, 1e-2, None),
-    "lamb": _Default(1, 1, "beta1"),
-    "lion": _Default(0.03, 10, "beta1"),
-    "muon": _Default(1, 1, "momentum"),
-    "soap": _Default(0.3, 1, "beta1", settings=_KEEP_MATRICES),
-    "distributed_shampoo": _Default(0.1, 1, "beta1", settings=_STRONG_SHAMPOO),
-    "schedule_free_adamw": _Default(0.3, 1, "beta1", "constant_warmup"),
-    "schedule_free_sgd": _Default(30, 1e-2, "beta1", "constant_warmup"),
+    "sgd": _DefaultSpace(10, 1e-2, None),
+    "momentum": _DefaultSpace(3, 1e-2, "momentum"),
+    "nesterov": _DefaultSpace(3, 1e-2, "momentum"),
+    "adam": _DefaultSpace(0.3, 1, "beta1"),
+    "nadamw": _DefaultSpace(0.3, 1, "beta1"),
+    "adabelief": _DefaultSpace(0.3, 1, "beta1"),
+    "ademamix": _DefaultSpace(0.3, 1, "beta1"),
+    "rmsprop": _DefaultSpace(0.1, 1, None),
+    "adagrad": _DefaultSpace(10, 1e-2, None),
+    "lamb": _DefaultSpace(1, 1, "beta1"),
+    "lion": _DefaultSpace(0.03, 10, "beta1"),
+    "muon": _DefaultSpace(1, 1, "momentum"),
+    "soap": _DefaultSpace(0.3, 1, "beta1", settings=_KEEP_MATRICES),
+    "distributed_shampoo": _DefaultSpace(0.1, 1, "beta1", settings=_STRONG_SHAMPOO),
+    "schedule_free_adamw": _DefaultSpace(0.3, 1, "beta1", "constant_warmup"),
+    "schedule_free_sgd": _DefaultSpace(30, 1e-2, "beta1", "constant_warmup"),
 }
 
 
 def default_space(optimizer: str, given: Hparams, held: Collection[str]) -> tuple[Hparams, Space]:
-    """The fixed hparams, among which those `given` win, and the space without the keys `held`."""
+    """Returns the fixed hparams and the search space.
+
+    The hparams in `given` override the fixed ones. The keys in `held` are not searched.
+    """
     if optimizer not in DEFAULTS:
         raise InputError(
             f"search_space is `default`, but {optimizer} has none. Write one out. Those with a "

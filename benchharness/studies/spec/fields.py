@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 @contextlib.contextmanager
 def at(place: str) -> Iterator[None]:
+    """Prefixes any `InputError` with `place`."""
     try:
         yield
     except InputError as error:
@@ -36,7 +37,7 @@ def read_fields(cls: Callable[..., T], entry: Any, key: str) -> T:
 
 
 def read_layer(entry: Any, key: str, base: Path) -> dict[str, Any]:
-    """Hparams under dotted names."""
+    """Reads one set of hparam overrides into a flat dict with dotted keys."""
     layer = flatten(expand(parse_json(entry, key) if isinstance(entry, str) else entry, key))
     if "rng_seed" in layer:
         raise InputError(f"{key} sets rng_seed, but the study gives each trial its own. Use seed.")

@@ -24,7 +24,7 @@ _DIGITS = 5
 
 @dataclasses.dataclass(frozen=True)
 class Space:
-    """Dimensions to draw from, or whole points. With neither, there is nothing to tune."""
+    """Dimensions to draw from, or a list of points. With neither, there is nothing to tune."""
 
     dimensions: Mapping[str, Dimension] = dataclasses.field(default_factory=dict)
     listed: tuple[Hparams, ...] = ({},)
@@ -34,26 +34,29 @@ class Space:
         return set(self.dimensions).union(*self.listed)
 
     def extremes(self) -> list[Hparams]:
-        """A few points among which each end of a range and each feasible value occurs."""
+        """A few points that together have both ends of each range and every feasible value."""
         values = {k: d.feasible_points or (d.min, d.max) for k, d in self.dimensions.items()}
         count = max(map(len, values.values()), default=0)
         points = [{k: v[min(i, len(v) - 1)] for k, v in values.items()} for i in range(count)]
         return points or list(self.listed)
 
     def points(
-        self, count: int, seed: int, repeat: int, whole_numbers: Collection[str] = ()
+        self, count: int, seed: int, repeat: int, integer_keys: Collection[str] = ()
     ) -> list[Hparams]:
-        """The start of a sequence that only `seed`, `repeat` and the space itself decide."""
+        """The first `count` points of a Halton sequence, seeded by `seed`, `repeat` and the keys.
+
+        The hparams named in `integer_keys` are rounded to integers.
+        """
         if not self.dimensions:
             return list(self.listed[:count])
         keys = sorted(self.dimensions)
         rng = np.random.default_rng(int(digest([seed, repeat, keys]), 16))
         return [
             {
-                key: _value(self.dimensions[key], share, key in whole_numbers)
-                for key, share in zip(keys, shares, strict=True)
+                key: _value(self.dimensions[key], quantile, key in integer_keys)
+                for key, quantile in zip(keys, quantiles, strict=True)
             }
-            for shares in qmc.Halton(len(keys), rng=rng).random(count).tolist()
+            for quantiles in qmc.Halton(len(keys), rng=rng).random(count).tolist()
         ]
 
 
@@ -109,18 +112,19 @@ def _read_dimension(entry: Mapping[str, Any], key: str) -> Dimension:
     return dimension
 
 
-def _value(dimension: Dimension, share: float, is_whole: bool) -> Any:
+def _value(dimension: Dimension, quantile: float, is_integer: bool) -> Any:
     low, high = dimension.min, dimension.max
     if low is None or high is None:
-        return dimension.feasible_points[int(share * len(dimension.feasible_points))]
+        return dimension.feasible_points[int(quantile * len(dimension.feasible_points))]
     if dimension.scaling == "log":
-        value = _rounded(low ** (1 - share) * high**share)
+        value = _rounded(low ** (1 - quantile) * high**quantile)
     elif dimension.scaling == "one_minus_log":
-        value = round(1 - _rounded((1 - low) ** (1 - share) * (1 - high) ** share), 15)
-    else:  # Each whole number gets an equal share, the ends too.
-        value = float(f"{low + _rounded(share * (high - low + is_whole)) - is_whole / 2:.12g}")
+        value = round(1 - _rounded((1 - low) ** (1 - quantile) * (1 - high) ** quantile), 15)
+    else:  # Every integer is equally likely, the two ends included.
+        offset = _rounded(quantile * (high - low + is_integer))
+        value = float(f"{low + offset - is_integer / 2:.12g}")
     value = min(max(value, low), high)
-    return round(value) if is_whole else value
+    return round(value) if is_integer else value
 
 
 def _rounded(value: float) -> float:

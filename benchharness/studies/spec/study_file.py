@@ -1,4 +1,4 @@
-"""Reads a study file, and checks all that needs no component."""
+"""Reads a study file, and checks what can be checked without loading a component."""
 
 import collections
 import dataclasses
@@ -119,7 +119,7 @@ def _limit(count: int, what: str) -> None:
 
 
 def _candidates(name: str | None, crossed: dict[str, list[Algorithm]]) -> tuple[str, ...]:
-    """`name` stands for an algorithm with every initializer, or with one."""
+    """`name` is an algorithm, meaning its pairing with every initializer, or one pairing."""
     if name is None:
         return ()
     choices = crossed | {each.name: [each] for group in crossed.values() for each in group}
@@ -163,11 +163,11 @@ def _refuse_repeated(names: list[str], key: str) -> None:
 
 
 def _settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any]:
-    """Without the keys that are null, which stands for the default."""
+    """Refuses unknown keys, and drops null values so that the defaults apply."""
     settings = convert({} if entry is None else entry, dict, key)
     for name in settings:
         if name not in known:
-            # Or `optimizer` would be taken for `initializer`, and `batch_size` for evaluation's.
+            # Do not suggest `initializer` for `optimizer`, or `eval_batch_size` for `batch_size`.
             is_hparam = name == "optimizer" or name in TrainingHparams.__dataclass_fields__
             hint = "" if is_hparam else suggestion(name, known)
             hint = hint or " Hparams go under hparam_overrides."
@@ -242,7 +242,7 @@ def _read_target(entry: Any, key: str) -> Target:
 
 
 def _read_initializers(entries: tuple[Any, ...], base: Path) -> dict[str, dict[str, Any]]:
-    """Their hparams by label, which has the hparams only where a name comes twice."""
+    """Each initializer's hparams by label: its name, plus its hparams if the name is repeated."""
     layers = []
     for number, entry in enumerate(entries):
         key = f"initializers[{number}]"

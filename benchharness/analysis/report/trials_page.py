@@ -1,4 +1,4 @@
-"""The report of trials that are no study: what happened, with no verdict."""
+"""The report of trials outside a study: their results, with no verdict."""
 
 import collections
 import math
@@ -10,18 +10,11 @@ from typing import Any
 
 import pandas as pd
 
+from benchharness.analysis.formatting import format_interval, format_value, join_with_and
 from benchharness.analysis.report import charts
-from benchharness.analysis.report.page import (
-    Page,
-    Plot,
-    Section,
-    Table,
-    listed,
-    shown,
-    with_interval,
-)
+from benchharness.analysis.report.page import Page, PageTable, Plot, Section
 from benchharness.analysis.results.manifest import folder_name
-from benchharness.analysis.results.records import Record, read_curvature
+from benchharness.analysis.results.records import Record
 from benchharness.analysis.statistics import inference
 
 _MAX_CURVES = 7
@@ -30,18 +23,18 @@ _HIGHER_IS_BETTER = ("accuracy", "auc", "precision", "bleu", "ssim")
 _COUNTS = ("num_examples", "denominator")
 
 
-def plain_page(records: list[Record]) -> Page:
+def trials_page(records: list[Record]) -> Page:
     kinds = (item for record in records for item in record.reports.dtypes.items())
     columns = list(dict.fromkeys(name for name, kind in kinds if kind.kind in "if"))
     splits = {
         split: [c for c in columns if c.startswith(f"{split}/") and not c.endswith(_COUNTS)]
         for split in ("valid", "test", "train")
     }
-    metrics = [*splits["valid"], *splits["test"], *splits["train"]]
-    metrics += ["train_cost"] * ("train_cost" in columns)
-    # Curves are chosen by the first, so never by the test split if there is another.
-    main = sorted(splits["valid"] or splits["train"] or splits["test"], key=_is_loss)[:3]
-    main += ["train_cost"] * ("train_cost" in columns)
+    cost = ["train_cost"] if "train_cost" in columns else []
+    metrics = [*splits["valid"], *splits["test"], *splits["train"], *cost]
+    # The first main metric ranks the configurations, so the test split is the last choice.
+    main_split = splits["valid"] or splits["train"] or splits["test"]
+    main = sorted(main_split, key=lambda metric: "loss" in metric)[:3] + cost
     groups = _grouped(records)
     summary = [_summary_row(name, members, metrics) for name, members in groups.items()]
     if main:
@@ -49,37 +42,33 @@ def plain_page(records: list[Record]) -> Page:
         summary.sort(key=lambda row: (math.isnan(row[main[0]]), sign * row[main[0]]))
     best = {row["configuration"]: groups[row["configuration"]] for row in summary[:_MAX_CURVES]}
     table = _table(summary, main[:2])
-    statuses = collections.Counter(record.status for record in records)
     trials = pd.DataFrame(
         {"trial_dir": str(record.path), "status": record.status}
         | {column: record.last(column) for column in ("global_step", *metrics)}
-        | {
-            key: value
-            for key, value in record.hparams.items()
-            if key not in ("trial_dir", "status")
-        }
+        | {k: v for k, v in record.hparams.items() if k not in ("trial_dir", "status")}
         for record in records
     )
-    unfinished = statuses["incomplete"] + statuses["crashed"]
+    unfinished = sum(record.status in ("incomplete", "crashed") for record in records)
+    warning = f"{unfinished} of the trials have not finished, and show their last report."
     return Page(
         title="Trials",
         introduction="These trials were not tuned and retested as a study, so there is no verdict.",
-        verdicts={"Trials": listed([f"{n} {status}" for status, n in statuses.items()]) + "."},
+        verdicts={"Trials": f"{_count_statuses(records)}."},
         notes=[],
-        warnings=[f"{unfinished} of the trials have not finished, and show their last report."]
-        * bool(unfinished),
+        warnings=[warning] if unfinished else [],
         sections=[Section("Results", [table, *_plots(best, main, len(groups))])],
         tables={"summary": pd.DataFrame(summary), "trials": trials},
         summaries=[table],
     )
 
 
-def _is_loss(metric: str) -> bool:
-    return "loss" in metric
+def _count_statuses(records: list[Record]) -> str:
+    statuses = collections.Counter(record.status for record in records)
+    return join_with_and([f"{count} {status}" for status, count in statuses.items()])
 
 
 def _grouped(records: list[Record]) -> dict[str, list[Record]]:
-    """Trials that differ only in their seed, under the settings that set them apart."""
+    """Groups trials that differ only in their seed. A name lists the settings that vary."""
     settings = [
         {key: str(value) for key, value in record.hparams.items() if key != "rng_seed"}
         | _length(record)
@@ -110,53 +99,43 @@ def _summary_row(name: str, records: list[Record], metrics: list[str]) -> dict[s
     """Finished trials are never averaged with unfinished ones, nor with those that diverged."""
     survivors = [record for record in records if record.status != "diverged"]
     counted = [record for record in survivors if record.status == "done"] or survivors
-    statuses = collections.Counter(record.status for record in records)
     row = {
         "configuration": name,
-        "trials": listed([f"{count} {status}" for status, count in statuses.items()]),
-        "num_diverged": statuses["diverged"],
+        "trials": _count_statuses(records),
+        "num_diverged": len(records) - len(survivors),
     }
     for metric in ("global_step", *metrics):
-        values = inference.units([[record.last(metric) for record in counted]])
+        values = inference.independent_values([[record.last(metric) for record in counted]])
         row[metric], low, high = inference.mean_interval(values)
         if metric != "global_step":
             row |= {f"{metric}_ci_low": low, f"{metric}_ci_high": high}
     return row
 
 
-def _table(summary: list[dict[str, Any]], metrics: list[str]) -> Table:
+def _table(summary: list[dict[str, Any]], metrics: list[str]) -> PageTable:
     rows = [
         {"Configuration": row["configuration"], "Trials": row["trials"]}
-        | {"Step": shown(row["global_step"])}
-        | {m: with_interval(row[m], row[f"{m}_ci_low"], row[f"{m}_ci_high"]) for m in metrics}
+        | {"Step": format_value(row["global_step"])}
+        | {m: format_interval(row[m], row[f"{m}_ci_low"], row[f"{m}_ci_high"]) for m in metrics}
         for row in summary[:_MAX_ROWS]
     ]
     caption = (
         "Trials that differ only in their seed share a row, with the mean and 95% interval of "
         "those that finished."
     )
-    caption += f" These are the first {_MAX_ROWS} rows of summary.csv." * (len(summary) > _MAX_ROWS)
-    return Table("Last reports", caption, rows)
+    if len(summary) > _MAX_ROWS:
+        caption += f" These are the first {_MAX_ROWS} rows of summary.csv."
+    return PageTable("Last reports", caption, rows)
 
 
 def _plots(groups: dict[str, list[Record]], metrics: list[str], num_groups: int) -> list[Plot]:
     curves = {name: [record.reports for record in records] for name, records in groups.items()}
     caption = "Where there are several seeds, their median and a band over their middle half."
-    caption += f" The first {len(groups)} of {num_groups} rows." * (num_groups > len(groups))
-    plots = [
-        Plot(
-            folder_name(metric.replace("/", "_")),
-            metric,
-            caption,
-            partial(charts.learning_curves, curves=curves, metric=metric, target=None),
-        )
-        for metric in metrics
-    ]
-    curvature = {
-        name: [table for record in records for table in read_curvature(record)]
-        for name, records in groups.items()
-    }
-    if columns := charts.sharpness_columns(curvature):
-        draw = partial(charts.curves_by_step, curves=curvature, columns=columns)
-        plots.append(Plot("sharpness", "Sharpness", "The largest eigenvalue of the Hessian.", draw))
-    return plots
+    if num_groups > len(groups):
+        caption += f" The first {len(groups)} of {num_groups} rows."
+    plots = []
+    for metric in metrics:
+        draw = partial(charts.learning_curves, curves=curves, metric=metric, target=None)
+        plots.append(Plot(folder_name(metric.replace("/", "_")), metric, caption, draw))
+    caption = "The largest eigenvalue of the Hessian."
+    return plots + charts.sharpness_plots("sharpness", caption, groups)

@@ -20,10 +20,10 @@ from benchharness.analysis.statistics.verdicts import Comparison
 
 
 def summary_row(workload: WorkloadResults, entry: Entry) -> dict[str, Any]:
-    """Of the retest. Means are over the runs that did not diverge."""
+    """One algorithm's retest as a row of `summary.csv`. Means leave out diverged runs."""
     runs, has_value = entry.retests, workload.plan.target.value is not None
     finals = [[run.final(workload.metric) for run in repeat.retests] for repeat in entry.repeats]
-    mean, low, high = inference.mean_interval(inference.units(finals))
+    mean, low, high = inference.mean_interval(inference.independent_values(finals))
     done = [run.record for run in runs if run.status == "done"]
     speeds = [r.last("train_time") / max(r.last("global_step"), 1) for r in done]
     hits = sum(math.isfinite(run.to_target("steps")) for run in runs)
@@ -67,7 +67,7 @@ def scores_table(results: Results) -> pd.DataFrame | None:
 
 
 def _selected_hparams(entry: Entry) -> dict[str, Any]:
-    """With several repeats, a list of each one's choice."""
+    """With several repeats, each value is a list with an entry for each repeat."""
     points = [run.point.hparams for run in entry.selected]
     keys = dict.fromkeys(key for point in points for key in point)
     chosen = {key: [point.get(key) for point in points] for key in keys}

@@ -1,0 +1,29 @@
+"""Formats numbers and lists of names for reports and warnings."""
+
+import math
+from typing import Any
+
+NO_VALUE = "\N{EN DASH}"
+
+
+def format_value(value: Any) -> str:
+    """Floats get three significant digits, or from 1,000 on are rounded to an integer."""
+    if not isinstance(value, float):
+        return NO_VALUE if value is None else str(value)
+    if math.isnan(value):
+        return NO_VALUE
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def format_interval(mean: float, low: float, high: float) -> str:
+    """`mean (low to high)`, with enough digits to tell the two ends apart."""
+    if math.isnan(low):
+        return format_value(mean)
+    digits = next((n for n in range(3, 7) if f"{low:.{n - 1}g}" != f"{high:.{n - 1}g}"), 3)
+    write = format_value if digits == 3 else f"{{:.{digits}g}}".format
+    return f"{write(mean)} ({write(low)} to {write(high)})"
+
+
+def join_with_and(names: list[str]) -> str:
+    """`a, b and c`"""
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
