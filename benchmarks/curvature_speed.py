@@ -24,20 +24,22 @@ from benchharness.curvature.batches import FixedBatches
 from benchharness.curvature.iteration import iterate
 from benchharness.curvature.landscape import Landscape
 from benchharness.storage.checkpoints import find_checkpoint
-from benchharness.training.saved_trial import SavedTrial
-from benchharness.training.workload.description import Workload
+from benchharness.training.saved_trial import load_setup
+from benchharness.training.setup import TrialSetup
+from benchharness.training.step.objective import Objective
+from benchharness.training.trial.initial_state import restored_state
 
 DENSE = {"hid_sizes": [256, 256], "lr_hparams.base_lr": 0.05, "l2_decay_factor": 0}
 CONVOLUTIONAL = {"model": "simple_cnn", "batch_size": 32}
 ACCURACY = 1e-3
 
 
-def trained(overrides: dict, steps: int, data_dir: Path) -> tuple[SavedTrial, object]:
+def trained(overrides: dict, steps: int, data_dir: Path) -> tuple[TrialSetup, object]:
     hps = bh.build_hparams(dataset="fashion_mnist", hparam_overrides=overrides)
     with tempfile.TemporaryDirectory() as folder:
         list(bh.train(hps, folder, num_train_steps=steps, eval_num_batches=0, data_dir=data_dir))
-        trial = SavedTrial.open(Path(folder))
-        return trial, trial.state(find_checkpoint(Path(folder)))
+        trial = load_setup(Path(folder))
+        return trial, restored_state(trial, find_checkpoint(Path(folder)))
 
 
 def timed(work: Callable[[], object]) -> tuple[float, object]:
@@ -46,11 +48,11 @@ def timed(work: Callable[[], object]) -> tuple[float, object]:
     return time.perf_counter() - began, result
 
 
-def cost_of_a_step(name: str, trial: SavedTrial, state, num_batches: int, steps: int) -> None:
+def cost_of_a_step(name: str, trial: TrialSetup, state, num_batches: int, steps: int) -> None:
     """The baseline is a plain jitted gradient of batches that already lie on the device."""
-    workload, objective = trial.workload, trial.workload.objective()
+    workload, objective = trial.workload, Objective(trial.workload, trial.config.training)
     fixed = FixedBatches(workload, trial.options, num_batches, 0)
-    landscape, batches = Landscape(workload, fixed, state), [workload.prepare(b[0]) for b in fixed]
+    landscape, batches = Landscape(trial, fixed, state), [workload.prepare(b[0]) for b in fixed]
     key = jax.random.key(0)
     gradient = jax.jit(jax.grad(lambda p, b: objective(p, state.model_state, b, 0, key)[0]))
     start = jax.random.normal(key, [landscape.size])
@@ -67,7 +69,7 @@ def cost_of_a_step(name: str, trial: SavedTrial, state, num_batches: int, steps:
     print(f"{name}: a step {ours:.1f} ms, a gradient {plain:.1f} ms, ratio {ours / plain:.2f}")
 
 
-def against_pyhessian(trial: SavedTrial, state) -> None:
+def against_pyhessian(trial: TrialSetup, state) -> None:
     import torch
     from pyhessian import hessian
 
@@ -82,11 +84,11 @@ def against_pyhessian(trial: SavedTrial, state) -> None:
     batches = [jax.device_get(trial.workload.prepare(batch[0])) for batch in fixed]
     pairs = [(torch.tensor(b["inputs"]), torch.tensor(b["targets"]).long()) for b in batches]
     whole = tuple(map(torch.cat, zip(*pairs, strict=True)))
-    config = trial.workload.config
+    config = trial.config
     training = dataclasses.replace(config.training, batch_size=len(whole[0]))
-    at_once = Workload(dataclasses.replace(config, training=training), trial.workload.dataset)
-    in_batches = Landscape(trial.workload, fixed, state)
-    in_one = Landscape(at_once, FixedBatches(at_once, trial.options, 1, 0), state)
+    at_once = dataclasses.replace(trial, config=dataclasses.replace(config, training=training))
+    in_batches = Landscape(trial, fixed, state)
+    in_one = Landscape(at_once, FixedBatches(at_once.workload, trial.options, 1, 0), state)
 
     def ours(landscape: Landscape, tolerance: float | None, seed: int) -> float:
         start = np.random.default_rng(seed).standard_normal(landscape.size, np.float32)

@@ -30,7 +30,6 @@ def ours(data_dir, split):
     from benchharness.datasets.core.dataset import Location
     from benchharness.datasets.vision.imagenet import imagenet
     from benchharness.runtime.prefetch import prefetched
-    from benchharness.training.options import RunOptions
 
     images = imagenet(Location(data_dir)).splits["valid" if split == "val" else split]
 
@@ -39,7 +38,7 @@ def ours(data_dir, split):
         indices = batch_order.training_indices(*positions, len(images))
         return images.read(indices, batch_order.example_seeds(*positions))
 
-    return prefetched(read, jax.device_put, range(10**9), RunOptions())
+    return prefetched(read, jax.device_put, range(10**9))
 
 
 def tf_data(data_dir, split):

@@ -40,7 +40,7 @@ PRELOADED = [
     *("benchharness.studies.sweep", "benchharness.studies.search.planning"),
     *("benchharness.training.trainer", "benchharness.analysis.report.study_page"),
     *("matplotlib.backends.backend_pdf", "matplotlib.backends.backend_svg"),
-    *("orbax.checkpoint", "sklearn.datasets", "grain"),
+    *("orbax.checkpoint", "sklearn.datasets"),
 ]
 PROCESSES = multiprocessing.get_context("forkserver")
 

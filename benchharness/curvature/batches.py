@@ -17,7 +17,7 @@ from benchharness.training.options import RunOptions
 from benchharness.training.workload.description import Workload
 
 _MAX_KEPT_BYTES = 16_000_000
-"""Batches this small in all stay on the device, since reading them costs more than a product."""
+"""Up to this total, batches stay on the device: reading them costs more than a product."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class FixedBatches:
     seed: int
 
     def __len__(self) -> int:
-        size = self.workload.config.training.batch_size
+        size = self.workload.training.batch_size
         return min(self.num_batches, -(-len(self.workload.train_split) // size))
 
     def __iter__(self) -> Iterator[Tree]:
@@ -48,7 +48,9 @@ class FixedBatches:
         if isinstance(self.workload.train_split, Arrays):
             yield from map(self.__getitem__, range(len(self)))
             return
-        stream = prefetched(self._read, self._to_device, range(len(self)), self.options)
+        stream = prefetched(
+            self._read, self._to_device, range(len(self)), *self.options.prefetching
+        )
         with contextlib.closing(stream):
             yield from stream
 
@@ -62,7 +64,7 @@ class FixedBatches:
         return self._to_device(((stored, np.ones_like(counts)), keys))
 
     def _read(self, number: int) -> Tree:
-        split, size = self.workload.train_split, self.workload.config.training.batch_size
+        split, size = self.workload.train_split, self.workload.training.batch_size
         start, rows = number * size, devices.own_rows(size)
         indices = batch_order.training_indices(self.seed, start, size, len(split))[rows]
         stored = split.read(indices, batch_order.example_seeds(self.seed, start, size)[rows])

@@ -15,9 +15,7 @@ def hessian(trial: TrialContext, **config: Any) -> Callable[[Snapshot], dict[str
     """Adds the scalars of `benchharness hessian` to each report, as NAME/KEY."""
     # The callback keeps no arrays, so it skips the work that gives nothing else.
     arrays_off: dict[str, Any] = {"eval_hess_grad_overlap": False, "compute_interps": False}
-    evaluate = CurvatureEvaluator(
-        trial.workload, trial.options, CurvatureConfig(**config | arrays_off)
-    )
+    evaluate = CurvatureEvaluator(trial.setup, CurvatureConfig(**config | arrays_off))
     return lambda snapshot: scalars_of(evaluate(snapshot.state))
 
 

@@ -19,7 +19,8 @@ from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
 from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
 from benchharness.training.options import read_options
-from benchharness.training.saved_trial import SavedTrial
+from benchharness.training.saved_trial import load_setup
+from benchharness.training.trial.initial_state import restored_state
 
 
 def eval_checkpoints(
@@ -35,8 +36,24 @@ def eval_checkpoints(
 
     Results go to `checkpoints/NAME/` in the trial. Steps that are already there are skipped.
 
+    Args:
+        checkpoint_dir: A trial's directory, its `checkpoints` folder, or one checkpoint.
+        hessian_eval_config: What to measure, as a mapping or JSON. The keys are those of
+            `benchharness list callbacks hessian`.
+        min_global_step: The first step to measure.
+        max_global_step: Only steps below this are measured.
+        data_dir: Where the data is now, if it has moved since training.
+        plugin: Files or modules that register the trial's own components.
+
     Returns:
-        A row for each step with `min_global_step` <= step < `max_global_step`.
+        A row for each step.
+
+    Examples:
+        >>> import benchharness as bh
+        >>> _ = list(bh.train(bh.build_hparams(), "runs/1", num_train_steps=10))
+        >>> table = bh.eval_checkpoints("runs/1", {"num_batches": 1, "num_lanczos_steps": 10})
+        >>> table["step"].tolist(), bool(table["max_eig_hess"].item() > 0)
+        ([10], True)
     """
     load_plugins(read_options({"plugin": plugin}).plugin)
     path = convert(checkpoint_dir, Path, "checkpoint_dir")
@@ -63,14 +80,14 @@ def measure_checkpoints(
     output.check_same_config()
     if not output.steps() >= checkpoints.keys():
         check_writable(output.folder)
-        trial = SavedTrial.open(path, data_dir=data_dir)
-        evaluate = CurvatureEvaluator(trial.workload, trial.options, config)
+        setup = load_setup(path, data_dir=data_dir)
+        evaluate = CurvatureEvaluator(setup, config)
         failures = []
         with writer_lock(output.folder):
             output.claim()
             for step in sorted(checkpoints.keys() - output.steps()):
                 try:
-                    state = trial.state(read_checkpoint(checkpoints[step]))
+                    state = restored_state(setup, read_checkpoint(checkpoints[step]))
                 except InputError as error:  # The other checkpoints are still worth having.
                     failures.append(str(error))
                     continue

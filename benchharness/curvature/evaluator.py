@@ -19,28 +19,26 @@ from benchharness.curvature.landscape import Landscape
 from benchharness.errors import InputError
 from benchharness.params.paths import by_path
 from benchharness.runtime import devices
-from benchharness.training.options import RunOptions
-from benchharness.training.step.rates import Rates
+from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import TrainState
-from benchharness.training.step.update import build_optimizer
-from benchharness.training.workload.description import Workload
 
 Results = dict[str, Any]
 """Python floats, which become columns, and NumPy arrays."""
 
 
 class CurvatureEvaluator:
-    """Refuses what cannot be done when it is made, before any work."""
+    """Its constructor refuses a config that cannot be measured, before any work."""
 
-    def __init__(self, workload: Workload, options: RunOptions, config: CurvatureConfig) -> None:
-        self._workload, self._options, self._config = _in_float32(workload), options, config
-        devices.check_batch_size(workload.config.training.batch_size)
-        self._batches = FixedBatches(self._workload, options, config.num_batches, config.rng_key)
-        self._sizes = {path: w.size for path, w in by_path(workload.outline.params).items()}
+    def __init__(self, setup: TrialSetup, config: CurvatureConfig) -> None:
+        self._setup, self._config = _in_float32(setup), config
+        workload = self._setup.workload
+        devices.check_batch_size(workload.training.batch_size)
+        self._batches = FixedBatches(workload, setup.options, config.num_batches, config.rng_key)
+        self._sizes = {path: w.size for path, w in by_path(workload.abstract_model.params).items()}
         size = sum(self._sizes.values())
         fits_on_device(min(config.num_lanczos_steps, size) + min(config.num_eigens, size), size)
         if config.precondition:
-            _check_offers_preconditioner(workload)
+            _check_offers_preconditioner(setup)
         if config.eval_gradient_covariance and len(self._batches) < 2:
             raise InputError("eval_gradient_covariance needs at least two different batches.")
 
@@ -54,7 +52,7 @@ class CurvatureEvaluator:
         return results
 
     def _measure(self, state: TrainState, results: Results) -> None:
-        config, landscape = self._config, Landscape(self._workload, self._batches, state)
+        config, landscape = self._config, Landscape(self._setup, self._batches, state)
         matrix = functools.partial(landscape.product, config.matrix)
         eigenvectors: list[Vector] = []
         if config.eval_hessian:
@@ -141,30 +139,26 @@ class CurvatureEvaluator:
         return devices.place(rng.standard_normal(sum(self._sizes.values()), np.float32))
 
     def _rate(self, state: TrainState) -> float:
-        """That of the last update, or before any, of the first."""
+        """The rate of the last update; at step 0, of the first."""
         if math.isfinite(rate := float(state.tally.learning_rate)):
             return rate
-        size = self._workload.dataset.spec.train_size
-        return Rates(self._workload.config, self._options.num_train_steps or 0, size).block(0)[0]
+        return self._setup.rates.block(0)[0]
 
 
 def scalars_of(results: Results) -> dict[str, float]:
     return {key: value for key, value in results.items() if isinstance(value, float)}
 
 
-def _in_float32(workload: Workload) -> Workload:
+def _in_float32(setup: TrialSetup) -> TrialSetup:
     """In 16 bits, a product is too coarse to be linear, and Lanczos would report the noise."""
-    config = workload.config
-    if config.training.model_dtype == "float32":
-        return workload
-    training = dataclasses.replace(config.training, model_dtype="float32")
-    return Workload(dataclasses.replace(config, training=training), workload.dataset)
+    training = dataclasses.replace(setup.config.training, model_dtype="float32")
+    return dataclasses.replace(setup, config=dataclasses.replace(setup.config, training=training))
 
 
-def _check_offers_preconditioner(workload: Workload) -> None:
-    if build_optimizer(workload, workload.floats, 1.0).precondition is None:
+def _check_offers_preconditioner(setup: TrialSetup) -> None:
+    if setup.step_spec.build_optimizer(setup.floats, 1.0).precondition is None:
         raise InputError(
-            f"precondition is on, but the optimizer {workload.config.optimizer.name} offers no "
+            f"precondition is on, but the optimizer {setup.config.optimizer.name} offers no "
             "preconditioner. Turn it off to measure the plain sharpness."
         )
 

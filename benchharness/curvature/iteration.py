@@ -46,9 +46,21 @@ def lanczos(
 ) -> Spectrum:
     """Estimates the spectrum of the symmetric operator `matvec`.
 
-    It ends before `num_steps` when no new direction is left, or when the largest Ritz value's
-    residual is within `tolerance` of its size. `start` is an array of any shape or a tree of
-    arrays; with a NumPy array, the arithmetic stays in NumPy and in its precision.
+    It ends before `num_steps` when no new direction is left.
+
+    Args:
+        matvec: Multiplies a vector, in the form of `start`, by the matrix.
+        start: An array of any shape, or a tree of arrays. With a NumPy array, the arithmetic stays
+            in NumPy and in its precision.
+        num_steps: The largest number of products.
+        tolerance: Stop once the largest Ritz value's residual, relative to it, is below this.
+
+    Examples:
+        >>> import numpy as np
+        >>> import benchharness as bh
+        >>> matrix = np.diag([1.0, 2.0, 5.0])
+        >>> bh.lanczos(lambda v: matrix @ v, np.ones(3), 3).eigenvalues.round(6).tolist()
+        [1.0, 2.0, 5.0]
     """
     num_steps = convert(num_steps, PositiveInt, "num_steps")
     tolerance = convert(tolerance, Positive | None, "tolerance")

@@ -16,10 +16,13 @@ from benchharness.curvature.batches import FixedBatches
 from benchharness.datasets.core.splits import Batch
 from benchharness.params.paths import Tree
 from benchharness.runtime import devices
+from benchharness.runtime.compiler import Program
+from benchharness.training.setup import TrialSetup
+from benchharness.training.step.batches import augmented
 from benchharness.training.step.keys import Purpose, key_for
 from benchharness.training.step.objective import Objective
 from benchharness.training.step.state import TrainState
-from benchharness.training.step.update import build_optimizer
+from benchharness.training.step.update import StepSpec
 from benchharness.training.workload.description import Workload
 
 
@@ -42,7 +45,7 @@ class _OnBatch:
 
     def outputs(self, params: Tree) -> jax.Array:
         state, inputs = self.state, self.batch["inputs"]
-        return self.objective.network.apply(
+        return self.objective.workload.network.apply(
             params, state.model_state, inputs, state.step, self.key
         )[0]
 
@@ -78,9 +81,15 @@ def _hessian_product(function: Callable[[Tree], Any], point: Tree, vector: Tree)
 class Landscape:
     """Every executable is shared by all states and trials of the workload."""
 
-    def __init__(self, workload: Workload, batches: FixedBatches, state: TrainState) -> None:
-        self._workload, self._batches, self._state = workload, batches, state
-        self._floats = devices.place(workload.floats)
+    def __init__(self, setup: TrialSetup, batches: FixedBatches, state: TrainState) -> None:
+        self._spec, self._batches, self._state = setup.step_spec, batches, state
+        self._workload = setup.workload
+        self._program = functools.partial(Program, compiler_options=setup.workload.compiler_options)
+        # Made once, since deriving the key takes as long as a small product.
+        self._add = functools.cache(
+            lambda term: self._program(_add_term, setup.workload, term, donate_argnums=0)
+        )
+        self._floats = devices.place(setup.floats)
         model = _Model(state.params, state.model_state, state.step)
         self._fixed = model, {"training": self._floats["training"], "optimizer": {}}
         self._linear: dict[str, Tree] = {}
@@ -89,8 +98,7 @@ class Landscape:
     def product(self, matrix: str, vector: Vector) -> Vector:
         """With the `hessian` or the `gauss_newton` matrix."""
         if len(self._batches) == 1:
-            linear = self._linearized(matrix)
-            return self._workload.run_shared(("linear", matrix), _apply, linear, vector)
+            return self._program(_apply)(self._linearized(matrix), vector)
         return _ravel(self._mean(matrix, self.as_tree(vector), self._batches))
 
     def covariance_product(self, vector: Vector) -> Vector:
@@ -109,34 +117,19 @@ class Landscape:
 
     def update(self, number: int, rate: float) -> Vector:
         """What the optimizer would add to the parameters for batch `number`."""
-
-        def update(state: TrainState, floats: Tree, rate: Tree, grads: Tree, cost: Tree) -> Tree:
-            optimizer = build_optimizer(self._workload, floats, rate)
-            return optimizer.update(grads, state.optimizer_state, state.params, value=cost)[0]
-
         batch = [self._batches.whole(number)]
         grads = self._mean("gradient", self._state.params, batch)
         cost = self._mean("loss", self._state.params, batch, zero=np.float32(0))
         arguments = self._state, self._floats, np.float32(rate), grads, cost
-        return _ravel(
-            self._workload.run_shared(("update", self._workload.optimizer_key), update, *arguments)
-        )
+        return _ravel(self._program(_update, self._spec)(*arguments))
 
     def precondition(self, vector: Vector) -> Vector:
         """P^(-1/2) `vector`."""
-
-        def precondition(state: TrainState, floats: Tree, vector: Tree) -> Tree:
-            optimizer: Any = build_optimizer(self._workload, floats, 1.0)
-            return optimizer.precondition(state.optimizer_state, state.params, vector)
-
-        key, arguments = (
-            ("precondition", self._workload.optimizer_key),
-            (self._floats, self.as_tree(vector)),
-        )
-        return _ravel(self._workload.run_shared(key, precondition, self._state, *arguments))
+        program = self._program(_precondition, self._spec)
+        return _ravel(program(self._state, self._floats, self.as_tree(vector)))
 
     def as_tree(self, vector: Vector) -> Tree:
-        return self._workload.run_shared("unravel", _unravel, self._state.params, vector)
+        return self._program(_unravel)(self._state.params, vector)
 
     @functools.cached_property
     def _gradient(self) -> Tree:
@@ -145,44 +138,54 @@ class Landscape:
     def _mean(self, term: str, argument: Tree, batches: Iterable[Tree], zero: Any = None) -> Tree:
         """A Python loop holds one batch at a time, and keeps convolutions off XLA's slow path."""
         like = (self._state.params if zero is None else zero), np.float32(0)
-        sums = self._workload.run_shared("zeros", optax.tree.zeros_like, like)
-        add = functools.partial(self._add, term)
+        sums = self._program(optax.tree.zeros_like)(like)
         for batch in batches:
-            arguments = jax.block_until_ready(sums), *self._fixed, argument, batch
-            sums = self._workload.run_shared(("curvature", term), add, *arguments, donate_argnums=0)
+            sums = self._add(term)(jax.block_until_ready(sums), *self._fixed, argument, batch)
         return _divide(*sums)
-
-    def _add(
-        self, term: str, sums: Tree, state: _Model, floats: Tree, argument: Tree, read: Tree
-    ) -> Tree:
-        on_batch = self._on_batch(state, floats, read)
-        with jax.default_matmul_precision("highest"):
-            value = getattr(on_batch, term)(argument)
-        weight = on_batch.batch["weights"].sum()
-        return optax.tree.add_scale(sums[0], weight, value), sums[1] + weight
 
     def _linearized(self, matrix: str) -> Tree:
         """With a single batch, all that does not depend on the vector is computed once and kept."""
-
-        def linearize(state: _Model, floats: Tree, read: Tree) -> Tree:
-            product = getattr(self._on_batch(state, floats, read), matrix)
-            flat, unravel = ravel_pytree(state.params)
-            with jax.default_matmul_precision("highest"):
-                return jax.linearize(lambda v: ravel_pytree(product(unravel(v)))[0], flat)[1]
-
         if matrix not in self._linear:
-            arguments = *self._fixed, self._batches[0]
-            self._linear[matrix] = self._workload.run_shared(
-                ("linearize", matrix), linearize, *arguments, out_shardings=None
-            )
+            program = self._program(_linearize, self._workload, matrix, out_shardings=None)
+            self._linear[matrix] = program(*self._fixed, self._batches[0])
         return self._linear[matrix]
 
-    def _on_batch(self, state: _Model, floats: Tree, read: Tree) -> _OnBatch:
-        stored, counts, seed, number = read
-        batch = self._workload.prepare_for_training(stored, seed, number)
-        batch = batch | {"weights": (batch["weights"].T * counts).T}
-        key = key_for(Purpose.DROPOUT, seed, number, 0)
-        return _OnBatch(self._workload.objective(floats), state, batch, key)
+
+def _on_batch(workload: Workload, state: _Model, floats: Tree, read: Tree) -> _OnBatch:
+    stored, counts, seed, number = read
+    batch = augmented(workload, stored, seed, number)
+    batch = batch | {"weights": (batch["weights"].T * counts).T}
+    key = key_for(Purpose.DROPOUT, seed, number, 0)
+    return _OnBatch(Objective.of(workload, floats), state, batch, key)
+
+
+def _add_term(
+    workload: Workload, term: str, sums: Tree, state: _Model, floats: Tree, point: Tree, read: Tree
+) -> Tree:
+    on_batch = _on_batch(workload, state, floats, read)
+    with jax.default_matmul_precision("highest"):
+        value = getattr(on_batch, term)(point)
+    weight = on_batch.batch["weights"].sum()
+    return optax.tree.add_scale(sums[0], weight, value), sums[1] + weight
+
+
+def _linearize(workload: Workload, matrix: str, state: _Model, floats: Tree, read: Tree) -> Tree:
+    product = getattr(_on_batch(workload, state, floats, read), matrix)
+    flat, unravel = ravel_pytree(state.params)
+    with jax.default_matmul_precision("highest"):
+        return jax.linearize(lambda v: ravel_pytree(product(unravel(v)))[0], flat)[1]
+
+
+def _update(
+    spec: StepSpec, state: TrainState, floats: Tree, rate: Tree, grads: Tree, cost: Tree
+) -> Tree:
+    optimizer = spec.build_optimizer(floats, rate)
+    return optimizer.update(grads, state.optimizer_state, state.params, value=cost)[0]
+
+
+def _precondition(spec: StepSpec, state: TrainState, floats: Tree, vector: Tree) -> Tree:
+    optimizer: Any = spec.build_optimizer(floats, 1.0)
+    return optimizer.precondition(state.optimizer_state, state.params, vector)
 
 
 def _apply(linear: Callable[[Vector], Vector], vector: Vector) -> Vector:

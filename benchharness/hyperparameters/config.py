@@ -35,6 +35,9 @@ class Choice:
     def name(self) -> str:
         return self.component.name
 
+    def replace(self, **hparams: Any) -> "Choice":
+        return Choice(self.component, {**self.hparams, **hparams})
+
     def __call__(self, *from_harness: Any, **replaced: Any) -> Any:
         function, hparams = self.component.function, {**self.hparams, **replaced}
         try:

@@ -3,14 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-import flax.struct
 import jax
 import optax
 
 from benchharness.params.paths import Tree
-
-MESH_AXIS = "batch"
-"""The only axis of the mesh. While a step is traced, `jax.sharding.get_abstract_mesh()` has it."""
 
 EvalParams = Callable[[optax.OptState, Tree], Tree]
 Preconditioner = Callable[[optax.OptState, Tree, Tree], Tree]
@@ -45,15 +41,3 @@ def as_optimizer(
 def is_off(value: Any) -> bool:
     """Whether an hparam is None or 0. Those are never traced, so Python may branch on this."""
     return not isinstance(value, jax.Array) and not value
-
-
-@flax.struct.dataclass
-class Sharded:
-    """Optimizer state whose first axis the trainer divides among the devices.
-
-    Rows from `count` on are padding, up to a multiple of the device count. Checkpoints leave them
-    out, so that they open on any number of devices, and restore them as zeros.
-    """
-
-    value: jax.Array
-    count: int = flax.struct.field(pytree_node=False)

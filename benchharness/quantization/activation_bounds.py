@@ -60,7 +60,7 @@ def with_bounds_for(template: Tree, arrays: Mapping[str, np.ndarray]) -> dict[st
 @callbacks.register("activation_bounds")
 def activation_bounds(trial: Any) -> Callable[[Any], dict[str, float]]:
     """Logs the mean and largest automatic bound of each quantized layer, once it is in use."""
-    if COLLECTION not in trial.workload.outline.model_state:
+    if COLLECTION not in trial.setup.workload.abstract_model.model_state:
         raise InputError(
             "the callback activation_bounds needs automatic bounds: set "
             "quantization.activation_bits, and leave out quantization.activation_bound."

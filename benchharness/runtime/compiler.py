@@ -1,58 +1,82 @@
-"""Compile once: trials of one process share executables unless their static hparams differ."""
+"""Compiles functions for the mesh, and caches them for later trials of the same process.
+
+A cache key is derived from the function and all that it is given, so no caller writes one. What
+varies between trials, such as the seed, must be an array argument: as a static one it would still
+be correct, but each trial would compile anew.
+"""
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from benchharness.hyperparameters.config import Choice, Config
 from benchharness.params.paths import Tree
+from benchharness.runtime import devices
 
 T = TypeVar("T")
 
-Floats = dict[str, dict[str, Any]]
-"""The hparams that enter compiled functions as arguments."""
-
-_MAX_ENTRIES = 96
+_MAX_ENTRIES = 128
 _entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
 
-def shared(key: Hashable, build: Callable[[], T]) -> T:
-    """The result of `build`, kept for the most recently used keys."""
-    if key not in _entries:
-        _entries[key] = build()
-        if len(_entries) > _MAX_ENTRIES:
-            _entries.popitem(last=False)
-    _entries.move_to_end(key)
-    return _entries[key]
+class Program:
+    """`function(*static, *arguments)`, compiled once for each shape of the array arguments.
+
+    Results are replicated, unless `jit_options` has `out_shardings`.
+    """
+
+    def __init__(self, function: Callable[..., Any], *static: Any, **jit_options: Any) -> None:
+        self._function = functools.partial(function, *static)
+        self._options = {"out_shardings": devices.replicated(), **jit_options}
+        options, structure = jax.tree.flatten(self._options)
+        self._key = function, key_of(static), structure, *options
+
+    def __call__(self, *arguments: Tree) -> Any:
+        return self.compile(*arguments)(*arguments)
+
+    def check(self, *arguments: Tree) -> None:
+        """Only traces, which finds most errors. A later `compile` reuses the trace."""
+        self._entry(arguments)
+
+    def compile(self, *arguments: Tree) -> Any:
+        """The executable, for arrays or for their `ShapeDtypeStruct`s."""
+        entry = self._entry(arguments)
+        if isinstance(entry[0], jax.stages.Traced):
+            with jax.set_mesh(devices.mesh()):
+                entry[0] = entry[0].lower().compile()
+        return entry[0]
+
+    def _entry(self, arguments: Tree) -> list[Any]:
+        """A list of one: the trace, until the executable replaces it."""
+
+        def trace() -> list[Any]:
+            with jax.set_mesh(devices.mesh()):
+                return [jax.jit(self._function, **self._options).trace(*arguments)]
+
+        return _look_up((self._key, shapes(arguments)), trace)
 
 
-def floats_of(config: Config) -> Floats:
-    """The non-zero floats of the trainer, and of the optimizer if it can take tracers."""
-    optimizer = config.optimizer.hparams if config.optimizer.component.traceable else {}
-    return {"training": _floats(vars(config.training)), "optimizer": _floats(optimizer)}
+def cached(function: Callable[..., T], *static: Any) -> T:
+    """`function(*static)`, computed once for equal arguments."""
+    return _look_up((function, key_of(static)), lambda: function(*static))
 
 
-def with_floats(config: Config, floats: Floats) -> Config:
-    """`config` with other values, usually tracers, for `floats_of(config)`."""
-    optimizer = Choice(
-        config.optimizer.component, {**config.optimizer.hparams, **floats["optimizer"]}
-    )
-    training = dataclasses.replace(config.training, **floats["training"])
-    return dataclasses.replace(config, optimizer=optimizer, training=training)
-
-
-def static_part(config: Config) -> Config:
-    """`config` without what enters as arguments: the seed and the floats."""
-    return with_floats(config.with_seed(0), jax.tree.map(lambda _: "traced", floats_of(config)))
-
-
-def identity(choice: Choice) -> Hashable:
-    return choice.component, repr(choice.hparams)
+def key_of(value: Any) -> tuple[Any, ...]:
+    """Equal for equal values. Unlike `==`, it tells 1 from 1.0 and True."""
+    if isinstance(value, float):
+        return float, repr(value)
+    if isinstance(value, Mapping):
+        value = list(value.items())
+    if isinstance(value, tuple | list):
+        return type(value), *map(key_of, value)
+    if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
+        compared = (field.name for field in dataclasses.fields(value) if field.compare)
+        return type(value), *(key_of(getattr(value, name)) for name in compared)
+    return type(value), value
 
 
 def shapes(tree: Tree) -> Hashable:
@@ -61,17 +85,15 @@ def shapes(tree: Tree) -> Hashable:
 
 
 def abstract(tree: Tree, sharding: jax.sharding.Sharding | None = None) -> Tree:
+    """The shapes and dtypes that the arrays of `tree` have on a device."""
     return jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(x.shape, jnp.result_type(x.dtype), sharding=sharding), tree
     )
 
 
-def _floats(hparams: Mapping[str, Any]) -> dict[str, Any]:
-    # One that float32 would round to 0 or 1 stays static, where Python computes with it exactly.
-    return {
-        key: np.float32(value)
-        for key, value in hparams.items()
-        if isinstance(value, float)
-        and 1e-37 < abs(value) < 1e38
-        and (value == 1 or np.float32(value) != 1)
-    }
+def _look_up(key: Hashable, build: Callable[[], T]) -> T:
+    value = _entries.pop(key) if key in _entries else build()
+    _entries[key] = value
+    if len(_entries) > _MAX_ENTRIES:
+        _entries.popitem(last=False)  # The least recently used.
+    return value

@@ -2,22 +2,39 @@
 
 import functools
 import os
+import platform
+from pathlib import Path
 
+import flax.struct
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from benchharness.errors import InputError
-from benchharness.optimizers.protocol import MESH_AXIS
 from benchharness.params.paths import Tree
+
+MESH_AXIS = "batch"
+"""The only axis of the mesh. While a step is traced, `jax.sharding.get_abstract_mesh()` has it."""
 
 _YNNPACK_OPTION = "xla_cpu_experimental_ynn_fusion_type"
 
 
+@flax.struct.dataclass
+class Sharded:
+    """Optimizer state whose first axis is sharded over the devices.
+
+    Rows from `count` on are padding, up to a multiple of the device count. Checkpoints leave them
+    out, so that they open on any number of devices, and restore them as zeros.
+    """
+
+    value: jax.Array
+    count: int = flax.struct.field(pytree_node=False)
+
+
 @functools.cache
 def mesh() -> Mesh:
-    # In the order of processes, so that each one's share of a batch is one run of rows.
+    # In the order of processes, so that each one's rows of a batch are contiguous.
     ordered = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     return Mesh(np.array(ordered), (MESH_AXIS,), axis_types=(AxisType.Auto,))
 
@@ -26,8 +43,8 @@ def replicated() -> NamedSharding:
     return NamedSharding(mesh(), PartitionSpec())
 
 
-def divided(axis: int = 0) -> NamedSharding:
-    """Each device has a share of `axis`."""
+def sharded(axis: int = 0) -> NamedSharding:
+    """Sharded along `axis`."""
     return NamedSharding(mesh(), PartitionSpec(*[None] * axis, MESH_AXIS))
 
 
@@ -41,7 +58,7 @@ def check_batch_size(batch_size: int) -> None:
 
 
 def own_rows(batch_size: int) -> slice:
-    """This process's share of a global batch."""
+    """This process's rows of a global batch."""
     share = batch_size // jax.process_count()
     return slice(jax.process_index() * share, (jax.process_index() + 1) * share)
 
@@ -49,14 +66,14 @@ def own_rows(batch_size: int) -> slice:
 def from_own_rows(tree: Tree, axis: int = 0) -> Tree:
     """Global arrays from each process's `own_rows` along `axis`."""
     if jax.process_count() == 1:
-        return jax.device_put(tree, divided(axis))
+        return jax.device_put(tree, sharded(axis))
     return jax.tree.map(
-        lambda rows: jax.make_array_from_process_local_data(divided(axis), rows), tree
+        lambda rows: jax.make_array_from_process_local_data(sharded(axis), rows), tree
     )
 
 
 def place(tree: Tree, sharding: NamedSharding | None = None) -> Tree:
-    """Global arrays, replicated by default, from values that every process has whole."""
+    """Global arrays, replicated by default, from values of which every process has a full copy."""
     sharding = sharding or replicated()
     if jax.process_count() == 1:
         return jax.device_put(tree, sharding)
@@ -69,7 +86,7 @@ def place(tree: Tree, sharding: NamedSharding | None = None) -> Tree:
 
 
 def to_host(array: jax.Array) -> np.ndarray:
-    """The whole of a global array. Every process must call this."""
+    """A full copy of a global array. Every process must call this."""
     if array.is_fully_addressable or array.is_fully_replicated:
         return np.asarray(array)
     return multihost_utils.process_allgather(array, tiled=True)
@@ -92,8 +109,17 @@ def describe() -> dict[str, object]:
         "kind": first.device_kind,
         "count": mesh().size,
         "processes": jax.process_count(),
+        "processor": cpu_info("model name") or platform.machine(),
     }
 
 
 def available_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def cpu_info(*fields: str) -> str:
+    """The first of these fields in Linux's description of the CPU; empty on other systems."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.partition(":")[2].strip() for line in lines if line.startswith(fields)), "")

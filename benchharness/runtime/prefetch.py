@@ -2,45 +2,43 @@
 
 import collections
 import itertools
-from collections.abc import Callable, Generator
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from benchharness.params.paths import Tree
 from benchharness.runtime.devices import available_cores
-from benchharness.training.options import RunOptions
 
 _MAX_AUTOMATIC_THREADS = 16
-
-
-def load_grain() -> Any:
-    """The import is slow: call this before starting a clock."""
-    import grain
-
-    return grain
 
 
 def prefetched(
     read: Callable[[int], Tree],
     to_device: Callable[[Tree], Tree],
     numbers: range,
-    options: RunOptions,
+    threads: int = -1,
+    on_host: int = -1,
+    on_device: int = -1,
 ) -> Generator[Tree]:
-    """Yields `to_device(read(number))` in order. Close it to end the threads."""
-    grain = load_grain()
+    """Yields `to_device(read(number))` in order. Close it to end the threads.
 
-    threads = options.num_tf_data_map_parallel_calls
+    `on_host` and `on_device` are how many batches wait there. -1 chooses automatically.
+    """
     if threads < 0:
         threads = min(available_cores(), _MAX_AUTOMATIC_THREADS)
-    ahead = threads + 2 if options.num_tf_data_prefetches < 0 else options.num_tf_data_prefetches
-    settings = grain.ReadOptions(num_threads=min(threads, ahead), prefetch_buffer_size=ahead)
-    dataset = grain.MapDataset.range(numbers.start, numbers.stop).map(read)
-    batches = iter(dataset.to_iter_dataset(settings))
+    if on_host < 0:
+        on_host = threads + 2
+    pool = ThreadPoolExecutor(max(threads, 1))
+    futures = _buffered((pool.submit(read, number) for number in numbers), on_host)
+    batches = map(Future.result, futures) if threads and on_host else map(read, numbers)
     try:
-        on_device = map(to_device, batches)
-        queue = collections.deque(itertools.islice(on_device, abs(options.num_device_prefetches)))
-        for batch in on_device:
-            queue.append(batch)
-            yield queue.popleft()
-        yield from queue
+        yield from _buffered(map(to_device, batches), abs(on_device))
     finally:
-        batches.close()
+        pool.shutdown(wait=False, cancel_futures=True)
+
+
+def _buffered(items: Iterator[Tree], size: int) -> Iterator[Tree]:
+    queue = collections.deque(itertools.islice(items, size))
+    for item in items:
+        queue.append(item)
+        yield queue.popleft()
+    yield from queue

@@ -17,23 +17,22 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from benchharness.errors import InputError, TrainingDivergedError
-from benchharness.training.options import RunOptions
+from benchharness.runtime import compilation_cache
 
 JOIN_TIMEOUT_VARIABLE = "BENCHHARNESS_JOIN_TIMEOUT_SECS"
 _JOIN_TIMEOUT_SECS = 60
 _HEARTBEAT_TIMEOUT_SECS = 30
 
 
-def join(options: RunOptions) -> None:
-    """Starts `jax.distributed` if the options ask for it. Only `distributed` probes a cluster."""
-    address, count, own = options.coordinator_address, options.num_processes, options.process_id
-    wanted = options.distributed or address is not None or (count or 1) > 1 or own
+def join(address: str | None, count: int | None, own: int | None, detect_cluster: bool) -> None:
+    """Starts `jax.distributed` as process `own` of `count`, if any argument asks for it."""
+    wanted = detect_cluster or address is not None or (count or 1) > 1 or own
     if not wanted or jax.distributed.is_initialized():
         return
-    # Its handler would take SIGTERM from ours.
+    # That service would replace our handler of SIGTERM.
     jax.config.update("jax_enable_preemption_service", False)
     bind_address = None
-    if not options.distributed:
+    if not detect_cluster:
         if address is None or count is None or own is None:
             raise InputError("give coordinator_address, num_processes and process_id together.")
         if own >= count:
@@ -51,7 +50,7 @@ def join(options: RunOptions) -> None:
             address,
             count,
             own,
-            cluster_detection_method=None if options.distributed else "deactivate",
+            cluster_detection_method=None if detect_cluster else "deactivate",
             coordinator_bind_address=bind_address,
             initialization_timeout=_join_timeout() + 10,
             heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT_SECS,
@@ -60,8 +59,7 @@ def join(options: RunOptions) -> None:
         raise InputError(f"cannot join the other processes: {error}") from error
     finally:
         watchdog.cancel()
-    if jax.default_backend() == "cpu":  # With JAX 0.12, a program from its cache can hang there.
-        jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.disable_for_several_processes()
 
 
 def is_first() -> bool:
@@ -109,10 +107,10 @@ def failing_together() -> Iterator[None]:
 
 @contextlib.contextmanager
 def ending_if_a_peer_is_lost() -> Iterator[None]:
-    """For the command line: exits at once, where JAX's exit hook would wait for the dead."""
+    """For the command line: exits at once, where JAX's exit hook would wait for the lost one."""
     try:
         yield
-    except (InputError, TrainingDivergedError):  # Every process has these, and they part in order.
+    except (InputError, TrainingDivergedError):  # All processes raise these, and exit in order.
         raise
     except Exception as error:
         if not jax.distributed.is_initialized():

@@ -15,8 +15,9 @@ from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.assembly import assemble
 from benchharness.optimizers.protocol import Optimizer
 from benchharness.params.paths import Tree, by_path
-from benchharness.runtime import compiler, devices
+from benchharness.runtime import devices
 from benchharness.training.step.state import from_arrays, shardings_of, to_arrays, with_shardings
+from benchharness.training.workload.traced_hparams import Floats, floats_of
 
 _Shapes = dict[str, tuple[int, ...]]
 
@@ -98,7 +99,7 @@ class _Problem:
 
     def __init__(self, config: Config, shapes: _Shapes) -> None:
         self._config, self._shapes = config, shapes
-        self._floats = compiler.floats_of(config)
+        self._floats = floats_of(config)
         rng = np.random.default_rng(0)
         self._params = {name: np.array(rng.normal(size=s), "f") for name, s in shapes.items()}
         self._init, self._step = jax.jit(self._first_point), jax.jit(self._next_point)
@@ -155,11 +156,11 @@ class _Problem:
             "steps. Updates are added to the parameters: is their sign right?"
         )
 
-    def _optimizer(self, floats: compiler.Floats, rate: Tree) -> Optimizer:
-        choice = compiler.with_floats(self._config, floats).optimizer
+    def _optimizer(self, floats: Floats, rate: Tree) -> Optimizer:
+        choice = self._config.optimizer.replace(**floats["optimizer"])
         return assemble(choice, rate, TrainingHparams(), self._params)
 
-    def _first_point(self, floats: compiler.Floats, rate: Tree) -> Tree:
+    def _first_point(self, floats: Floats, rate: Tree) -> Tree:
         params = jax.tree.map(jnp.asarray, self._params)
         return params, self._optimizer(floats, rate).init(params)
 

@@ -58,6 +58,12 @@ class RunOptions:
     process_id: Count | None = None
     distributed: bool = False
 
+    @property
+    def prefetching(self) -> tuple[int, int, int]:
+        """Reading threads, and the batches that wait on the host and on the device."""
+        threads = self.num_tf_data_map_parallel_calls
+        return threads, self.num_tf_data_prefetches, self.num_device_prefetches
+
     def __post_init__(self) -> None:
         watching = self.early_stopping_target_name is not None
         has_mode = self.early_stopping_mode is not None

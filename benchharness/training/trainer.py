@@ -12,11 +12,11 @@ from benchharness.formats.documents import PathLike
 from benchharness.hyperparameters.values import convert
 from benchharness.training.options import RunOptions, read_options
 from benchharness.training.trial.monitor import Monitor, Preempted
-from benchharness.training.trial.running import Report
-from benchharness.training.trial.start import open_trial
+from benchharness.training.trial.running import ReportRow
+from benchharness.training.trial.start import start_trial
 
 
-def train(hparams: ConfigDict, trial_dir: PathLike, **options: Any) -> Generator[Report]:
+def train(hparams: ConfigDict, trial_dir: PathLike, **options: Any) -> Generator[ReportRow]:
     """Runs or resumes one trial, and yields each row of `measurements.csv` as a dict.
 
     Nothing happens until the first report is asked for. Closing the generator saves the state.
@@ -29,14 +29,22 @@ def train(hparams: ConfigDict, trial_dir: PathLike, **options: Any) -> Generator
     Raises:
         InputError: Before anything is written.
         TrainingDivergedError: At the first step that is not finite.
+
+    Examples:
+        >>> import benchharness as bh
+        >>> reports = bh.train(bh.build_hparams(), "runs/1", num_train_steps=20, eval_frequency=10)
+        >>> [report["global_step"] for report in reports]
+        [10, 20]
     """
     path = convert(trial_dir, Path, "trial_dir")
     yield from run_trial(hparams, path, read_options(options), Monitor())
 
 
-def run_trial(hparams: Any, path: Path, options: RunOptions, monitor: Monitor) -> Generator[Report]:
+def run_trial(
+    hparams: Any, path: Path, options: RunOptions, monitor: Monitor
+) -> Generator[ReportRow]:
     with contextlib.ExitStack() as resources:
-        trial = open_trial(hparams, path, options, monitor, resources)
+        trial = start_trial(hparams, path, options, monitor, resources)
         if trial is None:
             return
         try:
@@ -56,6 +64,6 @@ def run_trial(hparams: Any, path: Path, options: RunOptions, monitor: Monitor) -
             if not sys.is_finalizing():  # Orbax needs threads, which Python then no longer starts.
                 trial.save()
             raise
-    # With the directory released, so that the caller need not ask for more to free it.
+    # The last report comes after the lock is released, in case the caller stops here.
     if report:
         yield report

@@ -3,12 +3,12 @@
 import os
 import pwd
 
+import jax
 import numpy as np
 import pytest
 
 from benchharness.datasets.core.data_files import converted
-from benchharness.runtime.compilation_cache import Store
-from benchharness.runtime.user_cache import cache_folder
+from benchharness.runtime import compilation_cache
 from tests.support import assert_same_trial, command, files_under
 
 COUNTER = """
@@ -40,37 +40,44 @@ def test_a_second_run_compiles_nothing_and_damaged_entries_are_replaced(tmp_path
 
     assert compilations("first") > 2
     entries = files_under(tmp_path / "cache")
-    (cut, (whole, _)), (flipped, (clean, _)) = list(entries.items())[:2]
+    [(cut, whole)], [(flipped, clean)] = (
+        [(path, content) for path, (content, _) in entries.items() if name in path.name]
+        for name in ("_steps-", "_measure-")
+    )
     cut.write_bytes(whole[: len(whole) // 2])
     flipped.write_bytes(clean[:-1] + bytes([clean[-1] ^ 1]))
     assert compilations("damaged") == 2
     assert compilations("again") == 0
 
 
-def test_a_folder_that_cannot_be_made_is_only_a_miss(tmp_path):
+@pytest.fixture
+def no_cache_configured():
+    before = jax.config.jax_compilation_cache_dir
+    jax.config.update("jax_compilation_cache_dir", None)
+    yield
+    jax.config.update("jax_compilation_cache_dir", before)
+
+
+def test_a_folder_that_cannot_be_made_is_skipped(tmp_path, monkeypatch, no_cache_configured):
     (tmp_path / "file").touch()
-    store = Store(tmp_path / "file" / "compiled")
-    store.put("key", b"program")
-    assert store.get("key") is None
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    compilation_cache.enable()
+    assert jax.config.jax_compilation_cache_dir is None
 
 
-def test_a_user_without_a_home_folder_has_no_cache(tmp_path, monkeypatch):
+def test_a_user_without_a_home_folder_has_no_cache(tmp_path, monkeypatch, no_cache_configured):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HOME", raising=False)
     monkeypatch.delenv("XDG_CACHE_HOME")
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
-    store = Store(cache_folder() / "compiled")
-    store.put("key", b"program")
-    assert store.get("key") is None
+    compilation_cache.enable()
+    assert jax.config.jax_compilation_cache_dir is None
     assert list(converted("test", [], np.dtype("u1"), lambda: [b"ab"]).read([1])) == [98]
 
 
 def test_the_least_recently_used_programs_go_when_it_is_full(tmp_path):
-    store = Store(tmp_path, max_bytes=2500)
-    store.put("used", bytes(1000))
-    store.put("unused", bytes(1000))
-    for path in tmp_path.iterdir():
-        os.utime(path, (0, 0))
-    store.get("used")
-    store.put("new", bytes(1000))
-    assert [store.get(key) for key in ("used", "unused", "new")] == [bytes(1000), None, bytes(1000)]
+    for name, last_read in (("used", 300), ("unused", 100), ("new", 200)):
+        (tmp_path / name).write_bytes(bytes(1000))
+        os.utime(tmp_path / name, (last_read, 0))
+    compilation_cache.prune(tmp_path, max_bytes=2500)
+    assert {path.name for path in tmp_path.iterdir()} == {"used", "new"}

@@ -10,9 +10,12 @@ from benchharness.datasets.core.dataset import Location
 from benchharness.hyperparameters.config import read_config
 from benchharness.runtime import compiler
 from benchharness.training.options import RunOptions
+from benchharness.training.setup import num_train_steps
+from benchharness.training.step.batches import augmented
+from benchharness.training.step.objective import Objective
 from benchharness.training.step.rates import BLOCK, Rates
-from benchharness.training.trial.timetable import num_train_steps
-from benchharness.training.workload.description import Workload, load_dataset
+from benchharness.training.workload.dataset_loading import load_dataset
+from benchharness.training.workload.description import Workload
 from tests import support
 from tests.datasets import written_data
 
@@ -85,7 +88,7 @@ def sample(real_data, tmp_path_factory):
 @pytest.mark.parametrize("recipe", SMALL_MODELS)
 def test_each_recipe_traces_at_full_size(recipe, photographs):
     config = read_config(bh.build_hparams(hparam_file=recipe))
-    workload = Workload(config, load_dataset(config, Location(photographs)))
+    workload = Workload.of(config, load_dataset(config, Location(photographs)))
     rows = config.training.batch_size
     stored = {
         "inputs": jax.ShapeDtypeStruct((rows, *workload.dataset.spec.input_shape), np.uint8),
@@ -93,10 +96,12 @@ def test_each_recipe_traces_at_full_size(recipe, photographs):
     }
 
     def objective(params, model_state, stored):
-        batch = workload.prepare_for_training(stored, workload.seed, 0)
-        return workload.objective()(params, model_state, batch, 0, jax.random.key(0))
+        batch = augmented(workload, stored, 0, 0)
+        return Objective(workload, config.training)(
+            params, model_state, batch, 0, jax.random.key(0)
+        )
 
-    outline = workload.outline
+    outline = workload.abstract_model
     cost, model_state = jax.eval_shape(objective, outline.params, outline.model_state, stored)
     assert (cost.shape, cost.dtype) == ((), np.float32)
     assert compiler.shapes(model_state) == compiler.shapes(outline.model_state)

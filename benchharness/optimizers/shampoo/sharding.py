@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from benchharness.optimizers.protocol import MESH_AXIS, Sharded
 from benchharness.params.paths import Tree
 from benchharness.runtime.cpu.lapack import use_one_lapack_thread
+from benchharness.runtime.devices import MESH_AXIS, Sharded
 
 Stack = jax.Array | Sharded
 """A stack of matrices in the optimizer's state, either replicated or sharded."""

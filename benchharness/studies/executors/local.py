@@ -20,7 +20,7 @@ class Executor(Protocol):
 
 class InProcess:
     def __init__(self, monitor: Monitor, resources: contextlib.ExitStack) -> None:
-        from benchharness.training.workload.description import reusing_datasets
+        from benchharness.training.workload.dataset_loading import reusing_datasets
 
         resources.enter_context(reusing_datasets())
         self._monitor = monitor

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from benchharness.analysis.results.manifest import (
     Manifest,
     Point,
     Search,
+    Target,
     WorkloadPlan,
     digest,
     folder_name,
@@ -20,13 +22,18 @@ from benchharness.hyperparameters.config import FLAT_TABLES, read_config
 from benchharness.hyperparameters.merging import flatten
 from benchharness.hyperparameters.values import to_plain
 from benchharness.registry.plugins import load_plugins
+from benchharness.runtime.compiler import key_of
+from benchharness.storage.trial import TrialDirectory
 from benchharness.studies.executors.jobs import Plan
-from benchharness.studies.search.checking import CheckedTrial
 from benchharness.studies.spec.default_spaces import default_space
 from benchharness.studies.spec.fields import at
 from benchharness.studies.spec.spaces import Hparams, Space
 from benchharness.studies.spec.study_file import Algorithm, Study, StudyWorkload
 from benchharness.training.options import RunOptions
+from benchharness.training.setup import TrialSetup
+from benchharness.training.trial import initial_state, metadata, resuming
+from benchharness.training.trial.checks import check_trial
+from benchharness.training.trial.reporter import Reporter
 
 # Options that change neither what a trial computes nor what it reports.
 _INCIDENTAL = {
@@ -40,6 +47,7 @@ _INCIDENTAL = {
     "tensorboard",
 }
 _FIRST_RETEST_SEED = 2**30
+_NUM_REPORTS = 100
 
 
 def plan_study(study: Study, directory: Path, allow_code_change: bool) -> Plan:
@@ -73,6 +81,7 @@ class _Planner:
         self._study, self._directory, self._allow_code_change = study, directory, allow_code_change
         self.tuning_seeds = _seeds(study, "tune", study.num_trials)
         self.trials: dict[tuple[str, str], tuple[Hparams, RunOptions]] = {}
+        self._initialized: set[Hashable] = set()
 
     def workload(self, workload: StudyWorkload) -> WorkloadPlan:
         plan = WorkloadPlan(
@@ -91,7 +100,7 @@ class _Planner:
 
     def _search(self, plan: WorkloadPlan, workload: StudyWorkload, algorithm: Algorithm) -> Search:
         study, (fixed, space) = self._study, _fixed_and_searched(workload, algorithm)
-        # Also the values that this budget happens not to draw.
+        # Checks the ends of each range too, which this budget may not draw.
         built = [_build(workload, stack(fixed, point)) for point in space.extremes()]
         if "optimizer" not in {*algorithm.hparams, *space.keys}:
             _check_name(algorithm, built[0]["optimizer"])
@@ -104,7 +113,7 @@ class _Planner:
                 "for this algorithm.",
                 stacklevel=1,
             )
-        whole_numbers = {key for key, value in flatten(built[0]).items() if type(value) is int}
+        integer_keys = {key for key, value in flatten(built[0]).items() if type(value) is int}
         if len(space.listed) > study.num_trials:
             warnings.warn(
                 f"{algorithm.key}.search_space lists {len(space.listed)} points, and only the "
@@ -115,33 +124,62 @@ class _Planner:
         search = Search(algorithm=name, folder=folder_name(name), space=dimensions, repeats=())
         options = dataclasses.replace(
             workload.options,
-            plugin=(),  # The trial then answers only for the plugins that it uses.
+            plugin=(),  # Hash only the plugins that this trial uses.
             allow_code_change=self._allow_code_change or workload.options.allow_code_change,
         )
         repeats: list[tuple[Point, ...]] = []
         for repeat, seeds in enumerate(self.tuning_seeds):
             points: list[Point] = []
-            drawn = space.points(study.num_trials, study.seed, repeat, whole_numbers)
+            drawn = space.points(study.num_trials, study.seed, repeat, integer_keys)
             for values, seed in zip(drawn, seeds, strict=False):
                 given = stack(fixed, values)
                 hparams = _build(workload, given)
-                config = read_config(hparams)
-                trial = CheckedTrial(config, options)
+                trial = _checked_setup(hparams | {"rng_seed": seed}, options)
                 if not repeats and (not points or not space.dimensions):
-                    trial.check_start_and_reports(workload.target)
+                    self._check_start_and_reports(trial, workload.target)
                 point = Point(
                     id=_identity(workload, given, hparams, trial.options),
                     hparams=values,
                     num_train_steps=trial.num_steps,
-                    examples_per_step=config.training.examples_per_step,
+                    examples_per_step=trial.config.training.examples_per_step,
                 )
-                trial.check_can_reuse(
-                    self._directory / plan.trial_folder(search, point, seed), seed
-                )
+                _check_can_reuse(self._directory / plan.trial_folder(search, point, seed), trial)
                 self.trials[workload.name, point.id] = hparams, trial.options
                 points.append(point)
             repeats.append(tuple(points))
         return dataclasses.replace(search, repeats=tuple(repeats))
+
+    def _check_start_and_reports(self, setup: TrialSetup, target: Target) -> None:
+        """The costly checks, which initialize the model and compile its evaluation."""
+        if setup.options.external_checkpoint_path:
+            initial_state.external_state(setup, setup.options.external_checkpoint_path)
+        elif (start := key_of((setup.workload, setup.config.initializer))) not in self._initialized:
+            initial_state.initialize(setup)
+            self._initialized.add(start)
+        reporter = Reporter(setup, Path())
+        if not target.metric.startswith(reporter.callback_prefixes):
+            target.check_is_among(reporter.columns)
+
+
+def _checked_setup(hparams: Hparams, options: RunOptions) -> TrialSetup:
+    setup = TrialSetup.for_training(read_config(hparams), options)
+    if not (options.eval_frequency or options.eval_steps):
+        frequency = max(setup.num_steps // _NUM_REPORTS, 1)
+        options = dataclasses.replace(setup.options, eval_frequency=frequency)
+        setup = dataclasses.replace(setup, options=options)
+    check_trial(setup)
+    return setup
+
+
+def _check_can_reuse(path: Path, setup: TrialSetup) -> None:
+    """A study never opens a finished trial again, so the trainer cannot refuse it."""
+    if (directory := TrialDirectory(path)).is_used():
+        plugins = metadata.plugin_hashes([], setup)
+        try:
+            resuming.check_same_origin(path, directory.read_metadata(), setup, plugins)
+            resuming.check_same_hparams(path, directory.read_hparams(), setup.config)
+        except InputError as error:
+            raise InputError(str(error).replace(" or --worker_id", "")) from None
 
 
 def _fixed_and_searched(workload: StudyWorkload, algorithm: Algorithm) -> tuple[Hparams, Space]:
@@ -157,7 +195,7 @@ def _fixed_and_searched(workload: StudyWorkload, algorithm: Algorithm) -> tuple[
 
 
 def _check_name(algorithm: Algorithm, optimizer: str) -> None:
-    """Or the report would give one optimizer's results under another's name."""
+    """Keeps the report from giving one optimizer's results under another's name."""
     name = algorithm.name.split(" + ")[0].lower()
     if name != optimizer and name in registry.optimizers.names():
         raise InputError(
@@ -173,7 +211,7 @@ def _build(workload: StudyWorkload, given: Hparams) -> Hparams:
 def _identity(
     workload: StudyWorkload, given: Hparams, hparams: Hparams, options: RunOptions
 ) -> str:
-    """Of what the study sets, so that a release with more hparams or options finds old trials."""
+    """Hashes only what the study sets, so that a release with more hparams finds old trials."""
     recipe = flatten(read_recipe(workload.hparam_file)) if workload.hparam_file else {}
     values, defaults = flatten(hparams), to_plain(RunOptions())
     chosen: dict[str, Any] = {
@@ -184,7 +222,7 @@ def _identity(
 
 
 def _seeds(study: Study, phase: str, count: int) -> tuple[tuple[int, ...], ...]:
-    """For each repeat. The two phases draw from ranges that do not meet."""
+    """For each repeat. The two phases draw from disjoint ranges."""
     lowest = _FIRST_RETEST_SEED if phase == "retest" else 0
     starts = (int(digest([study.seed, phase, r]), 16) % 2**29 for r in range(study.num_studies))
     return tuple(tuple(range(lowest + start, lowest + start + count)) for start in starts)

@@ -5,41 +5,41 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from benchharness.datasets.core.dataset import DataSpec
 from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError
-from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.losses import dense_targets, weighted_sum
 from benchharness.optimizers.protocol import is_off
 from benchharness.params.paths import Tree
-from benchharness.training.workload.network import Network
-from benchharness.training.workload.teacher import Teacher
+from benchharness.training.workload.description import Workload
+from benchharness.training.workload.traced_hparams import Floats
 
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """In a compiled function, `training` holds tracers in place of its floats."""
 
-    network: Network
-    loss: Choice
-    data: DataSpec
+    workload: Workload
     training: TrainingHparams
-    teacher: Teacher | None = None
+
+    @classmethod
+    def of(cls, workload: Workload, floats: Floats) -> "Objective":
+        return cls(workload, dataclasses.replace(workload.training, **floats["training"]))
 
     def __call__(
         self, params: Tree, model_state: Tree, batch: Batch, step: Tree, key: jax.Array
     ) -> tuple[jax.Array, Tree]:
         """Returns the objective in training mode, and the model's new state."""
-        outputs, model_state = self.network.apply(params, model_state, batch["inputs"], step, key)
+        network = self.workload.network
+        outputs, model_state = network.apply(params, model_state, batch["inputs"], step, key)
         return self.of_outputs(outputs, batch) + self.penalty(params), model_state
 
     def of_outputs(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         """The weighted mean loss, against smoothed targets: the teacher's, if there is one."""
-        weights = batch["weights"]
-        targets = self.teacher.targets(batch["inputs"]) if self.teacher else batch["targets"]
-        values = self.loss(outputs, self._smoothed(outputs, targets))
-        check_per_example(values, weights, f"the loss {self.loss.name}")
+        weights, loss, teacher = batch["weights"], self.workload.loss, self.workload.teacher
+        targets = teacher.targets(batch["inputs"]) if teacher else batch["targets"]
+        values = loss(outputs, self._smoothed(outputs, targets))
+        check_per_example(values, weights, f"the loss {loss.name}")
         total_weight = weights.sum()
         return weighted_sum(values, weights) / jnp.where(total_weight > 0, total_weight, 1)
 
@@ -55,9 +55,9 @@ class Objective:
         amount = self.training.label_smoothing
         if amount is None or is_off(amount):
             return targets
-        if self.data.target_kind == "values":
+        if (kind := self.workload.dataset.spec.target_kind) == "values":
             raise InputError("label_smoothing needs labels, but this dataset has real values.")
-        num_classes = 2 if self.data.target_kind == "binary" else outputs.shape[-1]
+        num_classes = 2 if kind == "binary" else outputs.shape[-1]
         return (1 - amount) * dense_targets(outputs, targets) + amount / num_classes
 
 

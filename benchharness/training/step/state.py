@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchharness.errors import InputError
-from benchharness.optimizers.protocol import Sharded
 from benchharness.params.paths import Tree, by_path
 from benchharness.runtime import devices
+from benchharness.runtime.devices import Sharded
 
 
 @flax.struct.dataclass
@@ -30,7 +30,7 @@ class LossScale:
 
 
 @flax.struct.dataclass
-class Tally:
+class StepStatistics:
     """What the next report says about the steps since the last."""
 
     mean_cost: jax.Array
@@ -50,7 +50,7 @@ class TrainState:
     optimizer_state: Tree
     average: Average | None
     loss_scale: LossScale | None
-    tally: Tally
+    tally: StepStatistics
     diverged: jax.Array
 
 
@@ -68,11 +68,11 @@ class Progress:
 
 
 def with_shardings(state: Tree) -> Tree:
-    """The shapes of `state` on the mesh: replicated, but for `Sharded` optimizer state."""
+    """The shapes of `state` on the mesh: replicated, except for `Sharded` optimizer state."""
 
     def describe(leaf: Any, sharding: Any = None) -> Any:
         if isinstance(leaf, Sharded):
-            return Sharded(describe(leaf.value, devices.divided()), leaf.count)
+            return Sharded(describe(leaf.value, devices.sharded()), leaf.count)
         return jax.ShapeDtypeStruct(
             leaf.shape, leaf.dtype, sharding=sharding or devices.replicated()
         )
@@ -93,9 +93,8 @@ def to_arrays(state: Tree) -> dict[str, np.ndarray]:
         return devices.to_host(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
     arrays = by_path(jax.tree.map(fetch, state, is_leaf=_is_sharded))
-    return {
-        path: array for path, array in arrays.items() if array.size
-    }  # Orbax refuses empty ones.
+    # Orbax refuses empty arrays.
+    return {path: array for path, array in arrays.items() if array.size}
 
 
 def from_arrays(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Tree:
@@ -119,7 +118,7 @@ def from_arrays(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = 
         if isinstance(leaf, Sharded):
             padded = np.zeros(leaf.value.shape, leaf.value.dtype)
             padded[: leaf.count] = take(path, (leaf.count, *padded.shape[1:]), padded.dtype)
-            return Sharded(devices.place(padded, devices.divided()), leaf.count)
+            return Sharded(devices.place(padded, devices.sharded()), leaf.count)
         if _is_key(leaf):
             words = jax.eval_shape(jax.random.key_data, leaf)
             stored = devices.place(take(path, words.shape, words.dtype))

@@ -9,77 +9,84 @@ import optax
 
 from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError
+from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.assembly import assemble
 from benchharness.optimizers.protocol import Optimizer, is_off
 from benchharness.params.paths import Tree, by_path, map_with_path
 from benchharness.params.patterns import matching
-from benchharness.runtime import compiler
 from benchharness.training.options import TrainingMetrics
-from benchharness.training.step import gradients
+from benchharness.training.step import batches, gradients
 from benchharness.training.step.gradients import Gradient
 from benchharness.training.step.keys import Purpose, key_for
-from benchharness.training.step.state import Average, LossScale, Tally, TrainState
+from benchharness.training.step.objective import Objective
+from benchharness.training.step.state import Average, LossScale, StepStatistics, TrainState
 from benchharness.training.workload.description import Workload
+from benchharness.training.workload.traced_hparams import Floats
 
 
-def build_optimizer(workload: Workload, floats: compiler.Floats, rate: Any) -> Optimizer:
-    config = compiler.with_floats(workload.config, floats)
-    return assemble(config.optimizer, rate, config.training, workload.outline.params)
+@dataclasses.dataclass(frozen=True)
+class StepSpec:
+    """All that is compiled into the step. Trials with equal specs share one executable."""
+
+    workload: Workload
+    optimizer: Choice
+    metrics: TrainingMetrics
+
+    def build_optimizer(self, floats: Floats, rate: Any) -> Optimizer:
+        training = Objective.of(self.workload, floats).training
+        choice = self.optimizer.replace(**floats["optimizer"])
+        return assemble(choice, rate, training, self.workload.abstract_model.params)
 
 
 def fresh_state(
-    workload: Workload,
-    metrics: TrainingMetrics,
-    params: Tree,
-    model_state: Tree,
-    floats: compiler.Floats,
-    rate: jax.Array,
+    spec: StepSpec, params: Tree, model_state: Tree, floats: Floats, rate: jax.Array
 ) -> TrainState:
-    training = workload.config.training
+    training = spec.workload.training
     zero, unknown = jnp.int32(0), jnp.float32(jnp.nan)
-    norms = _layer_norms(metrics, params, params, params)
+    norms = _layer_norms(spec.metrics, params, params, params)
     scale = LossScale(jnp.float32(gradients.INITIAL_LOSS_SCALE), zero)
     return TrainState(
         step=zero,
         params=params,
         model_state=model_state,
-        optimizer_state=build_optimizer(workload, floats, rate).init(params),
+        optimizer_state=spec.build_optimizer(floats, rate).init(params),
         average=None if training.ema_decay is None else Average(params, model_state),
         loss_scale=scale if training.model_dtype == "float16" else None,
-        tally=Tally(jnp.float32(0), zero, unknown, unknown, optax.tree.full_like(norms, jnp.nan)),
+        tally=StepStatistics(
+            jnp.float32(0), zero, unknown, unknown, optax.tree.full_like(norms, jnp.nan)
+        ),
         diverged=jnp.bool(False),
     )
 
 
 def train_step(
-    workload: Workload,
-    metrics: TrainingMetrics,
+    spec: StepSpec,
     state: TrainState,
     stored: Batch,
     rate: jax.Array,
     seed: jax.Array,
-    floats: compiler.Floats,
+    floats: Floats,
 ) -> TrainState:
     """`stored` has the step's batches along its first axis. A non-finite step freezes the state."""
-    cost, grads, model_state = _gradient(workload, state, stored, seed, floats)
-    updates, optimizer_state = build_optimizer(workload, floats, rate).update(
+    cost, grads, model_state = _gradient(spec.workload, state, stored, seed, floats)
+    updates, optimizer_state = spec.build_optimizer(floats, rate).update(
         grads, state.optimizer_state, state.params, value=cost
     )
-    _check_state_fits(state.optimizer_state, optimizer_state, workload.config.optimizer.name)
+    _check_state_fits(state.optimizer_state, optimizer_state, spec.optimizer.name)
     params = optax.apply_updates(state.params, updates)
     grad_norm = optax.tree.norm(grads)
     count = state.tally.num_costs + 1
     mean_cost = state.tally.mean_cost + (cost - state.tally.mean_cost) / count
-    training = workload.objective(floats).training
+    training = Objective.of(spec.workload, floats).training
     stepped = dataclasses.replace(
         state,
         params=params,
         model_state=model_state,
         optimizer_state=optimizer_state,
         average=_averaged(state, Average(params, model_state), training),
-        tally=Tally(
-            mean_cost, count, rate, grad_norm, _layer_norms(metrics, grads, updates, params)
+        tally=StepStatistics(
+            mean_cost, count, rate, grad_norm, _layer_norms(spec.metrics, grads, updates, params)
         ),
     )
 
@@ -95,23 +102,25 @@ def train_step(
 
 
 def _gradient(
-    workload: Workload, state: TrainState, stored: Batch, seed: jax.Array, floats: compiler.Floats
+    workload: Workload, state: TrainState, stored: Batch, seed: jax.Array, floats: Floats
 ) -> Gradient:
-    objective = workload.objective(floats)
+    objective = Objective.of(workload, floats)
     training = objective.training
     frozen = matching(training.frozen_params, state.params, "frozen_params")
 
-    def held(path: str, tensor: jax.Array) -> jax.Array:
+    def unless_frozen(path: str, tensor: jax.Array) -> jax.Array:
         """A frozen tensor has no gradient, so neither SAM nor `grad_norm` sees it."""
         return jax.lax.stop_gradient(tensor) if path in frozen else tensor
 
     def of_part(params: Tree, model_state: Tree, part: Any) -> tuple[Gradient, jax.Array]:
         own = jax.tree.map(lambda array: array[part], stored)
-        batch = workload.prepare_for_training(own, seed, state.step, part)
+        batch = batches.augmented(workload, own, seed, state.step, part)
         key = key_for(Purpose.DROPOUT, seed, state.step, part)
 
         def cost(params: Tree) -> tuple[jax.Array, Tree]:
-            return objective(map_with_path(held, params), model_state, batch, state.step, key)
+            return objective(
+                map_with_path(unless_frozen, params), model_state, batch, state.step, key
+            )
 
         return gradients.differentiate(cost, params, state.loss_scale), batch["weights"].sum()
 
@@ -157,8 +166,8 @@ def _check_state_fits(before: Tree, after: Tree, optimizer: str) -> None:
             f"(benchharness check --optimizer={optimizer})"
         )
     for (path, old), new in zip(by_path(before).items(), jax.tree.leaves(after), strict=True):
-        is_whole = jnp.issubdtype(old.dtype, jnp.integer) or old.dtype == bool
-        if is_whole and jnp.issubdtype(jnp.result_type(new), jnp.inexact):
+        is_integer = jnp.issubdtype(old.dtype, jnp.integer) or old.dtype == bool
+        if is_integer and jnp.issubdtype(jnp.result_type(new), jnp.inexact):
             raise InputError(
                 f"the optimizer {optimizer} starts {path} of its state as {old.dtype} and updates "
                 "it to a float, which would lose its fraction. Start it as a float: 0.0, not 0."

@@ -15,19 +15,17 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice, select
 from benchharness.hyperparameters.values import convert_all
 from benchharness.params.paths import Tree
-from benchharness.training.options import RunOptions
+from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import TrainState
-from benchharness.training.workload.description import Workload
 
 
 @dataclasses.dataclass(frozen=True)
 class TrialContext:
-    """What a callback is built from. The directory may not exist yet. The rest is internal."""
+    """What a callback is built from. The directory may not exist yet. `setup` is internal."""
 
     hparams: ConfigDict
     directory: Path
-    workload: Workload
-    options: RunOptions
+    setup: TrialSetup
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Snapshot:
 
 
 def choose_callbacks(configs: Sequence[Mapping[str, Any]]) -> dict[str, Choice]:
-    """By the prefix of their columns: the hparam `name` if they have one, else their own."""
+    """Keyed by the prefix of their columns: the hparam `name`, or else the registered name."""
     chosen: dict[str, Choice] = {}
     for number, config in enumerate(configs):
         key, hparams = f"callback_configs[{number}]", dict(config)
@@ -70,11 +68,9 @@ def choose_callbacks(configs: Sequence[Mapping[str, Any]]) -> dict[str, Choice]:
 
 
 class Callbacks:
-    def __init__(
-        self, choices: Mapping[str, Choice], workload: Workload, options: RunOptions, path: Path
-    ) -> None:
-        hparams = ConfigDict(workload.config.to_dict()).lock()
-        context = TrialContext(hparams, path, workload, options)
+    def __init__(self, setup: TrialSetup, directory: Path) -> None:
+        choices = choose_callbacks(setup.options.callback_configs)
+        context = TrialContext(ConfigDict(setup.config.to_dict()).lock(), directory, setup)
         self._callbacks: dict[str, Callable[[Snapshot], Mapping[str, Any] | None]] = {
             f"{prefix}/": choice(context) for prefix, choice in choices.items()
         }

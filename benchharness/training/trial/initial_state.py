@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError, suggestion
 from benchharness.initializers.context import InitContext
 from benchharness.models.torch_resnet import read_torch_resnet
@@ -16,119 +17,76 @@ from benchharness.params.paths import Tree, by_path, map_with_path
 from benchharness.quantization.activation_bounds import with_bounds_for
 from benchharness.runtime import compiler, devices
 from benchharness.storage.checkpoints import Checkpoint, find_checkpoint
-from benchharness.training.options import TrainingMetrics
+from benchharness.training.setup import TrialSetup
+from benchharness.training.step import batches
 from benchharness.training.step.keys import Purpose, key_for
+from benchharness.training.step.objective import Objective
 from benchharness.training.step.state import TrainState, from_arrays, shardings_of, with_shardings
-from benchharness.training.step.update import fresh_state
+from benchharness.training.step.update import StepSpec, fresh_state
 from benchharness.training.workload.description import Workload
 
-Row = dict[str, Any]
+InitRow = dict[str, Any]
+"""A row of `init_measurements.csv`."""
 
 
-@dataclasses.dataclass(frozen=True)
-class StateBuilder:
-    """Builds states on the mesh. `rate` is only for the optimizer's `init`."""
+def state_template(setup: TrialSetup) -> TrainState:
+    """The shapes and shardings of the trial's state."""
+    return compiler.cached(_trace_state, setup.step_spec, compiler.abstract(setup.floats))
 
-    workload: Workload
-    metrics: TrainingMetrics
-    rate: np.float32
 
-    def initialized(self) -> tuple[TrainState, list[Row]]:
-        """The state at step 0, and the rows of `init_measurements.csv`."""
-        params, model_state, rows = initialize(self.workload)
-        return self.around(params, model_state), rows
+def state_at_step_0(setup: TrialSetup, params: Tree, model_state: Tree) -> TrainState:
+    program = compiler.Program(
+        fresh_state,
+        setup.step_spec,
+        out_shardings=shardings_of(state_template(setup)),
+        compiler_options=setup.workload.compiler_options,
+    )
+    return program(*devices.place((params, model_state, setup.floats, setup.rates.typical())))
 
-    def restored(self, checkpoint: Checkpoint) -> TrainState:
-        """The state that this same trial saved."""
-        # These are the one part whose shape the run options decide.
-        prefix = "/tally/layer_norms"
-        norms = by_path(self.template.tally.layer_norms)
-        arrays = {k: v for k, v in checkpoint.arrays.items() if not k.startswith(prefix)}
-        for path in norms:
-            arrays[prefix + path] = checkpoint.arrays.get(prefix + path, np.array(np.nan))
-        return self._required(dataclasses.replace(checkpoint, arrays=arrays), self.template, "")
 
-    def external(self, path: Path) -> TrainState:
-        """Continues another trial from its step. What does not fit, but the model, starts anew."""
-        checkpoint = self._imported(path) if path.is_file() else find_checkpoint(path)
-        arrays = with_bounds_for(self.template, checkpoint.arrays)
-        checkpoint = dataclasses.replace(checkpoint, arrays=arrays)
-        state = self.around(
-            self._required(checkpoint, self.template.params, "/params"),
-            self._required(checkpoint, self.template.model_state, "/model_state"),
-        )
-        taken = {"step": devices.place(np.int32(checkpoint.step))}
-        for part in ("optimizer_state", "average", "loss_scale"):
-            if (template := getattr(self.template, part)) is None or path.is_file():
-                continue
-            try:
-                taken[part] = from_arrays(template, checkpoint.arrays, f"/{part}")
-            except InputError as misfit:
-                warnings.warn(f"the {part} of {path} is not used, as {misfit}.", stacklevel=1)
-        return dataclasses.replace(state, **taken)
+def restored_state(setup: TrialSetup, checkpoint: Checkpoint) -> TrainState:
+    """The state that this same trial saved."""
+    # The run options decide which layer norms there are, and may change between runs.
+    template, prefix = state_template(setup), "/tally/layer_norms"
+    arrays = {k: v for k, v in checkpoint.arrays.items() if not k.startswith(prefix)}
+    for path in by_path(template.tally.layer_norms):
+        arrays[prefix + path] = checkpoint.arrays.get(prefix + path, np.array(np.nan))
+    return _required(dataclasses.replace(checkpoint, arrays=arrays), template, "")
 
-    def around(self, params: Tree, model_state: Tree) -> TrainState:
-        """A state at step 0 with these variables."""
-        arguments = self._arguments(params, model_state)
-        build = self._shared(
-            "fresh state",
-            lambda: self.workload.compile(
-                self._fresh_state, *arguments, out_shardings=shardings_of(self.template)
-            ),
-        )
-        return build(*arguments)
 
-    @functools.cached_property
-    def template(self) -> TrainState:
-        """The state's shapes and shardings."""
-
-        def trace() -> TrainState:
-            outline, floats = self.workload.outline, self.workload.floats
-            arguments = outline.params, outline.model_state, floats, self.rate
-            with jax.set_mesh(devices.mesh()):
-                return with_shardings(jax.eval_shape(self._fresh_state, *arguments))
-
-        return self._shared("state template", trace)
-
-    def _imported(self, file: Path) -> Checkpoint:
-        """A file of PyTorch's weights, as a checkpoint at step 0 that holds only the model."""
-        variables = {"params": self.template.params, **self.template.model_state}
-        params, batch_stats = read_torch_resnet(file, self.workload.config.model.name, variables)
-        state = {"step": np.int32(0), "params": params, "model_state": {"batch_stats": batch_stats}}
-        return Checkpoint(by_path(state), {}, file)
-
-    def _fresh_state(self, *arguments: Any) -> TrainState:
-        return fresh_state(self.workload, self.metrics, *arguments)
-
-    def _arguments(self, *variables: Tree) -> Tree:
-        return devices.place((*variables, self.workload.floats, self.rate))
-
-    def _shared(self, name: str, build: Any) -> Any:
-        return self.workload.shared((name, self.workload.optimizer_key, self.metrics), build)
-
-    def _required(self, checkpoint: Checkpoint, template: Tree, prefix: str) -> Tree:
+def external_state(setup: TrialSetup, path: Path) -> TrainState:
+    """Continues another trial from its step. The model must fit; other parts may start anew."""
+    template = state_template(setup)
+    checkpoint = _from_torch(setup, path) if path.is_file() else find_checkpoint(path)
+    checkpoint = dataclasses.replace(
+        checkpoint, arrays=with_bounds_for(template, checkpoint.arrays)
+    )
+    state = state_at_step_0(
+        setup,
+        _required(checkpoint, template.params, "/params"),
+        _required(checkpoint, template.model_state, "/model_state"),
+    )
+    taken = {"step": devices.place(np.int32(checkpoint.step))}
+    for part in ("optimizer_state", "average", "loss_scale"):
+        if getattr(template, part) is None or path.is_file():
+            continue
         try:
-            return from_arrays(template, checkpoint.arrays, prefix)
+            taken[part] = from_arrays(getattr(template, part), checkpoint.arrays, f"/{part}")
         except InputError as misfit:
-            raise InputError(
-                f"the checkpoint {checkpoint.path} does not fit these hparams: {misfit}."
-            ) from None
+            warnings.warn(f"the {part} of {path} is not used, as {misfit}.", stacklevel=1)
+    return dataclasses.replace(state, **taken)
 
 
-def initialize(workload: Workload) -> tuple[Tree, Tree, list[Row]]:
+def initialize(setup: TrialSetup) -> tuple[Tree, Tree, list[InitRow]]:
     """The model's own variables, rescaled, then given to the initializer.
 
     Each process does this alone on one device, so the result is the same on any mesh.
     """
-    config = workload.config
-    arguments = workload.seed, workload.example
-    init = workload.shared(
-        "init", lambda: jax.jit(workload.init).lower(*arguments).compile(_options_for_one_call())
-    )
-    own_params, model_state = init(*arguments)
+    config, workload = setup.config, setup.workload
+    own_params, model_state = compiler.cached(_compile_init, workload)(setup.seed, workload.example)
     params = _rescaled(own_params, config.training.layer_rescale_factors)
-    rows: list[Row] = []
-    params = config.initializer(params, _context(workload, model_state, rows))
+    rows: list[InitRow] = []
+    params = config.initializer(params, _context(setup, model_state, rows))
     if compiler.shapes(params) != compiler.shapes(own_params):
         raise InputError(
             f"the initializer {config.initializer.name} must return parameters with the same "
@@ -143,9 +101,39 @@ def initialize(workload: Workload) -> tuple[Tree, Tree, list[Row]]:
     return params, model_state, rows
 
 
-def _options_for_one_call() -> dict[str, Any]:
-    """On CPU, random draws then compile in a third of the time, and run about as fast."""
-    return {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else {}
+def _trace_state(spec: StepSpec, floats: Tree) -> TrainState:
+    model, build = spec.workload.abstract_model, functools.partial(fresh_state, spec)
+    with jax.set_mesh(devices.mesh()):
+        state = jax.eval_shape(build, model.params, model.model_state, floats, np.float32(1))
+    return with_shardings(state)
+
+
+def _from_torch(setup: TrialSetup, file: Path) -> Checkpoint:
+    """A file of PyTorch's weights, as a checkpoint at step 0 that holds only the model."""
+    model = setup.workload.abstract_model
+    variables = {"params": model.params, **model.model_state}
+    params, batch_stats = read_torch_resnet(file, setup.config.model.name, variables)
+    state = {"step": np.int32(0), "params": params, "model_state": {"batch_stats": batch_stats}}
+    return Checkpoint(by_path(state), {}, file)
+
+
+def _required(checkpoint: Checkpoint, template: Tree, prefix: str) -> Tree:
+    try:
+        return from_arrays(template, checkpoint.arrays, prefix)
+    except InputError as misfit:
+        raise InputError(
+            f"the checkpoint {checkpoint.path} does not fit these hparams: {misfit}."
+        ) from None
+
+
+def _compile_init(workload: Workload) -> Any:
+    def init(seed: jax.Array, stored: Batch) -> tuple[Tree, Tree]:
+        inputs = workload.prepare(stored)["inputs"]
+        return workload.network.init(key_for(Purpose.PARAMETERS, seed), inputs)
+
+    # On a CPU, random draws then compile in a third of the time, and run about as fast.
+    options: Any = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else {}
+    return jax.jit(init).lower(np.uint32(0), workload.example).compile(options)
 
 
 def _rescaled(params: Tree, factors: Any) -> Tree:
@@ -161,9 +149,13 @@ def _rescaled(params: Tree, factors: Any) -> Tree:
     return map_with_path(lambda path, w: w * factors[path] if path in factors else w, params)
 
 
-def _context(workload: Workload, model_state: Tree, rows: list[Row]) -> InitContext:
-    objective, seed = workload.objective(), workload.seed
-    parts = workload.config.training.batches_per_step
+def _context(setup: TrialSetup, model_state: Tree, rows: list[InitRow]) -> InitContext:
+    workload, seed = setup.workload, setup.seed
+    objective = Objective(workload, setup.config.training)
+
+    def batch(step: int) -> Batch:
+        stored = batches.read_batch(workload, seed, step * workload.training.batches_per_step)
+        return batches.augmented(workload, jax.device_put(stored), seed, step)
 
     def dropout_key() -> jax.Array:
         return key_for(Purpose.DROPOUT, seed, 0, 0)
@@ -177,9 +169,7 @@ def _context(workload: Workload, model_state: Tree, rows: list[Row]) -> InitCont
         data=workload.dataset.spec,
         apply=lambda p, inputs: workload.network.apply(p, model_state, inputs, 0, dropout_key())[0],
         objective=lambda p, batch: objective(p, model_state, batch, 0, dropout_key())[0],
-        batch=lambda step: workload.prepare_for_training(
-            jax.device_put(workload.read_training_batch(step * parts)), seed, step
-        ),
+        batch=batch,
         record=record,
     )
 

@@ -13,22 +13,22 @@ import jax
 import numpy as np
 
 from benchharness.errors import InputError
-from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.values import to_plain
 from benchharness.params.paths import Tree
 from benchharness.registry.plugins import Plugin, plugins_defining
 from benchharness.runtime import devices
 from benchharness.storage.trial import Metadata
-from benchharness.training.options import RunOptions
+from benchharness.training.setup import TrialSetup
 from benchharness.training.step.rates import Rates
 from benchharness.training.step.state import TrainState
-from benchharness.training.workload.description import Workload
+from benchharness.training.trial.callbacks import choose_callbacks
 
 _LIBRARIES = ("benchharness", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
-def plugin_hashes(loaded: Iterable[Plugin], choices: Iterable[Choice]) -> dict[str, str]:
-    """Of the plugins that the user named, and the installed ones that the trial uses."""
+def plugin_hashes(loaded: Iterable[Plugin], setup: TrialSetup) -> dict[str, str]:
+    """Hashes the plugins that the user named, and the installed ones that the trial uses."""
+    choices = [*setup.config.choices, *choose_callbacks(setup.options.callback_configs).values()]
     used = plugins_defining(choice.component.function for choice in choices)
     hashes: dict[str, set[str]] = {}
     for plugin in (*loaded, *used):
@@ -39,8 +39,7 @@ def plugin_hashes(loaded: Iterable[Plugin], choices: Iterable[Choice]) -> dict[s
 def describe_run(
     stored: Metadata | None,
     directory: Path,
-    workload: Workload,
-    options: RunOptions,
+    setup: TrialSetup,
     plugins: dict[str, str],
     state: TrainState,
 ) -> Metadata:
@@ -49,17 +48,17 @@ def describe_run(
         "status": "incomplete",
         "stop_reason": None,
         "global_step": None,
-        "run_options": to_plain(options),
+        "run_options": to_plain(setup.options),
         "versions": _versions(),
-        "devices": devices.describe() | {"processor": _processor()},
+        "devices": devices.describe(),
     }
-    teacher = workload.teacher.fingerprint if workload.teacher else None
+    teacher = setup.workload.teacher.fingerprint if setup.workload.teacher else None
     if stored is None:
         return now | {
             "worker_id": int(directory.name) if directory.name.isdecimal() else 1,
             "timestamp": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "preemption_count": 0,
-            "data_fingerprint": workload.dataset.fingerprint,
+            "data_fingerprint": setup.dataset.fingerprint,
             "teacher_fingerprint": teacher,
             "plugins": plugins,
             "num_params": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
@@ -85,18 +84,16 @@ def describe_run(
         "preemption_count": stored["preemption_count"] + 1,
         "plugins": stored["plugins"] | plugins,
         "schedule_changes": stored["schedule_changes"]
-        + _schedule_changes(stored, workload, options, int(state.step)),
+        + _schedule_changes(stored, setup, int(state.step)),
     }
 
 
-def _schedule_changes(
-    stored: Metadata, workload: Workload, options: RunOptions, step: int
-) -> list[dict[str, Any]]:
-    before, after = stored["run_options"]["num_train_steps"], options.num_train_steps
+def _schedule_changes(stored: Metadata, setup: TrialSetup, step: int) -> list[dict[str, Any]]:
+    before, after = stored["run_options"]["num_train_steps"], setup.num_steps
     if before == after or step == 0:
         return []
-    size = workload.dataset.spec.train_size
-    old, new = (Rates(workload.config, n, size).sample(step) for n in (before, after or 0))
+    size = setup.dataset.spec.train_size
+    old, new = (Rates(setup.config, n, size).sample(step) for n in (before, after))
     if np.array_equal(old, new):
         return []
     warnings.warn(
@@ -120,11 +117,3 @@ def _versions() -> dict[str, str]:
         except importlib.metadata.PackageNotFoundError:  # Run from a checkout.
             found[name] = "unknown"
     return found
-
-
-@functools.cache
-def _processor() -> str:
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())

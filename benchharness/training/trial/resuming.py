@@ -10,6 +10,7 @@ from benchharness.hyperparameters.merging import flatten
 from benchharness.hyperparameters.values import to_plain
 from benchharness.storage.trial import Metadata
 from benchharness.training.options import RunOptions
+from benchharness.training.setup import TrialSetup
 from benchharness.training.trial import stopping
 
 _ADVICE = "Use another directory or --worker_id."
@@ -31,13 +32,11 @@ def check_same_hparams(directory: Path, stored: Mapping[str, Any], config: Confi
 
 
 def check_same_origin(
-    directory: Path,
-    stored: Metadata,
-    fingerprint: str,
-    plugins: dict[str, str],
-    options: RunOptions,
+    directory: Path, stored: Metadata, setup: TrialSetup, plugins: dict[str, str]
 ) -> None:
-    if stored["data_fingerprint"] != fingerprint:
+    """Refuses other data, other code or another checkpoint to start from."""
+    options = setup.options
+    if stored["data_fingerprint"] != setup.dataset.fingerprint:
         raise InputError(f"{directory} holds a trial that was trained on other data. {_ADVICE}")
     changed = _changed_plugins(stored["plugins"], plugins)
     if changed and not options.allow_code_change:
@@ -54,7 +53,7 @@ def check_same_origin(
 
 
 def _changed_plugins(before: dict[str, str], now: dict[str, str]) -> list[str]:
-    """An edited copy under another name counts too: old source is gone, and new source is here."""
+    """An edited copy under a new name counts too: one hash has gone and another has appeared."""
     if edited := [name for name, old in before.items() if now.get(name, old) != old]:
         return edited
     gone = [name for name, old in before.items() if old not in now.values()]

@@ -11,49 +11,29 @@ import numpy as np
 from benchharness.errors import TrainingDivergedError
 from benchharness.params.paths import by_path
 from benchharness.runtime import processes
-from benchharness.training.evaluation.evaluator import Evaluator
+from benchharness.runtime.compiler import Program
+from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import Progress, TrainState
-from benchharness.training.trial.callbacks import Callbacks
 from benchharness.training.trial.monitor import Monitor, Preempted
 from benchharness.training.trial.recorder import Recorder
+from benchharness.training.trial.reporter import Reporter
 from benchharness.training.trial.stepper import Stepper
 from benchharness.training.trial.stopping import Stopping
 from benchharness.training.trial.timetable import Timetable
-from benchharness.training.workload.description import Workload
 
-Report = dict[str, Any]
-
-_OWN_COLUMNS = (
-    "global_step",
-    "epoch",
-    "learning_rate",
-    "train_cost",
-    "grad_norm",
-    "preemption_count",
-    "train_time",
-    "eval_time",
-    "train_steps_per_sec",
-    "overall_steps_per_sec",
-)
+ReportRow = dict[str, Any]
+"""A row of `measurements.csv`."""
 
 _CHUNK_SECS = 0.25
 """Long enough to hide the wait for the device, short enough to answer a signal at once."""
 
 
-def report_columns(evaluator: Evaluator, state: TrainState) -> list[str]:
-    """All but the callbacks', which name theirs only when they run."""
-    norms = [path[1:] for path in by_path(state.tally.layer_norms)]
-    return [*_OWN_COLUMNS, *evaluator.columns, *norms]
-
-
 @dataclasses.dataclass
 class Trial:
-    workload: Workload
+    setup: TrialSetup
     timetable: Timetable
-    stopping: Stopping
     stepper: Stepper | None
-    evaluator: Evaluator
-    callbacks: Callbacks
+    reporter: Reporter
     recorder: Recorder
     monitor: Monitor
     state: TrainState
@@ -61,7 +41,7 @@ class Trial:
 
     def __post_init__(self) -> None:
         self.step = self._first_step = int(self.state.step)
-        self._options = self.timetable.options
+        self._options, self.stopping = self.setup.options, Stopping(self.setup.options)
         self._began = self._saved_at = time.perf_counter()
         self._saved: tuple[int, int] | None = None
         self._save_is_due = False
@@ -94,22 +74,21 @@ class Trial:
         is_event = self.timetable.reports_at(self.step) or self.stopping.out_of_time(self.progress)
         return is_event and self.progress.reported_step < self.step
 
-    def evaluate(self) -> Report:
+    def evaluate(self) -> ReportRow:
         began = time.perf_counter()
         if not all(
             np.isfinite(w).all() for w in jax.device_get(jax.tree.leaves(self.state.params))
         ):
             raise self._diverged("the parameters are", self.step)
-        measured = self.evaluator(self.state, self.check_for_signal)
-        measured |= self.callbacks(self.step, self.state)
+        measured = self.reporter(self.step, self.state, self.check_for_signal)
         now = time.perf_counter()
         tally, progress = jax.device_get(self.state.tally), self.progress
-        examples = self.step * self.workload.config.training.examples_per_step
+        examples = self.step * self.setup.config.training.examples_per_step
         steps = self.step - max(progress.reported_step, 0)
         seconds = progress.train_time - progress.reported_train_time
         return {
             "global_step": self.step,
-            "epoch": examples // max(self.workload.dataset.spec.train_size, 1),
+            "epoch": examples // max(self.setup.dataset.spec.train_size, 1),
             "learning_rate": _shortest(tally.learning_rate),
             "train_cost": _shortest(tally.mean_cost) if tally.num_costs else math.nan,
             "grad_norm": _shortest(tally.grad_norm),
@@ -122,7 +101,7 @@ class Trial:
             **{path[1:]: _shortest(norm) for path, norm in by_path(tally.layer_norms).items()},
         }
 
-    def record(self, report: Report) -> None:
+    def record(self, report: ReportRow) -> None:
         """Writes the row, and only then changes the state that a checkpoint would hold."""
         self.recorder.record(report)
         self.stopping.check_target(report)
@@ -131,7 +110,7 @@ class Trial:
         self.progress.reported_train_time = self.progress.train_time
         # The watched column may be a timing, on which the processes would disagree.
         self.progress = Progress(**processes.from_first(vars(self.progress)))
-        zeros = self.workload.run_shared("no costs", _no_costs)
+        zeros = Program(_no_costs)()
         tally = dataclasses.replace(self.state.tally, **zeros)
         self.state = dataclasses.replace(self.state, tally=tally)
         self._save_is_due |= self._options.checkpoint_frequency_secs == 0

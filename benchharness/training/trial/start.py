@@ -1,4 +1,4 @@
-"""Checks all input, restores or initializes, compiles, and only then writes."""
+"""Starts a trial: checks all input, restores or initializes, compiles, and only then writes."""
 
 import contextlib
 import dataclasses
@@ -8,68 +8,62 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from benchharness.datasets.core.dataset import Location
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config, read_config
 from benchharness.registry.plugins import load_plugins
-from benchharness.runtime import devices, processes
+from benchharness.runtime import processes
 from benchharness.storage.checkpoints import read_newest
 from benchharness.storage.files import check_writable
 from benchharness.storage.trial import Metadata, TrialDirectory, checkpoints_in
-from benchharness.training.evaluation.evaluator import Evaluator
 from benchharness.training.options import RunOptions
-from benchharness.training.step.rates import Rates
+from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import Progress, TrainState
-from benchharness.training.trial import metadata, resuming
-from benchharness.training.trial.callbacks import Callbacks, choose_callbacks
-from benchharness.training.trial.initial_state import Row, StateBuilder
+from benchharness.training.trial import initial_state, metadata, resuming
+from benchharness.training.trial.callbacks import choose_callbacks
+from benchharness.training.trial.checks import check_trial
+from benchharness.training.trial.initial_state import InitRow
 from benchharness.training.trial.monitor import Monitor
 from benchharness.training.trial.recorder import Recorder
-from benchharness.training.trial.running import Trial, report_columns
-from benchharness.training.trial.schedule_check import check_follows_schedule
+from benchharness.training.trial.reporter import Reporter
+from benchharness.training.trial.running import Trial
 from benchharness.training.trial.stepper import Stepper
-from benchharness.training.trial.stopping import Stopping
-from benchharness.training.trial.timetable import Timetable, num_train_steps
-from benchharness.training.workload.description import Workload, load_dataset
+from benchharness.training.trial.timetable import Timetable
 
 
-def open_trial(
+def start_trial(
     hparams: Any, path: Path, options: RunOptions, monitor: Monitor, resources: contextlib.ExitStack
 ) -> Trial | None:
     """The trial, ready for its next step; or None if it has finished."""
     loaded = load_plugins(options.plugin)
     config = read_config(hparams)
-    callbacks = choose_callbacks(options.callback_configs)
-    plugins = metadata.plugin_hashes(loaded, [*config.choices, *callbacks.values()])
-    processes.join(options)
-    devices.check_batch_size(config.training.batch_size)
+    choose_callbacks(options.callback_configs)  # Checked now, since loading data can take long.
+    peers = options.coordinator_address, options.num_processes, options.process_id
+    processes.join(*peers, detect_cluster=options.distributed)
     drawn_seed = processes.from_first(secrets.randbelow(2**31))
     recorder = Recorder(TrialDirectory(path), resources)
 
     with processes.failing_together():
         config, stored = _inspect(recorder, config, drawn_seed)
-        dataset = load_dataset(config, Location(options.data_dir, options.download))
-        num_steps = num_train_steps(options, config.training, dataset.spec.train_size)
-        options = dataclasses.replace(options, num_train_steps=num_steps)
+        setup = TrialSetup.for_training(config, options)
+        options, num_steps = setup.options, setup.num_steps
+        plugins = metadata.plugin_hashes(loaded, setup)
         if stored is not None:
-            resuming.check_same_origin(path, stored, dataset.fingerprint, plugins, options)
+            resuming.check_same_origin(path, stored, setup, plugins)
             resuming.check_can_continue(path, stored, num_steps)
-    processes.check_same("the hparams or the data", (config.to_dict(), dataset.fingerprint))
+    processes.check_same("the hparams or the data", (config.to_dict(), setup.dataset.fingerprint))
     processes.check_same("the run's options or its progress", (_shared_options(options), stored))
     if stored is not None and resuming.is_finished(stored, options):
         _warn_of_missed_checkpoints(recorder.directory, options, stored["global_step"] + 1)
         return None
 
     with processes.failing_together():
-        workload = Workload(config, dataset)
-        rates = Rates(config, num_steps, dataset.spec.train_size)
-        builder = StateBuilder(workload, options.training_metrics_config, rates.typical())
+        check_trial(setup)
         checkpoint = read_newest(recorder.directory.checkpoints()) if stored else None
     if checkpoint is None:
-        state, progress, init_rows = _start(builder, options, stored)
+        state, progress, init_rows = _first_state(setup, stored)
     else:
-        state, progress = builder.restored(checkpoint), Progress(**checkpoint.progress)
-        init_rows = []
+        state, init_rows = initial_state.restored_state(setup, checkpoint), []
+        progress = Progress(**checkpoint.progress)
     step = int(state.step)
     processes.check_same("the checkpoint to resume from", step)
     if 0 < num_steps < step:  # Only a trial that began at another's checkpoint can be.
@@ -81,18 +75,14 @@ def open_trial(
     timetable = Timetable(num_steps or step, options)
     stepper = None
     if step < timetable.end:
-        check_follows_schedule(workload, rates, state)
-        stepper = Stepper(workload, options, rates, state, timetable.end)
+        stepper = Stepper(setup)
         resources.callback(stepper.close)
-    evaluator = Evaluator(workload, options)
-    observers = Callbacks(callbacks, workload, options, path)
-    stopping = Stopping(options)
-    stopping.check_target(report_columns(evaluator, state), observers.prefixes)
+    reporter = Reporter(setup, path)
 
     _warn_of_missed_checkpoints(recorder.directory, options, step)
     monitor.started(step, timetable.end)
     with processes.failing_together():
-        described = metadata.describe_run(stored, path, workload, options, plugins, state)
+        described = metadata.describe_run(stored, path, setup, plugins, state)
         if stored is None:
             recorder.create(config, described)
         else:
@@ -101,12 +91,11 @@ def open_trial(
         recorder.write_init_measurements(init_rows)
         if options.tensorboard:
             recorder.open_tensorboard(progress.reported_step + 1)
-    parts = workload, timetable, stopping, stepper, evaluator, observers, recorder, monitor
-    return Trial(*parts, state, progress)
+    return Trial(setup, timetable, stepper, reporter, recorder, monitor, state, progress)
 
 
 def _inspect(recorder: Recorder, config: Config, drawn_seed: int) -> tuple[Config, Metadata | None]:
-    """Settles the seed. In a used directory, takes the lock and refuses other hparams."""
+    """Fixes the seed. In a used directory, takes the lock and refuses other hparams."""
     directory, draws_seed = recorder.directory, config.training.rng_seed < 0
     if not directory.is_used():
         check_writable(directory.path)  # Before the data is loaded and the step compiled.
@@ -143,13 +132,13 @@ def _origin(options: RunOptions, stored: Metadata | None) -> Path | None:
     return Path(recorded) if recorded else options.external_checkpoint_path
 
 
-def _start(
-    builder: StateBuilder, options: RunOptions, stored: Metadata | None
-) -> tuple[TrainState, Progress, list[Row]]:
-    if (external := _origin(options, stored)) is None:
-        state, rows = builder.initialized()
-        return state, Progress(), rows
-    state = builder.external(external)
-    step, end = int(state.step), options.num_train_steps or 0
-    # The step that it starts from was the other trial's to report.
+def _first_state(
+    setup: TrialSetup, stored: Metadata | None
+) -> tuple[TrainState, Progress, list[InitRow]]:
+    if (external := _origin(setup.options, stored)) is None:
+        params, model_state, rows = initial_state.initialize(setup)
+        return initial_state.state_at_step_0(setup, params, model_state), Progress(), rows
+    state = initial_state.external_state(setup, external)
+    step, end = int(state.step), setup.num_steps
+    # The other trial has already reported the step that this one starts from.
     return state, Progress(reported_step=step if 0 < step < end else -1), []

@@ -1,29 +1,30 @@
-"""Compiles the step, feeds it, and runs it for a chunk of steps."""
+"""Feeds the compiled step, and runs it for a chunk of steps."""
 
 import functools
 from collections.abc import Generator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from benchharness.datasets.core import batch_order
 from benchharness.datasets.core.splits import Arrays, Batch
-from benchharness.errors import InputError
+from benchharness.params.paths import Tree
 from benchharness.runtime import compiler, devices
-from benchharness.runtime.prefetch import load_grain, prefetched
-from benchharness.training.options import RunOptions
-from benchharness.training.step.rates import BLOCK, Rates
-from benchharness.training.step.state import TrainState, shardings_of, with_shardings
-from benchharness.training.step.update import train_step
+from benchharness.runtime.prefetch import prefetched
+from benchharness.training.setup import TrialSetup
+from benchharness.training.step import batches
+from benchharness.training.step.rates import BLOCK
+from benchharness.training.step.state import TrainState, shardings_of
+from benchharness.training.step.update import StepSpec, train_step
+from benchharness.training.trial.initial_state import state_template
 from benchharness.training.workload.description import Workload
+from benchharness.training.workload.traced_hparams import Floats
 
 
 class _Arguments(NamedTuple):
-    seed: jax.Array
-    floats: compiler.Floats
-    rates: jax.Array
+    seed: Any
+    floats: Floats
+    rates: Any
 
 
 class Stepper:
@@ -33,35 +34,30 @@ class Stepper:
     Streamed data is always looped over from Python.
     """
 
-    def __init__(
-        self, workload: Workload, options: RunOptions, rates: Rates, state: TrainState, end: int
-    ) -> None:
-        self._workload, self._options, self._rates, self._end = workload, options, rates, end
+    def __init__(self, setup: TrialSetup) -> None:
+        self._setup, self._block = setup, 0
         self._stream: Generator[Batch] | None = None
-        self._block = 0
-        self._arguments = devices.place(
-            _Arguments(workload.seed, workload.floats, rates.block(0))  # type: ignore[arg-type]
-        )
-        split = workload.train_split
+        self._arguments = devices.place(_Arguments(setup.seed, setup.floats, setup.rates.block(0)))
+        split = setup.workload.train_split
         self._arrays = devices.place(split.arrays) if isinstance(split, Arrays) else None
-        if self._arrays is None:
-            load_grain()  # Or it would count in the `train_time` of a process's first trial.
-        self._loops_on_device = self._arrays is not None and not workload.loops_are_slow
-        key = "step", workload.optimizer_key, options.training_metrics_config
-        self._executable = workload.shared(key, lambda: self._compile(state))
+        program, arguments = step_program(setup)
+        self._executable = program.compile(*arguments)
 
     def advance(self, state: TrainState, step: int, count: int) -> TrainState:
         """Takes from 1 to `count` steps from `step`, and returns without waiting for the device."""
+        setup = self._setup
         if step // BLOCK != self._block:
             self._block = step // BLOCK
-            rates = devices.place(self._rates.block(self._block))
+            rates = devices.place(setup.rates.block(self._block))
             self._arguments = self._arguments._replace(rates=rates)
         stop = min(step + count, (self._block + 1) * BLOCK)
-        if self._loops_on_device:
+        if _loops_on_device(setup.workload):
             return self._executable(state, self._arrays, self._arguments, np.int32(stop))
         if self._arrays is None and self._stream is None:
+            read = functools.partial(batches.read_step, setup.workload, setup.seed)
             to_device = functools.partial(devices.from_own_rows, axis=1)
-            self._stream = prefetched(self._read, to_device, range(step, self._end), self._options)
+            steps = range(step, setup.num_steps)
+            self._stream = prefetched(read, to_device, steps, *setup.options.prefetching)
         for _ in range(step, stop):
             data = next(self._stream) if self._stream else self._arrays
             state = self._executable(state, data, self._arguments)
@@ -71,52 +67,47 @@ class Stepper:
         if self._stream:
             self._stream.close()
 
-    def _read(self, step: int) -> Batch:
-        training = self._workload.config.training
-        parts, rows = training.batches_per_step, devices.own_rows(training.batch_size)
-        batches = [self._workload.read_training_batch(step * parts + i, rows) for i in range(parts)]
-        return jax.tree.map(lambda *arrays: np.stack(arrays), *batches)
 
-    def _compile(self, state: TrainState) -> Any:
-        data = self._arrays
-        if data is None:
-            data = devices.from_own_rows(self._read(0), axis=1)
-        template = with_shardings(state)
-        arguments = [template, data, self._arguments]
-        function = self._step
-        if self._loops_on_device:
-            function, arguments = self._steps, [*arguments, np.int32(0)]  # type: ignore[assignment]
-        try:
-            return self._workload.compile(
-                function, *arguments, donate_argnums=0, out_shardings=shardings_of(template)
-            )
-        except jax.errors.ConcretizationTypeError as error:
-            raise InputError(
-                "a component uses a traced value, such as the learning rate, as a Python number: "
-                + " ".join(str(error).splitlines()[:3])
-            ) from error
+def step_program(setup: TrialSetup) -> tuple[compiler.Program, list[Tree]]:
+    """The trial's loop or single step, and the shapes of its arguments."""
+    workload, template = setup.workload, state_template(setup)
+    others = _Arguments(setup.seed, setup.floats, np.zeros(BLOCK, np.float32))
+    data = compiler.cached(_data_shapes, workload)
+    arguments = [template, data, compiler.abstract(others, devices.replicated())]
+    loops = _loops_on_device(workload)
+    program = compiler.Program(
+        _steps if loops else _step,
+        setup.step_spec,
+        donate_argnums=0,
+        out_shardings=shardings_of(template),
+        compiler_options=workload.compiler_options,
+    )
+    return program, [*arguments, np.int32(0)] if loops else arguments
 
-    def _steps(
-        self, state: TrainState, arrays: Batch, arguments: _Arguments, stop: jax.Array
-    ) -> TrainState:
-        return jax.lax.while_loop(
-            lambda state: (state.step < stop) & ~state.diverged,
-            lambda state: self._step(state, arrays, arguments),
-            state,
-        )
 
-    def _step(self, state: TrainState, data: Batch, arguments: _Arguments) -> TrainState:
-        stored = data if self._arrays is None else self._gather(data, arguments.seed, state.step)
-        rate = arguments.rates[state.step % BLOCK]
-        metrics = self._options.training_metrics_config
-        return train_step(
-            self._workload, metrics, state, stored, rate, arguments.seed, arguments.floats
-        )
+def _loops_on_device(workload: Workload) -> bool:
+    return isinstance(workload.train_split, Arrays) and not workload.loops_are_slow
 
-    def _gather(self, arrays: Batch, seed: jax.Array, step: jax.Array) -> Batch:
-        training = self._workload.config.training
-        indices = batch_order.traced_training_indices(
-            seed, step, training.examples_per_step, len(self._workload.train_split)
-        ).reshape(training.batches_per_step, training.batch_size)
-        stored = jax.tree.map(lambda array: jnp.take(array, indices, 0, mode="clip"), arrays)
-        return jax.lax.with_sharding_constraint(stored, devices.divided(axis=1))
+
+def _data_shapes(workload: Workload) -> Batch:
+    if isinstance(workload.train_split, Arrays):
+        return compiler.abstract(workload.train_split.arrays, devices.replicated())
+    first = devices.from_own_rows(batches.read_step(workload, 0, 0), axis=1)
+    return compiler.abstract(first, devices.sharded(axis=1))
+
+
+def _steps(
+    spec: StepSpec, state: TrainState, arrays: Batch, arguments: _Arguments, stop: jax.Array
+) -> TrainState:
+    return jax.lax.while_loop(
+        lambda state: (state.step < stop) & ~state.diverged,
+        lambda state: _step(spec, state, arrays, arguments),
+        state,
+    )
+
+
+def _step(spec: StepSpec, state: TrainState, data: Batch, arguments: _Arguments) -> TrainState:
+    if isinstance(spec.workload.train_split, Arrays):
+        data = batches.gather_step(spec.workload, data, arguments.seed, state.step)
+    rate = arguments.rates[state.step % BLOCK]
+    return train_step(spec, state, data, rate, arguments.seed, arguments.floats)

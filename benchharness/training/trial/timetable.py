@@ -1,29 +1,11 @@
 """When a trial reports, keeps a checkpoint and ends."""
 
 import dataclasses
-import math
-from fractions import Fraction
 
 from benchharness.errors import InputError
-from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.training.options import RunOptions
 
-_DEFAULT_STEPS = 1000
 _DEFAULT_REPORTS = 10
-
-
-def num_train_steps(options: RunOptions, training: TrainingHparams, train_size: int) -> int:
-    if options.num_train_steps is not None:
-        return options.num_train_steps
-    if training.num_epochs is None:
-        return _DEFAULT_STEPS
-    steps = math.floor(Fraction(str(training.num_epochs)) * train_size / training.examples_per_step)
-    if steps >= 2**31:
-        raise InputError(
-            f"num_epochs {training.num_epochs:g} makes {steps:,} steps, and a trial has fewer than "
-            "2^31. Use fewer epochs."
-        )
-    return max(steps, 1)
 
 
 @dataclasses.dataclass(frozen=True)

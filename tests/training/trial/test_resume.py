@@ -1,4 +1,3 @@
-import builtins
 import json
 import shutil
 import signal
@@ -11,7 +10,16 @@ import benchharness as bh
 from benchharness.datasets.core.splits import Records
 from benchharness.storage.checkpoints import Checkpoint, find_checkpoint, save_checkpoint
 from benchharness.training.trial import recorder, stepper
-from tests.support import PLUGINS, assert_same_trial, command, files_under, hparams, rows, run
+from tests.support import (
+    PLUGINS,
+    assert_same_trial,
+    command,
+    files_under,
+    hparams,
+    python,
+    rows,
+    run,
+)
 
 OPTIONS = {"num_train_steps": 40, "eval_frequency": 10, "checkpoint_frequency_secs": 0}
 
@@ -253,19 +261,24 @@ def test_an_edited_copy_of_a_plugin_is_refused_but_a_renamed_or_added_one_is_not
 
 
 @pytest.mark.slow
-def test_train_time_leaves_out_the_import_of_grain(tmp_path, monkeypatch):
-    clock, import_module = [0.0], builtins.__import__
+def test_train_time_includes_no_import_when_data_is_streamed(tmp_path):
+    program = f"""
+import sys
+import benchharness as bh
+from benchharness.training.trial.stepper import Stepper
 
-    def first_import_is_slow(name, *arguments, **options):
-        if name == "grain":
-            clock[0] = 1000.0
-        return import_module(name, *arguments, **options)
+def advance(*arguments, advance=Stepper.advance):
+    before = set(sys.modules)
+    state = advance(*arguments)
+    print(sorted(set(sys.modules) - before))
+    return state
 
-    perf_counter = time.perf_counter
-    monkeypatch.setattr(time, "perf_counter", lambda: perf_counter() + clock[0])
-    monkeypatch.setattr(builtins, "__import__", first_import_is_slow)
-    (report,) = run(noisy("noisy_stream"), tmp_path, num_train_steps=1)
-    assert report["train_time"] < clock[0]
+Stepper.advance = advance
+exec(open({str(PLUGINS / "noisy.py")!r}).read())
+list(bh.train(bh.build_hparams(dataset="noisy_stream"), {str(tmp_path)!r}, num_train_steps=1))
+"""
+    result = python("-c", program)
+    assert result.stdout == "[]\n", result.stderr
 
 
 def test_a_second_writer_is_refused(tmp_path, unbroken):

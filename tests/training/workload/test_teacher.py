@@ -8,7 +8,10 @@ import benchharness as bh
 from benchharness.datasets.core.dataset import Location
 from benchharness.hyperparameters.config import read_config
 from benchharness.training.saved_trial import evaluate_checkpoint
-from benchharness.training.workload.description import Workload, load_dataset
+from benchharness.training.step.batches import read_batch
+from benchharness.training.step.objective import Objective
+from benchharness.training.workload.dataset_loading import load_dataset
+from benchharness.training.workload.description import Workload
 from tests import support
 
 pytestmark = pytest.mark.slow
@@ -28,14 +31,16 @@ def teacher(tmp_path_factory):
 
 def test_the_objective_is_the_cross_entropy_against_the_teachers_probabilities(teacher):
     config = read_config(support.hparams(teacher_checkpoint=str(teacher)))
-    workload = Workload(config, load_dataset(config, Location()))
-    batch = workload.prepare(workload.read_training_batch(0))
+    workload = Workload.of(config, load_dataset(config, Location()))
+    batch = workload.prepare(read_batch(workload, 0, 0))
     first, second = bh.load_checkpoint(teacher)["params"].values()
     hidden = np.maximum(batch["inputs"].reshape(128, -1) @ first["kernel"] + first["bias"], 0)
     soft = special.softmax(hidden @ second["kernel"] + second["bias"], axis=1)
     outputs = np.random.default_rng(0).normal(size=(128, 10)).astype(np.float32)
     expected = -(soft * special.log_softmax(outputs, axis=1)).sum(1).mean()
-    assert workload.objective().of_outputs(outputs, batch) == pytest.approx(expected, rel=1e-5)
+    assert Objective(workload, config.training).of_outputs(outputs, batch) == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
 def test_a_student_is_as_good_as_its_teacher_and_is_evaluated_without_it(teacher, tmp_path):
