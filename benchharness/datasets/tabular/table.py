@@ -210,7 +210,7 @@ def _decimal_mark(sheet: Sheet) -> DecimalMark:
 def _parsed(sheet: Sheet, name: str, mark: DecimalMark) -> np.ndarray:
     """A column that is mostly numbers must be all numbers, so that a typo is not a category."""
     cells = sheet.columns[name]
-    numbers, is_filled = parse_numbers(cells, mark), ~np.vectorize(is_missing)(cells)
+    numbers, is_filled = parse_numbers(cells, mark), np.array([not is_missing(c) for c in cells])
     is_text = is_filled & np.isnan(numbers)
     if not is_text.any():
         return numbers
