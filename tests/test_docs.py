@@ -46,3 +46,10 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_path_in_the_guide_for_contributors_exists():
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "CONTRIBUTING.md").read_text())
+    assert "storage/checkpoints.py" in paths
+    folders = ROOT, ROOT / "benchharness"
+    assert [path for path in paths if not any((f / path).exists() for f in folders)] == []
