@@ -62,6 +62,8 @@ class Config:
     training: TrainingHparams
     sizes: SplitSizes
     rate_scaling: RateScaling
+    is_format_1: bool = False
+    """Whether the trial keeps the faults of the release that began it: see `legacy.py`."""
 
     @property
     def choices(self) -> list[Choice]:

@@ -9,7 +9,8 @@ from benchharness.errors import InputError
 from benchharness.formats.documents import load_document
 from benchharness.storage.files import write_json
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)
 
 Metadata = dict[str, Any]
 
@@ -78,9 +79,9 @@ class TrialDirectory:
         version = metadata.get("format_version")
         if version is None:
             raise InputError(f"{self.path} was written by another program. Use another directory.")
-        if version != FORMAT_VERSION:
+        if version not in READABLE_VERSIONS:
             raise InputError(
-                f"{self.path} has format {version}, and this release reads format "
+                f"{self.path} has format {version}, and this release reads up to format "
                 f"{FORMAT_VERSION}. Upgrade benchharness."
             )
         if missing := [key for key in _NEEDED_METADATA if key not in metadata]:
@@ -90,8 +91,11 @@ class TrialDirectory:
             )
         return metadata
 
+    def is_format_1(self) -> bool:
+        return self.read_metadata()["format_version"] == 1
+
     def write_metadata(self, metadata: Metadata) -> None:
-        write_json(self.metadata_file, metadata | {"format_version": FORMAT_VERSION})
+        write_json(self.metadata_file, {"format_version": FORMAT_VERSION} | metadata)
 
     def checkpoints(self) -> list[Path]:
         """Those in `latest/` and `checkpoints/`, the newest first."""

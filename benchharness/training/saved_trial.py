@@ -1,5 +1,6 @@
 """A stored trial, rebuilt from its own files for evaluation and curvature."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ def load_setup(path: Path, **options: Any) -> TrialSetup:
     inherited = {name: metadata["run_options"][name] for name in _INHERITED}
     merged = read_options(inherited | {k: v for k, v in options.items() if v is not None})
     config = read_config(directory.read_hparams())
+    config = dataclasses.replace(config, is_format_1=directory.is_format_1())
     dataset = load_dataset(config, Location(merged.data_dir, merged.download))
     if dataset.fingerprint != metadata["data_fingerprint"]:
         warnings.warn(f"{directory.path} was trained on other data than this.", stacklevel=1)

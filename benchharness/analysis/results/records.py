@@ -18,7 +18,7 @@ from benchharness.formats.text import read_text
 from benchharness.hyperparameters.merging import flatten
 from benchharness.hyperparameters.values import to_plain
 from benchharness.storage.measurements import finished_text, whole_lines
-from benchharness.storage.trial import FORMAT_VERSION, TrialDirectory
+from benchharness.storage.trial import READABLE_VERSIONS, TrialDirectory
 
 CRASH_FILE = "crash.txt"
 PLACEMENT_FILE = "placement.json"
@@ -66,7 +66,7 @@ def read_record(path: Path) -> Record:
         return Record(path, "unknown", {}, {}, _foreign_reports(path))
     directory = TrialDirectory(path)
     metadata = read_json(directory.metadata_file)
-    if metadata.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+    if metadata.get("format_version", 1) not in READABLE_VERSIONS:
         directory.read_metadata()  # Refuses it, with advice.
     hparams = flatten(to_plain(read_json(directory.hparams_file)))
     file, reports, status = directory.measurements_file, pd.DataFrame(), _status(path, metadata)

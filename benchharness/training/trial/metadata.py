@@ -17,7 +17,7 @@ from benchharness.hyperparameters.values import to_plain
 from benchharness.params.paths import Tree
 from benchharness.registry.plugins import Plugin, plugins_defining
 from benchharness.runtime import devices
-from benchharness.storage.trial import Metadata
+from benchharness.storage.trial import FORMAT_VERSION, Metadata
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.rates import Rates
 from benchharness.training.step.state import TrainState
@@ -55,6 +55,7 @@ def describe_run(
     teacher = setup.workload.teacher.fingerprint if setup.workload.teacher else None
     if stored is None:
         return now | {
+            "format_version": 1 if setup.config.is_format_1 else FORMAT_VERSION,
             "worker_id": int(directory.name) if directory.name.isdecimal() else 1,
             "timestamp": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "preemption_count": 0,

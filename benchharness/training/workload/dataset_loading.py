@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Hashable, Iterator
 
+from benchharness import legacy
 from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
@@ -23,10 +24,11 @@ def reusing_datasets() -> Iterator[None]:
 
 def load_dataset(config: Config, location: Location) -> Dataset:
     last = _reusable_datasets[-1] if _reusable_datasets else {}
-    key = key_of((config.dataset, config.sizes, location))
+    key = key_of((config.dataset, config.sizes, config.is_format_1, location))
     if key not in last:
         last.clear()
-        dataset = config.dataset(location)
+        with legacy.reading(config.is_format_1):
+            dataset = config.dataset(location)
         if not isinstance(dataset, Dataset):
             raise InputError(
                 f"the dataset {config.dataset.name} returned a {type(dataset).__name__}. It must "

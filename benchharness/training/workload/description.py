@@ -46,6 +46,7 @@ class Workload:
     loss: Choice
     training: TrainingHparams
     has_cpu_layers: bool
+    is_format_1: bool
     contents: Hashable
     dataset: Dataset = dataclasses.field(compare=False)
 
@@ -60,7 +61,8 @@ class Workload:
         teacher = object() if config.training.teacher_checkpoint else None
         contents = dataset.spec, dataset.fingerprint, teacher
         choices = config.model, config.dataset, config.loss
-        return cls(*choices, static_training(config), has_cpu_layers, contents, dataset)
+        training = static_training(config)
+        return cls(*choices, training, has_cpu_layers, config.is_format_1, contents, dataset)
 
     @functools.cached_property
     def network(self) -> Network:
