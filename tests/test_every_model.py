@@ -5,6 +5,9 @@ import pytest
 
 import benchharness as bh
 from benchharness.hyperparameters.building import recipe_names
+from benchharness.hyperparameters.config import read_config
+from benchharness.training.options import RunOptions
+from benchharness.training.setup import TrialSetup
 from tests.datasets.written_data import write, write_idx_folder
 from tests.datasets.written_workloads import as_text, click_rows, molecule_rows
 from tests.support import assert_same_trial, built_in_names, hparams, run
@@ -59,6 +62,39 @@ def data_for(dataset, folder):
         "text": "to be or not to be, " * 30,
     }
     return write(folder / "data", content[dataset].encode()) if dataset in content else None
+
+
+VARIANTS = [
+    ("vit", {"pool_type": "tok", "posemb": "learn", "rep_size": 4}),
+    ("resnet", {"se_ratio": 0.5, "block_type": "pre_activation", "num_layers": 50}),
+    ("transformer", {"positions": "rotary", "normalizer": "rms_norm", "num_heads": 1}),
+    ("fully_connected", {"hid_sizes": []}),
+    ("fully_connected", {"hid_sizes": [1, 1]}),
+]
+
+
+@pytest.mark.parametrize(
+    ("model", "more"), [*((name, {}) for name in BUILT_IN), *VARIANTS], ids=str
+)
+def test_the_traced_roles_treat_a_model_as_its_names_did_in_format_1(tmp_path, model, more):
+    config = read_config(hparams(model=model, **SMALL[model] | more))
+    options = RunOptions(data_dir=data_for(config.dataset.name, tmp_path))
+    roles = TrialSetup.for_training(config, options).workload.model_roles
+
+    def treatment(tensor):
+        layout = tensor.is_kernel and (tensor.factors, tensor.role == "head")
+        return layout, tensor.layer_shape
+
+    assert roles.unclear == []
+    for path, traced in roles.traced.items():
+        named = roles.from_names[path]
+        assert treatment(traced) == treatment(named), path
+        if named.role in ("bias", "scale", "embedding"):
+            assert traced.role == named.role, path
+        assert traced.bias_of == (
+            named.bias_of if named.bias_of in roles.traced else traced.bias_of
+        )
+        assert model == "nqm" or traced.bias_of in (None, named.bias_of), path
 
 
 @pytest.mark.slow

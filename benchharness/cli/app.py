@@ -27,6 +27,7 @@ COMMANDS = {
     "list": ("listing", "Show the registered names, or one component's hparams"),
     "check": ("check", "Test an optimizer before spending compute on it"),
     "cost": ("cost", "Count a model's parameters, compute and memory"),
+    "params": ("params", "List a model's tensors with their roles, as CSV"),
 }
 """Each command's module and summary."""
 

@@ -15,12 +15,6 @@ def define_flags(flags: Flags) -> None:
 
 def run(flags: Flags, arguments: list[str]) -> None:
     expect_arguments(arguments, USAGE, 0, 0)
-    from benchharness.datasets.core.dataset import Location
-    from benchharness.hyperparameters.config import read_config
-    from benchharness.training.options import read_options
-    from benchharness.training.workload.cost import model_cost
+    from benchharness.training.inspection import model_cost
 
-    shared_flags.load_plugins_from(flags)
-    config = read_config(shared_flags.hparams_from(flags))
-    location = Location(read_options(flags.given("data_dir")).data_dir)
-    print(to_json(model_cost(config, location)))
+    print(to_json(model_cost(*shared_flags.config_and_location_from(flags))))

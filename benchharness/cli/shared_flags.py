@@ -36,6 +36,17 @@ def hparams_from(flags: Flags) -> Any:
     return build_hparams(**flags.given(*_NAMES, "hparam_overrides"))
 
 
+def config_and_location_from(flags: Flags) -> tuple[Any, Any]:
+    from benchharness.datasets.core.dataset import Location
+    from benchharness.hyperparameters.config import read_config
+    from benchharness.training.options import read_options
+
+    load_plugins_from(flags)
+    return read_config(hparams_from(flags)), Location(
+        read_options(flags.given("data_dir")).data_dir
+    )
+
+
 def define_evaluation_flags(flags: Flags) -> None:
     for name, description in EVALUATION.items():
         flags.add(name, description, int)

@@ -18,6 +18,7 @@ from benchharness.hyperparameters.bounds import (
 from benchharness.hyperparameters.quantization import Quantization
 
 Seed = Annotated[int, Check("below 2^32", lambda seed: seed < 2**32)]
+Role = Literal["embedding", "input", "hidden", "head", "bias", "scale", "other"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class TrainingHparams:
     num_epochs: Positive | None = None
     l2_decay_factor: NonNegative | None = None
     l2_decay_rank_threshold: Count = 2
+    l2_decay_params: tuple[str, ...] = ()
     label_smoothing: Fraction | None = None
     grad_clip: Positive | None = None
     adaptive_grad_clip: Positive | None = None
@@ -35,6 +37,7 @@ class TrainingHparams:
     weight_decay_exclude: tuple[str, ...] = ()
     frozen_params: tuple[str, ...] = ()
     lr_multipliers: tuple[tuple[str, NonNegative], ...] = ()
+    param_roles: tuple[tuple[str, Role], ...] = ()
     sam_rho: NonNegative = 0.0
     model_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     ema_decay: BelowOne | None = None

@@ -10,6 +10,7 @@ import jax
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.datasets.core.splits import Batch
 from benchharness.params.paths import Tree
+from benchharness.params.roles import Roles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +24,7 @@ class InitContext:
         apply: `(params, inputs) -> outputs` of the model in training mode.
         objective: `(params, batch) -> scalar`, the loss that training minimizes.
         batch: `(step) -> batch`, the first training batch of that step.
+        roles: The role, fans and stack of each tensor, by path.
         record: `(**values)` adds a row to `init_measurements.csv`.
     """
 
@@ -32,4 +34,5 @@ class InitContext:
     apply: Callable[[Tree, Tree], jax.Array]
     objective: Callable[[Tree, Batch], jax.Array]
     batch: Callable[[int], Batch]
+    roles: Roles
     record: Callable[..., Any]

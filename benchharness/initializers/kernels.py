@@ -3,27 +3,34 @@
 from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
 
 from benchharness.errors import InputError
-from benchharness.params.paths import Tree, by_path, map_with_path
-from benchharness.params.roles import is_kernel
+from benchharness.initializers.context import InitContext
+from benchharness.params.paths import Tree, map_with_path
+from benchharness.params.roles import TensorRole
 from benchharness.runtime.cpu.lapack import use_one_lapack_thread
 
+Draw = Callable[[TensorRole, jax.Array, jax.Array], jax.Array]
+"""`(role, matrix, key) -> matrix` for one layer, as fan-in by fan-out."""
 
-def redraw_kernels(
-    params: Tree, key: jax.Array, draw: Callable[[str, jax.Array, jax.Array], jax.Array]
-) -> Tree:
-    """Replaces each kernel by `draw(path, kernel, key)`. Keeps biases, gains and embeddings."""
-    paths = [path for path, tensor in by_path(params).items() if is_kernel(path, tensor)]
+
+def redraw_kernels(params: Tree, context: InitContext, draw: Draw) -> Tree:
+    """Redraws each layer of each kernel. Keeps biases, gains and embeddings."""
+    paths = [path for path, role in context.roles.items() if role.is_kernel]
     if not paths:
         raise InputError("this initializer changes kernels, but the model has none. Use noop.")
     # QR's rounding depends on the thread count, which an earlier trial may have set to 1.
     use_one_lapack_thread()
-    keys = dict(zip(paths, jax.random.split(key, len(paths)), strict=True))
+    keys = dict(zip(paths, jax.random.split(context.key, len(paths)), strict=True))
 
     def redraw(path: str, tensor: jax.Array) -> jax.Array:
         if path not in keys:
             return tensor
-        return draw(path, tensor, keys[path]).reshape(tensor.shape).astype(tensor.dtype)
+        role = context.roles[path]
+        own_keys = jax.random.split(keys[path], role.stack) if role.stack > 1 else [keys[path]]
+        layers = zip(role.to_matrices(tensor), own_keys, strict=True)
+        drawn = jnp.stack([draw(role, matrix, key) for matrix, key in layers])
+        return role.from_matrices(drawn).astype(tensor.dtype)
 
     return map_with_path(redraw, params)

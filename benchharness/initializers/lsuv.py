@@ -1,6 +1,9 @@
 """Layer-sequential unit-variance initialization (Mishkin and Matas 2016)."""
 
+import collections
+import functools
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,11 +15,14 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive, PositiveInt
 from benchharness.initializers.context import InitContext
 from benchharness.initializers.kernels import redraw_kernels
-from benchharness.params.paths import Tree, by_path, map_with_path
-from benchharness.params.roles import matrix_shape
+from benchharness.params.paths import Tree, map_with_path
+from benchharness.params.roles import Roles
 from benchharness.registry import initializers
 
 _NO_RESPONSE = 1e-3
+
+Layer = tuple[str, int]
+"""A kernel's path, and a position in its stack."""
 
 
 @initializers.register("lsuv")
@@ -36,55 +42,79 @@ def lsuv(
         lsuv_max_steps: The most rescalings of one layer.
     """
     sample = jax.nn.initializers.orthogonal()
-    params = redraw_kernels(
-        params, context.key, lambda path, kernel, key: sample(key, matrix_shape(path, kernel))
-    )
-    inputs = context.batch(0)["inputs"]
-    in_order: list[str] = []
-
-    @jax.jit
-    def measure(params: Tree, inputs: Tree) -> dict[str, jax.Array]:
-        by_kernel = _output_variances(context.apply, params, inputs)
-        in_order[:] = by_kernel  # Saves the call order, since jit sorts the keys of a dict.
-        return by_kernel
-
-    variances = jax.device_get(measure(params, inputs))
+    params = redraw_kernels(params, context, lambda _, matrix, key: sample(key, matrix.shape))
+    inputs, roles = context.batch(0)["inputs"], context.roles
+    measure = functools.partial(_variance_meter(context), inputs=inputs)
+    variances = measure(params)
     if not variances:
-        raise InputError("lsuv needs Linen layers with a parameter named kernel, and found none.")
-    for path in tuple(in_order):
-        before = variance = float(variances[path])
+        raise InputError(
+            "lsuv measures the outputs of Linen layers that each hold one kernel, and found none. "
+            "Use orthogonal."
+        )
+    measured_paths = {path for path, _ in variances}
+    if missed := [p for p, role in roles.items() if role.is_kernel and p not in measured_paths]:
+        warnings.warn(
+            f"lsuv leaves {', '.join(missed[:5])} orthogonal and unscaled: it can only measure "
+            "Linen layers that each hold one kernel.",
+            stacklevel=1,
+        )
+    for layer in tuple(variances):
+        before = variance = variances[layer]
         for _ in range(lsuv_max_steps):
             if abs(variance - 1) <= lsuv_tolerance or not 0 < variance < math.inf:
                 break
-            rescaled = _rescaled(params, path, variance**-0.5)
-            measured = jax.device_get(measure(rescaled, inputs))
-            if abs(measured[path] - variance) < _NO_RESPONSE * abs(variance - 1):
+            rescaled = _rescaled(params, roles, layer, variance**-0.5)
+            measured = measure(rescaled)
+            if abs(measured[layer] - variance) < _NO_RESPONSE * abs(variance - 1):
                 break  # The layer standardizes its weights, so their scale does not matter.
-            params, variances, variance = rescaled, measured, float(measured[path])
-        context.record(path=path, variance_before=before, variance_after=variance)
+            params, variances, variance = rescaled, measured, measured[layer]
+        path, index = layer
+        name = f"{path}[{index}]" if roles[path].stack > 1 else path
+        context.record(path=name, variance_before=before, variance_after=variance)
     return params
 
 
-def _output_variances(
-    apply: Callable[[Tree, Tree], jax.Array], params: Tree, inputs: Tree
-) -> dict[str, jax.Array]:
-    """Maps each kernel's path to the variance of its layer's output, in the order of the calls."""
-    paths = by_path(params)
-    variances: dict[str, jax.Array] = {}
+def _variance_meter(context: InitContext) -> Callable[..., dict[Layer, float]]:
+    """`(params, inputs) ->` the output variance of each layer, in the order of their calls."""
+    calls: list[tuple[str, float]] = []
 
     def observe(method: Callable[..., Any], args: Any, kwargs: Any, call: Any) -> Any:
         output = method(*args, **kwargs)
-        if call.method_name == "__call__" and isinstance(output, jax.Array):
-            path = "/".join(("", *call.module.path, "kernel"))
-            if path in paths and path not in variances:
-                variances[path] = jnp.var(
-                    output.astype(jnp.float32), where=_real_rows(args, output)
-                )
+        is_output = call.method_name == "__call__" and isinstance(output, jax.Array)
+        if is_output and (path := _only_kernel(call.module.path, context.roles)):
+            variance = jnp.var(output.astype(jnp.float32), where=_real_rows(args, output))
+            # A callback, since a value cannot be returned from inside a scan or a remat.
+            jax.debug.callback(lambda v: calls.append((path, float(v))), variance, ordered=True)
         return output
 
-    with nn.intercept_methods(observe):
-        apply(params, inputs)
-    return variances
+    @jax.jit
+    def run(params: Tree, inputs: Tree) -> jax.Array:
+        with nn.intercept_methods(observe):
+            return context.apply(params, inputs)
+
+    def measure(params: Tree, inputs: Tree) -> dict[Layer, float]:
+        calls.clear()
+        run(params, inputs)
+        jax.effects_barrier()
+        seen: collections.Counter[str] = collections.Counter()
+        variances = {}
+        for path, variance in calls:
+            variances[path, seen[path]] = variance
+            seen[path] += 1
+        stacks = {path: context.roles[path].stack for path in seen}
+        return {(p, i): v for (p, i), v in variances.items() if i < stacks[p] <= seen[p]}
+
+    return measure
+
+
+def _only_kernel(module_path: tuple[str, ...], roles: Roles) -> str | None:
+    """The kernel of a module that has just one, and no modules with parameters inside it."""
+    prefix = "/".join(("", *module_path, ""))
+    inside = [path for path in roles if path.startswith(prefix)]
+    # Flax's partitioning puts each tensor in a box named `value`.
+    is_leaf = not any("/" in path.removeprefix(prefix).removesuffix("/value") for path in inside)
+    kernels = [path for path in inside if roles[path].is_kernel]
+    return kernels[0] if is_leaf and len(kernels) == 1 else None
 
 
 def _real_rows(args: Any, output: jax.Array) -> jax.Array | None:
@@ -94,5 +124,12 @@ def _real_rows(args: Any, output: jax.Array) -> jax.Array | None:
     return (args[0] != 0).any(1, keepdims=True) if len(args[0]) == len(output) else None
 
 
-def _rescaled(params: Tree, target: str, factor: float) -> Tree:
-    return map_with_path(lambda path, tensor: factor * tensor if path == target else tensor, params)
+def _rescaled(params: Tree, roles: Roles, layer: Layer, factor: float) -> Tree:
+    target, index = layer
+
+    def rescale(path: str, tensor: jax.Array) -> jax.Array:
+        if path != target:
+            return tensor
+        return roles[path].from_layers(roles[path].to_layers(tensor).at[index].multiply(factor))
+
+    return map_with_path(rescale, params)

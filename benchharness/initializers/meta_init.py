@@ -12,6 +12,7 @@ from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, Count, Positive, PositiveInt
 from benchharness.initializers.context import InitContext
+from benchharness.params.layers import restacked, unstacked
 from benchharness.params.paths import Tree
 from benchharness.registry import initializers
 
@@ -61,13 +62,14 @@ def meta_init(
         velocities = jax.tree.map(new_velocity, velocities, params, grads)
         return jax.tree.map(_lengthened, params, velocities), velocities, quotient
 
+    params = unstacked(params, context.roles)
     velocities = jax.tree.map(lambda _: jnp.zeros((), jnp.float32), params)
     # A Python loop: on CPU, the gradient of a convolution is far slower inside a compiled one.
     for index in range(meta_steps):
         key = jax.random.fold_in(context.key, index)
         params, velocities, quotient = step(params, velocities, key)
         context.record(step=index, loss=float(quotient))
-    return params
+    return restacked(params, context.roles)
 
 
 def gradient_quotient(params: Tree, loss: Callable[[Tree], jax.Array], epsilon: float) -> jax.Array:
@@ -87,6 +89,7 @@ def _unpenalized(context: InitContext, batch: Batch, params: Tree) -> jax.Array:
 
     L2's gradient hardly changes along a step, so including it would favour a dead network.
     """
+    params = restacked(params, context.roles)
     weightless = {**batch, "weights": jnp.zeros_like(batch["weights"])}
     return context.objective(params, batch) - context.objective(params, weightless)
 

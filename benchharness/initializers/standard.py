@@ -9,7 +9,7 @@ from benchharness.hyperparameters.bounds import Positive
 from benchharness.initializers.context import InitContext
 from benchharness.initializers.kernels import redraw_kernels
 from benchharness.params.paths import Tree
-from benchharness.params.roles import is_convolution, matrix_shape
+from benchharness.params.roles import TensorRole
 from benchharness.registry import initializers
 
 
@@ -44,12 +44,11 @@ def variance_scaling(
     """
     sample = jax.nn.initializers.variance_scaling(init_scale, init_mode, init_distribution)
 
-    def draw(path: str, kernel: jax.Array, key: jax.Array) -> jax.Array:
+    def draw(role: TensorRole, matrix: jax.Array, key: jax.Array) -> jax.Array:
         # A convolution keeps its shape, since both fans include the size of its window.
-        shape = kernel.shape if is_convolution(path, kernel) else matrix_shape(path, kernel)
-        return sample(key, shape)
+        return sample(key, matrix.reshape(*role.window, -1, role.fan_out).shape)
 
-    return redraw_kernels(params, context.key, draw)
+    return redraw_kernels(params, context, draw)
 
 
 @initializers.register("orthogonal")
@@ -65,11 +64,10 @@ def orthogonal(params: Tree, context: InitContext, *, init_gain: Positive = 1.0)
     """
     sample = jax.nn.initializers.orthogonal(init_gain)
 
-    def draw(path: str, kernel: jax.Array, key: jax.Array) -> jax.Array:
-        if not is_convolution(path, kernel):
-            return sample(key, matrix_shape(path, kernel))
+    def draw(role: TensorRole, matrix: jax.Array, key: jax.Array) -> jax.Array:
+        kernel = matrix.reshape(*role.window, -1, role.fan_out)
         # JAX's own delta_orthogonal refuses layers with more inputs than outputs.
-        centre = tuple((side - 1) // 2 for side in kernel.shape[:-2])
+        centre = tuple((side - 1) // 2 for side in role.window)
         return jnp.zeros_like(kernel).at[centre].set(sample(key, kernel.shape[-2:]))
 
-    return redraw_kernels(params, context.key, draw)
+    return redraw_kernels(params, context, draw)

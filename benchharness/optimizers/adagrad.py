@@ -8,6 +8,7 @@ from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive,
 from benchharness.optimizers.diagonal import with_diagonal
 from benchharness.optimizers.protocol import is_off
 from benchharness.optimizers.rates import Rate, decay_after
+from benchharness.optimizers.roles import layer_by_layer
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
@@ -109,7 +110,7 @@ def adafactor(
         momentum=_or_none(momentum),
         eps=epsilon,
     )
-    return optax.chain(step, decay_after(learning_rate, weight_decay, decay_mask))
+    return optax.chain(layer_by_layer(step), decay_after(learning_rate, weight_decay, decay_mask))
 
 
 def _roots(moment: Tree, epsilon: float) -> Tree:

@@ -3,24 +3,22 @@
 from collections.abc import Collection
 
 import jax
+import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.protocol import Optimizer, as_optimizer, is_off
 from benchharness.params.paths import Tree, map_with_path
 from benchharness.params.patterns import matching
-from benchharness.params.roles import head_kernel, is_kernel, matrix_shape
+from benchharness.params.roles import Roles
 
 
 def clipped(
-    inner: Optimizer, training: TrainingHparams, params: Tree, frozen: Collection[str]
+    inner: Optimizer, training: TrainingHparams, roles: Roles, frozen: Collection[str]
 ) -> Optimizer:
     """Wraps `inner` in global-norm clipping followed by adaptive (unit-wise) clipping."""
     limit, ratio = training.grad_clip, training.adaptive_grad_clip
-    exempt = {
-        head_kernel(params),
-        *matching(training.adaptive_grad_clip_exclude, params, "adaptive_grad_clip_exclude"),
-    }
+    exempt = matching(training.adaptive_grad_clip_exclude, roles, "adaptive_grad_clip_exclude")
     if is_off(limit) and is_off(ratio):
         return inner
 
@@ -28,15 +26,18 @@ def clipped(
         return optax.tree.zeros_like(grad) if path in frozen else grad
 
     def clip_units(path: str, grad: jax.Array, param: jax.Array) -> jax.Array:
-        if path in exempt:
+        role = roles[path]
+        if path in exempt or role.role == "head":
             return grad
-        if is_kernel(path, param):
-            shape = matrix_shape(path, param)
+        if role.is_kernel:
+            arrange, restore, shape = role.to_matrices, role.from_matrices, (-1, role.fan_out)
         else:
-            shape = (-1, param.shape[-1] if param.ndim >= 2 else 1)
-        clip = optax.adaptive_grad_clip(ratio, axis=0)
-        units, _ = clip.update(grad.reshape(shape), optax.EmptyState(), param.reshape(shape))
-        return units.reshape(grad.shape)
+            arrange, restore = role.to_layers, role.from_layers
+            shape = (-1, role.layer_shape[-1] if len(role.layer_shape) > 1 else 1)
+        # Units are columns. The layers of a stack are set side by side.
+        grad, param = (jnp.hstack([w.reshape(shape) for w in arrange(t)]) for t in (grad, param))
+        units, _ = optax.adaptive_grad_clip(ratio, axis=0).update(grad, optax.EmptyState(), param)
+        return restore(jnp.stack(jnp.hsplit(units, role.stack)))
 
     def update(grads: Tree, state: optax.OptState, params: Tree = None, **extra: Tree) -> Tree:
         if not is_off(limit):

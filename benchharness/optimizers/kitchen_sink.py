@@ -10,12 +10,14 @@ from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
 from benchharness.hyperparameters.values import convert, convert_all
 from benchharness.optimizers.rates import Rate
-from benchharness.params.paths import Tree, map_with_path
-from benchharness.params.patterns import Mask, matching
+from benchharness.optimizers.roles import layer_by_layer, role_finder
+from benchharness.params.patterns import Mask, mask_of, matching
+from benchharness.params.roles import Roles
 from benchharness.registry import optimizers
 from benchharness.registry.signature import REQUIRED, Hparam
 
 _DECAY = "add_decayed_weights"
+_PER_TENSOR = ("centralize", "clip_by_block_rms", "scale_by_trust_ratio")
 _BETA1, _BETA2 = Hparam(BelowOne, 0.9), Hparam(BelowOne, 0.999)
 _EPSILON, _LIMIT = Hparam(NonNegative, 1e-8), Hparam(Positive, 1.0)
 _ADAM = {"beta1": _BETA1, "beta2": _BETA2, "epsilon": _EPSILON}
@@ -62,10 +64,9 @@ class Link:
         _, schema = TRANSFORMS[self.name]
         object.__setattr__(self, "hparams", convert_all(self.hparams, schema, self.name))
 
-    def mask(self, params: Tree) -> Tree:
-        included = matching(self.include, params, f"the include of {self.name}")
-        chosen = included - matching(self.exclude, params, f"the exclude of {self.name}")
-        return map_with_path(lambda path, _: path in chosen, params)
+    def paths(self, roles: Roles) -> set[str]:
+        included = matching(self.include, roles, f"the include of {self.name}")
+        return included - matching(self.exclude, roles, f"the exclude of {self.name}")
 
 
 _JUST_ADAM = (Link(name="scale_by_adam"),)
@@ -96,9 +97,15 @@ def kitchen_sink(
     if all(link.name != _DECAY for link in links):
         links = (*links, Link(name=_DECAY))
 
+    roles_of = role_finder()
+
     def build(link: Link) -> optax.GradientTransformation:
         function, _ = TRANSFORMS[link.name]
         arguments = (weight_decay, decay_mask) if link.name == _DECAY else link.hparams.values()
-        return optax.masked(function(*arguments), link.mask)
+        step = function(*arguments)
+        return optax.masked(
+            layer_by_layer(step) if link.name in _PER_TENSOR else step,
+            lambda params: mask_of(link.paths(roles_of(params)))(params),
+        )
 
     return optax.chain(*map(build, links), optax.scale_by_learning_rate(learning_rate))

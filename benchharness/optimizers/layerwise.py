@@ -4,6 +4,7 @@ import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
 from benchharness.optimizers.rates import Rate, decay_after
+from benchharness.optimizers.roles import layer_by_layer
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
 
@@ -34,7 +35,7 @@ def lars(
         >>> optimizer = bh.registry.optimizers.get("lars")(1.0)
         >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
-    return optax.lars(
+    step = optax.lars(
         learning_rate,
         weight_decay,
         decay_mask,
@@ -43,6 +44,7 @@ def lars(
         momentum=momentum,
         nesterov=nesterov,
     )
+    return layer_by_layer(step)
 
 
 @optimizers.register("lamb", traceable=True)
@@ -69,9 +71,10 @@ def lamb(
         >>> optimizer = bh.registry.optimizers.get("lamb")(1e-2)
         >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
-    return optax.lamb(
+    step = optax.lamb(
         learning_rate, beta1, beta2, epsilon, weight_decay=weight_decay, mask=decay_mask
     )
+    return layer_by_layer(step)
 
 
 @optimizers.register("fromage", traceable=True)
@@ -94,5 +97,5 @@ def fromage(
         >>> optimizer = bh.registry.optimizers.get("fromage")(1e-2)
         >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
-    step = optax.fromage(learning_rate, min_norm)
+    step = layer_by_layer(optax.fromage(learning_rate, min_norm))
     return optax.chain(step, decay_after(learning_rate, weight_decay, decay_mask))

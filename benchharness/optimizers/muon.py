@@ -1,13 +1,17 @@
 """Muon, which orthogonalizes the momentum of hidden kernels."""
 
+from collections.abc import Callable
+
 import jax
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, PositiveInt
+from benchharness.optimizers.protocol import as_optimizer
 from benchharness.optimizers.rates import Rate, decay_after, scaled
-from benchharness.params.paths import Tree, map_with_path
+from benchharness.optimizers.roles import role_finder
+from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
-from benchharness.params.roles import head_kernel, is_kernel, matrix_shape
+from benchharness.params.roles import Roles, TensorRole
 from benchharness.registry import optimizers
 
 
@@ -43,35 +47,53 @@ def muon(
         >>> optimizer = bh.registry.optimizers.get("muon")(0.02)
         >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
+    roles_of = role_finder()
     orthogonalized = optax.contrib.muon(
-        learning_rate, ns_steps=newton_schulz_steps, beta=momentum, eps=epsilon, nesterov=nesterov
+        learning_rate,
+        ns_steps=newton_schulz_steps,
+        beta=momentum,
+        eps=epsilon,
+        nesterov=nesterov,
+        muon_weight_dimension_numbers=_last_two_axes,
     )
     hidden = optax.chain(
-        _on_matrices(orthogonalized), decay_after(learning_rate, weight_decay, decay_mask)
+        _on_matrices(orthogonalized, roles_of), decay_after(learning_rate, weight_decay, decay_mask)
     )
     adam_rate = scaled(learning_rate, adam_lr_ratio)
     rest = optax.adamw(adam_rate, beta1, beta2, epsilon, weight_decay=weight_decay, mask=decay_mask)
-    return optax.partition({"muon": hidden, "adam": rest}, _labels)
+
+    def group_names(params: Tree) -> dict[str, str]:
+        return {path: _group(role) for path, role in roles_of(params).items()}
+
+    def labels(params: Tree) -> Tree:
+        return roles_of(params).map(lambda role, _: _group(role), params)
+
+    optimizer = as_optimizer(optax.partition({"muon": hidden, "adam": rest}, labels))
+    optimizer.group_names = group_names
+    return optimizer
 
 
-def _labels(params: Tree) -> Tree:
-    head = head_kernel(params)
-
-    def label(path: str, tensor: jax.Array) -> str:
-        is_hidden = is_kernel(path, tensor) and path != head and "embed" not in path.lower()
-        return "muon" if is_hidden else "adam"
-
-    return map_with_path(label, params)
+def _group(tensor: TensorRole) -> str:
+    return "muon" if tensor.role in ("input", "hidden") and len(tensor.layer_shape) > 1 else "adam"
 
 
-def _on_matrices(inner: optax.GradientTransformation) -> optax.GradientTransformation:
-    """Wraps `inner` so that it sees each kernel reshaped to (fan-in, fan-out)."""
+def _last_two_axes(matrices: Tree) -> Tree:
+    return jax.tree.map(
+        lambda m: optax.contrib.MuonDimensionNumbers(m.ndim - 2, m.ndim - 1), matrices
+    )
+
+
+def _on_matrices(
+    inner: optax.GradientTransformation, roles_of: Callable[[Tree], Roles]
+) -> optax.GradientTransformation:
+    """Wraps `inner` so that it sees each kernel as (fan-in, fan-out), or as a stack of those."""
 
     def flatten(tree: Tree) -> Tree:
-        return map_with_path(lambda path, kernel: kernel.reshape(matrix_shape(path, kernel)), tree)
+        matrices = roles_of(tree).map(TensorRole.to_matrices, tree)
+        return jax.tree.map(lambda stack: stack[0] if len(stack) == 1 else stack, matrices)
 
     def update(grads: Tree, state: optax.OptState, params: Tree = None) -> Tree:
         updates, state = inner.update(flatten(grads), state, flatten(params))
-        return jax.tree.map(lambda new, old: new.reshape(old.shape), updates, grads), state
+        return roles_of(grads).map(TensorRole.from_matrices, updates), state
 
     return optax.GradientTransformation(lambda params: inner.init(flatten(params)), update)

@@ -1,4 +1,4 @@
-"""The optimizer interface: optax's `init` and `update`, and two optional methods."""
+"""The optimizer interface: optax's `init` and `update`, and optional methods."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +13,18 @@ Preconditioner = Callable[[optax.OptState, Tree, Tree], Tree]
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
-    """An optax transformation with two optional attributes.
+    """An optax transformation with optional attributes.
 
     Attributes:
         eval_params: `(state, params) -> params` to evaluate, if they differ from the trained ones.
         precondition: `(state, params, vector) -> P^(-1/2) vector`, with P the symmetric matrix for
             which the optimizer's step is `-learning_rate P^(-1) momentum`.
+        group_names: `(params) -> {path: name}`, if tensors follow different update rules.
     """
 
     eval_params: EvalParams | None = None
     precondition: Preconditioner | None = None
+    group_names: Callable[[Tree], dict[str, str]] | None = None
 
 
 def as_optimizer(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import optax
 
 Tree = Any
 """Arrays nested in dicts, tuples and dataclasses."""
@@ -18,8 +19,16 @@ def by_path(tree: Tree) -> dict[str, Any]:
     return {_path_name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
 
-def map_with_path(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+def all_paths(params: Tree) -> list[str]:
+    """The model's paths, also when optax has masked some of the tensors in `params`."""
+    whole = jax.tree.map(lambda _: 0, params, is_leaf=lambda n: isinstance(n, optax.MaskedNode))
+    return list(by_path(whole))
+
+
+def map_with_path(
+    function: Callable[..., Any], tree: Tree, *others: Tree, is_leaf: Any = None
+) -> Tree:
     """Like `jax.tree.map`, with each leaf's path as the first argument."""
     return jax.tree.map_with_path(
-        lambda path, *leaves: function(_path_name(path), *leaves), tree, *others
+        lambda path, *leaves: function(_path_name(path), *leaves), tree, *others, is_leaf=is_leaf
     )

@@ -1,45 +1,123 @@
-"""What a tensor does in a model, as far as Flax's naming conventions tell."""
+"""The role of a tensor in its model, and which of its axes are inputs, outputs and layers."""
 
+import dataclasses
 import math
-import re
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import jax
+import numpy as np
 
-from benchharness.params.paths import Tree
-from benchharness.params.patterns import all_paths
+from benchharness.hyperparameters.schema import Role
+from benchharness.params.paths import Tree, map_with_path
 
-_ATTENTION_INPUTS = ("query", "key", "value")
-_ATTENTION_OUTPUT = "out"
+Part = Literal["stack", "window", "in", "out"]
+_PART_ORDER = ("stack", "window", "in", "out")
 
-
-def is_kernel(path: str, tensor: jax.Array) -> bool:
-    """Whether a layer multiplies its input by this tensor. Attention's biases have rank 2 too."""
-    name = path.rpartition("/")[2].lower()
-    return tensor.ndim >= 2 and name not in ("bias", "scale", "gain", "cls") and "emb" not in name
+PRODUCT_ROLES = ("input", "hidden", "head")
 
 
-def is_convolution(path: str, kernel: jax.Array) -> bool:
-    return kernel.ndim >= 3 and _layer(path) not in (*_ATTENTION_INPUTS, _ATTENTION_OUTPUT)
+class Factor(NamedTuple):
+    """An axis, or a part of one that the model splits by reshaping."""
+
+    axis: int
+    size: int
+    part: Part
 
 
-def matrix_shape(path: str, kernel: jax.Array) -> tuple[int, int]:
-    """(fan-in, fan-out). Outputs are the last axis, or the last two where they split into heads."""
-    has_heads = kernel.ndim == 3 and _layer(path) in _ATTENTION_INPUTS
-    split = -2 if has_heads else -1
-    return math.prod(kernel.shape[:split]), math.prod(kernel.shape[split:])
+@dataclasses.dataclass(frozen=True)
+class TensorRole:
+    """One row of the table of roles: a tensor as `stack` matrices of `fan_in` by `fan_out`.
+
+    Attributes:
+        role: `embedding`, `input`, `hidden`, `head`, `bias`, `scale` or `other`.
+        shape: The tensor's shape.
+        factors: Internal: the axes in order, each with the part that it plays.
+        is_kernel: Internal: whether initializers redraw it.
+        bias_of: Internal: for a bias, the path of the kernel whose product it is added to.
+    """
+
+    role: Role
+    shape: tuple[int, ...]
+    factors: tuple[Factor, ...]
+    is_kernel: bool
+    bias_of: str | None = None
+
+    @classmethod
+    def with_parts(cls, role: Role, shape: Sequence[int], parts: Sequence[Part]) -> "TensorRole":
+        factors = tuple(map(Factor, range(len(shape)), shape, parts))
+        return cls(role, tuple(shape), factors, role in PRODUCT_ROLES)
+
+    @property
+    def stack(self) -> int:
+        return math.prod(self._sizes("stack"))
+
+    @property
+    def fan_in(self) -> int:
+        return math.prod(self._sizes("window", "in"))
+
+    @property
+    def fan_out(self) -> int:
+        return math.prod(self._sizes("out"))
+
+    @property
+    def window(self) -> tuple[int, ...]:
+        """The sides of a convolution's window; empty for any other tensor."""
+        return self._sizes("window")
+
+    @property
+    def layer_shape(self) -> tuple[int, ...]:
+        """The shape that one layer of the stack would have alone."""
+        sizes: dict[int, int] = {}
+        for axis, size, part in self.factors:
+            if part != "stack":
+                sizes[axis] = sizes.get(axis, 1) * size
+        return tuple(sizes.values())
+
+    def to_matrices(self, tensor: jax.Array) -> jax.Array:
+        """Returns `tensor` in the shape (stack, fan_in, fan_out)."""
+        return self._arranged(tensor, _PART_ORDER).reshape(self.stack, self.fan_in, self.fan_out)
+
+    def from_matrices(self, matrices: jax.Array) -> jax.Array:
+        """The inverse of `to_matrices`."""
+        return self._restored(matrices, _PART_ORDER)
+
+    def to_layers(self, tensor: jax.Array) -> jax.Array:
+        """Returns `tensor` in the shape (stack, *layer_shape)."""
+        return self._arranged(tensor, ["stack"]).reshape(self.stack, *self.layer_shape)
+
+    def from_layers(self, layers: jax.Array) -> jax.Array:
+        """The inverse of `to_layers`."""
+        return self._restored(layers, ["stack"])
+
+    def as_role(self, role: Role) -> "TensorRole":
+        """With another role. Unless its inputs are known, a matrix has its outputs last."""
+        is_matrix, factors = role in (*PRODUCT_ROLES, "embedding"), list(self.factors)
+        own = [i for i, factor in enumerate(factors) if factor.part != "stack"]
+        if not is_matrix or self.role not in (*PRODUCT_ROLES, "embedding"):
+            for i in own:
+                factors[i] = factors[i]._replace(part="in" if is_matrix and i < own[-1] else "out")
+        return TensorRole(role, self.shape, tuple(factors), role in PRODUCT_ROLES, self.bias_of)
+
+    def _sizes(self, *parts: Part) -> tuple[int, ...]:
+        return tuple(factor.size for factor in self.factors if factor.part in parts)
+
+    def _order(self, first: Sequence[str]) -> list[int]:
+        ranks = [first.index(f.part) if f.part in first else len(first) for f in self.factors]
+        return np.argsort(ranks, stable=True).tolist()
+
+    def _arranged(self, tensor: jax.Array, first: Sequence[str]) -> jax.Array:
+        return tensor.reshape([f.size for f in self.factors]).transpose(self._order(first))
+
+    def _restored(self, tensor: jax.Array, first: Sequence[str]) -> jax.Array:
+        order = self._order(first)
+        arranged = tensor.reshape([self.factors[i].size for i in order])
+        return arranged.transpose(np.argsort(order).tolist()).reshape(self.shape)
 
 
-def head_kernel(params: Tree) -> str | None:
-    """The classifier's kernel: that of the layer named `head`, or else of the last `Dense_N`."""
-    paths = all_paths(params)
-    named = [path for path in paths if path.endswith("/head/kernel")]
-    if named:
-        return min(named, key=len)
-    # Outside the harness, the tree often still has the name of Flax's collection on top.
-    matches = (re.fullmatch(r"(?:/params)?/Dense_(\d+)/kernel", path) for path in paths)
-    dense = {int(match[1]): match[0] for match in matches if match}
-    return dense[max(dense)] if dense else None
+class Roles(dict[str, TensorRole]):
+    """The table of roles, by path."""
 
-
-def _layer(path: str) -> str:
-    return path.split("/")[-2]
+    def map(self, function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
+        """Like `jax.tree.map` over the parameters, with each one's row as the first argument."""
+        return map_with_path(lambda path, *leaves: function(self[path], *leaves), tree, *others)

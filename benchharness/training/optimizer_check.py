@@ -14,6 +14,7 @@ from benchharness.hyperparameters.config import Config
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.assembly import assemble
 from benchharness.optimizers.protocol import Optimizer
+from benchharness.params.names import roles_from_names
 from benchharness.params.paths import Tree, by_path
 from benchharness.runtime import devices
 from benchharness.training.step.state import from_arrays, shardings_of, to_arrays, with_shardings
@@ -158,7 +159,7 @@ class _Problem:
 
     def _optimizer(self, floats: Floats, rate: Tree) -> Optimizer:
         choice = self._config.optimizer.replace(**floats["optimizer"])
-        return assemble(choice, rate, TrainingHparams(), self._params)
+        return assemble(choice, rate, TrainingHparams(), roles_from_names(self._params))
 
     def _first_point(self, floats: Floats, rate: Tree) -> Tree:
         params = jax.tree.map(jnp.asarray, self._params)

@@ -9,6 +9,7 @@ from benchharness import registry
 from benchharness.hyperparameters.building import build_hparams
 from benchharness.hyperparameters.config import read_config
 from benchharness.optimizers.assembly import assemble
+from benchharness.params.names import roles_from_names
 
 SHAPES = {
     "Dense_0": {"kernel": (5, 4), "bias": (4,)},
@@ -35,7 +36,7 @@ def plain(name, rate=0.1, **hparams):
 
 def assembled(params, rate=0.1, **overrides):
     config = read_config(build_hparams(hparam_overrides={"l2_decay_factor": None, **overrides}))
-    return assemble(config.optimizer, rate, config.training, params)
+    return assemble(config.optimizer, rate, config.training, roles_from_names(params))
 
 
 def run(optimizer, params, gradients):

@@ -7,6 +7,7 @@ import benchharness as bh
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.assembly import assemble
+from benchharness.params.names import roles_from_names
 from benchharness.params.paths import map_with_path
 from benchharness.registry.table import Component
 from tests.optimizers.support import (
@@ -34,7 +35,7 @@ def mixed(biases, kernels):
 
 def users(function, hparams, **training):
     choice = Choice(Component("mine", function, {}, False), hparams)
-    return assemble(choice, 0.1, TrainingHparams(**training), PARAMS)
+    return assemble(choice, 0.1, TrainingHparams(**training), roles_from_names(PARAMS))
 
 
 def test_without_wrappers_the_state_is_the_optimizers_own():
@@ -53,7 +54,7 @@ def test_decay_spares_the_excluded_tensors_and_scales_with_the_rate(name):
         component = bh.registry.optimizers.component(name)
         choice = Choice(component, {"weight_decay": weight_decay})
         training = TrainingHparams(weight_decay_exclude=("/bias",))
-        optimizer = assemble(choice, rate, training, params)
+        optimizer = assemble(choice, rate, training, roles_from_names(params))
         return optimizer.update(grads, optimizer.init(params), params)[0]
 
     decayed, undecayed = first_update(0.1, 0.5), first_update(0.1, 0.0)

@@ -21,6 +21,7 @@ from benchharness.hyperparameters.bounds import (
 from benchharness.hyperparameters.values import convert
 from benchharness.optimizers.protocol import as_optimizer, is_off
 from benchharness.optimizers.rates import Rate, rate_at
+from benchharness.optimizers.roles import layer_by_layer
 from benchharness.optimizers.shampoo.blocking import Blocking
 from benchharness.optimizers.shampoo.bundles import Bundles, bundle_name, bundled, unbundled
 from benchharness.optimizers.shampoo.grafting import Graft, GraftingType
@@ -151,7 +152,7 @@ def distributed_shampoo(
         is_decoupled=decoupled_weight_decay,
     )
     transformation = optax.GradientTransformation(shampoo.init, shampoo.update)
-    return as_optimizer(transformation, precondition=shampoo.precondition)
+    return layer_by_layer(as_optimizer(transformation, precondition=shampoo.precondition))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True, eq=False)

@@ -12,6 +12,7 @@ from benchharness.hyperparameters.values import convert
 from benchharness.optimizers.diagonal import adam_diagonal
 from benchharness.optimizers.protocol import as_optimizer
 from benchharness.optimizers.rates import Rate
+from benchharness.optimizers.roles import layer_by_layer
 from benchharness.optimizers.shampoo import sharding
 from benchharness.optimizers.shampoo.blocking import Blocking, Factors
 from benchharness.optimizers.shampoo.statistics import (
@@ -120,7 +121,7 @@ def soap(
         optax.add_decayed_weights(weight_decay, decay_mask),
         optax.scale_by_learning_rate(learning_rate),
     )
-    return as_optimizer(chain, precondition=precondition)
+    return layer_by_layer(as_optimizer(chain, precondition=precondition))
 
 
 def _eigenbases(statistics: Factors) -> Factors:

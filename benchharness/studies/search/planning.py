@@ -1,5 +1,6 @@
 """Turns a study into its checked trials. Nothing here writes."""
 
+import contextlib
 import dataclasses
 import warnings
 from collections.abc import Hashable
@@ -33,6 +34,7 @@ from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from benchharness.training.trial import initial_state, metadata, resuming
 from benchharness.training.trial.checks import check_trial
+from benchharness.training.trial.memory import TooLargeError
 from benchharness.training.trial.reporter import Reporter
 
 # Options that change neither what a trial computes nor what it reports.
@@ -128,15 +130,19 @@ class _Planner:
             allow_code_change=self._allow_code_change or workload.options.allow_code_change,
         )
         repeats: list[tuple[Point, ...]] = []
+        is_checked = False
         for repeat, seeds in enumerate(self.tuning_seeds):
             points: list[Point] = []
             drawn = space.points(study.num_trials, study.seed, repeat, integer_keys)
             for values, seed in zip(drawn, seeds, strict=False):
                 given = stack(fixed, values)
                 hparams = _build(workload, given)
-                trial = _checked_setup(hparams | {"rng_seed": seed}, options)
-                if not repeats and (not points or not space.dimensions):
-                    self._check_start_and_reports(trial, workload.target)
+                trial = _setup(hparams | {"rng_seed": seed}, options)
+                with contextlib.suppress(TooLargeError):  # Such a trial fails alone, when it runs.
+                    check_trial(trial)
+                    if not (repeats or (is_checked and space.dimensions)):
+                        self._check_start_and_reports(trial, workload.target)
+                        is_checked = True
                 point = Point(
                     id=_identity(workload, given, hparams, trial.options),
                     hparams=values,
@@ -161,13 +167,12 @@ class _Planner:
             target.check_is_among(reporter.columns)
 
 
-def _checked_setup(hparams: Hparams, options: RunOptions) -> TrialSetup:
+def _setup(hparams: Hparams, options: RunOptions) -> TrialSetup:
     setup = TrialSetup.for_training(read_config(hparams), options)
     if not (options.eval_frequency or options.eval_steps):
         frequency = max(setup.num_steps // _NUM_REPORTS, 1)
         options = dataclasses.replace(setup.options, eval_frequency=frequency)
         setup = dataclasses.replace(setup, options=options)
-    check_trial(setup)
     return setup
 
 

@@ -59,7 +59,7 @@ class Evaluator:
             _measure, workload, setup.config.metrics, compiler_options=workload.compiler_options
         )
         model = workload.abstract_model.params, workload.abstract_model.model_state, np.int32(0)
-        self._executables = {
+        self.executables = {
             split: program.compile(
                 *compiler.abstract(model, devices.replicated()),
                 *compiler.cached(_batch_shapes, workload, split, self._batch_size),
@@ -73,7 +73,7 @@ class Evaluator:
             f"{split}/{prefix}{name}"
             for split in self._indices
             for prefix in self._prefixes
-            for name in self._executables[split].out_info.names
+            for name in self.executables[split].out_info.names
             if not (prefix and name == "num_examples")
         ]
 
@@ -94,7 +94,7 @@ class Evaluator:
                 for batch in batches:
                     between_batches()
                     for model, collected in zip(models, results, strict=True):
-                        collected.append(self._executables[split](*model, state.step, *batch))
+                        collected.append(self.executables[split](*model, state.step, *batch))
                     jax.block_until_ready(results[0][-2:-1])  # Limits the batches in flight.
             for prefix, collected in zip(self._prefixes, results, strict=True):
                 metrics = _combine(jax.device_get(collected), len(indices))

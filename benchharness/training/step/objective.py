@@ -10,7 +10,8 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.losses import dense_targets, weighted_sum
 from benchharness.optimizers.protocol import is_off
-from benchharness.params.paths import Tree
+from benchharness.params.paths import Tree, by_path
+from benchharness.params.patterns import matching
 from benchharness.training.workload.description import Workload
 from benchharness.training.workload.traced_hparams import Floats
 
@@ -47,8 +48,11 @@ class Objective:
         factor = self.training.l2_decay_factor
         if factor is None or is_off(factor):
             return 0.0
-        rank = self.training.l2_decay_rank_threshold
-        squares = (jnp.sum(jnp.square(w)) for w in jax.tree.leaves(params) if w.ndim >= rank)
+        roles, rank = self.workload.roles, self.training.l2_decay_rank_threshold
+        decayed = matching(self.training.l2_decay_params, roles, "l2_decay_params") or {
+            path for path, role in roles.items() if len(role.layer_shape) >= rank
+        }
+        squares = (jnp.sum(jnp.square(w)) for path, w in by_path(params).items() if path in decayed)
         return 0.5 * factor * sum(squares)
 
     def _smoothed(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:

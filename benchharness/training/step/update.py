@@ -36,7 +36,7 @@ class StepSpec:
     def build_optimizer(self, floats: Floats, rate: Any) -> Optimizer:
         training = Objective.of(self.workload, floats).training
         choice = self.optimizer.replace(**floats["optimizer"])
-        return assemble(choice, rate, training, self.workload.abstract_model.params)
+        return assemble(choice, rate, training, self.workload.roles)
 
 
 def fresh_state(
@@ -106,7 +106,7 @@ def _gradient(
 ) -> Gradient:
     objective = Objective.of(workload, floats)
     training = objective.training
-    frozen = matching(training.frozen_params, state.params, "frozen_params")
+    frozen = matching(training.frozen_params, workload.roles, "frozen_params")
 
     def unless_frozen(path: str, tensor: jax.Array) -> jax.Array:
         """A frozen tensor has no gradient, so neither SAM nor `grad_norm` sees it."""

@@ -10,14 +10,18 @@ from benchharness.runtime import compiler, devices
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.update import StepSpec
 from benchharness.training.trial.initial_state import state_template
+from benchharness.training.trial.memory import check_fits_by_shapes
 from benchharness.training.trial.stepper import step_program
 from benchharness.training.trial.timetable import Timetable
+from benchharness.training.workload.roles import warn_of_doubts
 
 
 def check_trial(setup: TrialSetup) -> None:
     """Checks the schedule, the model, the optimizer and the step. It traces, and never compiles."""
     rates, optimizer = setup.rates, setup.config.optimizer
     try:
+        warn_of_doubts(setup.workload.model_roles, setup.config)
+        check_fits_by_shapes(setup)
         template = state_template(setup)
         if not setup.num_steps:
             return

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from benchharness.errors import InputError, suggestion
 from benchharness.initializers.context import InitContext
 from benchharness.models.torch_resnet import read_torch_resnet
 from benchharness.params.paths import Tree, by_path, map_with_path
+from benchharness.params.patterns import ROLE_PREFIX, matching
+from benchharness.params.roles import Roles
 from benchharness.quantization.activation_bounds import with_bounds_for
 from benchharness.runtime import compiler, devices
 from benchharness.storage.checkpoints import Checkpoint, find_checkpoint
@@ -84,7 +87,7 @@ def initialize(setup: TrialSetup) -> tuple[Tree, Tree, list[InitRow]]:
     """
     config, workload = setup.config, setup.workload
     own_params, model_state = compiler.cached(_compile_init, workload)(setup.seed, workload.example)
-    params = _rescaled(own_params, config.training.layer_rescale_factors)
+    params = _rescaled(own_params, config.training.layer_rescale_factors, workload.roles)
     rows: list[InitRow] = []
     params = config.initializer(params, _context(setup, model_state, rows))
     if compiler.shapes(params) != compiler.shapes(own_params):
@@ -136,8 +139,12 @@ def _compile_init(workload: Workload) -> Any:
     return jax.jit(init).lower(np.uint32(0), workload.example).compile(options)
 
 
-def _rescaled(params: Tree, factors: Any) -> Tree:
-    paths = by_path(params)
+def _rescaled(params: Tree, given: Mapping[str, float], paths: Roles) -> Tree:
+    factors = {key: factor for key, factor in given.items() if not key.startswith(ROLE_PREFIX)}
+    for key in given.keys() - factors.keys():
+        factors = (
+            dict.fromkeys(matching([key], paths, "layer_rescale_factors"), given[key]) | factors
+        )
     for path in factors:
         if path not in paths:
             raise InputError(
@@ -170,6 +177,7 @@ def _context(setup: TrialSetup, model_state: Tree, rows: list[InitRow]) -> InitC
         apply=lambda p, inputs: workload.network.apply(p, model_state, inputs, 0, dropout_key())[0],
         objective=lambda p, batch: objective(p, model_state, batch, 0, dropout_key())[0],
         batch=batch,
+        roles=workload.roles,
         record=record,
     )
 

@@ -9,6 +9,7 @@ from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import TrainState
 from benchharness.training.trial.callbacks import Callbacks
 from benchharness.training.trial.initial_state import state_template
+from benchharness.training.trial.memory import check_evaluation_fits
 from benchharness.training.trial.stopping import Stopping
 
 _OWN_COLUMNS = (
@@ -35,6 +36,8 @@ class Reporter:
 
     def __init__(self, setup: TrialSetup, directory: Path) -> None:
         self._evaluator, self._callbacks = Evaluator(setup), Callbacks(setup, directory)
+        for executable in self._evaluator.executables.values():
+            check_evaluation_fits(executable)
         norms = [path[1:] for path in by_path(state_template(setup).tally.layer_norms)]
         self.columns = [*_OWN_COLUMNS, *self._evaluator.columns, *norms]
         self.callback_prefixes = self._callbacks.prefixes

@@ -23,11 +23,12 @@ from benchharness.training.trial import initial_state, metadata, resuming
 from benchharness.training.trial.callbacks import choose_callbacks
 from benchharness.training.trial.checks import check_trial
 from benchharness.training.trial.initial_state import InitRow
+from benchharness.training.trial.memory import check_step_fits
 from benchharness.training.trial.monitor import Monitor
 from benchharness.training.trial.recorder import Recorder
 from benchharness.training.trial.reporter import Reporter
 from benchharness.training.trial.running import Trial
-from benchharness.training.trial.stepper import Stepper
+from benchharness.training.trial.stepper import Stepper, step_program
 from benchharness.training.trial.timetable import Timetable
 
 
@@ -61,6 +62,11 @@ def start_trial(
     with processes.failing_together():
         check_trial(setup)
         checkpoint = read_newest(recorder.directory.checkpoints()) if stored else None
+    if num_steps:  # Before the state takes any memory.
+        program, arguments = step_program(setup)
+        executable = program.compile(*arguments)
+        with processes.failing_together():
+            check_step_fits(setup, executable)
     if checkpoint is None:
         state, progress, init_rows = _first_state(setup, stored)
     else:

@@ -18,8 +18,10 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice, Config
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.params.paths import Tree
+from benchharness.params.roles import Roles
 from benchharness.runtime import compiler, devices
 from benchharness.training.workload.network import Network
+from benchharness.training.workload.roles import ModelRoles, find_roles, with_paths_for_roles
 from benchharness.training.workload.teacher import Teacher
 from benchharness.training.workload.traced_hparams import static_training
 
@@ -65,14 +67,28 @@ class Workload:
         return cls(*choices, training, has_cpu_layers, config.is_format_1, contents, dataset)
 
     @functools.cached_property
-    def network(self) -> Network:
+    def module(self) -> nn.Module:
         module = self.model(self.dataset.spec)
         if not isinstance(module, nn.Module):
             raise InputError(
                 f"the model {self.model.name} returned a {type(module).__name__}. It must return "
                 "a Linen module; wrap an NNX one with flax.nnx.bridge.to_linen."
             )
-        return Network(module, self.training, self.has_cpu_layers)
+        return module
+
+    @functools.cached_property
+    def model_roles(self) -> ModelRoles:
+        return compiler.cached(_find_roles, self)
+
+    @property
+    def roles(self) -> Roles:
+        return self.model_roles.from_names if self.is_format_1 else self.model_roles.traced
+
+    @functools.cached_property
+    def network(self) -> Network:
+        quantization = with_paths_for_roles(self.training.quantization, self.roles)
+        training = dataclasses.replace(self.training, quantization=quantization)
+        return Network(self.module, training, self.has_cpu_layers, self.is_format_1)
 
     @functools.cached_property
     def abstract_model(self) -> AbstractModel:
@@ -120,6 +136,10 @@ class Workload:
         batch = self.dataset.prepare(stored) if self.dataset.prepare else stored
         weights = batch.get("weights", jnp.ones(len(batch["targets"])))
         return batch | {"weights": weights.astype(jnp.float32)}
+
+
+def _find_roles(workload: Workload) -> ModelRoles:
+    return find_roles(workload.module, workload.abstract_inputs, workload.training.param_roles)
 
 
 def _trace_model(workload: Workload) -> AbstractModel:

@@ -7,10 +7,12 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from benchharness import legacy
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.params.paths import Tree
 from benchharness.quantization.interception import Quantizer
 from benchharness.runtime.cpu import layers
+from benchharness.runtime.precision import with_sums_in_float32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Network:
     module: nn.Module
     training: TrainingHparams
     has_cpu_layers: bool = True
+    is_format_1: bool = False
 
     def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
         """Returns the model's own initial parameters and state."""
@@ -42,14 +45,22 @@ class Network:
         train = key is not None
         quantizer = Quantizer(self.training.quantization, step)
         cpu_layers = layers.intercepting() if self.has_cpu_layers else contextlib.nullcontext()
-        with cpu_layers, quantizer.intercepting():
-            outputs, changed = self.module.apply(
-                {"params": self._to_compute_dtype(params), **model_state},
-                self._to_compute_dtype(inputs),
-                train=train,
-                rngs=None if key is None else {"dropout": key},
-                mutable=list(model_state) if train else [],
-            )
+
+        def forward() -> tuple[jax.Array, Tree]:
+            with cpu_layers, quantizer.intercepting():
+                return self.module.apply(
+                    {"params": self._to_compute_dtype(params), **model_state},
+                    self._to_compute_dtype(inputs),
+                    train=train,
+                    rngs=None if key is None else {"dropout": key},
+                    mutable=list(model_state) if train else [],
+                )
+
+        if self.training.model_dtype == "float32":
+            outputs, changed = forward()
+        else:
+            with legacy.reading(self.is_format_1):
+                outputs, changed = with_sums_in_float32(forward)
         outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
         return outputs, {**model_state, **changed}
 

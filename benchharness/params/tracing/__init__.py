@@ -1,0 +1,1 @@
+"""Reads the role of each tensor from how the traced model uses it."""

@@ -1,0 +1,96 @@
+"""Refuses a trial that cannot fit in a device's memory, before anything large is allocated.
+
+The checks count only what the trial certainly needs, so none refuses one that would fit.
+"""
+
+import math
+from typing import Any
+
+import jax
+
+from benchharness.errors import InputError
+from benchharness.params.paths import Tree, by_path
+from benchharness.registry.signature import REQUIRED
+from benchharness.runtime import devices, memory
+from benchharness.training.setup import TrialSetup
+from benchharness.training.trial.initial_state import state_template
+
+
+class TooLargeError(InputError):
+    """In a study, only the trial that raises this fails."""
+
+
+def check_fits_by_shapes(setup: TrialSetup) -> None:
+    """Takes no longer for a huge model or batch, whose step may be too large even to trace."""
+    workload, training = setup.workload, setup.config.training
+    params = _bytes(workload.abstract_model.params)
+    _check(params, "its parameters", _model_advice(setup))
+    _check(
+        _bytes(state_template(setup)), "its parameters and optimizer state", _model_advice(setup)
+    )
+    if setup.num_steps:
+        batches = _bytes(workload.example) * training.examples_per_step // devices.mesh().size
+        key = "total_accumulated_batch_size" if training.batches_per_step > 1 else "batch_size"
+        _check(batches, "one step's data", f"Lower {key} ({training.examples_per_step:,}).")
+
+
+def check_step_fits(setup: TrialSetup, executable: Any) -> None:
+    advice = (
+        f"Lower batch_size ({setup.config.training.batch_size:,}): total_accumulated_batch_size "
+        f"can keep the examples of a step. {_model_advice(setup)}"
+    )
+    _check_executable(executable, "a step", advice)
+
+
+def check_evaluation_fits(executable: Any) -> None:
+    _check_executable(executable, "evaluating a batch", "Lower eval_batch_size.")
+
+
+def _check_executable(executable: Any, what: str, advice: str) -> None:
+    """By the compiler's own account."""
+    if (sizes := executable.memory_analysis()) is not None:
+        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+        scratch = sizes.temp_size_in_bytes
+        _check(held + scratch, f"{what} ({_gigabytes(scratch)} of it for activations)", advice)
+
+
+def _check(needed: int, what: str, advice: str) -> None:
+    if needed > (limit := memory.device_bytes()):
+        raise TooLargeError(
+            f"this trial needs {_gigabytes(needed)} of memory for {what}, and each device has "
+            f"{_gigabytes(limit)}. {advice} ({memory.LIMIT_VARIABLE} sets the limit)"
+        )
+
+
+def _model_advice(setup: TrialSetup) -> str:
+    """Names the sizes that the user has changed, or else all the model's."""
+    config, sizes, changed = setup.config, [], []
+    for choice in (config.model, config.dataset):
+        for key, value in choice.hparams.items():
+            if type(value) is int or (type(value) is tuple and {*map(type, value)} == {int}):
+                named = f"{key} ({list(value) if type(value) is tuple else value})"
+                if choice.component.schema[key].default not in (value, REQUIRED):
+                    changed.append(named)
+                elif choice is config.model:
+                    sizes.append(named)
+    tensors = by_path(setup.workload.abstract_model.params)
+    if not tensors:
+        return ""
+    largest = max(tensors, key=lambda path: tensors[path].size)
+    hparams = " or ".join(changed or sizes) or "the model's size"
+    return f"The largest tensor is {largest}, of shape {tensors[largest].shape}: lower {hparams}."
+
+
+def _bytes(tree: Tree) -> int:
+    """On one device."""
+
+    def size(leaf: Any) -> int:
+        sharding = getattr(leaf, "sharding", None)
+        shape = sharding.shard_shape(leaf.shape) if sharding else leaf.shape
+        return math.prod(shape) * leaf.dtype.itemsize
+
+    return sum(map(size, jax.tree.leaves(tree)))
+
+
+def _gigabytes(count: float) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

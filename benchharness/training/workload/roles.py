@@ -1,0 +1,101 @@
+"""The table of roles of a workload's model: traced, then overridden by `param_roles`."""
+
+import dataclasses
+import glob
+import warnings
+
+import flax.linen as nn
+import jax
+
+from benchharness import legacy
+from benchharness.errors import InputError
+from benchharness.hyperparameters.config import Config
+from benchharness.hyperparameters.quantization import Quantization
+from benchharness.hyperparameters.schema import Role, TrainingHparams
+from benchharness.params.names import roles_from_names
+from benchharness.params.paths import Tree
+from benchharness.params.patterns import ROLE_PREFIX, first_matches, matching
+from benchharness.params.roles import PRODUCT_ROLES, Roles, TensorRole
+from benchharness.params.tracing.interpreter import trace_roles
+from benchharness.training.workload.network import Network
+
+_USED_ROLES_IN_FORMAT_1 = ("muon", "orthogonal", "variance_scaling", "lsuv", "sparse_init")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelRoles:
+    """`unclear` has the matrices whose role neither the trace nor the user gave."""
+
+    traced: Roles
+    from_names: Roles
+    unclear: list[str]
+
+
+def find_roles(module: nn.Module, inputs: Tree, rules: tuple[tuple[str, Role], ...]) -> ModelRoles:
+    # Without quantization, casts and the CPU's layers, which would only blur the products.
+    network = Network(module, TrainingHparams(), has_cpu_layers=False)
+    params, state = jax.eval_shape(lambda x: network.init(jax.random.key(0), x), inputs)
+    roles = trace_roles(lambda p, s, x: network.apply(p, s, x, 0)[0], params, state, inputs)
+    chosen = first_matches(rules, roles, "param_roles")
+    for path, role in chosen.items():
+        if role in PRODUCT_ROLES and not (roles[path].is_kernel or _is_matrix(roles[path])):
+            raise InputError(
+                f"param_roles gives {path} the role {role}, but it has the shape "
+                f"{roles[path].shape}, so it is no matrix. Use a narrower pattern."
+            )
+        roles[path] = roles[path].as_role(role)
+    unclear = [
+        p for p, r in roles.items() if r.role == "other" and _is_matrix(r) and p not in chosen
+    ]
+    return ModelRoles(roles, roles_from_names(params), unclear)
+
+
+def warn_of_doubts(roles: ModelRoles, config: Config) -> None:
+    if not config.is_format_1:
+        if roles.unclear:
+            warnings.warn(
+                f"the role of {', '.join(roles.unclear[:5])} is unclear, so Muon gives it to AdamW "
+                "and initializers leave it alone. Set it with param_roles, as in "
+                f'[["{roles.unclear[0]}", "hidden"]]. (benchharness params)',
+                stacklevel=1,
+            )
+        return
+    chosen = config.optimizer.name, config.initializer.name
+    uses_roles = config.training.adaptive_grad_clip or {*chosen} & {*_USED_ROLES_IN_FORMAT_1}
+    for path, traced in roles.traced.items():
+        if traced.stack > 1 or (uses_roles and _use(traced) != _use(roles.from_names[path])):
+            legacy.warn(f"the role and layers of {path} are guessed from its name, and wrongly")
+            return
+
+
+def with_paths_for_roles(settings: Quantization, roles: Roles) -> Quantization:
+    """Replaces each `role:` pattern by the layers whose kernels have that role."""
+
+    def layers(pattern: str, key: str) -> list[str]:
+        if not pattern.startswith(ROLE_PREFIX):
+            return [pattern]
+        paths = sorted(matching([pattern], roles, f"quantization.{key}"))
+        return [glob.escape(path.removesuffix("/kernel") or "/") for path in paths]
+
+    patterns = *settings.unsigned, *(rule.layers for rule in settings.exceptions)
+    if not any(pattern.startswith(ROLE_PREFIX) for pattern in patterns):
+        return settings
+    exceptions = tuple(
+        dataclasses.replace(rule, layers=layer)
+        for rule in settings.exceptions
+        for layer in layers(rule.layers, "exceptions")
+    )
+    unsigned = tuple(
+        layer for pattern in settings.unsigned for layer in layers(pattern, "unsigned")
+    )
+    return dataclasses.replace(settings, exceptions=exceptions, unsigned=unsigned)
+
+
+def _is_matrix(tensor: TensorRole) -> bool:
+    return sum(size > 1 for size in tensor.layer_shape) > 1
+
+
+def _use(tensor: TensorRole) -> Tree:
+    """All that optimizers and initializers read of a role."""
+    layout = tensor.is_kernel and [factor.part for factor in tensor.factors]
+    return layout, tensor.role == "head", tensor.role in ("input", "hidden")

@@ -1,0 +1,89 @@
+"""In 16 bits, long sums are as good as their inputs."""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.training.workload.network import Network
+
+COUNT, WIDTH = 32_768, 4
+IDS = np.random.default_rng(0).integers(0, 3, COUNT)
+TERMS = np.random.default_rng(1).uniform(0, 1, (COUNT, WIDTH)).astype(np.float32)
+ONE_HOT = np.eye(3)[IDS]
+
+
+class Uses(nn.Module):
+    function: object
+
+    @nn.compact
+    def __call__(self, inputs, train):
+        return self.function(self.param("w", nn.initializers.ones, (3, WIDTH)), *inputs)
+
+
+def network(function, dtype="bfloat16"):
+    return Network(Uses(function), TrainingHparams(model_dtype=dtype))
+
+
+def error(found, expected):
+    return np.linalg.norm(np.float64(found) - expected) / np.linalg.norm(expected)
+
+
+def gradient(network):
+    def total(params):
+        return (network.apply(params, {}, (IDS, TERMS), 0)[0] * TERMS).sum()
+
+    return jax.jit(jax.grad(total))({"w": jnp.ones((3, WIDTH))})["w"]
+
+
+LOOKUPS = {
+    "index": lambda w, ids, _: w[ids],
+    "Embed": lambda w, ids, _: nn.Embed(3, WIDTH, parent=None).apply(
+        {"params": {"embedding": w}}, ids
+    ),
+    "remat in a scan": lambda w, ids, _: jax.lax.map(
+        jax.checkpoint(lambda part: w[part]), ids.reshape(2, -1)
+    ).reshape(-1, WIDTH),
+}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_the_gradient_of_an_embedding_is_summed_in_float32(lookup, dtype):
+    assert error(gradient(network(LOOKUPS[lookup], dtype)), ONE_HOT.T @ TERMS) < 0.005
+
+
+def test_the_gradient_of_a_bias_is_as_good():
+    found = gradient(network(lambda w, _, x: x + w[0]))[0]
+    assert error(found, np.float64(TERMS).sum(0)) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda w, ids, x: jax.ops.segment_sum(x, ids, 3), ONE_HOT.T @ TERMS),
+        (
+            lambda w, _, x: jax.nn.softmax(x, axis=0),
+            np.exp(TERMS) / np.exp(np.float64(TERMS)).sum(0),
+        ),
+    ],
+    ids=["segment_sum", "softmax"],
+)
+def test_a_long_sum_in_the_model_is_accurate_and_the_model_stays_in_16_bits(function, expected):
+    def checked(*arguments):
+        result = function(*arguments)
+        assert result.dtype == jnp.bfloat16
+        return result
+
+    outputs, _ = network(checked).apply({"w": jnp.ones((3, WIDTH))}, {}, (IDS, TERMS), 0)
+    assert error(outputs, expected) < 0.005
+
+
+def test_a_trial_of_format_1_keeps_its_sums_and_is_told_so():
+    released = dataclasses.replace(network(LOOKUPS["index"]), is_format_1=True)
+    with pytest.warns(UserWarning, match="add up in 16 bits"):
+        assert error(gradient(released), ONE_HOT.T @ TERMS) > 0.2

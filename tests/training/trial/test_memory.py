@@ -1,0 +1,73 @@
+"""A trial that cannot fit is refused before it allocates or writes anything."""
+
+import json
+
+import pandas as pd
+import pytest
+
+import benchharness as bh
+from benchharness.cli import app
+from benchharness.runtime import memory
+from tests.support import hparams, run
+
+
+@pytest.fixture(autouse=True)
+def eight_gigabytes(monkeypatch):
+    monkeypatch.setenv(memory.LIMIT_VARIABLE, "8")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "parts"),
+    [
+        ({"hid_sizes": [100_000, 100_000]}, ["40.0 GB", "hid_sizes ([100000, 100000])"]),
+        ({"hid_sizes": [30_000, 30_000], "optimizer": "adam"}, ["10.8 GB", "optimizer state"]),
+        ({"batch_size": 10**9}, ["260.0 GB", "batch_size (1,000,000,000)"]),
+        ({"total_accumulated_batch_size": 128 * 10**7}, ["total_accumulated_batch_size (1,280"]),
+        ({"batch_size": 10**6, "hid_sizes": [10_000]}, ["activations", "batch_size (1,000,000)"]),
+        ({"dataset": "noisy_stream", "batch_size": 10**10}, ["batch_size (10,000,000,000)"]),
+    ],
+    ids=str,
+)
+def test_the_message_has_both_sizes_and_the_hparam(tmp_path, capsys, overrides, parts):
+    flags = f"--hparam_overrides={json.dumps(overrides)}", f"--experiment_dir={tmp_path / 'run'}"
+    assert app.run(["train", *flags]) == 2
+    message = capsys.readouterr().err
+    assert all(part in message for part in [*parts, "each device has 8.0 GB"]), message
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_evaluation_that_cannot_fit_is_refused_too(tmp_path, monkeypatch):
+    monkeypatch.setenv(memory.LIMIT_VARIABLE, "0.02")
+    hps = hparams(hid_sizes=[5000], batch_size=4)
+    with pytest.raises(bh.InputError, match="eval_batch_size"):
+        run(hps, tmp_path, num_train_steps=1, eval_batch_size=1000)
+    assert len(run(hps, tmp_path, num_train_steps=1, eval_batch_size=100)) == 1
+
+
+def test_in_a_study_only_that_point_fails(tmp_path):
+    workload = {"num_train_steps": 2, "target": {"metric": "valid/ce_loss", "mode": "below"}}
+    points = [{"hid_sizes": [100_000, 100_000]}, {"hid_sizes": [20, 10]}]
+    study = {
+        "num_seeds": 1,
+        "workloads": {"w": workload},
+        "algorithms": {"a": {"search_space": points}},
+    }
+    (tmp_path / "study.yaml").write_text(json.dumps(study))
+    with pytest.warns(UserWarning, match=r"1 of the trials crashed.*needs 40\.0 GB"):
+        bh.run_study(tmp_path / "study.yaml", tmp_path / "run")
+    assert list(pd.read_csv(tmp_path / "run" / "trials.csv").status) == ["crashed", "done", "done"]
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/job/step\n", {"job/memory.max": "4000\n", "job/step/memory.max": "max\n"}),
+        ("3:cpu:/x\n2:memory:/job/step\n", {"memory/job/memory.limit_in_bytes": "4000\n"}),
+    ],
+)
+def test_the_limit_of_a_job_or_container_counts(tmp_path, membership, files):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert memory.cgroup_limits(tmp_path) == [4000]
