@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The pins are those tested on Python 3.11. A later Python takes the newest versions.
 PINS = $(shell $(BIN)/python -c "import sys; print('-c constraints.txt' * (sys.version_info < (3, 12)))")
 
-.PHONY: quickstart demo test quick lint
+.PHONY: quickstart demo test exhaustive quick lint
 
 quickstart: $(VENV)/.installed
 	$(BIN)/benchharness sweep quickstart
@@ -14,10 +14,14 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m benchharness.main --model=fully_connected --dataset=digits
 
 test: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not exhaustive and not shipped_compiler"
+	XLA_FLAGS= $(BIN)/pytest -n 2 --dist worksteal -m shipped_compiler
+
+exhaustive: $(VENV)/.installed-dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "exhaustive and not shipped_compiler"
 
 quick: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m quick
+	$(BIN)/pytest -n 2 --dist worksteal -m "quick and not exhaustive"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

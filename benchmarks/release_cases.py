@@ -112,6 +112,44 @@ add_trial(
     plugin="own_linear",
 )
 
+MISJUDGED = b"""
+import flax.linen as nn
+import benchharness as bh
+
+class Layer(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + nn.tanh(nn.DenseGeneral((2, 8), name="q_proj")(x)).sum(-2), None
+
+class Scanned(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Dense(8, name="patch_embed")(x.reshape(len(x), -1))
+        layers = nn.scan(Layer, variable_axes={"params": 0}, split_rngs={"params": True}, length=3)
+        return nn.Dense(10, name="lm_head")(layers(name="layers")(x, None)[0])
+
+@bh.registry.models.register("NAME")
+def scanned(spec):
+    return Scanned()
+"""
+# A model whose tensors the release misjudged by their names.
+for name, hparams in {
+    "muon": {"optimizer": "muon", "adaptive_grad_clip": 0.01},
+    "lamb": {"optimizer": "lamb", "l2_decay_factor": 0.01},
+    "orthogonal": {"initializer": "orthogonal"},
+    "sparse_init": {"initializer": "sparse_init", "non_zero_connection_weights": 2},
+}.items():
+    module = f"misjudged_{name}"
+    source = MISJUDGED.replace(b"NAME", module.encode())
+    add_trial(
+        f"roles-{name}",
+        {"model": module} | hparams,
+        lambda to, module=module, source=source: data.write(to / f"{module}.py", source),
+        has_checkpoint="initializer" not in hparams,
+        plugin=module,
+    )
+add_trial("precision-bfloat16", DIGITS | {"model_dtype": "bfloat16", "batch_size": 512})
+
 # Small images
 
 

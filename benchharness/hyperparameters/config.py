@@ -121,6 +121,7 @@ def read_config(hparams: Any) -> Config:
         training=_fill(TrainingHparams, values),
         sizes=_fill(SplitSizes, values),
         rate_scaling=_fill(RateScaling, lr_hparams, prefix="lr_hparams."),
+        is_format_1=False,
     )
     if config.training.l2_decay_factor and config.optimizer.hparams.get("weight_decay"):
         raise InputError(

@@ -78,17 +78,17 @@ class TensorRole:
         """Returns `tensor` in the shape (stack, fan_in, fan_out)."""
         return self._arranged(tensor, _PART_ORDER).reshape(self.stack, self.fan_in, self.fan_out)
 
-    def from_matrices(self, matrices: jax.Array) -> jax.Array:
+    def from_matrices(self, tensor: jax.Array) -> jax.Array:
         """The inverse of `to_matrices`."""
-        return self._restored(matrices, _PART_ORDER)
+        return self._restored(tensor, _PART_ORDER)
 
     def to_layers(self, tensor: jax.Array) -> jax.Array:
         """Returns `tensor` in the shape (stack, *layer_shape)."""
         return self._arranged(tensor, ["stack"]).reshape(self.stack, *self.layer_shape)
 
-    def from_layers(self, layers: jax.Array) -> jax.Array:
+    def from_layers(self, tensor: jax.Array) -> jax.Array:
         """The inverse of `to_layers`."""
-        return self._restored(layers, ["stack"])
+        return self._restored(tensor, ["stack"])
 
     def as_role(self, role: Role) -> "TensorRole":
         """With another role. Unless its inputs are known, a matrix has its outputs last."""

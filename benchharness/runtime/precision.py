@@ -1,25 +1,28 @@
 """Keeps the long sums of a 16-bit model in float32.
 
-The gradient of a lookup, like `segment_sum`, adds one term at a time into an array of the operand's
-type. In bfloat16 such a sum stops growing after about 256 equal terms.
+A sum adds its terms into an array of the operand's type, and in bfloat16 it stops growing after
+about 256 equal terms. Most such sums are hidden in gradients: that of a lookup is a scatter-add,
+and that of a broadcast, as of a bias over all tokens, is a reduction.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from benchharness import legacy
 from benchharness.params.paths import Tree
 
-_SUMMING = ("gather", "scatter-add", "scatter_add")
 _HALVES = (jnp.bfloat16, jnp.float16)
+_SUMMING = ("cumsum", "gather", "reduce_sum", "scatter-add", "scatter_add", "tile")
+_BROADCASTING = ("add", "div", "max", "min", "mul", "sub")
 
 
 def with_sums_in_float32(function: Callable[[], Tree]) -> Tree:
-    """`function()`, with each 16-bit gather and scatter-add done in float32 and rounded once."""
+    """`function()`, with each sum in it or in its gradient done in float32 and rounded once."""
     traced, results = jax.make_jaxpr(function, return_shape=True)()
     return jax.tree.unflatten(jax.tree.structure(results), jaxpr_as_fun(_rewritten(traced))())
 
@@ -28,41 +31,60 @@ def _rewritten(value: Any) -> Any:
     """A jaxpr, or a parameter of an equation, which may hold more of them."""
     if isinstance(value, Jaxpr):
         equations = list(map(_rewritten_equation, value.eqns))
-        is_same = all(new is old for new, old in zip(equations, value.eqns, strict=True))
-        return value if is_same else value.replace(eqns=equations)
+        return value if _are_same(equations, value.eqns) else value.replace(eqns=equations)
     if isinstance(value, ClosedJaxpr):
-        return (
-            value if (new := _rewritten(value.jaxpr)) is value.jaxpr else value.replace(jaxpr=new)
-        )
-    if type(value) is tuple and (items := tuple(map(_rewritten, value))):
-        return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+        jaxpr = _rewritten(value.jaxpr)
+        return value if jaxpr is value.jaxpr else value.replace(jaxpr=jaxpr)
+    if type(value) is tuple and not _are_same(items := tuple(map(_rewritten, value)), value):
+        return items
     return value
 
 
 def _rewritten_equation(equation: JaxprEqn) -> JaxprEqn:
-    operands: list[Any] = [variable.aval for variable in equation.invars]
-    if equation.primitive.name in _SUMMING and operands[0].dtype in _HALVES:
-        if legacy.keeps("lookups and segment sums add up in 16 bits, which spoils gradients"):
+    if replacement := _replacement(equation):
+        if legacy.keeps("sums over a batch are taken in 16 bits, which spoils gradients"):
             return equation
-        [call] = jax.make_jaxpr(jax.jit(_in_float32(equation)))(*operands).eqns
+        shapes = [jax.ShapeDtypeStruct(*_type(variable)) for variable in equation.invars]
+        [call] = jax.make_jaxpr(jax.jit(replacement))(*shapes).eqns
         return call.replace(invars=equation.invars, outvars=equation.outvars)
     params = {name: _rewritten(value) for name, value in equation.params.items()}
-    is_same = all(params[name] is value for name, value in equation.params.items())
+    is_same = _are_same(params.values(), equation.params.values())
     return equation if is_same else equation.replace(params=params)
 
 
-def _in_float32(equation: JaxprEqn) -> Callable[..., jax.Array]:
-    params = equation.params
-    options = {name: params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
+def _replacement(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+    name, params = equation.primitive.name, equation.params
+    if name not in (*_SUMMING, *_BROADCASTING, "broadcast_in_dim"):
+        return None
+    shape, dtype = _type(equation.outvars[0])
+    shapes = [_type(v)[0] for v in equation.invars if not isinstance(v, Literal)]
+    if dtype not in _HALVES or not shapes:
+        return None
 
-    def in_float32(operand: jax.Array, indices: jax.Array, *updates: jax.Array) -> jax.Array:
-        wide, numbers = operand.astype(jnp.float32), params["dimension_numbers"]
-        if updates:
-            terms = updates[0].astype(jnp.float32)
-            result = jax.lax.scatter_add(wide, indices, terms, numbers, **options)
-        else:
-            sizes, fill = params["slice_sizes"], params["fill_value"]
-            result = jax.lax.gather(wide, indices, numbers, sizes, fill_value=fill, **options)
-        return result.astype(operand.dtype)
+    def widened(*operands: jax.Array) -> jax.Array:
+        wide = [x.astype(jnp.float32) if x.dtype == dtype else x for x in operands]
+        if not name.startswith("scatter"):
+            return equation.primitive.bind(*wide, **params).astype(dtype)
+        options = {key: params[key] for key in ("indices_are_sorted", "unique_indices", "mode")}
+        operand, indices, terms = wide
+        numbers = params["dimension_numbers"]
+        return jax.lax.scatter_add(operand, indices, terms, numbers, **options).astype(dtype)
 
-    return in_float32
+    def broadcast_first(*operands: jax.Array) -> jax.Array:
+        full = (
+            x if x.shape == shape else jnp.broadcast_to(x.astype(jnp.float32), shape).astype(dtype)
+            for x in operands
+        )
+        return equation.primitive.bind(*full, **params)
+
+    if name in _BROADCASTING:
+        return broadcast_first if any(own != shape for own in shapes) else None
+    return widened if name in _SUMMING or math.prod(shapes[0]) < math.prod(shape) else None
+
+
+def _type(variable: Any) -> tuple[tuple[int, ...], Any]:
+    return variable.aval.shape, variable.aval.dtype
+
+
+def _are_same(new: Any, old: Any) -> bool:
+    return all(one is other for one, other in zip(new, old, strict=True))

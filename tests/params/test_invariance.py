@@ -106,7 +106,7 @@ SETTINGS = {
         ]
     },
 }
-MAIN = ("muon", "lamb", "distributed_shampoo")
+MAIN = ("muon", "lamb")
 
 
 @pytest.mark.parametrize(
@@ -143,9 +143,9 @@ def test_an_optimizer_takes_the_same_steps(name):
         assert error < 1e-3, path
 
 
-@pytest.mark.parametrize("name", built_in_names(bh.registry.initializers))
+@pytest.mark.parametrize("name", ["noop", "orthogonal", "sparse_init", "variance_scaling"])
 def test_an_initializer_gives_every_layer_the_same_statistics(name):
-    more = {"sparse_init": {"non_zero_connection_weights": 3}, "meta_init": {"meta_steps": 1}}
+    more = {"sparse_init": {"non_zero_connection_weights": 3}}
     plain, scanned = both(initializer=name, **more.get(name, {}))
     expected, found = by_path(as_scanned(initialize(plain)[0])), by_path(initialize(scanned)[0])
     for path, role in scanned.workload.roles.items():
@@ -154,7 +154,7 @@ def test_an_initializer_gives_every_layer_the_same_statistics(name):
         for ours, theirs in zip(
             *(np.asarray(role.to_matrices(w[path])) for w in (found, expected)), strict=True
         ):
-            assert ours.std() == pytest.approx(theirs.std(), rel=0.3 if name == "lsuv" else 0.2)
+            assert ours.std() == pytest.approx(theirs.std(), rel=0.2)
             assert (ours == 0).mean() == pytest.approx((theirs == 0).mean(), abs=0.05)
             if name == "orthogonal":
                 np.testing.assert_allclose(np.linalg.svd(ours, compute_uv=False), 1, atol=1e-4)

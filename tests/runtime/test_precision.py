@@ -57,9 +57,18 @@ def test_the_gradient_of_an_embedding_is_summed_in_float32(lookup, dtype):
     assert error(gradient(network(LOOKUPS[lookup], dtype)), ONE_HOT.T @ TERMS) < 0.005
 
 
-def test_the_gradient_of_a_bias_is_as_good():
-    found = gradient(network(lambda w, _, x: x + w[0]))[0]
-    assert error(found, np.float64(TERMS).sum(0)) < 0.005
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (lambda w, _, x: x + w[0], TERMS),
+        (lambda w, _, x: x * w[0], TERMS**2),
+        (lambda w, _, x: jnp.broadcast_to(w[0], x.shape), TERMS),
+        (lambda w, _, x: jnp.tile(w[:1], (COUNT, 1)), TERMS),
+    ],
+    ids=["bias", "scale", "broadcast", "tile"],
+)
+def test_the_gradient_of_what_all_tokens_share_is_as_good(function, expected):
+    assert error(gradient(network(function))[0], np.float64(expected).sum(0)) < 0.005
 
 
 @pytest.mark.parametrize(
@@ -85,5 +94,5 @@ def test_a_long_sum_in_the_model_is_accurate_and_the_model_stays_in_16_bits(func
 
 def test_a_trial_of_format_1_keeps_its_sums_and_is_told_so():
     released = dataclasses.replace(network(LOOKUPS["index"]), is_format_1=True)
-    with pytest.warns(UserWarning, match="add up in 16 bits"):
+    with pytest.warns(UserWarning, match="taken in 16 bits"):
         assert error(gradient(released), ONE_HOT.T @ TERMS) > 0.2

@@ -5,12 +5,12 @@ import pytest
 from tests.support import python
 
 REFAULTS = """
-import resource
+import os, resource
+os.environ["NUMPY_MADVISE_HUGEPAGE"] = "0"
 import numpy as np
 from benchharness.runtime import process_settings
 
 process_settings.tune()
-np._core.multiarray._set_madvise_hugepage(False)
 np.ones(10**7)
 before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
 for _ in range(10):

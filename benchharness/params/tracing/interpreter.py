@@ -231,13 +231,17 @@ def _axis_parts(equation: JaxprEqn) -> list[dict[int, Part]]:
     if equation.primitive.name == "conv_general_dilated":
         numbers = params["dimension_numbers"]
         return [
-            {inputs: "in", **dict.fromkeys(window, "window")}
+            _parts([inputs], "in") | _parts(window, "window")
             for _, inputs, *window in (numbers.lhs_spec, numbers.rhs_spec)
         ]
     ragged = params.get("ragged_dot_dimension_numbers")
     summed, (left, right) = ragged.dot_dimension_numbers if ragged else params["dimension_numbers"]
     batch = left, (*right, *(ragged.rhs_group_dimensions if ragged else ()))
-    return [dict.fromkeys(summed[i], "in") | dict.fromkeys(batch[i], "stack") for i in (0, 1)]
+    return [_parts(summed[i], "in") | _parts(batch[i], "stack") for i in (0, 1)]
+
+
+def _parts(axes: Iterable[int], part: Part) -> dict[int, Part]:
+    return dict.fromkeys(axes, part)
 
 
 def _piece_parts(view: View, axes: dict[int, Part]) -> dict[Piece, Part] | None:

@@ -161,7 +161,7 @@ def _gather(view: View, equation: JaxprEqn, old: Shape, new: Shape, _: int) -> V
     )
     if all(size == 1 for axis, size in enumerate(new) if axis not in kept):
         for axis in dropped:
-            view = view.picked(axis, equation.invars[1])
+            view = view.picked(axis, id(equation.invars[1]))
         return view.moved(map(kept.get, range(len(new))))
     looked_up = tuple(piece for axis in dropped for piece in view.dims[axis])
     dims = tuple(view.dims[kept[axis]] if axis in kept else looked_up for axis in range(len(new)))
