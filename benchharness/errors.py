@@ -1,7 +1,11 @@
 """The errors that users see."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 
 class InputError(ValueError):
@@ -38,3 +42,29 @@ def suggestion(name: object, valid_names: Iterable[str]) -> str:
     by_folded = {valid.casefold(): valid for valid in valid_names}
     nearest = difflib.get_close_matches(str(name).casefold(), by_folded, n=1)
     return f" Did you mean {by_folded[nearest[0]]}?" if nearest else ""
+
+
+def describe_failure(error: Exception) -> str:
+    """The error's first line, with the innermost place in the user's code if there is one."""
+    names = ("benchharness", "contextlib", "flax", "jax", "numpy", "optax", "torch")
+    files = (Path(sys.modules[name].__file__ or "") for name in names if name in sys.modules)
+    libraries = [file.parent if file.stem == "__init__" else file for file in files]
+    places = [
+        f" ({frame.filename}, line {frame.lineno})"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if Path(frame.filename).is_file()
+        and not any(map(Path(frame.filename).is_relative_to, libraries))
+    ]
+    message = str(error).partition("\n")[0]
+    return f"{type(error).__name__}: {message}{places[-1] if places else ''}"
+
+
+@contextlib.contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Turns an exception in someone else's code into an `InputError` with its file and line."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(f"{culprit} failed with {describe_failure(error)}") from error

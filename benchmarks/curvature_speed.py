@@ -24,10 +24,10 @@ from benchharness.curvature.batches import FixedBatches
 from benchharness.curvature.iteration import iterate
 from benchharness.curvature.landscape import Landscape
 from benchharness.storage.checkpoints import find_checkpoint
+from benchharness.training.initial_state import restored_state
 from benchharness.training.saved_trial import load_setup
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.objective import Objective
-from benchharness.training.trial.initial_state import restored_state
 
 DENSE = {"hid_sizes": [256, 256], "lr_hparams.base_lr": 0.05, "l2_decay_factor": 0}
 CONVOLUTIONAL = {"model": "simple_cnn", "batch_size": 32}

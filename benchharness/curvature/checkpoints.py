@@ -18,9 +18,9 @@ from benchharness.storage.checkpoints import read_checkpoint
 from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
 from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
+from benchharness.training.initial_state import restored_state
 from benchharness.training.options import read_options
 from benchharness.training.saved_trial import load_setup
-from benchharness.training.trial.initial_state import restored_state
 
 
 def eval_checkpoints(

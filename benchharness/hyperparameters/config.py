@@ -9,7 +9,7 @@ from benchharness import registry
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.schema import RENAMED, RateScaling, SplitSizes, TrainingHparams
 from benchharness.hyperparameters.values import convert, convert_all, to_plain
-from benchharness.registry.signature import Schema, read_schema
+from benchharness.registry.signature import Hparam, Schema, read_schema
 from benchharness.registry.table import Component, Registry
 
 FLAT_TABLES = {
@@ -39,7 +39,7 @@ class Choice:
         return Choice(self.component, {**self.hparams, **hparams})
 
     def __call__(self, *from_harness: Any, **replaced: Any) -> Any:
-        function, hparams = self.component.function, {**self.hparams, **replaced}
+        function, hparams = self.component.adapted.build, {**self.hparams, **replaced}
         try:
             inspect.signature(function).bind(*from_harness, **hparams)
         except TypeError as error:
@@ -102,7 +102,7 @@ def read_config(hparams: Any) -> Config:
 
     keys = {
         "": _flat_keys(flat),
-        "opt_hparams.": set(optimizer.schema),
+        "opt_hparams.": {*optimizer.schema, *(opt_hparams if optimizer.adapted.takes_any else ())},
         "lr_hparams.": {"schedule", *schedule.schema, *read_schema(RateScaling)},
     }
     selected = f"{values['model']}, {values['dataset']}, {values['initializer']} or the trainer"
@@ -159,7 +159,7 @@ def _refuse_positional(component: Component, given: Iterable[str]) -> None:
     """Explains a common mistake in users' components: a signature without the `*`."""
     if component.is_built_in:
         return
-    parameters = inspect.signature(component.function).parameters.values()
+    parameters = inspect.signature(component.adapted.build).parameters.values()
     optional = {p.name for p in parameters if p.default is not p.empty}
     if positional := sorted(optional.intersection(given) - component.schema.keys()):
         raise InputError(
@@ -189,7 +189,10 @@ def _own(values: Mapping[str, Any], schema: Schema, owner: str, **options: Any) 
 
 
 def _choose(component: Component, values: Mapping[str, Any], **options: Any) -> Choice:
-    return Choice(component, _own(values, component.schema, component.name, **options))
+    schema = component.schema
+    if component.adapted.takes_any:
+        schema = schema | {key: Hparam(Any, None) for key in sorted(values) if key not in schema}
+    return Choice(component, _own(values, schema, component.name, **options))
 
 
 def _fill(cls: Callable[..., Any], values: Mapping[str, Any], **options: Any) -> Any:

@@ -2,8 +2,11 @@
 
 import collections
 import inspect
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
+
+import jax
+import optax
 
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
@@ -19,31 +22,47 @@ from benchharness.params.roles import Roles
 
 
 def assemble(
-    choice: Choice, learning_rate: Rate, training: TrainingHparams, roles: Roles
+    choice: Choice,
+    learning_rate: Rate,
+    training: TrainingHparams,
+    roles: Roles,
+    key: Callable[[], jax.Array] = lambda: jax.random.key(0),
 ) -> Optimizer:
     """Runs during tracing, so the learning rate and non-zero float hparams may be tracers."""
     frozen = matching(training.frozen_params, roles, "frozen_params")
-    undecayed = _undecayed(choice, training, roles)
-    multipliers = first_matches(training.lr_multipliers, roles, "lr_multipliers")
-
+    if choice.component.bridge:
+        return clipped(as_optimizer(optax.identity()), training, roles, frozen)
     # Prefer a mask to a second group, which would split sums over tensors such as Prodigy's.
     # An optimizer without `decay_mask` gets a second group whose weight decay is 0.
-    takes_mask = _asks_for(choice, "decay_mask")
-    masking = {"decay_mask": mask_of(roles.keys() - undecayed)} if takes_mask and undecayed else {}
+    undecayed = _undecayed(choice, training, roles)
+    supplied: dict[str, Any] = {"key": key()} if _asks_for(choice, "key") else {}
+    if takes_mask := bool(undecayed and _asks_for(choice, "decay_mask")):
+        supplied["decay_mask"] = mask_of(roles.keys() - undecayed)
 
     def build(multiplier: float, decay_off: bool) -> Optimizer:
         rate = learning_rate if multiplier == 1 else scaled(learning_rate, multiplier)
-        return _build(choice, rate, roles, **({"weight_decay": 0.0} if decay_off else masking))
+        return _build(choice, rate, roles, **supplied, **{"weight_decay": 0.0} if decay_off else {})
 
-    members = collections.defaultdict(set)
-    for path in roles:
-        if path not in frozen:
-            members[multipliers.get(path, 1.0), path in undecayed and not takes_mask].add(path)
-    if not members:
-        raise InputError("frozen_params matches every parameter, which leaves nothing to train.")
+    members = parameter_groups(choice, training, roles, split_by_decay=not takes_mask)
     groups = [Group(paths, build(*kind), kind[0]) for kind, paths in members.items()]
     is_plain = not frozen and list(members) == [(1.0, False)]
     return clipped(groups[0].optimizer if is_plain else grouped(groups), training, roles, frozen)
+
+
+def parameter_groups(
+    choice: Choice, training: TrainingHparams, roles: Roles, split_by_decay: bool = True
+) -> dict[tuple[float, bool], list[str]]:
+    """The trained paths, by the multiplier of their rate and by whether their decay is off."""
+    frozen = matching(training.frozen_params, roles, "frozen_params")
+    undecayed = _undecayed(choice, training, roles) if split_by_decay else ()
+    multipliers = first_matches(training.lr_multipliers, roles, "lr_multipliers")
+    members = collections.defaultdict(list)
+    for path in roles:
+        if path not in frozen:
+            members[multipliers.get(path, 1.0), path in undecayed].append(path)
+    if not members:
+        raise InputError("frozen_params matches every parameter, which leaves nothing to train.")
+    return members
 
 
 def group_names(
@@ -51,13 +70,15 @@ def group_names(
 ) -> dict[str, str]:
     """For each path, the name of the update rule that trains it, or `frozen`."""
     names = dict.fromkeys(roles, choice.name)
-    if own_names := _build(choice, 1.0, roles).group_names:
-        names |= own_names(params)
+    supplied = {"key": jax.random.key(0)} if _asks_for(choice, "key") else {}
+    built = choice(1.0) if choice.component.bridge else _build(choice, 1.0, roles, **supplied)
+    if own_names := getattr(built, "group_names", None):
+        names |= own_names(roles if choice.component.bridge else params)
     return names | dict.fromkeys(matching(training.frozen_params, roles, "frozen_params"), "frozen")
 
 
 def _build(choice: Choice, rate: Rate, roles: Roles, **replaced: Any) -> Optimizer:
-    if _asks_for(choice, "roles") and "roles" not in choice.hparams:
+    if _asks_for(choice, "roles"):
         replaced["roles"] = roles
     with building_for(roles):
         built = choice(rate, **replaced)
@@ -70,7 +91,8 @@ def _build(choice: Choice, rate: Rate, roles: Roles, **replaced: Any) -> Optimiz
 
 
 def _asks_for(choice: Choice, argument: str) -> bool:
-    return argument in inspect.signature(choice.component.function).parameters
+    parameters = inspect.signature(choice.component.adapted.build).parameters
+    return argument in parameters and argument not in choice.hparams
 
 
 def _undecayed(choice: Choice, training: TrainingHparams, roles: Roles) -> Collection[str]:

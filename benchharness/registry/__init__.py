@@ -11,7 +11,9 @@ datasets = Registry("dataset", "datasets", "benchharness.datasets")
 losses = Registry("loss", "losses", "benchharness.losses")
 metrics = Registry("metric bundle", "metrics", "benchharness.metrics")
 initializers = Registry("initializer", "initializers", "benchharness.initializers")
-optimizers = Registry("optimizer", "optimizers", "benchharness.optimizers")
+optimizers = Registry(
+    "optimizer", "optimizers", "benchharness.optimizers", "benchharness.bridges.adapters"
+)
 schedules = Registry("schedule", "schedules", "benchharness.schedules")
 callbacks = Registry(
     "callback",

@@ -16,6 +16,21 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Derivation = Callable[[Callable[..., Any]], Callable[..., Any] | None]
 
 
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    """A component in the harness's own form.
+
+    Attributes:
+        build: Takes the harness's arguments, and then the hparams as keyword-only parameters.
+        bridge: For an optimizer that cannot run inside the compiled step, its framework.
+        takes_any: Whether hparams that are not in the signature are passed on too.
+    """
+
+    build: Callable[..., Any]
+    bridge: str | None = None
+    takes_any: bool = False
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Component:
     """A registered function, with the arguments of its `register` call."""
@@ -24,14 +39,31 @@ class Component:
     function: Callable[..., Any]
     suggests: Mapping[str, Any]
     traceable: bool
+    adapt: Callable[[Callable[..., Any]], Adapted] = Adapted
+
+    @functools.cached_property
+    def adapted(self) -> Adapted:
+        return Adapted(self.function) if self.is_built_in else self.adapt(self.function)
+
+    @property
+    def bridge(self) -> str | None:
+        return self.adapted.bridge
 
     @functools.cached_property
     def schema(self) -> Schema:
-        return read_schema(self.function)
+        return read_schema(self.adapted.build)
 
     @property
     def is_built_in(self) -> bool:
         return _is_built_in(self.function)
+
+
+@dataclasses.dataclass(frozen=True)
+class Library:
+    """Another package's components. `find` raises `InputError` for a name that is none of them."""
+
+    names: Callable[[], list[str]]
+    find: Callable[[str], Callable[..., Any]]
 
 
 class Registry:
@@ -43,6 +75,9 @@ class Registry:
         self._unloaded = list(builtin_modules)
         self._components: dict[str, Component] = {}
         self._derivations: dict[str, Derivation] = {}
+        self._adapt: Callable[[Callable[..., Any]], Adapted] = Adapted
+        self._libraries: dict[str, Library] = {}
+        self._from_libraries: dict[str, Component] = {}
 
     def register(
         self, name: str, *, suggests: Mapping[str, Any] | None = None, traceable: bool = False
@@ -79,7 +114,9 @@ class Registry:
             # Running a definition again, as notebooks do, replaces it.
             if taken and not _same_definition(taken.function, function):
                 raise InputError(f"the {self.kind} {name!r} is already registered. Rename yours.")
-            self._components[name] = Component(name, function, suggests or {}, traceable)
+            self._components[name] = Component(
+                name, function, suggests or {}, traceable, self._adapt
+            )
             for suffix, derive in self._derivations.items():
                 if variant := derive(function):
                     self._components[name + suffix] = Component(name + suffix, variant, {}, False)
@@ -135,12 +172,35 @@ class Registry:
     def component(self, name: str) -> Component:
         """Internal: the `Component` registered under `name`."""
         names = self.names()
+        if name not in names and (library := self._library_of(name)):
+            if name not in self._from_libraries:
+                self._from_libraries[name] = Component(
+                    name, library.find(name), {}, False, self._adapt
+                )
+            return self._from_libraries[name]
         if name not in names:
             hint = self._suggestion(name) or " If a plugin defines it, pass --plugin."
             raise InputError(
                 f"there is no {self.kind} named {name!r}.{hint} (benchharness list {self.plural})"
             )
         return self._components[name]
+
+    def adapt_with(self, adapt: Callable[[Callable[..., Any]], Adapted]) -> None:
+        """Internal: `adapt` brings each component that is not built in into the harness's form."""
+        self._adapt = adapt
+
+    def add_library(self, prefix: str, library: Library) -> None:
+        """Internal: names that start with `prefix` and a dot are looked up in `library`."""
+        self._libraries[prefix] = library
+
+    def library_names(self, prefix: str) -> list[str] | None:
+        """Internal: the names in the library `prefix`, or None if there is no such library."""
+        self._load_builtins()
+        return self._libraries[prefix].names() if prefix in self._libraries else None
+
+    def _library_of(self, name: str) -> Library | None:
+        found = (library for at, library in self._libraries.items() if name.startswith(f"{at}."))
+        return next(found, None)
 
     def add_variants(self, suffix: str, derive: Derivation) -> None:
         """Internal: for each NAME registered from now on, also registers NAME + `suffix`.

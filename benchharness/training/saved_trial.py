@@ -10,9 +10,10 @@ from benchharness.hyperparameters.config import read_config
 from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.evaluation.evaluator import Evaluator
+from benchharness.training.initial_state import restored_state
 from benchharness.training.options import read_options
 from benchharness.training.setup import TrialSetup
-from benchharness.training.trial.initial_state import restored_state
+from benchharness.training.steppers.protocol import stepper_for
 from benchharness.training.workload.dataset_loading import load_dataset
 
 _INHERITED = (
@@ -41,5 +42,7 @@ def load_setup(path: Path, **options: Any) -> TrialSetup:
 def evaluate_checkpoint(path: Path, step: int | None = None, **options: Any) -> dict[str, float]:
     checkpoint = find_checkpoint(path, step)
     setup = load_setup(path, **options)
-    metrics = Evaluator(setup)(restored_state(setup, checkpoint))
+    state, stepper = restored_state(setup, checkpoint), stepper_for(setup)
+    stepper.start(state, checkpoint.arrays)
+    metrics = Evaluator(setup)(stepper.before_evaluation(state) or state, stepper)
     return {"global_step": checkpoint.step, **metrics}

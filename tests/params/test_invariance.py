@@ -11,11 +11,11 @@ import benchharness as bh
 from benchharness.hyperparameters.config import read_config
 from benchharness.optimizers.assembly import assemble
 from benchharness.params.paths import by_path
+from benchharness.training.initial_state import initialize
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.batches import read_batch
 from benchharness.training.step.objective import Objective
-from benchharness.training.trial.initial_state import initialize
 from tests.support import built_in_names, hparams
 
 DEPTH, WIDTH = 3, 16

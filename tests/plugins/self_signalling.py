@@ -5,7 +5,7 @@ import signal
 
 from benchharness.storage import checkpoints
 from benchharness.training.evaluation import evaluator
-from benchharness.training.trial import stepper
+from benchharness.training.steppers import compiled
 
 
 def arm(signal_name, phase, at_step):
@@ -14,7 +14,7 @@ def arm(signal_name, phase, at_step):
             os.kill(os.getpid(), signal.Signals[signal_name])
 
     advance, evaluate, write = (
-        stepper.Stepper.advance,
+        compiled.CompiledStepper.advance,
         evaluator.Evaluator.__call__,
         checkpoints.write_atomically,
     )
@@ -24,21 +24,21 @@ def arm(signal_name, phase, at_step):
         send_if(step + count >= at_step)
         return state
 
-    def in_evaluation(self, state, between_batches):
+    def in_evaluation(self, state, stepper, between_batches):
         batches = iter(range(1000))
 
         def between():
             send_if(int(state.step) == at_step and next(batches) == 1)
             between_batches()
 
-        return evaluate(self, state, between)
+        return evaluate(self, state, stepper, between)
 
     def in_save(path, content):  # Orbax has written the arrays, and the rest is missing.
         send_if(f'"reported_step": {at_step},' in content)
         write(path, content)
 
     if phase == "training":
-        stepper.Stepper.advance = in_training
+        compiled.CompiledStepper.advance = in_training
     elif phase == "evaluation":
         evaluator.Evaluator.__call__ = in_evaluation
     else:

@@ -30,9 +30,10 @@ from benchharness.studies.spec.default_spaces import default_space
 from benchharness.studies.spec.fields import at
 from benchharness.studies.spec.spaces import Hparams, Space
 from benchharness.studies.spec.study_file import Algorithm, Study, StudyWorkload
+from benchharness.training import initial_state
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
-from benchharness.training.trial import initial_state, metadata, resuming
+from benchharness.training.trial import metadata, resuming
 from benchharness.training.trial.checks import check_trial
 from benchharness.training.trial.memory import TooLargeError
 from benchharness.training.trial.reporter import Reporter

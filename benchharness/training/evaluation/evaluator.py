@@ -18,11 +18,12 @@ from benchharness.metrics import WholeSplit
 from benchharness.params.paths import Tree
 from benchharness.runtime import compiler, devices
 from benchharness.runtime.prefetch import prefetched
-from benchharness.training.evaluation.variables import evaluated_variables
+from benchharness.training.evaluation.batch_statistics import with_statistics
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.objective import check_per_example
 from benchharness.training.step.state import TrainState
+from benchharness.training.steppers.protocol import Stepper
 from benchharness.training.workload.description import Workload
 
 
@@ -54,7 +55,6 @@ class Evaluator:
         self._batch_size = -(-needed // devices.mesh().size) * devices.mesh().size
         self._on_device: dict[str, list[Tree]] = {}
         self._prefixes = [""] if training.ema_decay is None else ["", "ema_"]
-        self._has_eval_params = bool(setup.step_spec.build_optimizer(setup.floats, 1.0).eval_params)
         program = compiler.Program(
             _measure, workload, setup.config.metrics, compiler_options=workload.compiler_options
         )
@@ -78,13 +78,16 @@ class Evaluator:
         ]
 
     def __call__(
-        self, state: TrainState, between_batches: Callable[[], None] = lambda: None
+        self,
+        state: TrainState,
+        stepper: Stepper,
+        between_batches: Callable[[], None] = lambda: None,
     ) -> dict[str, float]:
         if not self._indices:
             return {}
         models = [(state.params, state.model_state)]
-        if self._has_eval_params and int(state.step):
-            models = [evaluated_variables(self._setup, state)]
+        if (params := stepper.eval_params(state)) is not None and int(state.step):
+            models = [with_statistics(self._setup, state, params)]
         if state.average is not None:
             models.append((state.average.params, state.average.model_state))
         values: dict[str, float] = {}

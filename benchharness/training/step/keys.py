@@ -12,6 +12,7 @@ class Purpose(enum.IntEnum):
     INITIALIZER = 1
     AUGMENTATION = 2
     DROPOUT = 3
+    OPTIMIZER = 4
 
 
 def key_for(

@@ -33,14 +33,22 @@ class StepSpec:
     optimizer: Choice
     metrics: TrainingMetrics
 
-    def build_optimizer(self, floats: Floats, rate: Any) -> Optimizer:
+    def build_optimizer(self, floats: Floats, rate: Any, seed: Any = 0) -> Optimizer:
+        """Behind a bridge it only clips, and the stepper does the rest."""
         training = Objective.of(self.workload, floats).training
         choice = self.optimizer.replace(**floats["optimizer"])
-        return assemble(choice, rate, training, self.workload.roles)
+        return assemble(
+            choice, rate, training, self.workload.roles, lambda: key_for(Purpose.OPTIMIZER, seed)
+        )
 
 
 def fresh_state(
-    spec: StepSpec, params: Tree, model_state: Tree, floats: Floats, rate: jax.Array
+    spec: StepSpec,
+    params: Tree,
+    model_state: Tree,
+    floats: Floats,
+    rate: jax.Array,
+    seed: jax.Array,
 ) -> TrainState:
     training = spec.workload.training
     zero, unknown = jnp.int32(0), jnp.float32(jnp.nan)
@@ -50,7 +58,7 @@ def fresh_state(
         step=zero,
         params=params,
         model_state=model_state,
-        optimizer_state=spec.build_optimizer(floats, rate).init(params),
+        optimizer_state=spec.build_optimizer(floats, rate, seed).init(params),
         average=None if training.ema_decay is None else Average(params, model_state),
         loss_scale=scale if training.model_dtype == "float16" else None,
         tally=StepStatistics(
@@ -69,12 +77,27 @@ def train_step(
     floats: Floats,
 ) -> TrainState:
     """`stored` has the step's batches along its first axis. A non-finite step freezes the state."""
-    cost, grads, model_state = _gradient(spec.workload, state, stored, seed, floats)
-    updates, optimizer_state = spec.build_optimizer(floats, rate).update(
-        grads, state.optimizer_state, state.params, value=cost
+    gradient = step_gradient(spec.workload, state, stored, seed, floats)
+    updates, optimizer_state = spec.build_optimizer(floats, rate, seed).update(
+        gradient.grads, state.optimizer_state, state.params, value=gradient.cost
     )
     _check_state_fits(state.optimizer_state, optimizer_state, spec.optimizer.name)
     params = optax.apply_updates(state.params, updates)
+    return after_update(spec, state, gradient, updates, params, optimizer_state, rate, floats)
+
+
+def after_update(
+    spec: StepSpec,
+    state: TrainState,
+    gradient: Gradient,
+    updates: Tree,
+    params: Tree,
+    optimizer_state: Tree,
+    rate: jax.Array,
+    floats: Floats,
+) -> TrainState:
+    """The next state: with the new parameters, their average, and the step's statistics."""
+    cost, grads, model_state = gradient
     grad_norm = optax.tree.norm(grads)
     count = state.tally.num_costs + 1
     mean_cost = state.tally.mean_cost + (cost - state.tally.mean_cost) / count
@@ -101,7 +124,7 @@ def train_step(
     return dataclasses.replace(new, step=state.step + ~diverged, diverged=diverged)
 
 
-def _gradient(
+def step_gradient(
     workload: Workload, state: TrainState, stored: Batch, seed: jax.Array, floats: Floats
 ) -> Gradient:
     objective = Objective.of(workload, floats)

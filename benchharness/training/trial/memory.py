@@ -12,8 +12,8 @@ from benchharness.errors import InputError
 from benchharness.params.paths import Tree, by_path
 from benchharness.registry.signature import REQUIRED
 from benchharness.runtime import devices, memory
+from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
-from benchharness.training.trial.initial_state import state_template
 
 
 class TooLargeError(InputError):

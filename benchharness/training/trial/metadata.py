@@ -64,6 +64,7 @@ def describe_run(
             "plugins": plugins,
             "num_params": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
             "optimizer_state_bytes": _size_in_bytes(state.optimizer_state),
+            "bridge": setup.config.optimizer.component.bridge,
             "schedule_changes": [],
         }
     if stored["teacher_fingerprint"] != teacher:

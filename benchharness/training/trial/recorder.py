@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
+import numpy as np
 
 from benchharness.hyperparameters.config import Config
 from benchharness.runtime import processes
@@ -16,7 +17,7 @@ from benchharness.storage.lock import DirectoryInUseError, writer_lock
 from benchharness.storage.measurements import MeasurementFile
 from benchharness.storage.tensorboard import EventFile
 from benchharness.storage.trial import Metadata, TrialDirectory, checkpoint_step, checkpoints_in
-from benchharness.training.step.state import Progress, TrainState, to_arrays
+from benchharness.training.step.state import Progress
 
 _NUM_LATEST = 2
 
@@ -79,9 +80,10 @@ class Recorder:
         if self._tensorboard is not None:
             self._tensorboard.append(report)
 
-    def save(self, state: TrainState, progress: Progress, *, keep: bool, latest: bool) -> None:
-        """Every process must call this, since the state may be spread over them."""
-        checkpoint = Checkpoint(to_arrays(state), dataclasses.asdict(progress))
+    def save(
+        self, arrays: Mapping[str, np.ndarray], progress: Progress, *, keep: bool, latest: bool
+    ) -> None:
+        checkpoint = Checkpoint(arrays, dataclasses.asdict(progress))
         if not self._writes:
             return
         if keep and checkpoint.step not in checkpoints_in(self.directory.kept):

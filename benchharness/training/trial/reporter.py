@@ -5,10 +5,11 @@ from pathlib import Path
 
 from benchharness.params.paths import by_path
 from benchharness.training.evaluation.evaluator import Evaluator
+from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import TrainState
+from benchharness.training.steppers.protocol import Stepper
 from benchharness.training.trial.callbacks import Callbacks
-from benchharness.training.trial.initial_state import state_template
 from benchharness.training.trial.memory import check_evaluation_fits
 from benchharness.training.trial.stopping import Stopping
 
@@ -44,6 +45,6 @@ class Reporter:
         Stopping(setup.options).check_target(self.columns, self.callback_prefixes)
 
     def __call__(
-        self, step: int, state: TrainState, between_batches: Callable[[], None]
+        self, step: int, state: TrainState, stepper: Stepper, between_batches: Callable[[], None]
     ) -> dict[str, float]:
-        return self._evaluator(state, between_batches) | self._callbacks(step, state)
+        return self._evaluator(state, stepper, between_batches) | self._callbacks(step, state)

@@ -13,11 +13,11 @@ from benchharness.params.paths import by_path
 from benchharness.runtime import processes
 from benchharness.runtime.compiler import Program
 from benchharness.training.setup import TrialSetup
-from benchharness.training.step.state import Progress, TrainState
+from benchharness.training.step.state import Progress, TrainState, to_arrays
+from benchharness.training.steppers.protocol import Stepper
 from benchharness.training.trial.monitor import Monitor, Preempted
 from benchharness.training.trial.recorder import Recorder
 from benchharness.training.trial.reporter import Reporter
-from benchharness.training.trial.stepper import Stepper
 from benchharness.training.trial.stopping import Stopping
 from benchharness.training.trial.timetable import Timetable
 
@@ -32,7 +32,7 @@ _CHUNK_SECS = 0.25
 class Trial:
     setup: TrialSetup
     timetable: Timetable
-    stepper: Stepper | None
+    stepper: Stepper
     reporter: Reporter
     recorder: Recorder
     monitor: Monitor
@@ -49,7 +49,6 @@ class Trial:
 
     def advance(self) -> None:
         """Trains for one chunk, which never passes the next event."""
-        assert self.stepper is not None
         self.check_for_signal()
         if profiled := self._options.profile_steps:
             self.recorder.profile(profiled[0] <= self.step < profiled[1])
@@ -76,11 +75,15 @@ class Trial:
 
     def evaluate(self) -> ReportRow:
         began = time.perf_counter()
+        if prepared := self.stepper.before_evaluation(self.state):
+            self.state = jax.block_until_ready(prepared)
+            self.progress.train_time += time.perf_counter() - began
+            began = time.perf_counter()
         if not all(
             np.isfinite(w).all() for w in jax.device_get(jax.tree.leaves(self.state.params))
         ):
             raise self._diverged("the parameters are", self.step)
-        measured = self.reporter(self.step, self.state, self.check_for_signal)
+        measured = self.reporter(self.step, self.state, self.stepper, self.check_for_signal)
         now = time.perf_counter()
         tally, progress = jax.device_get(self.state.tally), self.progress
         examples = self.step * self.setup.config.training.examples_per_step
@@ -128,12 +131,18 @@ class Trial:
         position = self.step, self.progress.reported_step
         latest &= position != self._saved
         if keep or latest:
-            self.recorder.save(self.state, self.progress, keep=keep, latest=latest)
+            arrays = to_arrays(self.state) | self.stepper.own_arrays()
+            self.recorder.save(arrays, self.progress, keep=keep, latest=latest)
         if latest:
             self._saved, self._saved_at, self._save_is_due = position, time.perf_counter(), False
 
     def finish(self, reason: str) -> None:
-        self.recorder.update_metadata(status="done", stop_reason=reason, global_step=self.step)
+        costs: dict[str, Any] = {"passes_per_step": self.stepper.passes_per_step()}
+        if arrays := self.stepper.own_arrays():
+            costs["optimizer_state_bytes"] = sum(array.nbytes for array in arrays.values())
+        self.recorder.update_metadata(
+            status="done", stop_reason=reason, global_step=self.step, **costs
+        )
         processes.gather(0)  # No process returns before the first has written everything.
 
     def check_for_signal(self) -> None:

@@ -16,19 +16,20 @@ from benchharness.runtime import processes
 from benchharness.storage.checkpoints import read_newest
 from benchharness.storage.files import check_writable
 from benchharness.storage.trial import Metadata, TrialDirectory, checkpoints_in
+from benchharness.training import initial_state
+from benchharness.training.initial_state import InitRow
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import Progress, TrainState
-from benchharness.training.trial import initial_state, metadata, resuming
+from benchharness.training.steppers.protocol import stepper_for
+from benchharness.training.trial import metadata, resuming
 from benchharness.training.trial.callbacks import choose_callbacks
 from benchharness.training.trial.checks import check_trial
-from benchharness.training.trial.initial_state import InitRow
 from benchharness.training.trial.memory import check_step_fits
 from benchharness.training.trial.monitor import Monitor
 from benchharness.training.trial.recorder import Recorder
 from benchharness.training.trial.reporter import Reporter
 from benchharness.training.trial.running import Trial
-from benchharness.training.trial.stepper import Stepper, step_program
 from benchharness.training.trial.timetable import Timetable
 
 
@@ -62,9 +63,9 @@ def start_trial(
     with processes.failing_together():
         check_trial(setup)
         checkpoint = read_newest(recorder.directory.checkpoints()) if stored else None
-    if num_steps:  # Before the state takes any memory.
-        program, arguments = step_program(setup)
-        executable = program.compile(*arguments)
+    stepper = stepper_for(setup)
+    resources.callback(stepper.close)
+    if num_steps and (executable := stepper.compile()):  # Before the state takes any memory.
         with processes.failing_together():
             check_step_fits(setup, executable)
     if checkpoint is None:
@@ -81,10 +82,7 @@ def start_trial(
         )
 
     timetable = Timetable(num_steps or step, options)
-    stepper = None
-    if step < timetable.end:
-        stepper = Stepper(setup)
-        resources.callback(stepper.close)
+    stepper.start(state, checkpoint.arrays if checkpoint else {})
     reporter = Reporter(setup, path)
 
     _warn_of_missed_checkpoints(recorder.directory, options, step)

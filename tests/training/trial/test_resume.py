@@ -9,7 +9,8 @@ import pytest
 import benchharness as bh
 from benchharness.datasets.core.splits import Records
 from benchharness.storage.checkpoints import Checkpoint, find_checkpoint, save_checkpoint
-from benchharness.training.trial import recorder, stepper
+from benchharness.training.steppers.compiled import CompiledStepper
+from benchharness.training.trial import recorder
 from tests.support import (
     PLUGINS,
     assert_same_trial,
@@ -175,14 +176,14 @@ def test_a_metric_that_first_appears_after_a_resume_leaves_earlier_cells_empty(t
 
 
 def test_train_time_counts_only_training(tmp_path, monkeypatch):
-    clock, advance = [0.0], stepper.Stepper.advance
+    clock, advance = [0.0], CompiledStepper.advance
 
     def a_second_a_step(self, state, step, count):
         clock[0] += count
         return advance(self, state, step, count)
 
     monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(stepper.Stepper, "advance", a_second_a_step)
+    monkeypatch.setattr(CompiledStepper, "advance", a_second_a_step)
     options = {"num_train_steps": 15, "eval_frequency": 5}
     stop_after(10, noisy(), tmp_path, **options)
     clock[0] += 100
@@ -265,7 +266,7 @@ def test_train_time_includes_no_import_when_data_is_streamed(tmp_path):
     program = f"""
 import sys
 import benchharness as bh
-from benchharness.training.trial.stepper import Stepper
+from benchharness.training.steppers.compiled import CompiledStepper as Stepper
 
 def advance(*arguments, advance=Stepper.advance):
     before = set(sys.modules)

@@ -13,9 +13,9 @@ from benchharness.cli import app
 from benchharness.hyperparameters.config import read_config
 from benchharness.params.paths import by_path
 from benchharness.registry.plugins import load_plugins
+from benchharness.training.initial_state import initialize
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
-from benchharness.training.trial.initial_state import initialize
 from tests.support import PLUGINS, hparams, run
 
 PLUGIN = PLUGINS / "llama_like.py"

@@ -44,14 +44,17 @@ def state_at_step_0(setup: TrialSetup, params: Tree, model_state: Tree) -> Train
         out_shardings=shardings_of(state_template(setup)),
         compiler_options=setup.workload.compiler_options,
     )
-    return program(*devices.place((params, model_state, setup.floats, setup.rates.typical())))
+    arguments = params, model_state, setup.floats, setup.rates.typical(), setup.seed
+    return program(*devices.place(arguments))
 
 
 def restored_state(setup: TrialSetup, checkpoint: Checkpoint) -> TrainState:
     """The state that this same trial saved."""
     # The run options decide which layer norms there are, and may change between runs.
     template, prefix = state_template(setup), "/tally/layer_norms"
-    arrays = {k: v for k, v in checkpoint.arrays.items() if not k.startswith(prefix)}
+    # Behind a bridge, the stepper restores the optimizer's state.
+    skipped = (prefix, "/optimizer_state/") if setup.config.optimizer.component.bridge else prefix
+    arrays = {k: v for k, v in checkpoint.arrays.items() if not k.startswith(skipped)}
     for path in by_path(template.tally.layer_norms):
         arrays[prefix + path] = checkpoint.arrays.get(prefix + path, np.array(np.nan))
     return _required(dataclasses.replace(checkpoint, arrays=arrays), template, "")
@@ -107,7 +110,9 @@ def initialize(setup: TrialSetup) -> tuple[Tree, Tree, list[InitRow]]:
 def _trace_state(spec: StepSpec, floats: Tree) -> TrainState:
     model, build = spec.workload.abstract_model, functools.partial(fresh_state, spec)
     with jax.set_mesh(devices.mesh()):
-        state = jax.eval_shape(build, model.params, model.model_state, floats, np.float32(1))
+        state = jax.eval_shape(
+            build, model.params, model.model_state, floats, np.float32(1), np.uint32(0)
+        )
     return with_shardings(state)
 
 

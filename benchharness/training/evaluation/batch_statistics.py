@@ -1,4 +1,4 @@
-"""The variables to evaluate, which for a schedule-free optimizer are not the trained ones."""
+"""BatchNorm statistics for parameters that are not the trained ones, as with schedule-free."""
 
 import dataclasses
 from typing import Any
@@ -15,18 +15,14 @@ from benchharness.training.setup import TrialSetup
 from benchharness.training.step import batches
 from benchharness.training.step.keys import Purpose, key_for
 from benchharness.training.step.state import TrainState
-from benchharness.training.step.update import StepSpec
 from benchharness.training.workload.description import Workload
-from benchharness.training.workload.traced_hparams import Floats
 
 _STATISTICS_BATCHES = 10
 
 
-def evaluated_variables(setup: TrialSetup, state: TrainState) -> tuple[Tree, Tree]:
-    """The parameters that the optimizer asks to evaluate, with BatchNorm statistics that match."""
+def with_statistics(setup: TrialSetup, state: TrainState, params: Tree) -> tuple[Tree, Tree]:
+    """`params`, and a model state whose BatchNorm statistics match them."""
     options = setup.workload.compiler_options
-    program = compiler.Program(_eval_params, setup.step_spec, compiler_options=options)
-    params = program(state, setup.floats)
     if "batch_stats" not in state.model_state or "train" not in setup.dataset.splits:
         return params, state.model_state
     add_batch = compiler.Program(_add_statistics, setup.workload, compiler_options=options)
@@ -39,11 +35,6 @@ def evaluated_variables(setup: TrialSetup, state: TrainState) -> tuple[Tree, Tre
         moved = dataclasses.replace(state, params=params, optimizer_state=None)
         mean = add_batch(mean, moved, stored, setup.seed, np.int32(number))
     return params, state.model_state | {"batch_stats": mean}
-
-
-def _eval_params(spec: StepSpec, state: TrainState, floats: Floats) -> Tree:
-    optimizer: Any = spec.build_optimizer(floats, state.tally.learning_rate)
-    return optimizer.eval_params(state.optimizer_state, state.params)
 
 
 def _add_statistics(

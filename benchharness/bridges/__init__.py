@@ -1,0 +1,1 @@
+"""Adapts optimizers that were written for optax, PyTorch or AlgoPerf."""

@@ -1,0 +1,154 @@
+"""Runs the step of an optax optimizer as one compiled program."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend.core
+import numpy as np
+
+from benchharness.datasets.core.splits import Arrays, Batch
+from benchharness.errors import InputError
+from benchharness.params.paths import Tree
+from benchharness.runtime import compiler, devices
+from benchharness.training.initial_state import state_template
+from benchharness.training.setup import TrialSetup
+from benchharness.training.step.rates import BLOCK
+from benchharness.training.step.state import TrainState, shardings_of
+from benchharness.training.step.update import StepSpec, train_step
+from benchharness.training.steppers.feed import Feed, data_shapes, stored_batches
+from benchharness.training.steppers.protocol import Stepper
+from benchharness.training.workload.description import Workload
+from benchharness.training.workload.traced_hparams import Floats
+
+
+class _Arguments(NamedTuple):
+    seed: Any
+    floats: Floats
+    rates: Any
+
+
+class CompiledStepper(Stepper):
+    """A trial keeps one of three loop forms, so its result never depends on where chunks end.
+
+    Data on the device is looped over in compiled code, or from Python where that is faster.
+    Streamed data is always looped over from Python.
+    """
+
+    _feed: Feed | None = None
+
+    def check(self) -> None:
+        program, arguments = _program(self.setup)
+        program.check(*arguments)
+        _check_follows_schedule(self.setup)
+
+    def compile(self) -> Any:
+        program, arguments = _program(self.setup)
+        self._executable = program.compile(*arguments)
+        self._feed, self._block = Feed(self.setup), 0
+        self._arguments = devices.place(
+            _Arguments(self.setup.seed, self.setup.floats, self._feed.rates(0))
+        )
+        return self._executable
+
+    def advance(self, state: TrainState, step: int, count: int) -> TrainState:
+        assert self._feed
+        if step // BLOCK != self._block:
+            self._block = step // BLOCK
+            self._arguments = self._arguments._replace(rates=devices.place(self._feed.rates(step)))
+        stop = min(step + count, (self._block + 1) * BLOCK)
+        if _loops_on_device(self.setup.workload):
+            return self._executable(state, self._feed.data(step), self._arguments, np.int32(stop))
+        for number in range(step, stop):
+            state = self._executable(state, self._feed.data(number), self._arguments)
+        return state
+
+    def eval_params(self, state: TrainState) -> Tree | None:
+        return self._eval_params(state, self.setup.floats) if self._eval_params else None
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.close()
+
+    @functools.cached_property
+    def _eval_params(self) -> compiler.Program | None:
+        spec, options = self.setup.step_spec, self.setup.workload.compiler_options
+        if spec.build_optimizer(self.setup.floats, 1.0).eval_params is None:
+            return None
+        return compiler.Program(_eval_params, spec, compiler_options=options)
+
+
+def _program(setup: TrialSetup) -> tuple[compiler.Program, list[Tree]]:
+    """The trial's loop or single step, and the shapes of its arguments."""
+    workload, template = setup.workload, state_template(setup)
+    others = _Arguments(setup.seed, setup.floats, np.zeros(BLOCK, np.float32))
+    data = data_shapes(workload)
+    arguments = [template, data, compiler.abstract(others, devices.replicated())]
+    loops = _loops_on_device(workload)
+    program = compiler.Program(
+        _steps if loops else _step,
+        setup.step_spec,
+        donate_argnums=0,
+        out_shardings=shardings_of(template),
+        compiler_options=workload.compiler_options,
+    )
+    return program, [*arguments, np.int32(0)] if loops else arguments
+
+
+def _loops_on_device(workload: Workload) -> bool:
+    return isinstance(workload.train_split, Arrays) and not workload.loops_are_slow
+
+
+def _steps(
+    spec: StepSpec, state: TrainState, arrays: Batch, arguments: _Arguments, stop: jax.Array
+) -> TrainState:
+    return jax.lax.while_loop(
+        lambda state: (state.step < stop) & ~state.diverged,
+        lambda state: _step(spec, state, arrays, arguments),
+        state,
+    )
+
+
+def _step(spec: StepSpec, state: TrainState, data: Batch, arguments: _Arguments) -> TrainState:
+    data = stored_batches(spec.workload, data, arguments.seed, state.step)
+    rate = arguments.rates[state.step % BLOCK]
+    return train_step(spec, state, data, rate, arguments.seed, arguments.floats)
+
+
+def _eval_params(spec: StepSpec, state: TrainState, floats: Floats) -> Tree:
+    optimizer: Any = spec.build_optimizer(floats, state.tally.learning_rate)
+    return optimizer.eval_params(state.optimizer_state, state.params)
+
+
+def _check_follows_schedule(setup: TrialSetup) -> None:
+    optimizer, template = setup.config.optimizer, state_template(setup)
+    if optimizer.component.is_built_in or setup.rates.is_constant():
+        return
+    shapes = template.params, template.optimizer_state, compiler.abstract(setup.floats)
+    leaves, structure = jax.tree.flatten(shapes)
+    if not compiler.cached(_update_reads_rate, setup.step_spec, structure, leaves):
+        raise InputError(
+            f"the update of the optimizer {optimizer.name} does not depend on learning_rate, so "
+            f"the schedule {setup.config.schedule.name} would have no effect. Use the rate in "
+            "`update`, without optax.inject_hyperparams, which keeps the first; or a constant rate."
+        )
+
+
+def _update_reads_rate(spec: StepSpec, structure: Tree, leaves: list[Tree]) -> bool:
+    """An optimizer that reads the rate only in `init` would not apply the rate that is logged."""
+
+    def update(rate: Tree, cost: Tree, params: Tree, state: Tree, floats: Tree) -> Tree:
+        return spec.build_optimizer(floats, rate).update(params, state, params, value=cost)
+
+    one = np.float32(1)
+    with jax.set_mesh(devices.mesh()):
+        jaxpr = jax.make_jaxpr(update)(one, one, *jax.tree.unflatten(structure, leaves)).jaxpr
+    affected = {jaxpr.invars[0]}
+
+    def any_affected(atoms: list[Tree]) -> bool:
+        return any(isinstance(atom, jax.extend.core.Var) and atom in affected for atom in atoms)
+
+    for equation in jaxpr.eqns:
+        if any_affected(equation.invars):
+            affected.update(equation.outvars)
+    return any_affected(jaxpr.outvars)

@@ -1,0 +1,65 @@
+"""What the trainer needs of whatever takes its steps."""
+
+import abc
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from benchharness.params.paths import Tree
+from benchharness.training.setup import TrialSetup
+from benchharness.training.step.state import TrainState
+
+_BY_BRIDGE = {
+    None: ("compiled", "CompiledStepper"),
+    "PyTorch": ("pytorch", "TorchStepper"),
+    "AlgoPerf": ("algoperf", "SubmissionStepper"),
+}
+
+
+class Stepper(abc.ABC):
+    """Building one does no work. Behind a bridge, it holds the optimizer's state itself."""
+
+    def __init__(self, setup: TrialSetup) -> None:
+        self.setup = setup
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Finds what would make a step fail, without compiling."""
+
+    @abc.abstractmethod
+    def compile(self) -> Any:
+        """Prepares to take steps, and returns the executable that needs the most memory, if any."""
+
+    @abc.abstractmethod
+    def advance(self, state: TrainState, step: int, count: int) -> TrainState:
+        """Takes from 1 to `count` steps from `step`. It need not wait for the device."""
+
+    def start(self, state: TrainState, saved: Mapping[str, np.ndarray]) -> None:  # noqa: B027
+        """Takes up `state`. If that was restored, `saved` has its checkpoint's arrays."""
+
+    def own_arrays(self) -> dict[str, np.ndarray]:
+        """What a checkpoint must hold besides the state, by paths under `/optimizer_state/`."""
+        return {}
+
+    def before_evaluation(self, state: TrainState) -> TrainState | None:
+        """The state to evaluate and go on from, if the optimizer changes it. This is timed."""
+        return None
+
+    def eval_params(self, state: TrainState) -> Tree | None:
+        """The parameters to evaluate, if they are not the trained ones."""
+        return None
+
+    def passes_per_step(self) -> dict[str, float | None]:
+        """The mean number of `forward` and `backward` passes so far; None where it is unknown."""
+        return {"forward": None, "backward": None}
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any threads."""
+
+
+def stepper_for(setup: TrialSetup) -> Stepper:
+    """Imports a bridge, and so its framework, only for a trial that uses it."""
+    module, name = _BY_BRIDGE[setup.config.optimizer.component.bridge]
+    return getattr(importlib.import_module(f"{__package__}.{module}"), name)(setup)
