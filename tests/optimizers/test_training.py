@@ -108,7 +108,8 @@ def test_the_example_in_the_docs_trains(plural, tmp_path, pytestconfig, monkeypa
     table = getattr(bh.registry, plural)
     built_in = built_in_names(table)
     monkeypatch.setattr(table, "_components", dict(table._components))
-    page = (pytestconfig.rootpath / "docs" / f"{plural}.md").read_text()
+    name = {"optimizers": "own-optimizer"}.get(plural, plural)
+    page = (pytestconfig.rootpath / "docs" / f"{name}.md").read_text()
     assert all(f"`{name}`" in page for name in built_in)
 
     example = re.search(r"```python\n(# (\S+)\n.*?)```\s+```sh\n(.*?)```", page, re.DOTALL)
