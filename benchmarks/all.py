@@ -16,6 +16,7 @@ BENCHMARKS = [
     ["start_up.py"],
     ["scaling.py"],
     ["shampoo.py", "eigh", "google"],
+    ["torch_bridge.py"],
     ["curvature_speed.py"],
     ["release_check.py"],
     *(["studies.py", name] for name in ("search", "processes", "memory", "report")),

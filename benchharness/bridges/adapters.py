@@ -3,12 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
+from benchharness.bridges.pytorch import classes
 from benchharness.registry import optimizers
 from benchharness.registry.table import Adapted
 
 
 def _adapt(function: Callable[..., Any]) -> Adapted:
+    if classes.is_torch_class(function):
+        return classes.adapt(function)
     return Adapted(function)
 
 
 optimizers.adapt_with(_adapt)
+optimizers.add_library(classes.LIBRARY_NAME, classes.LIBRARY)

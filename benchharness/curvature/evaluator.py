@@ -39,6 +39,13 @@ class CurvatureEvaluator:
         fits_on_device(min(config.num_lanczos_steps, size) + min(config.num_eigens, size), size)
         if config.precondition:
             _check_offers_preconditioner(setup)
+        if (bridge := setup.config.optimizer.component.bridge) and (
+            config.compute_stats or config.compute_interps
+        ):
+            raise InputError(
+                "compute_stats and compute_interps need the optimizer's update, which one written "
+                f"for {bridge} cannot give without changing its state. Turn them off."
+            )
         if config.eval_gradient_covariance and len(self._batches) < 2:
             raise InputError("eval_gradient_covariance needs at least two different batches.")
 

@@ -128,7 +128,10 @@ def _drop_suggested_decay(merged: dict[str, Any], from_user: list[dict[str, Any]
     user_set_decay = "weight_decay" in opt_hparams and any(
         "weight_decay" in nested(layer, "opt_hparams") for layer in from_user
     )
-    if user_set_decay and not user_set_l2:
+    # Some optimizers decay by default, as torch.optim.AdamW does.
+    own = select(registry.optimizers, merged["optimizer"], "optimizer").schema.get("weight_decay")
+    decays_by_default = own and own.default and "weight_decay" not in opt_hparams
+    if (user_set_decay or decays_by_default) and not user_set_l2:
         merged["l2_decay_factor"] = None
     if user_set_l2 and not user_set_decay and "weight_decay" in opt_hparams:
         opt_hparams["weight_decay"] = 0.0

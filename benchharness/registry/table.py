@@ -231,6 +231,8 @@ def _is_built_in(function: Callable[..., Any]) -> bool:
 def _same_definition(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
     if old is new:
         return True
+    if inspect.isclass(old) and inspect.isclass(new):
+        return (old.__module__, old.__qualname__) == (new.__module__, new.__qualname__)
     if not (inspect.isfunction(old) and inspect.isfunction(new)):
         return False
     same_place = old.__module__ == new.__module__ or (

@@ -38,9 +38,9 @@ class Program:
     def __call__(self, *arguments: Tree) -> Any:
         return self.compile(*arguments)(*arguments)
 
-    def check(self, *arguments: Tree) -> None:
-        """Only traces, which finds most errors. A later `compile` reuses the trace."""
-        self._entry(arguments)
+    def check(self, *arguments: Tree) -> Tree:
+        """Only traces, and returns the results' shapes. A later `compile` reuses the trace."""
+        return self._entry(arguments)[0].out_info
 
     def compile(self, *arguments: Tree) -> Any:
         """The executable, for arrays or for their `ShapeDtypeStruct`s."""

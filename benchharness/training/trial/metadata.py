@@ -49,7 +49,7 @@ def describe_run(
         "stop_reason": None,
         "global_step": None,
         "run_options": to_plain(setup.options),
-        "versions": _versions(),
+        "versions": _versions(setup.config.optimizer.component.bridge),
         "devices": devices.describe(),
     }
     teacher = setup.workload.teacher.fingerprint if setup.workload.teacher else None
@@ -111,9 +111,9 @@ def _size_in_bytes(tree: Tree) -> int:
 
 
 @functools.cache
-def _versions() -> dict[str, str]:
+def _versions(bridge: str | None) -> dict[str, str]:
     found = {"python": platform.python_version()}
-    for name in _LIBRARIES:
+    for name in (*_LIBRARIES, "torch") if bridge == "PyTorch" else _LIBRARIES:
         try:
             found[name] = importlib.metadata.version(name)
         except importlib.metadata.PackageNotFoundError:  # Run from a checkout.

@@ -1,0 +1,1 @@
+"""Runs `torch.optim.Optimizer` classes. Only `classes.py` can be imported without PyTorch."""

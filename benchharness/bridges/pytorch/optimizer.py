@@ -1,0 +1,232 @@
+"""A live PyTorch optimizer over its own copy of the parameters, stepped with JAX's gradients."""
+
+import contextlib
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import torch
+
+from benchharness.bridges.pytorch import saving
+from benchharness.bridges.pytorch.classes import TorchClass
+from benchharness.bridges.pytorch.layout import Tensors, torch_names
+from benchharness.errors import InputError, blaming
+from benchharness.hyperparameters.config import Choice
+from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.optimizers.assembly import parameter_groups
+from benchharness.params.roles import Roles
+
+Gradient = tuple[Any, Tensors]
+"""The loss, and the gradient in PyTorch's layout."""
+
+_Groups = dict[tuple[float, bool], list[str]]
+
+
+class TorchOptimizer:
+    """The chosen class, and AdamW for the roles that it is not given.
+
+    Args:
+        tensors: The parameters to start from, which are copied.
+        rate: A typical learning rate, to build the class with.
+    """
+
+    def __init__(
+        self, choice: Choice, training: TrainingHparams, roles: Roles, tensors: Tensors, rate: float
+    ) -> None:
+        self._chosen: TorchClass = choice(rate)
+        self._culprit, self._seed = f"the optimizer {choice.name}", training.rng_seed
+        self._roles, self._rate = roles, float(rate) or 1.0
+        self._groups = parameter_groups(choice, training, roles)
+        trained = {path for paths in self._groups.values() for path in paths}
+        self._params = {
+            path: [torch.nn.Parameter(_to_torch(layer).clone()) for layer in tensors[path]]
+            for path in roles
+            if path in trained
+        }
+        self._flat = [param for layers in self._params.values() for param in layers]
+        self._optimizers = self._build()
+        self._shares = [
+            [
+                float(group["lr"]) / self._rate if group.get("lr") else 0.0
+                for group in one.param_groups
+            ]
+            for one in self._optimizers
+        ]
+        self._before = [param.detach().clone() for param in self._flat]
+
+    @property
+    def has_rate(self) -> bool:
+        return any(self._shares[0])
+
+    def step(
+        self, number: int, rate: float, gradient: Gradient, recompute: Callable[[], Gradient]
+    ) -> None:
+        """`recompute` gives the gradient at the present parameters, on the same batch."""
+        self._set_gradient(gradient[1], copy=True)
+        unused = [gradient]
+
+        def closure() -> torch.Tensor:
+            # Most classes call it at once, where the gradient is already known.
+            is_known = unused and all(map(torch.equal, self._flat, self._before))
+            loss, grads = unused.pop() if is_known else recompute()
+            self._set_gradient(grads, copy=False)
+            return torch.tensor(float(loss))
+
+        self._remember_params()
+        with self._running(number):
+            for index, optimizer in enumerate(self._optimizers):
+                for group, share in zip(optimizer.param_groups, self._shares[index], strict=True):
+                    if share:
+                        group["lr"] = share * rate
+                takes_closure = index == 0 and inspect.signature(optimizer.step).parameters
+                optimizer.step(closure) if takes_closure else optimizer.step()
+
+    def tensors(self) -> Tensors:
+        """The trained parameters. They share memory with PyTorch's, which the next step changes."""
+        return {path: list(map(_from_torch, layers)) for path, layers in self._params.items()}
+
+    def set_tensors(self, tensors: Tensors) -> None:
+        with torch.no_grad():
+            for path, layers in self._params.items():
+                for param, layer in zip(layers, tensors[path], strict=True):
+                    param.copy_(_to_torch(layer))
+
+    @contextlib.contextmanager
+    def evaluating(self, number: int) -> Iterator[bool]:
+        """Inside, the parameters are those of the class's `eval()`. Yields whether it has one."""
+        optimizer = self._optimizers[0]
+        if not (hasattr(optimizer, "eval") and hasattr(optimizer, "train")):
+            yield False
+            return
+        self._remember_params()
+        try:
+            with self._running(number):
+                optimizer.eval()
+            yield True
+        finally:
+            with self._running(number):
+                optimizer.train()
+            # `train()` undoes `eval()` only to rounding, and reports must not change training.
+            with torch.no_grad():
+                for param, before in zip(self._flat, self._before, strict=True):
+                    param.copy_(before)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        return saving.to_arrays(self._optimizers, self._flat)
+
+    def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
+        with blaming(f"restoring {self._culprit}"):
+            saving.restore(self._optimizers, self._flat, arrays)
+
+    def _build(self) -> list[Any]:
+        chosen, roles = self._chosen, self._roles
+        own, rest = (
+            {
+                kind: kept
+                for kind, paths in self._groups.items()
+                if (kept := [path for path in paths if chosen.takes(roles, path) == is_own])
+            }
+            for is_own in (True, False)
+        )
+        if not own:
+            raise InputError(
+                f"opt_hparams.only_roles leaves {self._culprit} no tensor to train. "
+                "(benchharness params lists the roles)"
+            )
+        with self._running(-1):
+            built = [self._make(chosen, own, self._rate)]
+            if rest:
+                decay = {"weight_decay": chosen.hparams.get("weight_decay") or 0.0}
+                hparams = decay | dict(chosen.bridge.rest_hparams or {})
+                adamw = TorchClass(torch.optim.AdamW, hparams, chosen.bridge)
+                built.append(self._make(adamw, rest, self._rate * chosen.bridge.rest_lr_ratio))
+            if hasattr(built[0], "train"):
+                built[0].train()
+        return built
+
+    def _make(self, chosen: TorchClass, groups: _Groups, rate: float) -> Any:
+        names = {
+            param: name
+            for paths in groups.values()
+            for path in paths
+            for param, name in zip(
+                self._params[path], torch_names(path, self._roles[path]), strict=True
+            )
+        }
+        first: Any = list(names)  # A plain list where possible, since some classes insist on one.
+        if list(groups) != [(1.0, False)]:
+            first = [
+                {"params": [param for path in paths for param in self._params[path]]}
+                | ({"lr": rate * multiplier} if multiplier != 1 else {})
+                | ({"weight_decay": 0.0} if decay_off else {})
+                for (multiplier, decay_off), paths in groups.items()
+            ]
+        if chosen.first_parameter in ("model", "named_parameters", "named_params"):
+            if isinstance(first[0], dict):
+                raise InputError(
+                    f"{self._culprit} makes its own parameter groups, so lr_multipliers and "
+                    "weight_decay_exclude cannot apply."
+                )
+            first = _as_module(names)
+            first = first if chosen.first_parameter == "model" else first.named_parameters()
+        with_rate = {chosen.rate_name: rate} if chosen.rate_name else {}
+        optimizer = chosen.cls(first, **with_rate, **chosen.hparams)
+        for group in optimizer.param_groups:
+            group.setdefault("param_names", [names.get(param, "") for param in group["params"]])
+        return optimizer
+
+    def _set_gradient(self, grads: Tensors, copy: bool) -> None:
+        for path, layers in self._params.items():
+            for param, grad in zip(layers, map(_to_torch, grads[path]), strict=True):
+                param.grad = grad.clone() if copy else grad
+
+    def _remember_params(self) -> None:
+        for before, param in zip(self._before, self._flat, strict=True):
+            before.copy_(param.detach())
+
+    @contextlib.contextmanager
+    def _running(self, number: int) -> Iterator[None]:
+        """Seeds the global generators from the trial's seed and the step, and then resets them."""
+        seed = int(np.random.SeedSequence([self._seed, number + 1]).generate_state(1)[0])
+        python, numpy = random.getstate(), np.random.get_state()
+        gpus = [] if self._flat[0].is_cpu else [self._flat[0].device]
+        try:
+            with torch.random.fork_rng(gpus), blaming(self._culprit):
+                random.seed(seed)
+                np.random.seed(seed)
+                (torch.manual_seed if gpus else torch.default_generator.manual_seed)(seed)
+                yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+
+
+def _as_module(names: Mapping[torch.nn.Parameter, str]) -> torch.nn.Module:
+    """It has `named_parameters`, and no `forward`."""
+    root = torch.nn.Module()
+    for param, name in names.items():
+        module, (*parents, own) = root, name.split(".")
+        for parent in parents:
+            if parent not in dict(module.named_children()):
+                module.add_module(parent, torch.nn.Module())
+            module = module.get_submodule(parent)
+        module.register_parameter(own, param)
+    return root
+
+
+def _to_torch(array: Any) -> torch.Tensor:
+    platform = jax.default_backend()
+    if isinstance(array, jax.Array) and (
+        platform == "cpu" or (platform == "gpu" and torch.cuda.is_available())
+    ):
+        return torch.from_dlpack(array.addressable_data(0))
+    return torch.from_numpy(np.array(array))
+
+
+def _from_torch(tensor: torch.Tensor) -> Any:
+    if tensor.is_cpu or jax.device_count() > 1:
+        return tensor.detach().cpu().numpy()
+    return jax.dlpack.from_dlpack(tensor.detach())

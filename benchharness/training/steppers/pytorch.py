@@ -1,0 +1,163 @@
+"""Steps through the PyTorch bridge: JAX computes the gradient, and the class applies it."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchharness.bridges.pytorch.layout import Tensors, from_torch_layout, to_torch_layout
+from benchharness.bridges.pytorch.optimizer import TorchOptimizer
+from benchharness.bridges.pytorch.saving import PREFIX
+from benchharness.errors import InputError
+from benchharness.optimizers.protocol import is_off
+from benchharness.params.paths import Tree
+from benchharness.runtime import compiler, devices
+from benchharness.training.initial_state import state_template
+from benchharness.training.setup import TrialSetup
+from benchharness.training.step.gradients import Gradient
+from benchharness.training.step.rates import BLOCK
+from benchharness.training.step.state import TrainState
+from benchharness.training.step.update import StepSpec, after_update, step_gradient
+from benchharness.training.steppers.feed import Feed, data_shapes, stored_batches
+from benchharness.training.steppers.protocol import Stepper
+from benchharness.training.workload.description import Workload
+
+_COUNTS = PREFIX + "steps_and_gradients"
+
+
+class TorchStepper(Stepper):
+    """After each step, PyTorch's parameters and those of the state are equal."""
+
+    def __init__(self, setup: TrialSetup) -> None:
+        super().__init__(setup)
+        workload, spec = setup.workload, setup.step_spec
+        program = functools.partial(compiler.Program, compiler_options=workload.compiler_options)
+        flatten = setup.config.optimizer.hparams["flatten_kernels"]
+        self._gradient = program(_gradient, spec, flatten)
+        self._to_torch = program(_to_torch, workload, flatten)
+        self._from_torch = program(_from_torch, workload)
+        self._finish = program(_finish, spec, donate_argnums=0)
+        self._feed: Feed | None = None
+        self._counts = np.zeros(2, np.int64)
+
+    def check(self) -> None:
+        setup, name = self.setup, self.setup.config.optimizer.name
+        if jax.process_count() > 1:
+            raise InputError(f"{name} is a PyTorch optimizer, and runs in one process only.")
+        self._gradient.check(*self._gradient_arguments())
+        shapes = self._shapes(self._to_torch, state_template(setup).params)
+        optimizer = self._build(jax.tree.map(lambda w: np.ones(w.shape, w.dtype), shapes))
+        if not (optimizer.has_rate or setup.rates.is_constant()):
+            raise InputError(
+                f"the optimizer {name} has no `lr` in its groups, so the schedule "
+                f"{setup.config.schedule.name} would have no effect. Use a constant rate."
+            )
+
+    def compile(self) -> Any:
+        template, *_, floats = arguments = self._gradient_arguments()
+        self._compute = self._gradient.compile(*arguments)
+        gradient, *_ = self._shapes(self._gradient, *arguments)
+        self._apply = self._finish.compile(
+            template, gradient, template.params, np.float32(0), floats
+        )
+        self._feed = Feed(self.setup)
+        self._fixed = devices.place((self.setup.seed, self.setup.floats))
+        return self._compute
+
+    def start(self, state: TrainState, saved: Mapping[str, np.ndarray]) -> None:
+        tensors = self._to_torch(state.params)
+        self._optimizer = self._build(tensors)
+        if saved:
+            self._optimizer.restore(saved)
+            self._optimizer.set_tensors(tensors)  # Building it may have changed them.
+            self._counts = saved[_COUNTS].copy()
+        self._join = self._from_torch.compile(state.params, self._optimizer.tensors())
+
+    def advance(self, state: TrainState, step: int, count: int) -> TrainState:
+        assert self._feed
+        for number in range(step, step + count):
+            data, rate = self._feed.data(number), self._feed.rates(number)[number % BLOCK]
+            gradient, grads, is_finite = self._compute(state, data, *self._fixed)
+            self._counts += 1
+            if is_finite:
+                recompute = functools.partial(self._recompute, state, data)
+                self._optimizer.step(number, float(rate), (gradient.cost, grads), recompute)
+            state = self._apply(state, gradient, self._params(state), rate, self._fixed[1])
+            if not is_finite and state.diverged:
+                break
+        if step == 0:  # Find out now, not at the first resume, if the state cannot be saved.
+            self._build(self._optimizer.tensors()).restore(self._optimizer.to_arrays())
+        return state
+
+    def own_arrays(self) -> dict[str, np.ndarray]:
+        return self._optimizer.to_arrays() | {_COUNTS: self._counts}
+
+    def eval_params(self, state: TrainState) -> Tree | None:
+        with self._optimizer.evaluating(int(state.step)) as has_own:
+            return self._params(state) if has_own else None
+
+    def passes_per_step(self) -> dict[str, float | None]:
+        steps, gradients = self._counts.tolist()
+        passes = (
+            gradients / max(steps, 1) * (1 if is_off(self.setup.config.training.sam_rho) else 2)
+        )
+        return {"forward": passes, "backward": passes}
+
+    def close(self) -> None:
+        if self._feed:
+            self._feed.close()
+
+    def _params(self, state: TrainState) -> Tree:
+        # Waits, since PyTorch is about to overwrite the memory that this reads.
+        return jax.block_until_ready(self._join(state.params, self._optimizer.tensors()))
+
+    def _recompute(self, state: TrainState, data: Tree) -> tuple[jax.Array, Tensors]:
+        moved = dataclasses.replace(state, params=self._params(state))
+        gradient, grads, _ = self._compute(moved, data, *self._fixed)
+        self._counts[1] += 1
+        return gradient.cost, grads
+
+    def _build(self, tensors: Tensors) -> TorchOptimizer:
+        config, rate = self.setup.config, float(self.setup.rates.typical())
+        return TorchOptimizer(
+            config.optimizer, config.training, self.setup.workload.roles, tensors, rate
+        )
+
+    def _gradient_arguments(self) -> list[Tree]:
+        fixed = compiler.abstract((self.setup.seed, self.setup.floats), devices.replicated())
+        return [state_template(self.setup), data_shapes(self.setup.workload), *fixed]
+
+    def _shapes(self, program: compiler.Program, *arguments: Tree) -> Tree:
+        return compiler.abstract(program.check(*arguments), devices.replicated())
+
+
+def _gradient(
+    spec: StepSpec, flatten: bool, state: TrainState, data: Tree, seed: jax.Array, floats: Tree
+) -> tuple[Gradient, Tensors, jax.Array]:
+    """The gradient; the same, clipped and in PyTorch's layout; and whether it is finite."""
+    stored = stored_batches(spec.workload, data, seed, state.step)
+    gradient = step_gradient(spec.workload, state, stored, seed, floats)
+    clip = spec.build_optimizer(floats, 1.0)
+    clipped, _ = clip.update(gradient.grads, state.optimizer_state, state.params)
+    is_finite = jnp.isfinite(gradient.cost) & jnp.isfinite(optax.tree.norm(gradient.grads))
+    return gradient, _to_torch(spec.workload, flatten, clipped), is_finite
+
+
+def _finish(
+    spec: StepSpec, state: TrainState, gradient: Gradient, params: Tree, rate: Tree, floats: Tree
+) -> TrainState:
+    updates = optax.tree.sub(params, state.params)
+    return after_update(spec, state, gradient, updates, params, state.optimizer_state, rate, floats)
+
+
+def _to_torch(workload: Workload, flatten: bool, tree: Tree) -> Tensors:
+    return to_torch_layout(workload.roles, flatten, tree)
+
+
+def _from_torch(workload: Workload, like: Tree, tensors: Tensors) -> Tree:
+    return from_torch_layout(workload.roles, like, tensors)
