@@ -15,10 +15,10 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not exhaustive and not shipped_compiler"
-	XLA_FLAGS= $(BIN)/pytest -n 2 --dist worksteal -m shipped_compiler
+	XLA_FLAGS= $(BIN)/pytest -n 2 --dist worksteal -m "not exhaustive and shipped_compiler"
 
 exhaustive: $(VENV)/.installed-dev
-	$(BIN)/pytest -n 2 --dist worksteal -m "exhaustive and not shipped_compiler"
+	$(BIN)/pytest -n 2 --dist worksteal -m exhaustive
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "quick and not exhaustive"

@@ -13,6 +13,7 @@ os.environ.pop("TFDS_DATA_DIR", None)
 _cache = tempfile.TemporaryDirectory(prefix="benchharness-test-cache-")
 os.environ["XDG_CACHE_HOME"] = _cache.name
 # Compiling is most of the suite's time, and the tests' models are too small to gain from more.
+# The Makefile sets it empty for the tests marked `shipped_compiler`.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 # Workers and child processes compile many of the same programs.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", f"{_cache.name}/jax")
@@ -21,6 +22,9 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        sampled = item.get_closest_marker("sampled")
+        if sampled and item.callspec.id not in sampled.args:
+            item.add_marker(pytest.mark.exhaustive)
         if not item.get_closest_marker("slow"):
             item.add_marker(pytest.mark.quick)
 

@@ -99,6 +99,7 @@ def test_the_traced_roles_treat_a_model_as_its_names_did_in_format_1(tmp_path, m
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", BUILT_IN)
+@pytest.mark.sampled("nqm")
 def test_a_model_trains_with_shampoo_resumes_exactly_and_has_curvature(tmp_path, model):
     shampoo = {
         "block_size": 32,
@@ -146,6 +147,7 @@ def test_a_recipe_builds(name):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_dlrm_learns_the_real_clicks(tmp_path, real_data):
     options = {"num_train_steps": 40, "data_dir": real_data / "criteo_sample.csv"}
     reports = run(bh.build_hparams(hparam_file="dlrm_criteo"), tmp_path, **options)
@@ -153,6 +155,7 @@ def test_dlrm_learns_the_real_clicks(tmp_path, real_data):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_gnn_ranks_real_molecules_twice_as_well_as_chance(tmp_path, real_data):
     hps, path = bh.build_hparams(hparam_file="gnn_molecules"), real_data / "tox21.csv"
     with pytest.warns(UserWarning, match="of the 8042 molecules"):

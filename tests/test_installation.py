@@ -35,6 +35,7 @@ def as_git_url(source):
 
 
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.sampled("as_wheel")
 def test_an_installed_copy_trains_and_has_the_recipes(tmp_path, source, package):
     site, offline = tmp_path / "site", ["--no-index", "--no-deps", "--no-build-isolation"]
     offline += ["--disable-pip-version-check"]

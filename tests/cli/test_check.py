@@ -63,6 +63,7 @@ def test_each_fault_fails_its_own_check_and_no_other(plugin, capsys, name, failu
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["distributed_shampoo", "prodigy", "schedule_free_adamw"])
+@pytest.mark.sampled("prodigy")
 def test_a_sound_optimizer_passes_every_check(capsys, name):
     overrides = '--hparam_overrides={"opt_hparams.weight_decay": 0.01}'
     assert app.run(["check", f"--optimizer={name}", overrides]) == 0

@@ -221,6 +221,7 @@ UNMERGED = {"best_effort_shape_interpretation": False}
         ("soap", {"epsilon": 1e-4, "precondition_frequency": 3} | UNMERGED, soap_inverse),
     ],
 )
+@pytest.mark.sampled("adam-opt_hparams0-adam_inverse")
 def test_the_preconditioned_sharpness(tmp_path, optimizer, opt_hparams, inverse_of):
     train(tmp_path, optimizer=optimizer, opt_hparams=opt_hparams, lr_hparams={"base_lr": 0.03})
     row, _ = measure(tmp_path, precondition=True, eval_hess_grad_overlap=False)

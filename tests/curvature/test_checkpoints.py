@@ -169,6 +169,7 @@ def test_a_low_precision_trial_is_measured_in_float32(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_four_devices_agree_with_one_on_streamed_data(tmp_path):
     shampoo = {"block_size": 8, "shard_optimizer_states": True, "matrix_epsilon": 1e-3}
     hps = noisy(dataset="noisy_stream", optimizer="distributed_shampoo", opt_hparams=shampoo)

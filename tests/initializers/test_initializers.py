@@ -160,6 +160,7 @@ def test_gradient_quotient_matches_a_dense_hessian():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_meta_init_repairs_a_network_that_starts_100_times_too_large():
     params, context, rows = started()
     large = map_with_path(lambda path, w: 100 * w if path == "/Dense_1/kernel" else w, params)
@@ -176,6 +177,7 @@ def test_meta_init_repairs_a_network_that_starts_100_times_too_large():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_meta_init_takes_no_notice_of_l2():
     params, context, _ = started(hid_sizes=(10,))
 

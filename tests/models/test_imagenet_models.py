@@ -137,6 +137,7 @@ def test_scaled_activations_keep_unit_variance(function):
         ),
     ],
 )
+@pytest.mark.sampled("layers0-scaled_relu-options0")
 def test_variance_at_initialization_follows_sigma(layers, activation, options):
     """With skip_gain at 1, a stage's variance starts at 1.04 and grows by 0.04 a block."""
     x = np.random.default_rng(0).normal(size=(2, 32, 32, 128)).astype(np.float32)

@@ -38,6 +38,7 @@ def test_parameter_counts(name, data, sizes, count):
 
 
 @pytest.mark.parametrize("positions", ["sinusoidal", "rotary"])
+@pytest.mark.sampled("rotary")
 def test_a_token_changes_only_the_predictions_of_later_ones(positions):
     sizes = {"emb_dim": 8, "qkv_dim": 8, "num_heads": 2, "num_layers": 2, "mlp_dim": 8}
     rates = {"dropout_rate": 0.1, "attention_dropout_rate": 0.1}

@@ -41,6 +41,7 @@ def stored_bytes(trial):
 
 
 @pytest.mark.parametrize("name", built_in_names(bh.registry.optimizers))
+@pytest.mark.sampled("adam", "muon", "soap")
 def test_trains_digits_and_resumes_bit_for_bit(name, tmp_path):
     blocks = SMALL_BLOCKS if "block_size" in bh.registry.optimizers.hparams(name) else {}
     chosen = hparams(name, RATES.get(name, 0.01), **blocks)
@@ -56,6 +57,7 @@ def test_trains_digits_and_resumes_bit_for_bit(name, tmp_path):
     assert stored_bytes(tmp_path / "resumed") == stored_bytes(tmp_path / "unbroken")
 
 
+@pytest.mark.exhaustive
 def test_shampoo_trains_a_cnn_long_after_preconditioning_starts(tmp_path):
     period = {"opt_hparams.preconditioning_compute_steps": 10}
     chosen = hparams("distributed_shampoo", 0.01, "simple_cnn", **period)
@@ -83,6 +85,7 @@ def test_all_wrappers_together_train_and_leave_frozen_tensors_alone(tmp_path):
 
 
 @pytest.mark.parametrize("name", sorted(set(built_in_names(bh.registry.initializers)) - {"noop"}))
+@pytest.mark.sampled("lsuv")
 def test_an_initializer_writes_what_it_did_and_its_model_trains(name, tmp_path):
     chosen = bh.build_hparams(initializer=name)
     *_, last = bh.train(chosen, tmp_path, num_train_steps=300, eval_frequency=300)
@@ -92,6 +95,7 @@ def test_an_initializer_writes_what_it_did_and_its_model_trains(name, tmp_path):
     assert float(norms["norm_after"]) != float(norms["norm_before"])
 
 
+@pytest.mark.exhaustive
 def test_meta_init_makes_a_network_trainable_that_starts_100_times_too_large(tmp_path):
     too_large = {"layer_rescale_factors": {"/Dense_1/kernel": 100}}
     repair = {"initializer": "meta_init", "meta_steps": 4000, "meta_learning_rate": 0.3}

@@ -26,6 +26,7 @@ def cost(capsys, *flags, **overrides):
         (4, 2, 32_713_474_048, 4, 102_011_648),
     ],
 )
+@pytest.mark.sampled("8-8-261707792384-8-204023296")
 def test_resnet_50_costs_what_aqt_published_with_no_data_on_disk(
     capsys, weight_bits, activation_bits, compute, linear_bits, memory
 ):

@@ -10,6 +10,7 @@ pytestmark = pytest.mark.slow
 BOUNDS = [{"callback_name": "activation_bounds"}]
 
 
+@pytest.mark.exhaustive
 def test_on_fashion_mnist_8_bits_end_within_a_point_of_float_and_4_within_3(
     fashion_mnist_dir, tmp_path
 ):

@@ -24,6 +24,7 @@ atexit.register(lambda: print(events[asked] - events[found], file=sys.stderr))
 
 
 @pytest.mark.slow
+@pytest.mark.shipped_compiler
 def test_a_second_run_compiles_nothing_and_damaged_entries_are_replaced(tmp_path, monkeypatch):
     monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     monkeypatch.delenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS")

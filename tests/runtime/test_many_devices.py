@@ -78,6 +78,7 @@ def assert_close(trial, reference):
 
 
 @pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.sampled("adam")
 def test_devices_and_processes_agree_with_one_device(tmp_path, name):
     hps, one = algorithm(name), tmp_path / "one"
     run(hps, one, **OPTIONS)
@@ -97,6 +98,7 @@ def test_devices_and_processes_agree_with_one_device(tmp_path, name):
     assert_close(tmp_path / "two" / "1", one)
 
 
+@pytest.mark.exhaustive
 def test_losing_a_process_ends_the_other_and_both_resume_exactly(tmp_path):
     hps = algorithm("adam")
     two_processes(arguments(hps, tmp_path / "unbroken"))

@@ -86,6 +86,7 @@ def sample(real_data, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", SMALL_MODELS)
+@pytest.mark.sampled("resnet50_w8a8")
 def test_each_recipe_traces_at_full_size(recipe, photographs):
     config = read_config(bh.build_hparams(hparam_file=recipe))
     workload = Workload.of(config, load_dataset(config, Location(photographs)))
@@ -109,6 +110,7 @@ def test_each_recipe_traces_at_full_size(recipe, photographs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", SMALL_MODELS)
+@pytest.mark.sampled("resnet50_tpu")
 def test_each_recipe_trains_when_small_and_resumes_bit_for_bit(recipe, sample, tmp_path):
     sizes = SMALL_MODELS[recipe] | {"image_size": 32, "batch_size": 8, "valid_size": 8}
     hps = bh.build_hparams(hparam_file=recipe, hparam_overrides=sizes)
@@ -126,6 +128,7 @@ def test_each_recipe_trains_when_small_and_resumes_bit_for_bit(recipe, sample, t
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_main_command_lowers_a_resnets_cost_on_real_photographs(sample, tmp_path):
     sizes = {
         "stage_depths": [1],

@@ -196,6 +196,7 @@ def test_tensorboard_and_the_profiler_write_their_files(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_dense_network_learns_fashion_mnist(tmp_path, fashion_mnist_dir):
     hps = hparams(dataset="fashion_mnist", hid_sizes=[256, 256], lr_hparams={"base_lr": 0.05})
     options = {"num_train_steps": 2000, "eval_frequency": 2000, "data_dir": fashion_mnist_dir}

@@ -106,6 +106,7 @@ def test_three_identical_algorithms_get_a_winner_in_at_most_one_study_in_twenty(
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_three_repeats_tell_tuning_luck_from_merit():
     once = simulate(100, plan(trials=3, seeds=10), tuning_luck=2)
     assert share_with_a_winner(once) > 0.3

@@ -37,6 +37,7 @@ def shampoo(rate=0.1, **hparams):
 @pytest.mark.slow
 @pytest.mark.parametrize("root_method", ["eigh", "newton"])
 @pytest.mark.parametrize("case", GOOGLES["cases"])
+@pytest.mark.sampled("rmsprop_clipped-eigh", "merged_shapes-newton")
 def test_matches_googles_implementation(case, root_method):
     start, setting = arrays(GOOGLES["initial_params"]), GOOGLES["cases"][case]
     optimizer = shampoo(GOOGLES["learning_rate"], root_method=root_method, **setting["opt_hparams"])
@@ -139,6 +140,7 @@ def test_preconditioner_is_the_kronecker_product_of_roots_times_the_graft():
 @pytest.mark.parametrize(
     ("graft_type", "start"), [("ADAGRAD_NORMALIZED", 0), ("ADAGRAD_NORMALIZED", 9), ("NONE", 0)]
 )
+@pytest.mark.sampled("ADAGRAD_NORMALIZED-9")
 def test_preconditioner_twice_gives_the_last_step(graft_type, start):
     shapes = {"w": (5, 3), "scalar": (), "skipped": (7,)}
     params, gradients = random_tree(0, shapes), random_gradients(5, shapes)

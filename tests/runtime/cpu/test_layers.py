@@ -57,6 +57,7 @@ def several_groups_of_images(monkeypatch):
 
 
 @pytest.mark.parametrize("layer", LAYERS.values(), ids=LAYERS)
+@pytest.mark.sampled("same")
 def test_gradients_and_hessian_and_gauss_newton_products_are_xlas(layer):
     def derivatives(fast, flat, images):
         def loss(flat, images):
@@ -88,6 +89,7 @@ def test_only_plain_convolutions_become_matrix_products(name):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.sampled("0", "1", "2", "3", "4", "5")
 def test_any_small_convolution_gives_xlas_outputs(seed):
     rng = np.random.default_rng(seed)
     image, extra, strides = rng.integers(1, 4, (3, 2)).tolist()

@@ -160,6 +160,7 @@ def test_initializers_and_vary_multiply_the_study(tmp_path):
 
 
 @pytest.mark.parametrize("name", [p.stem for p in shipped_folder("experiments").glob("*.yaml")])
+@pytest.mark.sampled("quickstart")
 def test_the_shipped_studies_pass_their_checks(tmp_path, request, name):
     if name == "five_optimizers":  # As its first lines say.
         data = tmp_path / "data"

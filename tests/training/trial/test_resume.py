@@ -45,6 +45,8 @@ def unbroken(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dataset", ["noisy_arrays", "noisy_stream"])
+@pytest.mark.sampled("noisy_stream")
+@pytest.mark.shipped_compiler
 def test_processes_stopped_by_signals_end_bit_equal(tmp_path, dataset):
     hps = noisy(dataset)
     run(hps, tmp_path / "unbroken", **OPTIONS | {"num_train_steps": 70})
@@ -76,6 +78,7 @@ def test_processes_stopped_by_signals_end_bit_equal(tmp_path, dataset):
     [{}, {"dataset": "noisy_stream"}, {"convolve": True, "total_accumulated_batch_size": 40}],
     ids=["compiled loop", "streamed", "python loop"],
 )
+@pytest.mark.shipped_compiler
 def test_resuming_at_step_0_mid_epoch_and_at_an_edge_changes_nothing(tmp_path, overrides):
     hps, options = noisy(**overrides), {"num_train_steps": 25, "eval_steps": [0, 3, 10]}
     run(hps, tmp_path / "unbroken", **options)
