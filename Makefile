@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # The pins are those tested on Python 3.11. A later Python takes the newest versions.
 PINS = $(shell $(BIN)/python -c "import sys; print('-c constraints.txt' * (sys.version_info < (3, 12)))")
 
-.PHONY: quickstart demo test exhaustive quick lint
+.PHONY: quickstart demo test exhaustive quick lowest lint
 
 quickstart: $(VENV)/.installed
 	$(BIN)/benchharness sweep quickstart
@@ -22,6 +22,12 @@ exhaustive: $(VENV)/.installed-dev
 
 quick: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "quick and not exhaustive"
+
+# The core tests, in an environment of their own with the oldest JAX libraries that we declare.
+lowest:
+	$(PYTHON) -m venv $(VENV)/lowest
+	$(VENV)/lowest/bin/pip install --quiet -c constraints-lowest.txt -e . pytest
+	$(VENV)/lowest/bin/pytest -m "not slow and not exhaustive" tests/training/trial tests/test_promises.py
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""The trials and the study that `release_check.py` has the release store.
+"""The trials and studies that `release_check.py` has the release store.
 
 To add a trial, call `add_trial`. Its `write` gets an empty folder, the trial's `data_dir`. With
 `plugin=NAME`, the module `NAME.py` is imported from there; each case needs its own names. Under
@@ -149,6 +149,15 @@ for name, hparams in {
         plugin=module,
     )
 add_trial("precision-bfloat16", DIGITS | {"model_dtype": "bfloat16", "batch_size": 512})
+
+
+def write_importing_plugin(folder: Path) -> None:
+    head, _, layers = PLUGIN.replace(b"own_linear", b"own_parts").partition(b"class Linear")
+    data.write(folder / "own_parts.py", head + b"from own_layers import Linear\n")
+    data.write(folder / "own_layers.py", b"import flax.linen as nn\nclass Linear" + layers)
+
+
+add_trial("plugin-importing", {"model": "own_parts"}, write_importing_plugin, plugin="own_parts")
 
 # Small images
 
@@ -346,7 +355,7 @@ for name in ("title", "tabs in UTF-16"):
     add_file(f"molecules-{name}", GNN | {"dataset": "molecules"}, "molecules.csv", content)
 add_trial("ogbg_molpcba-tfds", GNN | {"dataset": "ogbg_molpcba"}, write_molpcba)
 
-# A finished study
+# Studies
 
 WORKLOAD = {
     "hparam_overrides": {"hid_sizes": [8]},
@@ -360,3 +369,12 @@ ALGORITHMS = {
 }
 STUDY = {"num_trials": 3, "num_seeds": 3, "workloads": {"w": WORKLOAD}, "algorithms": ALGORITHMS}
 CASES["study"] = Case({"study": STUDY})
+CASES["study-half_finished"] = Case({"study": STUDY, "phase": "tune"})
+
+# The release gives adam no weight decay here, since the workload names an optimizer.
+DECAYED = {"hid_sizes": [8], "optimizer": "momentum", "opt_hparams.weight_decay": 0.1}
+UNEQUAL = STUDY | {
+    "workloads": {"w": WORKLOAD | {"hparam_overrides": DECAYED}},
+    "algorithms": {name: {"hparam_overrides": {"optimizer": name}} for name in ALGORITHMS},
+}
+CASES["study-weight_decay"] = Case({"study": UNEQUAL, "phase": "tune"})

@@ -5,7 +5,7 @@
 The release is installed from git history, with no network. It stores each case of
 `release_cases.py`, and finishes a copy of it. The present code then finishes what was stored.
 Every repeatable column and every array of the final checkpoint must be equal, bit for bit. A
-finished study must rerun no trial, and give the same summary.
+study must rerun no finished trial, and give the same summary.
 """
 
 import argparse
@@ -29,6 +29,7 @@ from typing import Any
 RELEASE = "395100f"
 ROOT = Path(__file__).resolve().parent.parent
 TIMINGS = {"train_time", "eval_time", "train_steps_per_sec", "overall_steps_per_sec"}
+STUDY_TIMINGS = TIMINGS | {"seconds_per_step", "time_to_target"}
 
 Spec = dict[str, Any]
 """The fields of a `release_cases.Case`, as JSON."""
@@ -169,7 +170,7 @@ def finish_trial(bh: Any, spec: Spec, trial: Path) -> Findings:
 
 def store_study(bh: Any, spec: Spec, study: Path) -> None:
     Path("study_file.json").write_text(json.dumps(spec["study"]))
-    bh.run_study("study_file.json", study)
+    bh.run_study("study_file.json", study, phase=spec.get("phase"))
 
 
 def rerun_study(bh: Any, spec: Spec, study: Path) -> Findings:
@@ -178,14 +179,17 @@ def rerun_study(bh: Any, spec: Spec, study: Path) -> Findings:
         return {path: path.stat().st_mtime_ns for path in files}
 
     before = trial_files()
-    (study / "summary.csv").unlink()
+    (study / "summary.csv").unlink(missing_ok=True)
     bh.run_study("study_file.json", study)
-    if touched := trial_files().items() ^ before.items():
+    if touched := before.items() - trial_files().items():
         raise ValueError(f"the study wrote to a finished trial: {min(touched)[0]}")
+    if not spec.get("phase") and (added := trial_files().keys() - before.keys()):
+        raise ValueError(f"the finished study wrote {min(added)}")
     return {
         f"{table}: {name}": [cell.replace(str(study), "STUDY") for cell in cells]
         for table in ("summary.csv", "comparisons.csv", "trials.csv")
         for name, cells in columns(study / table)
+        if not (spec.get("phase") and name in STUDY_TIMINGS)
     }
 
 

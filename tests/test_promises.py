@@ -34,9 +34,10 @@ def test_components_keep_their_names_and_hparams(kind):
 
 
 @pytest.mark.filterwarnings("ignore:.*goes on with other")
-def test_a_trial_of_format_1_opens_and_resumes(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_trial_opens_and_resumes(tmp_path, version):
     """It stopped at step 10 of 20. `finished.csv` has the rows of the unbroken run."""
-    trial = shutil.copytree(STORED / "trial_format_1", tmp_path / "trial")
+    trial = shutil.copytree(STORED / f"trial_format_{version}", tmp_path / "trial")
     assert bh.load_checkpoint(trial)["global_step"] == 10
     assert bh.load_measurements(trial)["global_step"].tolist() == [5, 10]
     hps = bh.build_hparams(hparam_file=trial / "hparams.json")
@@ -48,8 +49,9 @@ def test_a_trial_of_format_1_opens_and_resumes(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*goes on with other")
-def test_a_study_of_format_1_opens_reports_and_resumes(tmp_path):
-    study = shutil.copytree(STORED / "study_format_1", tmp_path / "study")
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_study_opens_reports_and_resumes(tmp_path, version):
+    study = shutil.copytree(STORED / f"study_format_{version}", tmp_path / "study")
     assert bh.load_measurements(study).groupby("phase").size().to_dict() == {
         "tune": 11,
         "retest": 5,
@@ -64,5 +66,7 @@ def test_a_study_of_format_1_opens_reports_and_resumes(tmp_path):
     assert list(after.trial_dir) == list(before.trial_dir)
     assert [files_under(trial) for trial in after.trial_dir[:2]] == finished
     assert [row["preemption_count"] for row in rows(after.trial_dir[2])] == list("0000011111")
+    files = [study / "study.json", *study.rglob("meta_data.json")]
+    assert {json.loads(file.read_text())["format_version"] for file in files} == {version}
     unbroken = [1.600301, 1.606294, 1.562998]  # As the release that wrote the study gave them.
     assert list(after["test/ce_loss"].dropna()) == pytest.approx(unbroken, rel=1e-4)

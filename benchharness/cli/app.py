@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from benchharness.cli.flags import Flags
+from benchharness.cli.signals import exiting_on_signals
 from benchharness.errors import InputError, TrainingDivergedError, suggestion
 from benchharness.training.trial.monitor import Preempted
 
@@ -41,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 def run(argv: Sequence[str]) -> int:
     """Returns the exit code."""
     try:
-        return _dispatch(argv) or 0
+        with exiting_on_signals():
+            return _dispatch(argv) or 0
     except InputError as error:
         return _fail(f"error: {error}", 2)
     except TrainingDivergedError as error:

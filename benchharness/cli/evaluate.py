@@ -5,6 +5,7 @@ from pathlib import Path
 from benchharness.cli import shared_flags
 from benchharness.cli.flags import Flags, expect_arguments
 from benchharness.hyperparameters.bounds import Count
+from benchharness.hyperparameters.values import convert
 from benchharness.storage.files import to_json
 
 USAGE = "eval TRIAL_DIR [FLAGS]"
@@ -19,10 +20,11 @@ def define_flags(flags: Flags) -> None:
 
 def run(flags: Flags, arguments: list[str]) -> None:
     expect_arguments(arguments, USAGE, 1, 1)
+    trial = convert(arguments[0], Path, "TRIAL_DIR")
     from benchharness.runtime import process_settings
     from benchharness.training.saved_trial import evaluate_checkpoint
 
     process_settings.tune()
     shared_flags.load_plugins_from(flags)
     options = flags.given("data_dir", *shared_flags.EVALUATION)
-    print(to_json(evaluate_checkpoint(Path(arguments[0]), flags["step"], **options)))
+    print(to_json(evaluate_checkpoint(trial, flags["step"], **options)))

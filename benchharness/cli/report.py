@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from benchharness.cli.flags import Flags, expect_arguments
+from benchharness.hyperparameters.values import convert
 
 USAGE = "report DIR... [FLAGS]"
 
@@ -15,5 +16,5 @@ def run(flags: Flags, arguments: list[str]) -> None:
     expect_arguments(arguments, USAGE, 1, None)
     from benchharness.analysis.report.writing import write_report
 
-    directories = [Path(argument).expanduser() for argument in arguments]
+    directories = [convert(argument, Path, "DIR") for argument in arguments]
     print(write_report(directories, flags["output_dir"]).text)

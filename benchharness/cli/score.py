@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from benchharness.cli.flags import Flags, expect_arguments
+from benchharness.hyperparameters.values import convert
 
 USAGE = "score TIMES_CSV"
 
@@ -16,5 +17,5 @@ def run(flags: Flags, arguments: list[str]) -> None:
     from benchharness.analysis.statistics.scoring import read_times, scores
     from benchharness.formats.sheets import to_csv
 
-    table = scores(read_times(Path(arguments[0]).expanduser()))
+    table = scores(read_times(convert(arguments[0], Path, "TIMES_CSV")))
     print(to_csv(table.rename_axis("submission").reset_index()), end="")

@@ -18,6 +18,7 @@ _NAMES = {
 EVALUATION = {
     "eval_batch_size": "Default: batch_size.",
     "eval_num_batches": "Batches of valid and of test; 0 skips them. Default: all.",
+    "test_num_batches": "Batches of test; 0 skips it. Default: eval_num_batches.",
     "eval_train_num_batches": "Batches of train; 0 skips it. Default: as many examples as valid.",
 }
 

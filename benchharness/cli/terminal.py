@@ -1,15 +1,12 @@
 """Shows a trial's progress on stderr, and passes signals on to it."""
 
-import os
-import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
+from benchharness.cli import signals
 from benchharness.training.trial.monitor import Monitor
-
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 class TerminalMonitor(Monitor):
@@ -22,14 +19,16 @@ class TerminalMonitor(Monitor):
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        self._handlers = [signal.signal(number, self._on_signal) for number in _SIGNALS]
+        signals.stoppable.append(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.restore_terminal()
+        signals.stoppable.remove(self)
+
+    def restore_terminal(self) -> None:
         if self._bar is not None:
             self._bar.stop()
-        for number, handler in zip(_SIGNALS, self._handlers, strict=True):
-            signal.signal(number, handler)
 
     def started(self, step: int, end: int) -> None:
         self.has_started, self._end = True, end
@@ -63,11 +62,3 @@ class TerminalMonitor(Monitor):
         values = "  ".join(f"{c} {report[c]:.4g}" for c in ("train_cost", *columns))
         step = f"{report['global_step']:>{len(str(self._end))}}"
         print(f"step {step}/{self._end}  {values}", file=sys.stderr, flush=True)
-
-    def _on_signal(self, number: int, frame: object) -> None:
-        """Asks the trial to save and stop. Before the start, or on a second Ctrl-C, exits now."""
-        if not self.has_started or (self.signal_number and number == signal.SIGINT):
-            if self._bar is not None:
-                self._bar.stop()
-            os._exit(128 + number)
-        self.signal_number = number

@@ -75,14 +75,12 @@ def build_hparams(
         expand({} if hparam_overrides is None else hparam_overrides, "hparam_overrides"),
         {key: name for key, name in names.items() if name is not None},
     ]
-    chosen = _stack([_DEFAULTS, *from_user])
-    suggested = [
-        expand(select(table, chosen[key], key).suggests, f"the suggestions of {chosen[key]}")
-        for key, table in (("dataset", registry.datasets), ("model", registry.models))
-    ]
-    merged = _stack([_DEFAULTS, *suggested, *from_user])
-    _drop_suggested_decay(merged, from_user)
-    return ConfigDict(read_config(merged).to_dict()).lock()
+    return ConfigDict(read_config(_over_defaults(from_user)).to_dict()).lock()
+
+
+def chosen_hparams(recipe: PathLike | None, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """What `build_hparams` merges, before it is checked and the components' defaults are added."""
+    return _over_defaults([read_recipe(recipe) if recipe else {}, expand(overrides, "hparams")])
 
 
 def recipe_names() -> list[str]:
@@ -102,6 +100,17 @@ def read_recipe(name_or_path: PathLike) -> dict[str, Any]:
     recipe = expand(load_document(path), str(path))
     recipe.pop("description", None)
     return recipe
+
+
+def _over_defaults(from_user: list[dict[str, Any]]) -> dict[str, Any]:
+    chosen = _stack([_DEFAULTS, *from_user])
+    suggested = [
+        expand(select(table, chosen[key], key).suggests, f"the suggestions of {chosen[key]}")
+        for key, table in (("dataset", registry.datasets), ("model", registry.models))
+    ]
+    merged = _stack([_DEFAULTS, *suggested, *from_user])
+    _drop_suggested_decay(merged, from_user)
+    return merged
 
 
 def _stack(layers: list[dict[str, Any]]) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from benchharness.errors import InputError, suggestion
+from benchharness.formats.locations import refuse_url
 from benchharness.hyperparameters.bounds import Check
 from benchharness.hyperparameters.durations import is_duration
 from benchharness.registry.signature import REQUIRED, Schema, read_schema
@@ -140,6 +141,7 @@ def _scalar(value: Any, kind: type, key: str) -> Any:
     if kind in (bool, str) and isinstance(value, kind):
         return value
     if kind is Path and isinstance(value, str | os.PathLike) and os.fspath(value):
+        refuse_url(value, key)
         return _path(Path(value), key)
     if kind in (int, float) and not isinstance(value, bool):
         number = float(value) if isinstance(value, str) and _NUMBER.fullmatch(value) else value

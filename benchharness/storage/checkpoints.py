@@ -11,9 +11,10 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import warnings
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +75,8 @@ def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int | None = Non
 def read_checkpoint(path: Path) -> Checkpoint:
     try:
         recorded = json.loads((path / _PROGRESS_FILE).read_bytes())
-        with _checkpointer() as checkpointer:
-            arrays = by_path(checkpointer.restore(path.absolute()))
+        with _plainly_named(path) as plain, _checkpointer() as checkpointer:
+            arrays = by_path(checkpointer.restore(plain))
         arrays = {name: np.asarray(array) for name, array in arrays.items()}
         checkpoint = Checkpoint(arrays, recorded["progress"], path)
         if checkpoint.checksum() != recorded["checksum"]:
@@ -155,12 +156,24 @@ def load_checkpoint(path: PathLike, step: int | None = None) -> dict[str, Any]:
 
 
 def _write(path: Path, checkpoint: Checkpoint) -> None:
-    with _checkpointer() as checkpointer:
-        checkpointer.save(path.absolute(), checkpoint.tree())
+    with _plainly_named(path) as plain, _checkpointer() as checkpointer:
+        checkpointer.save(plain, checkpoint.tree())
     recorded = {"progress": checkpoint.progress, "checksum": checkpoint.checksum()}
     write_atomically(path / _PROGRESS_FILE, json.dumps(recorded, indent=2))
     for written in path.rglob("*"):
         sync(written)
+
+
+@contextlib.contextmanager
+def _plainly_named(path: Path) -> Iterator[Path]:
+    """`path`, through a link if Orbax could misread it: it takes a backslash for a slash."""
+    folder = path.parent.resolve()
+    if re.fullmatch(r"(/\.?[\w-]+)+", str(folder), re.ASCII):
+        yield folder / path.name
+        return
+    with tempfile.TemporaryDirectory() as temporary:
+        (link := Path(temporary, "link")).symlink_to(folder)
+        yield link / path.name
 
 
 def _checkpointer() -> contextlib.AbstractContextManager:

@@ -1,6 +1,7 @@
 """Atomic writes: after a crash, a file has either its new content or its old."""
 
 import contextlib
+import errno
 import json
 import math
 import os
@@ -9,6 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.errors import InputError
+
+UNSUPPORTED = (errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL, 524)
+"""How file systems say that they lack an operation. 524 is Linux's ENOTSUPP, from Cray's DVS."""
 
 
 class WriteError(OSError):
@@ -71,6 +75,9 @@ def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in UNSUPPORTED:
+            raise
     finally:
         os.close(descriptor)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchharness.errors import InputError
-from benchharness.storage.files import check_writable, writing
+from benchharness.storage.files import UNSUPPORTED, check_writable, writing
 
 
 class DirectoryInUseError(InputError):
@@ -42,7 +42,7 @@ def _acquire(descriptor: int, kind: int, directory: Path) -> None:
     except BlockingIOError:
         raise DirectoryInUseError(directory) from None
     except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
+        if error.errno not in (errno.ENOLCK, *UNSUPPORTED):
             raise
         warnings.warn(
             f"the file system of {directory} has no locks: a second writer would go unnoticed.",

@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from benchharness.errors import InputError, suggestion
+from benchharness.formats.locations import refuse_url
 from benchharness.hyperparameters.bounds import Check, Count, NonNegative, Positive, PositiveInt
 from benchharness.hyperparameters.values import convert_all
 from benchharness.registry.signature import read_schema
@@ -33,6 +35,7 @@ class RunOptions:
     eval_steps: tuple[Step, ...] = ()
     eval_batch_size: PositiveInt | None = None
     eval_num_batches: Count | None = None
+    test_num_batches: Count | None = None
     eval_train_num_batches: Count | None = None
     checkpoint_steps: tuple[Step, ...] = ()
     checkpoint_frequency_secs: NonNegative = 60.0
@@ -94,8 +97,12 @@ def read_options(keywords: Mapping[str, Any]) -> RunOptions:
             given[key] = [given[key]]
     if isinstance(given.get("plugin"), str | os.PathLike):
         given["plugin"] = [given["plugin"]]
-    if os.environ.get("TFDS_DATA_DIR"):
-        given.setdefault("data_dir", os.environ["TFDS_DATA_DIR"])
+    if "data_dir" not in given and (default := os.environ.get("TFDS_DATA_DIR")):
+        try:
+            refuse_url(default, "TFDS_DATA_DIR")
+            given["data_dir"] = default
+        except InputError as error:  # It may be set for other programs, and not be needed here.
+            warnings.warn(f"{error} It is ignored.", stacklevel=1)
     values = convert_all(given, schema, "train")
     values |= {key: value.absolute() for key, value in values.items() if isinstance(value, Path)}
     return RunOptions(**values)

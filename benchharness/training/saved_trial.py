@@ -21,6 +21,7 @@ _INHERITED = (
     "data_dir",
     "eval_batch_size",
     "eval_num_batches",
+    "test_num_batches",
     "eval_train_num_batches",
 )
 
@@ -29,7 +30,7 @@ def load_setup(path: Path, **options: Any) -> TrialSetup:
     """`options` replace the trial's own for data and evaluation. Load its plugins first."""
     directory = TrialDirectory.containing(path)
     metadata = directory.read_metadata()
-    inherited = {name: metadata["run_options"][name] for name in _INHERITED}
+    inherited = {name: metadata["run_options"].get(name) for name in _INHERITED}
     merged = read_options(inherited | {k: v for k, v in options.items() if v is not None})
     config = read_config(directory.read_hparams())
     config = dataclasses.replace(config, is_format_1=directory.is_format_1())

@@ -174,3 +174,19 @@ def test_a_failed_save_is_named_and_loses_nothing():
     assert "Traceback" not in result.stderr
     assert command(*flags, "--experiment_dir=a").returncode == 0
     assert_same_trial("a/1", "unbroken/1")
+
+
+@pytest.mark.parametrize(
+    ("flags", "counts"),
+    [
+        ("--test_num_batches=2 --eval_num_batches=3", (24, 16)),
+        ("--test_num_batches=0 --eval_num_batches=1", (8, None)),
+        ("--eval_num_batches=3", (24, 24)),
+    ],
+)
+def test_test_num_batches_limits_the_test_split_alone(tmp_path, capsys, flags, counts):
+    train = ["train", f"--experiment_dir={tmp_path}", "--num_train_steps=0", "--eval_batch_size=8"]
+    for arguments in ([*train, *flags.split()], ["eval", str(tmp_path / "1")]):
+        assert run(arguments) == 0
+        report = json.loads(capsys.readouterr().out)
+        assert (report["valid/num_examples"], report.get("test/num_examples")) == counts

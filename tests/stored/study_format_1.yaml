@@ -1,4 +1,5 @@
-# The study in study_format_1/. One point diverged, and the first retest stopped at step 5.
+# The study in study_format_1/ and study_format_2/.
+# One point diverged, and the first retest stopped at step 5.
 num_trials: 2
 num_seeds: 2
 workloads:

@@ -16,8 +16,10 @@ from benchharness.formats.text import read_text
 from benchharness.hyperparameters.bounds import Check, Positive
 from benchharness.hyperparameters.values import build, to_plain
 from benchharness.storage.files import to_json, write_atomically
+from benchharness.storage.trial import TrialDirectory
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+READABLE_VERSIONS = (1, 2)
 FILE_NAME = "study.json"
 UNDECIDED = "undecided"
 """The verdict that names no winner, so no algorithm may be called that."""
@@ -99,6 +101,7 @@ class WorkloadPlan:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Manifest:
+    format_version: int = FORMAT_VERSION
     name: str
     tuning_seeds: tuple[tuple[int, ...], ...]
     retest_seeds: tuple[tuple[int, ...], ...]
@@ -131,8 +134,8 @@ def read_manifest(directory: Path) -> Manifest:
     file = directory / FILE_NAME
     try:
         content = json.loads(read_text(file, max_bytes=None))
-        version = content.pop("format_version")
-        if version == FORMAT_VERSION:
+        version = content["format_version"]
+        if version in READABLE_VERSIONS:
             manifest = build(Manifest, content, FILE_NAME)
             if not manifest.algorithms:
                 raise ValueError("it has no algorithms")
@@ -142,13 +145,21 @@ def read_manifest(directory: Path) -> Manifest:
             f"{file} is damaged: {error}. Delete it and run the sweep again: no trial is lost."
         ) from None
     raise InputError(
-        f"{directory} has format {version}, and this release reads format {FORMAT_VERSION}. "
-        "Upgrade benchharness."
+        f"{directory} has format {version}, and this release reads up to format "
+        f"{FORMAT_VERSION}. Upgrade benchharness."
     )
+
+
+def stored_format(directory: Path) -> int:
+    """The format that a study began in. If its plan was deleted, its trials tell."""
+    if is_study(directory):
+        return read_manifest(directory).format_version
+    file = next(directory.glob("trials/*/*/*/meta_data.json"), None)
+    return 1 if file and TrialDirectory(file.parent).is_format_1() else FORMAT_VERSION
 
 
 def write_manifest(directory: Path, manifest: Manifest) -> None:
     file = directory / FILE_NAME
-    content = to_json(to_plain(manifest) | {"format_version": FORMAT_VERSION}) + "\n"
+    content = to_json(to_plain(manifest)) + "\n"
     if not file.is_file() or file.read_bytes() != content.encode():
         write_atomically(file, content)

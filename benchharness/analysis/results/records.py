@@ -24,6 +24,7 @@ CRASH_FILE = "crash.txt"
 PLACEMENT_FILE = "placement.json"
 FINISHED = ("done", "diverged")
 ENDED = (*FINISHED, "crashed")
+_RERUN = "delete the trial's folder to run it again"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +35,11 @@ class Record:
     hparams: dict[str, Any]
     """Flattened, with dotted names."""
     reports: pd.DataFrame
+    last_row: int = -1
 
     def last(self, column: str) -> float:
         has_value = column in self.reports and len(self.reports)
-        return float(self.reports[column].iat[-1]) if has_value else math.nan
+        return float(self.reports[column].iat[self.last_row]) if has_value else math.nan
 
 
 def find_trials(root: Path) -> Iterator[Path]:
@@ -63,18 +65,22 @@ def read_status(path: Path) -> str:
 
 def read_record(path: Path) -> Record:
     if path.is_file():
-        return Record(path, "unknown", {}, {}, _foreign_reports(path))
+        reports = _foreign_reports(path)
+        return Record(path, "unknown", {}, {}, reports, _last_evaluation(reports))
     directory = TrialDirectory(path)
     metadata = read_json(directory.metadata_file)
     if metadata.get("format_version", 1) not in READABLE_VERSIONS:
         directory.read_metadata()  # Refuses it, with advice.
     hparams = flatten(to_plain(read_json(directory.hparams_file)))
     file, reports, status = directory.measurements_file, pd.DataFrame(), _status(path, metadata)
+    is_own = "format_version" in metadata
     if file.is_file() and file.stat().st_size:
-        is_own = "format_version" in metadata
         reports = _own_reports(file, status) if is_own else _foreign_reports(file)
+    if is_own and status == "done":
+        _check_is_complete(directory, metadata, reports)
     hparams = {key: value for key, value in hparams.items() if value != {}}
-    return Record(path, status, metadata, hparams, reports)
+    last_row = -1 if is_own else _last_evaluation(reports)
+    return Record(path, status, metadata, hparams, reports, last_row)
 
 
 def read_json(file: Path) -> dict[str, Any]:
@@ -97,8 +103,7 @@ def _status(path: Path, metadata: dict[str, Any]) -> str:
 
 def _own_reports(file: Path, status: str) -> pd.DataFrame:
     """Refuses a finished trial whose last row is cut short, or an earlier row would count."""
-    remedy = "delete the trial's folder to run it again"
-    text = finished_text(file, remedy) if status == "done" else whole_lines(file)
+    text = finished_text(file, _RERUN) if status == "done" else whole_lines(file)
     if not text.strip():
         return pd.DataFrame()
     with contextlib.suppress(ValueError):
@@ -106,11 +111,72 @@ def _own_reports(file: Path, status: str) -> pd.DataFrame:
         # collection is faster when thousands of trials are read.
         reports = pd.read_csv(io.StringIO(text), low_memory=False).copy()
         if "global_step" in reports and all(kind.kind in "if" for kind in reports.dtypes):
-            return reports
-    return _foreign_reports(file)  # A spreadsheet has saved it.
+            steps = reports["global_step"].to_numpy()
+            if steps.dtype.kind == "i" and (steps[1:] > steps[:-1]).all():
+                return reports
+    reports = _rows_by_step(file).drop_duplicates(ignore_index=True)  # It has been edited.
+    if len(repeated := reports["global_step"][reports["global_step"].duplicated()]):
+        raise InputError(
+            f"{file} has different rows for step {repeated.iat[0]}. Restore the file from a copy, "
+            f"or {_RERUN}."
+        )
+    return reports
+
+
+def _check_is_complete(
+    directory: TrialDirectory, metadata: dict[str, Any], reports: pd.DataFrame
+) -> None:
+    """Refuses a finished trial that has lost or gained rows, which would change its result."""
+    steps, last = set(reports.get("global_step", ())), metadata.get("global_step")
+    if last is not None and last not in steps and metadata["stop_reason"] in ("target", "patience"):
+        # Resumed under a rule that it had already met, a trial stops between two reports.
+        saved = read_json(directory.latest / f"ckpt_{last}" / "progress.json")
+        last = saved.get("progress", {}).get("reported_step", last)
+    if not steps:
+        problem = "is missing or has no rows"
+    elif last is None:
+        return
+    elif max(steps) != last:
+        problem = f"ends at step {max(steps)}, not {last}"
+    elif missing := _scheduled_steps(directory, metadata, last) - steps:
+        problem = f"has no row for step {min(missing)}"
+    else:
+        return
+    raise InputError(
+        f"the trial {directory.path} has finished, but its measurements.csv {problem}. Restore "
+        f"the file from a copy, or {_RERUN}."
+    )
+
+
+def _scheduled_steps(directory: TrialDirectory, metadata: dict[str, Any], last: int) -> set[int]:
+    """The steps that must have a report. Outside a study, resuming may have changed them."""
+    options = metadata.get("run_options", {})
+    may_differ = metadata.get("preemption_count") and not (directory.path / PLACEMENT_FILE).exists()
+    if may_differ or options.get("external_checkpoint_path"):
+        return set()
+    frequency = options.get("eval_frequency") or last + 1
+    listed = (step for step in options.get("eval_steps", ()) if step <= last)
+    return {*range(frequency, last + 1, frequency), *listed}
 
 
 def _foreign_reports(file: Path) -> pd.DataFrame:
+    """Merges the rows of each step, since AlgoPerf logs training and evaluation separately."""
+    rows = _rows_by_step(file)
+    if "preemption_count" in rows and rows["preemption_count"].dtype.kind in "if":
+        # After a preemption, init2winit repeats steps. Training continued from the later rows.
+        newest = rows.groupby("global_step")["preemption_count"].transform("max")
+        rows = rows[~(rows["preemption_count"] < newest)]
+    return rows.groupby("global_step", as_index=False).last()[list(rows.columns)]
+
+
+def _last_evaluation(reports: pd.DataFrame) -> int:
+    """Another program may go on logging its training after that row."""
+    evaluated = reports.filter(like="/").notna().any(axis=1).to_numpy().nonzero()[0]
+    return int(evaluated[-1]) if len(evaluated) else -1
+
+
+def _rows_by_step(file: Path) -> pd.DataFrame:
+    """The rows that have a step, from a file that any program or spreadsheet may have saved."""
     sheet = read_results_sheet(file)
     if "global_step" not in sheet.columns:
         raise InputError(f"{file} has no column global_step, so it holds no trial's measurements.")
@@ -121,13 +187,11 @@ def _foreign_reports(file: Path) -> pd.DataFrame:
         except InputError:
             if name in ("global_step", "train_cost", "train_time") or "/" in name:
                 raise
-            columns[name] = cells.tolist()
+            columns[name] = [cell or None for cell in cells.tolist()]
     columns.pop("", None)  # The index that pandas writes.
     reports = pd.DataFrame(columns)
     reports = reports[reports["global_step"].abs() < 2**53].astype({"global_step": int})
-    # After a preemption, init2winit repeats steps. Training continued from the later rows.
-    reports = reports.drop_duplicates("global_step", keep="last")
-    return reports.sort_values("global_step", ignore_index=True)
+    return reports.sort_values("global_step", kind="stable", ignore_index=True)
 
 
 def read_curvature(record: Record) -> list[pd.DataFrame]:

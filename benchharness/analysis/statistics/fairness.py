@@ -58,6 +58,8 @@ def _about_workload(workload: WorkloadResults) -> Iterator[str]:
             yield f"the budgets differ in {unit}: {join_with_and(each)}."
     if len({str(run.record.metadata.get("devices")) for run in done}) > 1:
         yield "the trials ran on different hardware, so their times are not comparable."
+    elif len({run.record.metadata.get("cores") for run in done} - {None}) > 1:
+        yield "the trials ran on different numbers of cores, so their times are not comparable."
     if done and target.value is not None and all(math.isinf(r.to_target("steps")) for r in done):
         yield f"no trial reached the target of {target.value:g}. Ease it, or train for longer."
     if done and all(run.to_target("steps") == _first_step(run) for run in done):
@@ -110,7 +112,8 @@ def _shared_hardware(runs: list[Run]) -> bool:
     spans = collections.defaultdict(list)
     for run in runs:
         if place := read_json(run.record.path / PLACEMENT_FILE):
-            spans[place["host"], place["gpus"]].append((place["began"], place["ended"]))
+            for gpu in set(place["gpus"].split(",")):
+                spans[place["host"], gpu].append((place["began"], place["ended"]))
     return any(
         began < ended
         for ordered in map(sorted, spans.values())

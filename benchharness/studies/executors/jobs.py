@@ -9,11 +9,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from benchharness import legacy
 from benchharness.analysis.results.manifest import Manifest, digest
 from benchharness.analysis.results.records import CRASH_FILE, PLACEMENT_FILE
 from benchharness.analysis.results.study_results import load_results
 from benchharness.errors import InputError, TrainingDivergedError
-from benchharness.registry.plugins import load_plugins
+from benchharness.registry.plugins import load_missing_plugins
 from benchharness.storage.files import WriteError, write_atomically, write_json
 from benchharness.storage.lock import DirectoryInUseError
 from benchharness.training.options import RunOptions
@@ -29,6 +30,7 @@ class Job:
     hparams: Mapping[str, Any]
     options: RunOptions
     plugins: tuple[str, ...]
+    is_format_1: bool
 
     def shard(self, count: int) -> int:
         """Hashes the trial's path, so its shard does not depend on which trials are left."""
@@ -64,7 +66,8 @@ class Plan:
             hparams, options = self.trials[workload.name, point.id]
             path = self.directory / workload.trial_folder(search, point, seed)
             about = workload.name, search.algorithm, path, point.hparams
-            yield Job(*about, {**hparams, "rng_seed": seed}, options, self.plugins)
+            is_format_1 = self.manifest.format_version == 1
+            yield Job(*about, {**hparams, "rng_seed": seed}, options, self.plugins, is_format_1)
 
 
 def run_job(job: Job, monitor: Monitor) -> None:
@@ -78,9 +81,10 @@ def run_job(job: Job, monitor: Monitor) -> None:
     began = time.time()
     try:
         (job.path / CRASH_FILE).unlink(missing_ok=True)
-        load_plugins(job.plugins)
-        for _ in run_trial(job.hparams, job.path, job.options, monitor):
-            pass
+        load_missing_plugins(job.plugins)
+        with legacy.reading(job.is_format_1):
+            for _ in run_trial(job.hparams, job.path, job.options, monitor):
+                pass
     except TrainingDivergedError:
         pass
     except (WriteError, DirectoryInUseError):
@@ -91,9 +95,20 @@ def run_job(job: Job, monitor: Monitor) -> None:
     except (Exception, SystemExit):
         record_crash(job, traceback.format_exc())
         return
-    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "")
-    placement = {"host": socket.gethostname(), "gpus": devices, "began": began}
+    placement = {"host": socket.gethostname(), "gpus": _own_gpus(), "began": began}
     write_json(job.path / PLACEMENT_FILE, placement | {"ended": time.time()})
+
+
+def _own_gpus() -> str:
+    """This process's GPUs as the machine numbers them. Slurm renumbers each job's from 0."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    allocated = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", "")
+    if visible is None or not allocated:
+        return allocated if visible is None else visible
+    by_index = {str(index): gpu for index, gpu in enumerate(allocated.split(","))}
+    indices = visible.split(",")
+    is_renumbered = all(index in by_index for index in indices)
+    return ",".join(by_index[index] for index in indices) if is_renumbered else visible
 
 
 def record_crash(job: Job, cause: str) -> None:

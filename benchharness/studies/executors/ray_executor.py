@@ -18,6 +18,7 @@ from benchharness.studies.spec.study_file import Study
 from benchharness.training.trial.monitor import Monitor
 
 _MAX_ATTEMPTS = 3
+_CPU_ONLY = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
 
 
 class _Worker:
@@ -51,6 +52,8 @@ class OnRay:
         self, address: str | None, cpus: float, gpus: float | None, resources: contextlib.ExitStack
     ) -> None:
         self._ray = resources.enter_context(ray_session(address))
+        # Ray hides no GPU from a worker that asks for none.
+        environment = dict(_CPU_ONLY) if gpus == 0 else {}
         if gpus is None:
             gpus = min(self._ray.cluster_resources().get("GPU", 0), 1)
         self._needs = {"CPU": cpus, "GPU": gpus}
@@ -59,9 +62,11 @@ class OnRay:
                 f"no node of the Ray cluster has {cpus:g} CPUs and {gpus:g} GPUs. Lower "
                 "cpus_per_trial or gpus_per_trial."
             )
-        options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus}
         if 0 < gpus < 1:  # JAX would take most of the memory of a GPU that others need too.
-            options["runtime_env"] = {"env_vars": {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}}
+            environment["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+        options: dict[str, Any] = {"num_cpus": cpus, "num_gpus": gpus}
+        if environment:
+            options["runtime_env"] = {"env_vars": environment}
         self._actor_class = self._ray.remote(**options)(_Worker)
         self._workers: list[Any] = []
         resources.callback(lambda: [self._ray.kill(worker) for worker in self._workers])

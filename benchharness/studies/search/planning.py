@@ -7,8 +7,9 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
-from benchharness import registry
+from benchharness import legacy, registry
 from benchharness.analysis.results.manifest import (
+    FORMAT_VERSION,
     Manifest,
     Point,
     Search,
@@ -16,6 +17,7 @@ from benchharness.analysis.results.manifest import (
     WorkloadPlan,
     digest,
     folder_name,
+    stored_format,
 )
 from benchharness.errors import InputError
 from benchharness.hyperparameters.building import build_hparams, read_recipe
@@ -26,6 +28,7 @@ from benchharness.registry.plugins import load_plugins
 from benchharness.runtime.compiler import key_of
 from benchharness.storage.trial import TrialDirectory
 from benchharness.studies.executors.jobs import Plan
+from benchharness.studies.search.overrides import join
 from benchharness.studies.spec.default_spaces import default_space
 from benchharness.studies.spec.fields import at
 from benchharness.studies.spec.spaces import Hparams, Space
@@ -51,32 +54,25 @@ _INCIDENTAL = {
 }
 _FIRST_RETEST_SEED = 2**30
 _NUM_REPORTS = 100
+_DECAY = "opt_hparams.weight_decay"
 
 
 def plan_study(study: Study, directory: Path, allow_code_change: bool) -> Plan:
     with at(f"{study.path.name}: plugins"):
         load_plugins(study.plugins)
     planner = _Planner(study, directory, allow_code_change)
+    is_format_1 = stored_format(directory) == 1
+    with legacy.reading(is_format_1):
+        workloads = tuple(map(planner.workload, study.workloads))
     manifest = Manifest(
+        format_version=1 if is_format_1 else FORMAT_VERSION,
         name=study.path.stem,
         tuning_seeds=planner.tuning_seeds,
         retest_seeds=_seeds(study, "retest", study.num_seeds),
         candidates=study.candidates,
-        workloads=tuple(map(planner.workload, study.workloads)),
+        workloads=workloads,
     )
     return Plan(directory, manifest, study.plugins, planner.trials)
-
-
-def stack(*layers: Hparams) -> Hparams:
-    """Later wins. Naming another optimizer or schedule discards what was set for the old one."""
-    kept = ("lr_hparams.base_lr", "lr_hparams.scale_by_batch_size")
-    merged: Hparams = {}
-    for layer in layers:
-        for key, prefix in (("optimizer", "opt_hparams."), ("lr_hparams.schedule", "lr_hparams.")):
-            if key in merged and layer.get(key, merged[key]) != merged[key]:
-                merged = {k: v for k, v in merged.items() if k in kept or not k.startswith(prefix)}
-        merged |= layer
-    return merged
 
 
 class _Planner:
@@ -104,7 +100,9 @@ class _Planner:
     def _search(self, plan: WorkloadPlan, workload: StudyWorkload, algorithm: Algorithm) -> Search:
         study, (fixed, space) = self._study, _fixed_and_searched(workload, algorithm)
         # Checks the ends of each range too, which this budget may not draw.
-        built = [_build(workload, stack(fixed, point)) for point in space.extremes()]
+        ends = [join(workload.hparam_file, fixed, point) for point in space.extremes()]
+        built = [_build(workload, given) for given in ends]
+        _warn_if_not_inherited(workload, algorithm, ends[0], built[0])
         if "optimizer" not in {*algorithm.hparams, *space.keys}:
             _check_name(algorithm, built[0]["optimizer"])
         is_chosen = "l2_decay_factor" in {*fixed, *space.keys}
@@ -136,7 +134,7 @@ class _Planner:
             points: list[Point] = []
             drawn = space.points(study.num_trials, study.seed, repeat, integer_keys)
             for values, seed in zip(drawn, seeds, strict=False):
-                given = stack(fixed, values)
+                given = join(workload.hparam_file, fixed, values)
                 hparams = _build(workload, given)
                 trial = _setup(hparams | {"rng_seed": seed}, options)
                 with contextlib.suppress(TooLargeError):  # Such a trial fails alone, when it runs.
@@ -169,7 +167,8 @@ class _Planner:
 
 
 def _setup(hparams: Hparams, options: RunOptions) -> TrialSetup:
-    setup = TrialSetup.for_training(read_config(hparams), options)
+    config = dataclasses.replace(read_config(hparams), is_format_1=legacy.is_active())
+    setup = TrialSetup.for_training(config, options)
     if not (options.eval_frequency or options.eval_steps):
         frequency = max(setup.num_steps // _NUM_REPORTS, 1)
         options = dataclasses.replace(setup.options, eval_frequency=frequency)
@@ -189,7 +188,7 @@ def _check_can_reuse(path: Path, setup: TrialSetup) -> None:
 
 
 def _fixed_and_searched(workload: StudyWorkload, algorithm: Algorithm) -> tuple[Hparams, Space]:
-    fixed, space = stack(workload.hparams, algorithm.hparams), algorithm.space
+    fixed, space = join(workload.hparam_file, workload.hparams, algorithm.hparams), algorithm.space
     varied = {workload.variation.key} if workload.variation else set()
     if space is None:
         names = {key: fixed[key] for key in (*FLAT_TABLES, "optimizer") if key in fixed}
@@ -198,6 +197,25 @@ def _fixed_and_searched(workload: StudyWorkload, algorithm: Algorithm) -> tuple[
     if clash := varied & {*algorithm.hparams, *space.keys}:
         raise InputError(f"the algorithm sets {clash.pop()}, which is under vary.")
     return fixed, space
+
+
+def _warn_if_not_inherited(
+    workload: StudyWorkload, algorithm: Algorithm, given: Hparams, built: Hparams
+) -> None:
+    """An algorithm must not silently lose the weight decay that its rivals have, or a `vary`."""
+    if legacy.is_active():
+        return
+    recipe = flatten(read_recipe(workload.hparam_file)) if workload.hparam_file else {}
+    is_regularized = flatten(built).get(_DECAY) or given.get("l2_decay_factor")
+    wanted = {_DECAY} if (recipe | workload.hparams).get(_DECAY) and not is_regularized else set()
+    if workload.variation:
+        wanted |= {workload.variation.key} & workload.hparams.keys()
+    for key in sorted(wanted - given.keys()):
+        warnings.warn(
+            f"{algorithm.key} runs without the {key} of {workload.key}, since it has another "
+            "optimizer or schedule. Set or search its own, to keep the comparison fair.",
+            stacklevel=1,
+        )
 
 
 def _check_name(algorithm: Algorithm, optimizer: str) -> None:

@@ -175,6 +175,8 @@ def _chosen_examples(
 
     counts = {"train": count("train", options.eval_train_num_batches)}
     counts |= {split: count(split, options.eval_num_batches) for split in ("valid", "test")}
+    if options.test_num_batches is not None:
+        counts["test"] = count("test", options.test_num_batches)
     if options.eval_train_num_batches is None:
         held_out = counts["valid"] if "valid" in sizes else count("train", options.eval_num_batches)
         counts["train"] = min(counts["train"], held_out)

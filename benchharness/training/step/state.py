@@ -122,7 +122,7 @@ def from_arrays(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = 
         if _is_key(leaf):
             words = jax.eval_shape(jax.random.key_data, leaf)
             stored = devices.place(take(path, words.shape, words.dtype))
-            return jax.random.wrap_key_data(stored, dtype=leaf.dtype)
+            return jax.random.wrap_key_data(stored, impl=_key_impl(leaf))
         return devices.place(take(path, leaf.shape, leaf.dtype))
 
     paths = list(by_path(jax.tree.map(lambda _: 0, template, is_leaf=_is_sharded)))
@@ -140,3 +140,10 @@ def _is_sharded(node: Any) -> bool:
 
 def _is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _key_impl(shape: Any) -> Any:
+    """`key_impl` needs a key or its tracer, and JAX 0.10.0 cannot wrap data by the key's dtype."""
+    found = []
+    jax.eval_shape(lambda key: found.append(jax.random.key_impl(key)), shape)
+    return found[0]

@@ -1,5 +1,6 @@
 """What a trial records about how it was made."""
 
+import dataclasses
 import datetime
 import functools
 import importlib.metadata
@@ -26,13 +27,28 @@ from benchharness.training.trial.callbacks import choose_callbacks
 _LIBRARIES = ("benchharness", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
 
-def plugin_hashes(loaded: Iterable[Plugin], setup: TrialSetup) -> dict[str, str]:
+@dataclasses.dataclass(frozen=True)
+class PluginHashes:
+    sources: dict[str, str]
+    imports: dict[str, str]
+    """Of the user's own modules that the plugins import. Older trials have not recorded these."""
+
+
+def plugin_hashes(loaded: Iterable[Plugin], setup: TrialSetup) -> PluginHashes:
     """Hashes the plugins that the user named, and the installed ones that the trial uses."""
     choices = [*setup.config.choices, *choose_callbacks(setup.options.callback_configs).values()]
     used = plugins_defining(choice.component.function for choice in choices)
+    plugins = [*loaded, *used]
+    return PluginHashes(
+        _by_name((plugin.name, plugin.source_hash) for plugin in plugins),
+        _by_name((file.name, file.source_hash) for plugin in plugins for file in plugin.imports),
+    )
+
+
+def _by_name(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     hashes: dict[str, set[str]] = {}
-    for plugin in (*loaded, *used):
-        hashes.setdefault(plugin.name, set()).add(plugin.source_hash)
+    for name, source_hash in pairs:
+        hashes.setdefault(name, set()).add(source_hash)
     return {name: " ".join(sorted(found)) for name, found in hashes.items()}
 
 
@@ -40,7 +56,7 @@ def describe_run(
     stored: Metadata | None,
     directory: Path,
     setup: TrialSetup,
-    plugins: dict[str, str],
+    plugins: PluginHashes,
     state: TrainState,
 ) -> Metadata:
     """The metadata of a run that starts now; `stored` is that of the run before."""
@@ -51,6 +67,8 @@ def describe_run(
         "run_options": to_plain(setup.options),
         "versions": _versions(setup.config.optimizer.component.bridge),
         "devices": devices.describe(),
+        # On a CPU, it decides how sums are split among threads, and so how they round.
+        "cores": devices.available_cores() if jax.default_backend() == "cpu" else None,
     }
     teacher = setup.workload.teacher.fingerprint if setup.workload.teacher else None
     if stored is None:
@@ -61,7 +79,8 @@ def describe_run(
             "preemption_count": 0,
             "data_fingerprint": setup.dataset.fingerprint,
             "teacher_fingerprint": teacher,
-            "plugins": plugins,
+            "plugins": plugins.sources,
+            "plugin_imports": plugins.imports,
             "num_params": sum(leaf.size for leaf in jax.tree.leaves(state.params)),
             "optimizer_state_bytes": _size_in_bytes(state.optimizer_state),
             "bridge": setup.config.optimizer.component.bridge,
@@ -72,7 +91,10 @@ def describe_run(
             f"teacher_checkpoint holds other weights than when {directory} began. Put those "
             "back, or use another directory."
         )
-    if changed := [key for key in ("versions", "devices") if stored[key] != now[key]]:
+    changed = [key for key in ("versions", "devices") if stored[key] != now[key]]
+    if stored.get("cores") and now["cores"] and stored["cores"] != now["cores"]:
+        changed.append(f"cores ({now['cores']}, not {stored['cores']})")
+    if changed:
         warnings.warn(
             f"{directory} goes on with other {' and '.join(changed)}, so it may round differently "
             "from an unbroken run.",
@@ -84,7 +106,8 @@ def describe_run(
         **stored,
         **now,
         "preemption_count": stored["preemption_count"] + 1,
-        "plugins": stored["plugins"] | plugins,
+        "plugins": stored["plugins"] | plugins.sources,
+        "plugin_imports": stored.get("plugin_imports", {}) | plugins.imports,
         "schedule_changes": stored["schedule_changes"]
         + _schedule_changes(stored, setup, int(state.step)),
     }

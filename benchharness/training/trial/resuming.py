@@ -12,6 +12,7 @@ from benchharness.storage.trial import Metadata
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from benchharness.training.trial import stopping
+from benchharness.training.trial.metadata import PluginHashes
 
 _ADVICE = "Use another directory or --worker_id."
 
@@ -32,16 +33,21 @@ def check_same_hparams(directory: Path, stored: Mapping[str, Any], config: Confi
 
 
 def check_same_origin(
-    directory: Path, stored: Metadata, setup: TrialSetup, plugins: dict[str, str]
+    directory: Path, stored: Metadata, setup: TrialSetup, plugins: PluginHashes
 ) -> None:
     """Refuses other data, other code or another checkpoint to start from."""
     options = setup.options
     if stored["data_fingerprint"] != setup.dataset.fingerprint:
         raise InputError(f"{directory} holds a trial that was trained on other data. {_ADVICE}")
-    changed = _changed_plugins(stored["plugins"], plugins)
+    changed = [f"plugin {name}" for name in _changed_plugins(stored["plugins"], plugins.sources)]
+    changed += [
+        f"module {name}, which a plugin imports,"
+        for name, old in stored.get("plugin_imports", {}).items()
+        if plugins.imports.get(name, old) != old
+    ]
     if changed and not options.allow_code_change:
         raise InputError(
-            f"the plugin {changed[0]} has changed since {directory} was written. Pass "
+            f"the {changed[0]} has changed since {directory} was written. Pass "
             "--allow_code_change to go on with the new code, or use another directory."
         )
     before = stored["run_options"]["external_checkpoint_path"]
