@@ -16,6 +16,7 @@ class TerminalMonitor(Monitor):
         self.directory = Path()
         self.has_started = False
         self._end = 0
+        self._origins_shown = {""}
         self._bar: Any = None
 
     def __enter__(self) -> Self:
@@ -29,6 +30,11 @@ class TerminalMonitor(Monitor):
     def restore_terminal(self) -> None:
         if self._bar is not None:
             self._bar.stop()
+
+    def loaded(self, origin: str) -> None:
+        if origin not in self._origins_shown:  # A study's trials share their data.
+            self._origins_shown.add(origin)
+            print(origin, file=sys.stderr)
 
     def started(self, step: int, end: int) -> None:
         self.has_started, self._end = True, end

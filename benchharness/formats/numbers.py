@@ -31,6 +31,11 @@ def parse_numbers(cells: Iterable[str], mark: DecimalMark) -> np.ndarray:
     return valid.str.translate(to_plain).to_numpy(float, copy=True)
 
 
+def is_number(cell: str) -> bool:
+    """Whether it is one under either decimal mark."""
+    return bool(_IS_NUMBER["."](cell) or _IS_NUMBER[","](cell))
+
+
 def evident_mark(cells: Iterable[str]) -> DecimalMark | None:
     """The decimal mark under which more cells are numbers. None if no cell tells them apart."""
     votes = collections.Counter(_marks_that_fit(c) for c in cells if "," in c or "." in c)

@@ -8,20 +8,28 @@ import math
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from benchharness import legacy
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.delimited import NumberedRow, open_rows
-from benchharness.formats.numbers import DecimalMark, are_ambiguous, evident_mark, parse_numbers
+from benchharness.formats.numbers import (
+    DecimalMark,
+    are_ambiguous,
+    evident_mark,
+    is_number,
+    parse_numbers,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _MAX_TITLE_ROWS = 200
+_NO_HEADER = "If the file has none, set has_header to false: its columns are then 0, 1 and so on."
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _MISSING_RESULTS = ("", "nan", "na", "n/a", "#n/a", "null", "none", *"-\N{EN DASH}\N{EM DASH}")
 _RESULT_WORDS = dict.fromkeys(_MISSING_RESULTS, math.nan) | {
@@ -39,17 +47,19 @@ class Sheet:
         columns: Arrays of one length. Those of a delimited file hold its cells as strings.
         lines: The line of each row, if the file is text.
         decimal_mark: For `numbers`. None if the file does not show it.
+        separator: What is between the cells, if the file is text.
     """
 
     path: Path
     columns: dict[str, np.ndarray]
     lines: list[int] = dataclasses.field(default_factory=list)
     decimal_mark: DecimalMark | None = None
+    separator: str = ""
 
-    def place(self, row: int, column: str) -> str:
-        """Where a cell is, for error messages."""
+    def place(self, row: int, column: str | None = None) -> str:
+        """Where a row or a cell is, for error messages."""
         where = f"line {self.lines[row]}" if self.lines else f"row {row + 1}"
-        return f"{self.path}, {where}, column {column}"
+        return f"{self.path}, {where}" + ("" if column is None else f", column {column}")
 
     def refuse(self, column: str, wrong: np.ndarray, cause: str) -> None:
         """Raises for the first row that is `wrong`. In `cause`, `{cell}` stands for its cell."""
@@ -89,18 +99,33 @@ class Sheet:
         return f"{self.place(row, column)}: {cause.format(cell=self.columns[column][row])}"
 
 
-def read_data_sheet(path: Path, column: str, hparam: str) -> Sheet:
-    """Training data, whose header is the first row that has `column`, the value of `hparam`."""
-    with open_rows(path) as (_, rows):
-        header = _header_with(rows, path, column, hparam)
+def read_data_sheet(path: Path, column: str, hparam: str, has_header: bool | None = True) -> Sheet:
+    """Training data, whose header is the first row that has `column`, the value of `hparam`.
+
+    Without a header, the columns are named 0, 1 and so on. If `has_header` is None, a header that
+    looks like an example is refused.
+    """
+    with open_rows(path) as (separator, rows):
+        first = list(itertools.islice(rows, 2 * _MAX_TITLE_ROWS))
+        if has_header is False:
+            header, position = [str(i) for i in range(len(first[0][1]) if first else 1)], -1
+        else:
+            position = _header_position(first, path, column, hparam, has_header)
+            header = first[position][1]
+        if has_header is None and _is_an_example([cells for _, cells in first], position, column):
+            legacy.refuse(
+                f"{path}, line {first[position][0]}: the first row with {column!r} looks like an "
+                f"example, not a header. {_NO_HEADER} If it is the header, set has_header to true."
+            )
+        rows = itertools.chain(first[position + 1 :], rows)
         keys = [column_key(name) for name in header]
         # pandas and R write their row index as a column without a name.
         kept = [i for i, key in enumerate(keys) if key and not re.fullmatch(r"unnamed:_\d+", key)]
         _refuse_repeated(filter(None, keys), path)
-        sheet = _read_columns(path, header, kept, rows)
+        sheet = _read_columns(path, header, kept, rows, has_header=has_header is not False)
     if not sheet.lines:
         raise InputError(f"{path} has no rows below its header.")
-    return sheet
+    return dataclasses.replace(sheet, separator=separator)
 
 
 def read_results_sheet(path: Path, max_cells: float = math.inf) -> Sheet:
@@ -145,6 +170,7 @@ def _read_columns(
     kept: list[int],
     rows: Iterable[NumberedRow],
     must_be_empty: Sequence[int] = (),
+    has_header: bool = True,
 ) -> Sheet:
     width = max(i for i, name in enumerate(header) if name) + 1
     lines: list[int] = []
@@ -157,20 +183,50 @@ def _read_columns(
             )
         if any(cells[i] for i in must_be_empty if i < width):
             raise InputError(f"{path}, line {line}: a value is in a column that has no name.")
-        if cells[:width] != header[:width]:  # Joined files repeat their header.
+        if not has_header or cells[:width] != header[:width]:  # Joined files repeat their header.
             lines.append(line)
             body += cells[:width]
     return Sheet(path, {header[i]: np.array(body[i::width], object) for i in kept}, lines)
 
 
-def _header_with(rows: Iterator[NumberedRow], path: Path, column: str, hparam: str) -> list[str]:
+def _header_position(
+    rows: list[NumberedRow], path: Path, column: str, hparam: str, has_header: bool | None
+) -> int:
     seen = []
-    for _, cells in itertools.islice(rows, _MAX_TITLE_ROWS):
+    for position, (_, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
         if column_key(column) in map(column_key, cells) and sum(map(bool, cells)) > 1:
-            return cells
+            return position
         seen.append([cell for cell in cells if cell])
-    _find_column(max(seen, key=len, default=[]), column, path, hparam)
+    names = max(seen, key=len, default=[])
+    if has_header is None and column.isdecimal() and column not in names:
+        raise InputError(
+            f"{path} has no header with {column!r}, which {hparam} names. {_NO_HEADER}"
+        )
+    _find_column(names, column, path, hparam)
     raise InputError(f"{path} has only the column {column}.")
+
+
+def _is_an_example(rows: list[list[str]], position: int, column: str) -> bool:
+    """Whether the row at `position`, which has the cell `column`, is like the rows around it."""
+    header, below = rows[position], [row for row in rows[position + 1 :] if row != rows[position]]
+    names = [name for name in header if name]
+    follows_a_row = any(sum(map(bool, row)) >= len(names) for row in rows[:position])
+    for name, *cells in zip(header, *below, strict=False):
+        is_word = not is_number(name) and name.lower() not in (*_MISSING_RESULTS, "?")
+        if is_word and 2 * sum(map(is_number, cells)) > len(cells):
+            return False
+    numbers = [int(name) for name in names if re.fullmatch("[0-9]{1,9}", name)]
+    if len(numbers) == sum(map(is_number, names)) > 1 and not follows_a_row:
+        is_usual = numbers[0] == 0 or 1800 < numbers[0] < 2100  # From pandas, or years.
+        if is_usual and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+            return False
+    index = list(map(column_key, header)).index(column_key(column))
+    is_a_value = any(
+        row[index : index + 1] == [header[index]]
+        and list(map(column_key, row)) != list(map(column_key, header))
+        for row in below
+    )
+    return is_number(column) or is_a_value or (follows_a_row and any(map(is_number, names)))
 
 
 def _find_column(names: list[str], wanted: str, path: Path, hparam: str) -> str:

@@ -1,9 +1,8 @@
-"""Files on disk: which split each belongs to, and their conversion into cached records."""
+"""Files of fixed-size records, and the conversion of other files into them, with a cache."""
 
 import contextlib
 import hashlib
 import os
-import re
 import struct
 import tempfile
 import weakref
@@ -20,24 +19,19 @@ _TRAILER = struct.Struct("<Q32s32s")
 """After the content: its length, its hash, and a hash of the sources' sizes and times."""
 
 
-def files_by_split(paths: Iterable[Path]) -> dict[str, list[Path]]:
-    """A file is training data unless a word in its name says otherwise. The order is kept."""
-    found: dict[str, list[Path]] = {}
-    for path in paths:
-        words = set(re.split(r"[^a-z]+", path.name.lower()))
-        is_valid = words & {"val", "valid", "validation", "dev"}
-        split = "valid" if is_valid else "test" if "test" in words else "train"
-        found.setdefault(split, []).append(path)
-    return found
-
-
 class FlatFile:
     """Thread-safe reads of fixed-size records. A memory map would add them to resident memory."""
 
     def __init__(
-        self, file: IO[bytes], dtype: np.dtype, num_bytes: int, digest: bytes, path: Path
+        self,
+        file: IO[bytes],
+        dtype: np.dtype,
+        num_bytes: int,
+        digest: bytes,
+        path: Path,
+        offset: int = 0,
     ) -> None:
-        self._file, self._dtype, self._path = file, dtype, path
+        self._file, self._dtype, self._path, self._offset = file, dtype, path, offset
         self._length = num_bytes // dtype.itemsize
         self.content_hash = digest.hex()
         weakref.finalize(self, file.close)
@@ -48,7 +42,9 @@ class FlatFile:
     def read(self, starts: Iterable[int], count: int = 1) -> np.ndarray:
         """`count` records from each of `starts`, joined."""
         descriptor, size = self._file.fileno(), self._dtype.itemsize
-        parts = [os.pread(descriptor, count * size, start * size) for start in starts]
+        parts = [
+            os.pread(descriptor, count * size, self._offset + start * size) for start in starts
+        ]
         content = b"".join(parts)
         if len(content) != len(parts) * count * size:
             raise InputError(f"{self._path} has become shorter while it was in use.")

@@ -18,12 +18,14 @@ from benchharness.datasets.core.splits import (
     Source,
     Split,
     Transform,
+    check_labels,
     hold_out_tenths,
 )
 from benchharness.errors import InputError
 from benchharness.hyperparameters.schema import SplitSizes
 
 SPLITS = ("train", "valid", "test")
+_SAMPLED_RECORDS = 16
 
 InputKind = Literal["features", "tokens", "clicks", "graphs"]
 TargetKind = Literal["classes", "binary", "values"]
@@ -109,6 +111,7 @@ class Dataset:
         splits: Any of `train`, `valid` and `test`.
         prepare: Runs on the device for every batch, for example to turn bytes into floats.
         augment: Runs on the device after `prepare` for training batches, with a random key.
+        origin: Which files went into which split. `benchharness train` prints it at the start.
 
     Example:
         >>> import benchharness as bh
@@ -122,11 +125,16 @@ class Dataset:
     splits: Mapping[str, Split]
     prepare: Callable[[Batch], Batch] | None = None
     augment: Callable[[Batch, jax.Array], Batch] | None = None
+    origin: str = ""
 
     def __post_init__(self) -> None:
         splits = {name: self.splits[name] for name in SPLITS if len(self.splits.get(name, ()))}
         if not splits:
             raise InputError("the dataset has no examples.")
+        if self.spec.target_kind == "classes" and self.prepare is None:
+            for name, split in splits.items():
+                if isinstance(split, Arrays) and "weights" not in split.arrays:
+                    check_labels(np.asarray(split.arrays["targets"]), self.spec.num_outputs, name)
         sizes: dict[str, Any] = {f"{name}_size": len(splits.get(name, ())) for name in SPLITS}
         object.__setattr__(self, "splits", splits)
         object.__setattr__(self, "spec", dataclasses.replace(self.spec, **sizes))
@@ -182,6 +190,7 @@ class Dataset:
             valid: The validation records. By default, a held-out tenth of `train`.
             test: The test records. By default, another held-out tenth of `train`.
             num_classes: Required if the targets are classes. Without it, they are real values.
+                Labels count from 0, and each is checked when it is read.
             transform: Called as `transform(record, rng)`, and returns (inputs, target). `rng` is
                 a NumPy generator in training, and None in evaluation.
 
@@ -195,10 +204,21 @@ class Dataset:
         """
         sources = {"train": train, "valid": valid, "test": test}
         splits: dict[str, Split] = {
-            name: Records(source, transform)
+            name: Records(source, transform, num_classes, f"the {name} source")
             for name, source in sources.items()
             if source is not None
         }
+        for name, split in splits.items():
+            if not (num_classes and len(split)):
+                continue
+            # Finds wrong labels early: all of those in memory, and a sample of others.
+            if transform is None and isinstance(source := sources[name], list | tuple):
+                labels = np.array([target for _, target in source])
+                check_labels(labels, num_classes, f"the {name} source")
+            else:
+                split.read(
+                    np.unique(np.linspace(0, len(split) - 1, _SAMPLED_RECORDS, dtype=int)), None
+                )
         splits = hold_out_tenths(splits)
         first = splits["train"].read(np.zeros(1, np.int64), None)
         if num_classes is None and first["targets"].dtype.kind in "iub":

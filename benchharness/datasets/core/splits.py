@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from benchharness import legacy
 from benchharness.datasets.core.batch_order import fixed_shuffle
 from benchharness.errors import InputError
 from benchharness.params.paths import Tree
@@ -81,11 +82,19 @@ Transform = Callable[[Any, np.random.Generator | None], tuple[Tree, Any]]
 
 
 class Records(Split):
-    """Streams a source one record at a time."""
+    """Streams a source one record at a time. With `num_classes`, it checks each label."""
 
-    def __init__(self, source: Source, transform: Transform | None = None) -> None:
+    def __init__(
+        self,
+        source: Source,
+        transform: Transform | None = None,
+        num_classes: int | None = None,
+        name: str = "the source",
+    ) -> None:
         self.source = source
         self.transform = transform
+        self._num_classes, self._name = num_classes, name
+        self._is_format_1 = legacy.is_active()
 
     def __len__(self) -> int:
         return len(self.source)
@@ -99,7 +108,11 @@ class Records(Split):
                 record = self.transform(record, rng)
             inputs, target = record
             examples.append({"inputs": inputs, "targets": np.asarray(target)})
-        return jax.tree.map(lambda *arrays: np.stack(arrays), *examples)
+        batch = jax.tree.map(lambda *arrays: np.stack(arrays), *examples)
+        if self._num_classes:
+            with legacy.reading(self._is_format_1):
+                check_labels(batch["targets"], self._num_classes, self._name, indices)
+        return batch
 
 
 class _Part(Split):
@@ -130,6 +143,39 @@ def hold_out_tenths(splits: dict[str, Split]) -> dict[str, Split]:
         name: whole.part(end + i * tenth, end + (i + 1) * tenth) for i, name in enumerate(missing)
     }
     return splits | held_out | {"train": whole.part(0, end)}
+
+
+def stratified_tenths(labels: np.ndarray) -> dict[str, np.ndarray]:
+    """Each split's rows. A class of three or more gives a tenth, at least one, to each held out."""
+    order = fixed_shuffle(np.arange(len(labels)), len(labels))
+    split_of = np.zeros(len(labels), np.int8)
+    for label in np.unique(labels):
+        positions = np.flatnonzero(labels[order] == label)
+        tenth = max(round(len(positions) / 10), 1) if len(positions) >= 3 else 0
+        split_of[positions[:tenth]], split_of[positions[tenth : 2 * tenth]] = 1, 2
+    if not split_of.any():
+        raise InputError("stratify needs a class with three examples or more.")
+    return {name: order[split_of == n] for n, name in enumerate(("train", "valid", "test"))}
+
+
+def check_labels(
+    targets: np.ndarray, num_classes: int, where: str, indices: np.ndarray | None = None
+) -> None:
+    """Refuses labels that name no class. Rows of probabilities, and one output, are not labels."""
+    is_float = targets.dtype.kind == "f"
+    if targets.dtype.kind not in "iuf" or num_classes == 1 or (is_float and targets.ndim > 1):
+        return
+    is_class = (targets >= 0) & (targets < num_classes)
+    if is_float:
+        is_class &= targets == np.floor(targets)
+    if is_class.all() or legacy.keeps(f"{where} has labels outside 0 to {num_classes - 1}"):
+        return
+    place = tuple(np.argwhere(~is_class)[0])
+    raise InputError(
+        f"example {place[0] if indices is None else indices[place[0]]} of {where} has the label "
+        f"{targets[place]}, but {num_classes} classes count from 0 to {num_classes - 1}. Renumber "
+        "the labels, or correct num_classes."
+    )
 
 
 def checksum(tree: Tree) -> str:

@@ -1,11 +1,13 @@
 """The user's own molecules: a table of SMILES and binary labels."""
 
+import dataclasses
 import warnings
 from typing import Any
 
 import numpy as np
 
 from benchharness.datasets.core.dataset import Dataset, Location
+from benchharness.datasets.core.split_names import describe_origin
 from benchharness.datasets.graphs.packing import (
     ATOM_VOCAB_SIZES,
     BOND_VOCAB_SIZES,
@@ -56,7 +58,8 @@ def molecules(
             stacklevel=1,
         )
     table = JoinedGraphs.of(graph for graph in graphs if graph is not None)
-    return graph_dataset({"train": table}, max_nodes_multiplier, max_edges_multiplier)
+    dataset = graph_dataset({"train": table}, max_nodes_multiplier, max_edges_multiplier)
+    return dataclasses.replace(dataset, origin=describe_origin({"train": path}, ["valid", "test"]))
 
 
 def _guess_tasks(sheet: Sheet, smiles_column: str) -> list[str]:

@@ -5,6 +5,7 @@ import itertools
 import math
 import re
 import struct
+import warnings
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,8 +13,10 @@ from typing import Annotated
 
 import numpy as np
 
-from benchharness.datasets.core.data_files import FlatFile, converted, files_by_split
+from benchharness.datasets import format_1
+from benchharness.datasets.core.data_files import FlatFile, converted
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
+from benchharness.datasets.core.split_names import describe_origin, files_by_split
 from benchharness.datasets.core.splits import Batch, Split, hold_out_tenths
 from benchharness.datasets.tabular.cells import MISSING, binary_label, is_missing
 from benchharness.errors import InputError
@@ -27,7 +30,10 @@ _PACKED = struct.Struct(f"<f{_COUNTS}f{_CATEGORIES}I")
 _RECORD = np.dtype([("label", "<f4"), ("counts", "<f4", _COUNTS), ("hashes", "<u4", _CATEGORIES)])
 _COLUMNS = ["label", *(f"i{n + 1}" for n in range(_COUNTS))]
 _COLUMNS += [f"c{n + 1}" for n in range(_CATEGORIES)]
-_LOG_NAME = re.compile(r"day_\d+(\.gz)?|(?!readme|\.).*\.(txt|tsv|csv)(\.gz)?", re.IGNORECASE)
+_PART_OF_DAY = re.compile(r"(day_\d+)(?:[_-]\d+)+(?:\.gz)?", re.IGNORECASE)
+_LOG_NAME = re.compile(
+    r"day_\d+([_-]\d+)*(\.gz)?|(?!readme|\.).*\.(txt|tsv|csv)(\.gz)?", re.IGNORECASE
+)
 _EXPECTED = "a click log, or a folder of them such as day_0.gz"
 _GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\s]\d{3})+")
 _ROWS_PER_CHUNK = 4096
@@ -63,7 +69,8 @@ def criteo1tb(location: Location, *, vocab_sizes: VocabSizes = (1024,) * _CATEGO
     """Counts become log(1 + x), with 0 for missing or negative ones. Categories are hashed."""
     root = location.existing("criteo1tb", _EXPECTED)
     splits: dict[str, Split] = {}
-    for split, paths in ({"train": [root]} if root.is_file() else _logs_in(root)).items():
+    found = {"train": [root]} if root.is_file() else _logs_in(root)
+    for split, paths in found.items():
         logs = converted("clicks-1", paths, _RECORD, functools.partial(_convert, paths))
         splits[split] = _Clicks(logs, vocab_sizes)
     spec = DataSpec(
@@ -73,16 +80,37 @@ def criteo1tb(location: Location, *, vocab_sizes: VocabSizes = (1024,) * _CATEGO
         target_kind="binary",
         vocab_sizes=vocab_sizes,
     )
-    return Dataset(spec, hold_out_tenths(splits))
+    return Dataset(spec, hold_out_tenths(splits), origin=describe_origin(found, ["valid", "test"]))
 
 
 def _logs_in(folder: Path) -> dict[str, list[Path]]:
     paths = [path for path in folder.iterdir() if _LOG_NAME.fullmatch(path.name) and path.is_file()]
     # Of a log that is there both gzipped and unpacked, read only one copy.
     paths = [path for path in paths if not (path.suffix == ".gz" and path.with_suffix("") in paths)]
-    if not paths:
+    # The same goes for a day that is there both whole and in parts.
+    names = {path.name.removesuffix(".gz") for path in paths}
+    paths = [
+        p for p in paths if not ((part := _PART_OF_DAY.fullmatch(p.name)) and part[1] in names)
+    ]
+    paths = format_1.click_logs(sorted(paths, key=lambda path: (len(path.stem), path.stem)))
+    found = files_by_split(paths)
+    for path in list(filter(_is_unlabelled, found.get("test", []))):
+        warnings.warn(f"{path} has no labels, and is not used.", stacklevel=1)
+        found["test"].remove(path)
+    if not any(found.values()):
         raise InputError(f"{folder} holds no click logs. data_dir must be {_EXPECTED}.")
-    return files_by_split(sorted(paths, key=lambda path: (len(path.stem), path.stem)))
+    return {split: paths for split, paths in found.items() if paths}
+
+
+def _is_unlabelled(path: Path) -> bool:
+    """As Kaggle's test set is: every line lacks one cell, or the header lacks the label."""
+    with open_rows(path) as (_, rows):
+        first = [cells for _, cells in itertools.islice(rows, 100)]
+    if not first:
+        return False
+    names = {cell.lower() for cell in first[0]}
+    has_id_for_label = len(names) == _WIDTH and names - set(_COLUMNS[1:]) == {"id"}
+    return has_id_for_label or all(len(cells) == _WIDTH - 1 for cells in first)
 
 
 def _convert(paths: list[Path]) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """The user's own table, from CSV, Parquet or .npz: one target column, and features."""
 
+import dataclasses
 import itertools
 import re
 import warnings
@@ -11,13 +12,28 @@ from typing import Literal
 
 import numpy as np
 
+from benchharness.datasets import format_1
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.core.splits import Arrays, hold_out_tenths
+from benchharness.datasets.core.split_names import describe_origin
+from benchharness.datasets.core.splits import Arrays, hold_out_tenths, stratified_tenths
 from benchharness.datasets.tabular.cells import is_missing
+from benchharness.datasets.tabular.features import input_matrix
+from benchharness.datasets.tabular.summary_rows import check_no_summary_rows
+from benchharness.datasets.tabular.text_columns import (
+    WAYS_OUT,
+    category_names,
+    check_holds_categories,
+)
 from benchharness.errors import InputError
 from benchharness.formats.files import reading
-from benchharness.formats.numbers import DecimalMark, are_ambiguous, evident_mark, parse_numbers
-from benchharness.formats.sheets import Sheet, column_key, folded, read_data_sheet
+from benchharness.formats.numbers import (
+    DecimalMark,
+    are_ambiguous,
+    evident_mark,
+    is_number,
+    parse_numbers,
+)
+from benchharness.formats.sheets import Sheet, column_key, read_data_sheet
 from benchharness.registry import datasets
 
 _MAX_CATEGORIES = 1000
@@ -36,41 +52,60 @@ def table(
     ignore_columns: tuple[str, ...] = (),
     standardize: bool = True,
     decimal_mark: DecimalMark | None = None,
+    categorical_columns: tuple[str, ...] = (),
+    case_sensitive: bool | None = None,
+    has_header: bool | None = None,
+    stratify: bool = False,
 ) -> Dataset:
     """A CSV, Parquet or .npz file. Text becomes one-hot, and a missing number the mean."""
     path = location.existing("table", "a CSV, Parquet or .npz file")
+    classify = task == "classification"
     if column_key(target_column) in map(column_key, ignore_columns):
         raise InputError(f"{target_column} is the target_column. Take it out of ignore_columns.")
-    sheet = _read_columns(path, target_column, ignore_columns, decimal_mark)
+    if stratify and not classify:
+        raise InputError("stratify needs classes, but the task is regression.")
+    sheet = _read_sheet(path, target_column, has_header)
+    categorical = {sheet.find(name, "categorical_columns") for name in categorical_columns}
+    ignored = [
+        sheet.columns.pop(n) for n in {sheet.find(n, "ignore_columns") for n in ignore_columns}
+    ]
     target = sheet.find(target_column, "target_column")
-    names = sorted(sheet.columns, key=column_key)  # So that the file's order does not matter.
     if not len(sheet.columns[target]):
         raise InputError(f"{path} has no rows.")
-    features = [_feature(sheet, n) for n in names if n != target and sheet.columns[n].size]
-    if not features:
+    sheet = _with_types(sheet, categorical, decimal_mark)
+    names = sorted(sheet.columns, key=column_key)  # So that the file's order does not matter.
+    names = [name for name in names if name != target and sheet.columns[name].size]
+    if not names:
         raise InputError(f"{path} has no features beside {target}.")
-    # A lone array keeps its shape, so that images stay images.
-    flat = (feature.reshape(len(feature), -1) for feature in features)
-    inputs = features[0] if len(features) == 1 else np.concatenate(list(flat), axis=1)
-    classify = task == "classification"
-    targets = _classes(sheet, target) if classify else _values(sheet, target)
+    features = [_feature(sheet, name, case_sensitive) for name in names]
+    check_no_summary_rows(sheet, ignored)
+    targets = _classes(sheet, target, case_sensitive) if classify else _values(sheet, target)
 
-    parts = hold_out_tenths({"train": Arrays(np.arange(len(targets)), targets)})
-    rows = {name: part.read(np.arange(len(part)), None)["inputs"] for name, part in parts.items()}
-    inputs = _scaled(inputs, rows["train"], standardize)
+    rows = stratified_tenths(targets) if stratify else _random_tenths(targets)
+    rows = {name: rows[name] for name in ("train", "valid", "test")}
+    inputs = input_matrix(
+        features, np.concatenate([*rows.values()]), len(rows["train"]), standardize
+    )
+    parts = np.split(inputs, np.cumsum([len(rows["train"]), len(rows["valid"])]))
     spec = DataSpec(
         input_shape=inputs.shape[1:],
         output_shape=(int(targets.max()) + 1 if classify else targets.shape[1],),
         target_kind="classes" if classify else "values",
     )
-    return Dataset(spec, {name: Arrays(inputs[r], targets[r]) for name, r in rows.items()})
+    splits = {name: Arrays(x, targets[rows[name]]) for name, x in zip(rows, parts, strict=True)}
+    return Dataset(spec, splits, origin=describe_origin({"train": path}, ["valid", "test"]))
 
 
-def _feature(sheet: Sheet, name: str) -> np.ndarray:
+def _random_tenths(targets: np.ndarray) -> dict[str, np.ndarray]:
+    parts = hold_out_tenths({"train": Arrays(np.arange(len(targets)), targets)})
+    return {name: part.read(np.arange(len(part)), None)["inputs"] for name, part in parts.items()}
+
+
+def _feature(sheet: Sheet, name: str, case_sensitive: bool | None) -> np.ndarray:
+    """Floats, or the integer codes of categories."""
     column = sheet.columns[name]
     if column.dtype == TEXT:
-        codes = _codes(sheet, name, "List it in ignore_columns.")
-        return np.eye(codes.max() + 1, dtype=np.float32)[codes]
+        return _codes(sheet, name, case_sensitive, "List it in ignore_columns.")
     sheet.refuse(name, np.abs(column) > np.finfo(np.float32).max, "the value is too large.")
     if missing := np.isnan(column).sum():
         message = f"{name} in {sheet.path} lacks {missing} values. They become the mean."
@@ -78,7 +113,7 @@ def _feature(sheet: Sheet, name: str) -> np.ndarray:
     return column[:, None] if column.ndim == 1 else column
 
 
-def _classes(sheet: Sheet, name: str) -> np.ndarray:
+def _classes(sheet: Sheet, name: str, case_sensitive: bool | None) -> np.ndarray:
     column = sheet.columns[name]
     advice = "For real values, use --hparam_file=table_regression."
     if column.size != len(column):
@@ -87,7 +122,7 @@ def _classes(sheet: Sheet, name: str) -> np.ndarray:
     sheet.refuse(name, column == "" if is_text else np.isnan(column), "the value is missing.")
     if not is_text:
         sheet.refuse(name, column != np.round(column), f"the value is not a class. {advice}")
-    codes = _codes(sheet, name, advice)
+    codes = _codes(sheet, name, case_sensitive, advice)
     if not codes.any():
         raise InputError(f"{name} in {sheet.path} has only the class {column[0]}.")
     if is_text:
@@ -108,10 +143,13 @@ def _values(sheet: Sheet, name: str) -> np.ndarray:
     return column.reshape(len(column), -1).astype(np.float32)
 
 
-def _codes(sheet: Sheet, name: str, advice: str) -> np.ndarray:
+def _codes(sheet: Sheet, name: str, case_sensitive: bool | None, advice: str) -> np.ndarray:
     """Numbers the values by first appearance, so that renaming the values changes nothing."""
     column = sheet.columns[name].ravel()
-    values = np.array(list(map(folded, column)), TEXT) if column.dtype == TEXT else column
+    values = column
+    if column.dtype == TEXT:
+        names = category_names(sheet, name, case_sensitive)
+        values = np.array([names[cell] for cell in column.tolist()], TEXT)
     _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
     if len(first) > min(_MAX_CATEGORIES, max(len(column) // 2, 10)):
         raise InputError(
@@ -121,34 +159,42 @@ def _codes(sheet: Sheet, name: str, advice: str) -> np.ndarray:
     return np.argsort(np.argsort(first))[inverse].astype(np.int32)
 
 
-def _scaled(inputs: np.ndarray, train_rows: np.ndarray, standardize: bool) -> np.ndarray:
-    """Fills and standardizes with the training rows' statistics for each column or channel."""
-    known = np.ma.masked_invalid(inputs[train_rows].reshape(-1, inputs.shape[-1]))
-    mean, deviation = known.mean(0, np.float64).filled(0), known.std(0, np.float64).filled(1)
-    inputs = np.where(np.isnan(inputs), mean, inputs)
-    if standardize:
-        inputs = (inputs - mean) / np.where(deviation > 1e-9 * np.abs(mean), deviation, 1)
-    return inputs.astype(np.float32)
-
-
-def _read_columns(
-    path: Path, target_column: str, ignored: Collection[str], decimal_mark: DecimalMark | None
-) -> Sheet:
-    """Each column is floats with NaN where missing, or text with "". Arrays may have more axes."""
+def _read_sheet(path: Path, target_column: str, has_header: bool | None) -> Sheet:
     with reading(path), path.open("rb") as file:
         magic = file.read(4)
     if magic == b"\x93NUM":
         raise InputError(f"{path} is one .npy array. Save features and target with numpy.savez.")
     if read := {b"PAR1": _read_parquet, b"PK\x03\x04": _read_npz}.get(magic):
-        sheet = Sheet(path, read(path))
+        return Sheet(path, read(path))
+    return read_data_sheet(path, target_column, "target_column", has_header)
+
+
+def _with_types(sheet: Sheet, categorical: Collection[str], mark: DecimalMark | None) -> Sheet:
+    """Each column is floats with NaN where missing, or text with "". Arrays may have more axes."""
+    others = {name: cells for name, cells in sheet.columns.items() if name not in categorical}
+    if sheet.lines:
+        undecided = dataclasses.replace(sheet, columns=others)
+        mark = mark or format_1.decimal_mark(undecided, lambda: _decimal_mark(undecided))
+        columns = {
+            name: _parsed(sheet, name, mark) if name in others else cells.astype(TEXT)
+            for name, cells in sheet.columns.items()
+        }
     else:
-        sheet = read_data_sheet(path, target_column, "target_column")
-    for name in {sheet.find(name, "ignore_columns") for name in ignored}:
-        del sheet.columns[name]
-    if read:
-        return Sheet(path, {name: _typed(a, path, name) for name, a in sheet.columns.items()})
-    mark = decimal_mark or _decimal_mark(sheet)
-    return Sheet(path, {name: _parsed(sheet, name, mark) for name in sheet.columns}, sheet.lines)
+        columns = {name: _typed(array, sheet.path, name) for name, array in sheet.columns.items()}
+        for name in columns.keys() - others.keys():
+            if columns[name].ndim > 1:
+                raise InputError(f"{name} has several values a row, so it cannot be categorical.")
+            if columns[name].dtype != TEXT:
+                columns[name] = np.where(np.isnan(columns[name]), "", columns[name].astype(TEXT))
+    typed = dataclasses.replace(sheet, columns=columns)
+    for name in others:
+        # Digits that a typed file stores as text are codes.
+        if (
+            columns[name].dtype == TEXT
+            and not np.strings.isdigit(columns[name][columns[name] != ""]).all()
+        ):
+            check_holds_categories(typed, name)
+    return typed
 
 
 def _read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -199,12 +245,22 @@ def _typed(array: np.ndarray, path: Path, name: str) -> np.ndarray:
 
 
 def _decimal_mark(sheet: Sheet) -> DecimalMark:
-    if mark := evident_mark(itertools.chain(*sheet.columns.values())):
+    """Only columns of numbers are evidence: in text, 1,2 may be a list."""
+    numeric = {name: cells for name, cells in sheet.columns.items() if _is_mostly_numbers(cells)}
+    mark = evident_mark(itertools.chain(*numeric.values()))
+    if mark == "." or (mark == "," and sheet.separator == ";"):
         return mark
+    # A whole column of lists looks like decimal commas, so it cannot make thousands of 1.234.
     cause = "{cell} could have decimals or thousands. Set decimal_mark."
-    for name, cells in sheet.columns.items():
-        sheet.refuse(name, are_ambiguous(cells, ","), cause)
-    return "."
+    for name, cells in numeric.items():
+        if not evident_mark(cells):
+            sheet.refuse(name, are_ambiguous(cells, "." if mark else ","), cause)
+    return mark or "."
+
+
+def _is_mostly_numbers(cells: np.ndarray) -> bool:
+    filled = [cell for cell in cells[:: len(cells) // 1000 + 1] if not is_missing(cell)]
+    return 2 * sum(map(is_number, filled)) > len(filled) or not filled
 
 
 def _parsed(sheet: Sheet, name: str, mark: DecimalMark) -> np.ndarray:
@@ -216,6 +272,6 @@ def _parsed(sheet: Sheet, name: str, mark: DecimalMark) -> np.ndarray:
         return numbers
     num_words = sum(not _DECORATED_NUMBER.fullmatch(cell) for cell in cells[is_text])
     if 2 * num_words < is_filled.sum():
-        cause = "is not a plain number. Correct it, or list the column in ignore_columns."
+        cause = f"is not a plain number. Correct it, or {WAYS_OUT}"
         sheet.refuse(name, is_text, "{cell!r:.40} " + cause)
     return cells.astype(TEXT)  # In a text column, "None" and "NA" are ordinary values.

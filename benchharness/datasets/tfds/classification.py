@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from benchharness import legacy
+from benchharness.datasets import format_1
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
+from benchharness.datasets.core.split_names import EITHER_HELD_OUT, describe_origin, split_words
 from benchharness.datasets.core.splits import Records, Split, hold_out_tenths
 from benchharness.datasets.tfds.folder import Feature, TfdsFolder, open_tfds
 from benchharness.datasets.tfds.tf_example import one_file, one_label, read_example
@@ -42,13 +45,14 @@ def tfds(location: Location, *, tfds_name: str, image_size: PositiveInt | None =
     set, are cropped and normalized as ImageNet's are.
     """
     sources = _labelled_splits(open_tfds(location, tfds_name))
+    origin = describe_origin({s: source.paths for s, source in sources.items()}, ["valid", "test"])
     first = next(iter(sources.values()))
     is_image, shape = first.input.kind == "image", first.input.shape or (1,)
     splits: dict[str, Split]
     if is_image and (image_size or -1 in shape):
         options = ImageOptions(image_size=image_size or ImageOptions.image_size)
         splits = {split: ImageStream(source, options) for split, source in sources.items()}
-        return image_dataset(hold_out_tenths(splits), first.num_classes, options)
+        return image_dataset(hold_out_tenths(splits), first.num_classes, options, origin)
     if image_size or -1 in shape:
         raise InputError(
             f"the inputs of {tfds_name} are tensors of shape {shape}. They must all have one "
@@ -60,7 +64,7 @@ def tfds(location: Location, *, tfds_name: str, image_size: PositiveInt | None =
     else:
         splits = {split: Records(source) for split, source in sources.items()}
     spec = DataSpec(input_shape=shape, output_shape=(first.num_classes,))
-    return Dataset(spec, hold_out_tenths(splits), scale_pixels if is_image else None)
+    return Dataset(spec, hold_out_tenths(splits), scale_pixels if is_image else None, origin=origin)
 
 
 class ClassificationRecords:
@@ -73,6 +77,7 @@ class ClassificationRecords:
         if not 0 < self.num_classes < 2**31:
             raise InputError(f"{folder.path} declares {self.num_classes} classes.")
         self.shards = folder.records(split)
+        self.paths, self._is_format_1 = self.shards.paths, legacy.is_active()
         self.describe, self.fingerprint = self.shards.describe, self.shards.fingerprint
 
     def __len__(self) -> int:
@@ -81,7 +86,8 @@ class ClassificationRecords:
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.int32]:
         if self.input.kind == "image":
             content, label = self.encoded(index)
-            pixels = decode_pixels(content, self.input.shape, self.describe(index))
+            with legacy.reading(self._is_format_1):
+                pixels = decode_pixels(content, self.input.shape, self.describe(index))
             return pixels, np.int32(label)
         values, labels = read_example(self.shards, index, self._keys)
         label = self._label(labels, index)
@@ -119,9 +125,8 @@ def load_train_and_test(location: Location, name: str, expected: str) -> tuple[L
 
 def _labelled_splits(folder: TfdsFolder) -> dict[str, ClassificationRecords]:
     sources = {}
-    for split, names in _SPLIT_NAMES.items():
-        name = next((name for name in names if name in folder.split_names), None)
-        if name and (source := ClassificationRecords(folder, name)).is_labelled():
+    for split, name in _split_names(folder.split_names).items():
+        if (source := ClassificationRecords(folder, name)).is_labelled():
             sources[split] = source
     if not sources:
         raise InputError(
@@ -129,6 +134,22 @@ def _labelled_splits(folder: TfdsFolder) -> dict[str, ClassificationRecords]:
             f"Its splits are {', '.join(folder.split_names)}."
         )
     return sources
+
+
+def _split_names(names: list[str]) -> dict[str, str]:
+    """A set may have many variants of a split. The usual name wins, or else the only variant."""
+    found: dict[str, str] = {}
+    for split, usual in _SPLIT_NAMES.items():
+        exact = [name for name in usual if name in names][:1]
+        unused = [name for name in names if name not in found.values()]
+        words = [split] if split == "train" else [split, *EITHER_HELD_OUT]
+        variants = ([name for name in unused if split_words(name) == {word}] for word in words)
+        if only := next((group for group in (exact, *variants) if len(group) == 1), None):
+            found[split] = only[0]
+    fault = f"of the TFDS splits {', '.join(names)}, those with unusual names are not used"
+    return format_1.unless_begun(
+        lambda: found, lambda: format_1.tfds_splits(names, _SPLIT_NAMES), fault
+    )
 
 
 def _key(folder: TfdsFolder, position: int, kinds: tuple[str, ...]) -> str:

@@ -4,13 +4,16 @@ import hashlib
 import os
 import unicodedata
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from benchharness import legacy
+from benchharness.datasets import format_1
 from benchharness.datasets.core.dataset import Dataset, Location
+from benchharness.datasets.core.split_names import by_split, describe_origin, split_words
 from benchharness.datasets.core.splits import Split, hold_out_tenths
 from benchharness.datasets.vision.preprocessing.decoding import SUFFIXES, UNREAD_SUFFIXES
 from benchharness.datasets.vision.preprocessing.stream import (
@@ -23,12 +26,8 @@ from benchharness.errors import InputError, suggestion
 from benchharness.formats.files import reading
 from benchharness.registry import datasets
 
-_SPLIT_FOLDERS = {
-    "train": ("train", "training"),
-    "valid": ("val", "valid", "validation"),
-    "test": ("test", "testing"),
-}
 _MAX_FILES_MEASURED = 10_000
+_FAULT = "folders in {} that are named as splits are read as classes, or not used"
 
 
 @datasets.register("image_folder")
@@ -37,9 +36,11 @@ def image_folder(location: Location, **hparams: Any) -> Dataset:
     """Images in CLASS/, or in train/CLASS/, val/CLASS/ and test/CLASS/. Classes sort by name."""
     options = ImageOptions(**hparams)
     root = location.existing("image_folder", "a folder with one folder of images for each class")
-    folders = split_folders(root)
-    if not any(map(_subfolders, folders.values())):  # Then `test` would be the name of a class.
-        folders = {"train": root}
+    folders = format_1.unless_begun(
+        lambda: _layout(root), lambda: _released_layout(root), _FAULT.format(root)
+    )
+    if folders == {"train": root}:
+        _check_are_classes(root)
     defining = folders.get("train") or folders.get("valid") or folders["test"]
     classes = [name for name, folder in _subfolders(defining).items() if _has_images(folder)]
     splits: dict[str, Split] = {
@@ -53,19 +54,81 @@ def image_folder(location: Location, **hparams: Any) -> Dataset:
             f"{defining} has only the class {classes[0]}. data_dir must be the folder directly "
             "above the folders of the classes."
         )
-    return image_dataset(hold_out_tenths(splits), len(classes), options)
+    origin = describe_origin(folders, ["valid", "test"])
+    return image_dataset(hold_out_tenths(splits), len(classes), options, origin)
 
 
-def split_folders(root: Path) -> dict[str, Path]:
-    """The folders of `train`, `valid` and `test` in `root`, under any of their usual names."""
-    found: dict[str, Path] = {}
-    for folder in _subfolders(root).values():
-        for split, names in _SPLIT_FOLDERS.items():
-            if folder.name.lower() in names and found.setdefault(split, folder) != folder:
-                raise InputError(
-                    f"{root} has both {found[split].name} and {folder.name}. Keep one."
-                )
+def split_folders(root: Path, wanted: Collection[str]) -> dict[str, Path]:
+    """The folders in `root` whose names say that they hold the `wanted` splits."""
+
+    def only_wanted(found: dict[str, Path]) -> dict[str, Path]:
+        return {split: folder for split, folder in found.items() if split in wanted}
+
+    return format_1.unless_begun(
+        lambda: only_wanted(_named_as_splits(root)),
+        lambda: only_wanted(format_1.split_folders(_subfolders(root).values())),
+        _FAULT.format(root),
+    )
+
+
+def _named_as_splits(root: Path) -> dict[str, Path]:
+    named = [f for name, f in _subfolders(root).items() if split_words(name) and _has_images(f)]
+    found = {}
+    for split, (folder, *others) in by_split(named).items():
+        if others:
+            raise InputError(f"{root} has both {folder.name} and {others[0].name}. Keep one.")
+        inner = _subfolders(folder)
+        # Unpacking an archive often gives seg_train/seg_train/CLASS.
+        found[split] = inner[folder.name] if list(inner) == [folder.name] else folder
     return found
+
+
+def _layout(root: Path) -> dict[str, Path]:
+    """Each split's folder. A name such as `train` or `test_tube` may also be that of a class."""
+    folders = [folder for folder in _subfolders(root).values() if _has_images(folder)]
+    named = [folder for folder in folders if split_words(folder.name)]
+    nested = [folder for folder in named if _subfolders(folder)]
+    has_several_splits = len({frozenset(split_words(folder.name)) for folder in nested}) > 1
+    has_plain_name = any(folder.name.isalpha() for folder in nested)
+    if not (nested and (has_several_splits or has_plain_name or named == folders)):
+        return {"train": root}
+    found = _named_as_splits(root)
+    if len(found) > 1 and "test" in found and not _subfolders(found["test"]):
+        del found["test"]  # Without labels, as in a competition.
+    for folder in folders:
+        if not any(used.is_relative_to(folder) for used in found.values()):
+            message = f"{folder} is not used: a split needs a name such as val, and class folders."
+            warnings.warn(message, stacklevel=1)
+    return found
+
+
+def _released_layout(root: Path) -> dict[str, Path]:
+    found = format_1.split_folders(_subfolders(root).values())
+    return found if any(map(_subfolders, found.values())) else {"train": root}
+
+
+def _check_are_classes(root: Path) -> None:
+    """Refuses splits that would be read as classes, or be mixed within them."""
+    inner = {name: set(_subfolders(f)) for name, f in _subfolders(root).items() if _has_images(f)}
+    if len(inner) < 2:
+        return
+    names, shared = ", ".join(list(inner)[:3]), sorted(set.intersection(*inner.values()))
+    advice = "Arrange the images as train/CLASS/ and val/CLASS/, or rename these folders."
+    if all(map(split_words, inner)) and any("train" in split_words(name) for name in inner):
+        legacy.refuse(f"{names} in {root} are named as splits, but would be classes. {advice}")
+    elif held_out := [name for name in shared if split_words(name) - {"train"}]:
+        legacy.refuse(
+            f"each class in {root} has a folder {held_out[0]}, which would be trained on. {advice}"
+        )
+    elif len(shared) > 1:
+        message = (
+            f"{names} in {root} would be the classes, but each has the folders {shared[0]} and "
+            f"{shared[1]}, as splits do. {advice}"
+        )
+        if any(map(split_words, inner)):
+            legacy.refuse(message)
+        else:
+            warnings.warn(message, stacklevel=1)
 
 
 def _subfolders(root: Path) -> dict[str, Path]:
@@ -77,7 +140,7 @@ class ClassFolders:
     """The images under `root`, labelled with the index of their top folder in `classes`."""
 
     def __init__(self, root: Path, classes: Sequence[str], classes_from: str) -> None:
-        self._root = root
+        self.root = root
         labels = {name: label for label, name in enumerate(classes)}
         self._files: list[str] = []
         targets: list[int] = []
@@ -100,18 +163,18 @@ class ClassFolders:
         return len(self._files)
 
     def describe(self, index: int) -> str:
-        return str(self._root / self._files[index])
+        return str(self.root / self._files[index])
 
     def encoded(self, index: int) -> tuple[bytes, int]:
         with reading(self.describe(index)):
-            return (self._root / self._files[index]).read_bytes(), int(self.labels[index])
+            return (self.root / self._files[index]).read_bytes(), int(self.labels[index])
 
     def fingerprint(self) -> str:
         """Hashes every name and label, the sizes of many files and the content of a few."""
         digest = hashlib.sha256(os.fsencode(_composed("\n".join(self._files))))
         digest.update(self.labels.astype("<i4").tobytes())
         for file in self._files[:: len(self) // _MAX_FILES_MEASURED + 1]:
-            path = self._root / file
+            path = self.root / file
             digest.update(b"%d " % (path.stat().st_size if path.exists() else 0))
         for index in range(0, len(self), len(self) // 16 + 1):
             digest.update(self.encoded(index)[0])

@@ -8,13 +8,13 @@ from typing import Any
 
 from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS
+from benchharness.datasets.core.split_names import describe_origin
 from benchharness.datasets.tfds.classification import ClassificationRecords
 from benchharness.datasets.tfds.folder import find_tfds
 from benchharness.datasets.tfds.record_files import TFRecordShards
 from benchharness.datasets.tfds.tf_example import one_file, one_label, read_example
 from benchharness.datasets.vision.image_folder import ClassFolders, split_folders
 from benchharness.datasets.vision.preprocessing.stream import (
-    EncodedImages,
     ImageOptions,
     ImageStream,
     image_dataset,
@@ -33,7 +33,7 @@ _EXPECTED = (
     "with train/SYNSET/ and val/SYNSET/. ImageNet's licence rules out --download"
 )
 
-Sources = Mapping[str, EncodedImages]
+Sources = Mapping[str, "ClassificationRecords | _ClassicRecords | ClassFolders"]
 
 
 @datasets.register("imagenet", suggests={"metrics": "top5_classification_metrics"})
@@ -46,7 +46,10 @@ def imagenet(location: Location, **hparams: Any) -> Dataset:
     if not sources:
         raise InputError(f"{root} does not hold ImageNet. data_dir must be {_EXPECTED}.")
     splits = {split: ImageStream(images, options) for split, images in sources.items()}
-    return image_dataset(splits, NUM_CLASSES, options)
+    files = {
+        split: s.root if isinstance(s, ClassFolders) else s.paths for split, s in sources.items()
+    }
+    return image_dataset(splits, NUM_CLASSES, options, describe_origin(files))
 
 
 def synsets() -> list[str]:
@@ -72,8 +75,7 @@ def _from_classic_records(root: Path) -> Sources:
 def _from_folders(root: Path) -> Sources:
     return {
         split: ClassFolders(folder, synsets(), "ImageNet's synsets (see the dataset image_folder)")
-        for split, folder in split_folders(root).items()
-        if split in _PUBLISHED_SPLITS
+        for split, folder in split_folders(root, _PUBLISHED_SPLITS).items()
     }
 
 

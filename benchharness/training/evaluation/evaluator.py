@@ -67,6 +67,11 @@ class Evaluator:
             for split in self._indices
         }
 
+    @property
+    def examples(self) -> dict[str, np.ndarray]:
+        """The indices that each split is evaluated on."""
+        return self._indices
+
     @functools.cached_property
     def columns(self) -> list[str]:
         return [

@@ -16,6 +16,9 @@ class Monitor:
 
     signal_number = 0
 
+    def loaded(self, origin: str) -> None:
+        """Which files went into which split, or "". It comes just before `started`."""
+
     def started(self, step: int, end: int) -> None:
         """Input is checked and the step is compiled. Nothing has been written yet."""
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchharness.params.paths import by_path
+from benchharness.training.evaluation.class_check import check_has_two_classes
 from benchharness.training.evaluation.evaluator import Evaluator
 from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
@@ -42,6 +43,7 @@ class Reporter:
         norms = [path[1:] for path in by_path(state_template(setup).tally.layer_norms)]
         self.columns = [*_OWN_COLUMNS, *self._evaluator.columns, *norms]
         self.callback_prefixes = self._callbacks.prefixes
+        check_has_two_classes(setup, self._evaluator.examples, self.columns)
         Stopping(setup.options).check_target(self.columns, self.callback_prefixes)
 
     def __call__(

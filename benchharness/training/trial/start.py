@@ -86,6 +86,7 @@ def start_trial(
     reporter = Reporter(setup, path)
 
     _warn_of_missed_checkpoints(recorder.directory, options, step)
+    monitor.loaded(setup.dataset.origin)
     monitor.started(step, timetable.end)
     with processes.failing_together():
         described = metadata.describe_run(stored, path, setup, plugins, state)

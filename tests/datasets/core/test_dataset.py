@@ -66,3 +66,14 @@ def test_models_have_their_stated_size_and_fit_fake_data(tmp_path, model, shape,
     layers = bh.load_checkpoint(tmp_path)["params"].values()
     assert sum(array.size for layer in layers for array in layer.values()) == count
     assert report["valid/error_rate"] == 0
+
+
+@pytest.mark.parametrize("label", [3, -1, 1.5])
+def test_a_label_that_names_no_class_is_refused_anywhere_in_a_source(label):
+    records = [(np.ones(2), label if i == 101 else i % 3) for i in range(200)]
+    message = f"example 101 of the train source has the label {label}, but 3 classes"
+    with pytest.raises(bh.InputError, match=message):
+        bh.Dataset.from_source(records, num_classes=3)
+    streamed = bh.Dataset.from_source(range(200), num_classes=3, transform=lambda i, _: records[i])
+    with pytest.raises(bh.InputError, match=message):
+        contents(streamed)

@@ -105,3 +105,19 @@ def test_the_real_sample_equals_its_rows_as_the_original_log(tmp_path, real_data
         rows = [[cell.removesuffix(".0") for cell in row] for row in csv.reader(file)][1:]
     sample = contents(load("criteo1tb", real_data / "criteo_sample.csv"))
     np.testing.assert_equal(sample, clicks(tmp_path, as_text(rows, "\t").encode()))
+
+
+def test_days_in_numbered_parts_equal_one_log(tmp_path):
+    for n, name in enumerate(["day_0_00", "day_0_01", "day_2_00", "day_10_00"]):
+        write(tmp_path / "days" / name, as_text(CLICKS[15 * n : 15 * n + 15], "\t").encode())
+    whole = clicks(tmp_path, as_text(CLICKS, "\t").encode())
+    np.testing.assert_equal(contents(load("criteo1tb", tmp_path / "days")), whole)
+
+
+@pytest.mark.parametrize("has_ids", [False, True])
+def test_a_test_log_without_labels_is_skipped_with_a_note(tmp_path, has_ids):
+    rows = [["Id", *HEADER[1:]], *CLICKS] if has_ids else [row[1:] for row in CLICKS]
+    write(tmp_path / "test.txt", as_text(rows, "\t").encode())
+    whole = clicks(tmp_path, as_text(CLICKS, "\t").encode(), "train.txt")
+    with pytest.warns(UserWarning, match=r"test\.txt has no labels"):
+        np.testing.assert_equal(contents(load("criteo1tb", tmp_path)), whole)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from benchharness.datasets.vision.preprocessing import pixel_depth
 from benchharness.errors import InputError
 
 # Naming the formats keeps Pillow from trying others, some of which run outside programs.
@@ -21,13 +22,22 @@ _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 
 
 @contextlib.contextmanager
-def opened(content: bytes, name: str, upright: bool = False) -> Iterator[Image.Image]:
+def opened(
+    content: bytes,
+    name: str,
+    upright: bool = False,
+    pixel_range: pixel_depth.PixelRange | None = None,
+    keep_alpha: bool = False,
+) -> Iterator[Image.Image]:
     """The image, rotated by its EXIF if `upright`. Errors in the block become `InputError`."""
     try:
-        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if pixel_depth.has_16_bit_colour(image):
+            pixel_depth.check_is_not_dark(image)
         if upright:
             ImageOps.exif_transpose(image, in_place=True)
-        yield image
+        image = pixel_depth.with_8_bits(image, pixel_range)
+        yield image if keep_alpha else pixel_depth.opaque(image)
     except UnidentifiedImageError:
         raise InputError(f"{name} is not an image. Replace or remove it.") from None
     except (OSError, ValueError, SyntaxError, TypeError, Image.DecompressionBombError) as error:
@@ -45,7 +55,7 @@ def in_mode(image: Image.Image, mode: str) -> Image.Image:
 
 def decode_pixels(content: bytes, shape: tuple[int, ...], name: str) -> np.ndarray:
     """The bytes of an image that must have the `shape` (height, width, channels)."""
-    with opened(content, name) as image:
+    with opened(content, name, keep_alpha=shape[2:] in ((2,), (4,))) as image:
         if len(shape) != 3 or image.size != (shape[1], shape[0]) or shape[2] not in _MODES:
             raise ValueError(f"it is {image.height}x{image.width}, where {shape} is expected")
         return np.asarray(in_mode(image, _MODES[shape[2]])).reshape(shape)

@@ -3,12 +3,13 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Literal, Protocol, TypeVar
+from typing import Annotated, Literal, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchharness import legacy
 from benchharness.datasets.core.dataset import Dataset, DataSpec
 from benchharness.datasets.core.splits import Batch, Split
 from benchharness.datasets.vision.preprocessing import crops
@@ -16,9 +17,17 @@ from benchharness.datasets.vision.preprocessing.decoding import in_mode, opened
 from benchharness.datasets.vision.preprocessing.mixing import mixing, randomly_mirrored
 from benchharness.datasets.vision.preprocessing.partial_jpeg import baseline_jpeg
 from benchharness.datasets.vision.preprocessing.randaugment import randaugment
-from benchharness.hyperparameters.bounds import Count, Fraction, NonNegative, Positive, PositiveInt
+from benchharness.hyperparameters.bounds import (
+    Check,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveInt,
+)
 
 Function = TypeVar("Function", bound=Callable[..., object])
+Range = Annotated[tuple[float, float], Check("two values, the lower first", lambda v: v[0] < v[1])]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -34,6 +43,7 @@ class ImageOptions:
     interpolation: Literal["bicubic", "bilinear"] = "bicubic"
     pixel_mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     pixel_std: tuple[Positive, Positive, Positive] = (0.229, 0.224, 0.225)
+    pixel_range: Range | None = None
     randaug_num_layers: Count = 0
     randaug_magnitude: NonNegative = 10.0
     use_mixup: bool = False
@@ -70,6 +80,7 @@ class ImageStream(Split):
     def __init__(self, images: EncodedImages, options: ImageOptions, upright: bool = False) -> None:
         self._images, self._options, self._upright = images, options, upright
         self._eval_size = options.eval_image_size or options.image_size
+        self._is_format_1 = legacy.is_active()
 
     def __len__(self) -> int:
         return len(self._images)
@@ -84,16 +95,18 @@ class ImageStream(Split):
         for row, index in enumerate(indices.tolist()):
             content, targets[row] = self._images.encoded(index)
             name = self._images.describe(index)
-            if seeds is None:
-                inputs[row] = self._evaluation_view(content, name)
-            else:
-                inputs[row] = self._training_view(content, name, np.random.default_rng(seeds[row]))
+            with legacy.reading(self._is_format_1):
+                if seeds is None:
+                    inputs[row] = self._evaluation_view(content, name)
+                else:
+                    rng = np.random.default_rng(seeds[row])
+                    inputs[row] = self._training_view(content, name, rng)
         return {"inputs": inputs, "targets": targets}
 
     def _evaluation_view(self, content: bytes, name: str) -> np.ndarray:
         options = self._options
         find_box = crops.center_box if options.eval_crop == "center_crop" else crops.squashed_box
-        with opened(content, name, self._upright) as image:
+        with opened(content, name, self._upright, options.pixel_range) as image:
             box = find_box(*image.size, self._eval_size, options.eval_crop_padding)
             return crops.resample(image, box, self._eval_size, options.interpolation)
 
@@ -109,7 +122,7 @@ class ImageStream(Split):
             left, top, right, bottom = map(int, self._training_box(jpeg.width, jpeg.height, rng))
             if (rows := jpeg.top_rows(bottom)) is not None:
                 return rows[top:bottom, left:right]
-        with opened(content, name, self._upright) as image:
+        with opened(content, name, self._upright, self._options.pixel_range) as image:
             return np.asarray(in_mode(image.crop(self._training_box(*image.size, rng)), "RGB"))
 
     def _training_box(self, width: int, height: int, rng: np.random.Generator) -> crops.Box:
@@ -123,7 +136,9 @@ def image_spec(options: ImageOptions, num_classes: int) -> DataSpec:
     return DataSpec(input_shape=(size, size, 3), output_shape=(num_classes,))
 
 
-def image_dataset(splits: Mapping[str, Split], num_classes: int, options: ImageOptions) -> Dataset:
+def image_dataset(
+    splits: Mapping[str, Split], num_classes: int, options: ImageOptions, origin: str = ""
+) -> Dataset:
     """Adds normalization, flips and mixing, which run on the device, to streamed images."""
     mean, std = (255 * np.array(v, np.float32) for v in (options.pixel_mean, options.pixel_std))
 
@@ -137,4 +152,4 @@ def image_dataset(splits: Mapping[str, Split], num_classes: int, options: ImageO
         flip_key, mix_key = jax.random.split(key)
         return mix(randomly_mirrored(batch, options.flip_probability, flip_key), mix_key)
 
-    return Dataset(image_spec(options, num_classes), splits, normalize, augment)
+    return Dataset(image_spec(options, num_classes), splits, normalize, augment, origin)

@@ -1,0 +1,66 @@
+"""Makes deep, signed, floating-point and transparent images opaque and 8-bit."""
+
+import re
+
+import numpy as np
+from PIL import Image
+
+from benchharness import legacy
+
+PixelRange = tuple[float, float]
+"""The values of black and white."""
+
+_SAMPLE_FORMAT, _SIGNED = 339, 2  # A TIFF tag, and one of its values.
+_LIGHT = 224
+
+
+def with_8_bits(image: Image.Image, pixel_range: PixelRange | None) -> Image.Image:
+    """Raises `ValueError` if the image does not show which values are black and white."""
+    is_int8 = image.mode == "L" and getattr(image, "tag_v2", {}).get(_SAMPLE_FORMAT) == (_SIGNED,)
+    if not (is_int8 or image.mode.startswith(("I", "F"))):
+        return image
+    values = np.asarray(image).view(np.int8) if is_int8 else np.asarray(image)
+    low, high = values.min().item(), values.max().item()
+    if pixel_range is None and low >= 0:
+        # Where the values fill enough of the usual range, the plain conversion is right.
+        least, most = (32, 255) if image.mode == "F" else (4096, 65535)
+        if is_int8 or high == 0 or least <= high <= most:
+            return image
+    if legacy.keeps("images of floats or wide integers are clipped, or nearly black"):
+        return image
+    if not np.isfinite([low, high]).all():
+        raise ValueError("it holds NaN or infinity")
+    if pixel_range is None and not (image.mode == "F" and 0 <= low <= high <= 1):
+        raise ValueError(
+            f"its values run from {low:g} to {high:g}, which does not show what is white. Set "
+            "pixel_range to the values of black and white, or save it with 8 bits"
+        )
+    black, white = pixel_range or (0, 1)
+    scaled = (values.astype(np.float64) - black) * (255 / (white - black))
+    return Image.fromarray(scaled.clip(0, 255).round().astype(np.uint8))
+
+
+def has_16_bit_colour(image: Image.Image) -> bool:
+    """Only an image that is not yet loaded shows this."""
+    tiles = getattr(image, "tile", ())
+    return image.mode in ("RGB", "RGBA") and any(re.search(";16[BLN]", str(t.args)) for t in tiles)
+
+
+def check_is_not_dark(image: Image.Image) -> None:
+    """Pillow keeps only the high byte of 16-bit colour, which leaves little of 12 bits or fewer."""
+    is_dark = np.asarray(image)[..., :3].max() < 16
+    if is_dark and not legacy.keeps("16-bit colour images with small values are nearly black"):
+        raise ValueError("it has 16-bit colour, but only values below 4096. Save it with 8 bits")
+
+
+def opaque(image: Image.Image) -> Image.Image:
+    """Shown on white, as viewers do; or on black, if all that is visible is nearly white."""
+    if not image.has_transparency_data or image.mode.startswith("I"):
+        return image
+    layer = image.convert("RGBA")
+    alpha = np.asarray(layer.getchannel("A"))
+    if alpha.min() == 255 or legacy.keeps("the transparency of images is ignored"):
+        return image
+    is_light = np.asarray(layer.convert("L"))[alpha > 0].min(initial=255) >= _LIGHT
+    background = Image.new("RGBA", image.size, "black" if is_light and alpha.any() else "white")
+    return Image.alpha_composite(background, layer).convert("RGB")
