@@ -82,12 +82,12 @@ class Workload:
 
     @property
     def roles(self) -> Roles:
-        return self.model_roles.from_names if self.is_format_1 else self.model_roles.traced
+        by_name = self.is_format_1 and not self.training.param_roles
+        return self.model_roles.from_names if by_name else self.model_roles.traced
 
     @functools.cached_property
     def network(self) -> Network:
-        quantization = with_paths_for_roles(self.training.quantization, self.roles)
-        training = dataclasses.replace(self.training, quantization=quantization)
+        training = with_paths_for_roles(self.training, lambda: self.roles)
         return Network(self.module, training, self.has_cpu_layers, self.is_format_1)
 
     @functools.cached_property
@@ -99,7 +99,7 @@ class Workload:
         """Read on first use, so that a student can be evaluated without it."""
         if (path := self.training.teacher_checkpoint) is None:
             return None
-        return Teacher.load(path, self.dataset.spec, self.abstract_inputs)
+        return Teacher.load(path, self.dataset.spec, self.abstract_inputs, self.is_format_1)
 
     @property
     def train_split(self) -> Split:

@@ -3,6 +3,7 @@
 import dataclasses
 import glob
 import warnings
+from collections.abc import Callable
 
 import flax.linen as nn
 import jax
@@ -10,7 +11,6 @@ import jax
 from benchharness import legacy
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
-from benchharness.hyperparameters.quantization import Quantization
 from benchharness.hyperparameters.schema import Role, TrainingHparams
 from benchharness.params.names import roles_from_names
 from benchharness.params.paths import Tree
@@ -51,7 +51,7 @@ def find_roles(module: nn.Module, inputs: Tree, rules: tuple[tuple[str, Role], .
 
 
 def warn_of_doubts(roles: ModelRoles, config: Config) -> None:
-    if not config.is_format_1:
+    if not config.is_format_1 or config.training.param_roles:
         if roles.unclear:
             warnings.warn(
                 f"the role of {', '.join(roles.unclear[:5])} is unclear, so Muon gives it to AdamW "
@@ -68,18 +68,19 @@ def warn_of_doubts(roles: ModelRoles, config: Config) -> None:
             return
 
 
-def with_paths_for_roles(settings: Quantization, roles: Roles) -> Quantization:
-    """Replaces each `role:` pattern by the layers whose kernels have that role."""
+def with_paths_for_roles(training: TrainingHparams, roles: Callable[[], Roles]) -> TrainingHparams:
+    """Replaces each `role:` pattern of quantization by the layers whose kernels have that role."""
+    settings = training.quantization
 
     def layers(pattern: str, key: str) -> list[str]:
         if not pattern.startswith(ROLE_PREFIX):
             return [pattern]
-        paths = sorted(matching([pattern], roles, f"quantization.{key}"))
+        paths = sorted(matching([pattern], roles(), f"quantization.{key}"))
         return [glob.escape(path.removesuffix("/kernel") or "/") for path in paths]
 
     patterns = *settings.unsigned, *(rule.layers for rule in settings.exceptions)
     if not any(pattern.startswith(ROLE_PREFIX) for pattern in patterns):
-        return settings
+        return training
     exceptions = tuple(
         dataclasses.replace(rule, layers=layer)
         for rule in settings.exceptions
@@ -88,7 +89,8 @@ def with_paths_for_roles(settings: Quantization, roles: Roles) -> Quantization:
     unsigned = tuple(
         layer for pattern in settings.unsigned for layer in layers(pattern, "unsigned")
     )
-    return dataclasses.replace(settings, exceptions=exceptions, unsigned=unsigned)
+    settings = dataclasses.replace(settings, exceptions=exceptions, unsigned=unsigned)
+    return dataclasses.replace(training, quantization=settings)
 
 
 def _is_matrix(tensor: TensorRole) -> bool:

@@ -13,6 +13,7 @@ from benchharness.params.paths import Tree, by_path, map_with_path
 from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.workload.network import Network
+from benchharness.training.workload.roles import find_roles, with_paths_for_roles
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,12 +27,16 @@ class Teacher:
     target_kind: TargetKind
 
     @classmethod
-    def load(cls, path: Path, data: DataSpec, inputs: Tree) -> "Teacher":
+    def load(cls, path: Path, data: DataSpec, inputs: Tree, is_format_1: bool) -> "Teacher":
         """The model of the trial or checkpoint at `path`, for `inputs` of the student's shapes."""
         try:
             checkpoint = find_checkpoint(path)
             config = read_config(TrialDirectory.containing(path).read_hparams())
-            network = Network(config.model(data), config.training)
+            module, rules = config.model(data), config.training.param_roles
+            training = with_paths_for_roles(
+                config.training, lambda: find_roles(module, inputs, rules).traced
+            )
+            network = Network(module, training, is_format_1=is_format_1)
             params, model_state = jax.eval_shape(network.init, jax.random.key(0), inputs)
             template = {"params": params, "model_state": model_state}
             for name, wanted in by_path(template).items():

@@ -153,3 +153,14 @@ def test_quantization_takes_roles(capsys):
         return json.loads(capsys.readouterr().out)["memory_cost"]
 
     assert cost("role:head") == cost("/Dense_2") == 4 * (64 * 20 + 20 * 10) + 8 * 10 * 10
+
+
+def test_a_teacher_that_was_quantized_by_role_teaches(tmp_path):
+    rule = {"layers": "role:head", "weight_bits": 8, "activation_bits": None}
+    run(hparams(quantization={"exceptions": [rule]}), tmp_path / "teacher", num_train_steps=0)
+    teacher = setup_of(
+        model="fully_connected", dataset="digits", teacher_checkpoint=tmp_path / "teacher"
+    ).workload.teacher
+    assert [
+        teacher.network.training.quantization.bits(f"/Dense_{i}").weight_bits for i in range(3)
+    ] == [None, None, 8]
