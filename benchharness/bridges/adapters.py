@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from benchharness.bridges.optax_functions import adapt_function
+from benchharness.bridges.optax_library import OPTAX
 from benchharness.bridges.pytorch import classes
 from benchharness.registry import optimizers
 from benchharness.registry.table import Adapted
@@ -11,8 +13,9 @@ from benchharness.registry.table import Adapted
 def _adapt(function: Callable[..., Any]) -> Adapted:
     if classes.is_torch_class(function):
         return classes.adapt(function)
-    return Adapted(function)
+    return adapt_function(function)
 
 
 optimizers.adapt_with(_adapt)
+optimizers.add_library("optax", OPTAX)
 optimizers.add_library(classes.LIBRARY_NAME, classes.LIBRARY)

@@ -1,6 +1,7 @@
 """Reads hparams from a signature that was not written for the harness."""
 
 import inspect
+import re
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -25,6 +26,8 @@ def hparams_in(function: Callable[..., Any], supplied: Collection[str]) -> list[
             # `weight_decay=0` takes fractions too.
             is_count = type(parameter.default) is int and parameter.annotation in (int, "int")
             annotation = int if is_count and parameter.default else _kind(parameter.default)
+            if re.search(r"\b(None|Optional)", str(parameter.annotation)):
+                annotation |= None
             hparams.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=annotation))
     return hparams
 
@@ -34,6 +37,8 @@ def _kind(default: Any) -> Any:
 
 
 def _is_plain(default: Any) -> bool:
+    if callable(default) or hasattr(default, "shape"):
+        return False
     try:
         return convert(default, _kind(default), "") == default and not hasattr(default, "value")
     except InputError:

@@ -1,7 +1,9 @@
 """`benchharness list` shows the registered components."""
 
+import functools
 import inspect
 import json
+import sys
 import textwrap
 
 from benchharness import registry
@@ -35,16 +37,30 @@ def run(flags: Flags, arguments: list[str]) -> None:
         case []:
             for kind, names in kinds.items():
                 print(textwrap.fill(f"{kind}: {', '.join(names())}", 96, subsequent_indent="    "))
+            print(_libraries())
         case [kind]:
             print(*kinds[kind](), sep="\n")
+            if kind == "optimizers":  # On stderr, so that stdout stays one name a line.
+                print(_libraries(), file=sys.stderr)
+        case ["optimizers", name] if listed := registry.optimizers.library_names(name):
+            print(*listed, sep="\n")
         case ["recipes", name]:
             print(to_json(read_recipe(name)))
         case [kind, name]:
             print(_describe(registry.TABLES[kind].component(name)))
 
 
+def _libraries() -> str:
+    libraries = registry.optimizers.libraries()
+    commands = " or ".join(f"`benchharness list optimizers {name}`" for name in libraries)
+    return f"Libraries have more optimizers: {commands}."
+
+
 def _describe(component: Component) -> str:
-    lines = [f"{component.name}: {inspect.getdoc(component.function) or ''}", ""]
+    function = component.function
+    while isinstance(function, functools.partial) and "__doc__" not in vars(function):
+        function = function.func
+    lines = [f"{component.name}: {inspect.getdoc(function) or ''}", ""]
     for key, hparam in component.schema.items():
         default = (
             "(required)" if hparam.default is REQUIRED else json.dumps(to_plain(hparam.default))

@@ -14,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 from benchharness.curvature.basis import Vector
 from benchharness.curvature.batches import FixedBatches
 from benchharness.datasets.core.splits import Batch
+from benchharness.optimizers.extra_args import extra_args
 from benchharness.params.paths import Tree
 from benchharness.runtime import devices
 from benchharness.runtime.compiler import Program
@@ -120,7 +121,7 @@ class Landscape:
         batch = [self._batches.whole(number)]
         grads = self._mean("gradient", self._state.params, batch)
         cost = self._mean("loss", self._state.params, batch, zero=np.float32(0))
-        arguments = self._state, self._floats, np.float32(rate), grads, cost
+        arguments = self._state, self._floats, np.float32(rate), grads, cost, batch[0]
         return _ravel(self._program(_update, self._spec)(*arguments))
 
     def precondition(self, vector: Vector) -> Vector:
@@ -177,10 +178,12 @@ def _linearize(workload: Workload, matrix: str, state: _Model, floats: Tree, rea
 
 
 def _update(
-    spec: StepSpec, state: TrainState, floats: Tree, rate: Tree, grads: Tree, cost: Tree
+    spec: StepSpec, state: TrainState, floats: Tree, rate: Tree, grads: Tree, cost: Tree, read: Tree
 ) -> Tree:
     optimizer = spec.build_optimizer(floats, rate)
-    return optimizer.update(grads, state.optimizer_state, state.params, value=cost)[0]
+    model = _Model(state.params, state.model_state, state.step)
+    extra = extra_args(cost, grads, _on_batch(spec.workload, model, floats, read).loss)
+    return optimizer.update(grads, state.optimizer_state, state.params, **extra)[0]
 
 
 def _precondition(spec: StepSpec, state: TrainState, floats: Tree, vector: Tree) -> Tree:

@@ -138,7 +138,8 @@ def _drop_suggested_decay(merged: dict[str, Any], from_user: list[dict[str, Any]
         "weight_decay" in nested(layer, "opt_hparams") for layer in from_user
     )
     # Some optimizers decay by default, as torch.optim.AdamW does.
-    own = select(registry.optimizers, merged["optimizer"], "optimizer").schema.get("weight_decay")
+    chosen = select(registry.optimizers, merged["optimizer"], "optimizer")
+    own = "weight_decay" not in chosen.adapted.implicit and chosen.schema.get("weight_decay")
     decays_by_default = own and own.default and "weight_decay" not in opt_hparams
     if (user_set_decay or decays_by_default) and not user_set_l2:
         merged["l2_decay_factor"] = None

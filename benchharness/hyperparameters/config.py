@@ -35,6 +35,13 @@ class Choice:
     def name(self) -> str:
         return self.component.name
 
+    @property
+    def explicit_hparams(self) -> dict[str, Any]:
+        """Without the positional parameters of a user's function that are at their defaults."""
+        implicit, schema = self.component.adapted.implicit, self.component.schema
+        items = self.hparams.items()
+        return {k: v for k, v in items if k not in implicit or v != schema[k].default}
+
     def replace(self, **hparams: Any) -> "Choice":
         return Choice(self.component, {**self.hparams, **hparams})
 
@@ -123,7 +130,7 @@ def read_config(hparams: Any) -> Config:
         rate_scaling=_fill(RateScaling, lr_hparams, prefix="lr_hparams."),
         is_format_1=False,
     )
-    if config.training.l2_decay_factor and config.optimizer.hparams.get("weight_decay"):
+    if config.training.l2_decay_factor and config.optimizer.explicit_hparams.get("weight_decay"):
         raise InputError(
             "l2_decay_factor and opt_hparams.weight_decay are both set, which would decay the "
             "weights twice. Set one of them to 0."

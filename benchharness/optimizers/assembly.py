@@ -1,6 +1,7 @@
 """Builds a trial's optimizer: the selected one, wrapped in parameter groups and clipping."""
 
 import collections
+import contextlib
 import inspect
 from collections.abc import Callable, Collection
 from typing import Any
@@ -12,6 +13,7 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.clipping import clipped
+from benchharness.optimizers.foreign import blaming_optimizer, guarded
 from benchharness.optimizers.groups import Group, grouped
 from benchharness.optimizers.protocol import Optimizer, as_optimizer, is_off
 from benchharness.optimizers.rates import Rate, scaled
@@ -80,14 +82,17 @@ def group_names(
 def _build(choice: Choice, rate: Rate, roles: Roles, **replaced: Any) -> Optimizer:
     if _asks_for(choice, "roles"):
         replaced["roles"] = roles
-    with building_for(roles):
+    is_own = choice.component.is_built_in
+    blame = contextlib.nullcontext() if is_own else blaming_optimizer(choice.name)
+    with building_for(roles), blame:
         built = choice(rate, **replaced)
     if not (hasattr(built, "init") and hasattr(built, "update")):
         raise InputError(
             f"the optimizer {choice.name} returned a {type(built).__name__}. It must return an "
             "optax.GradientTransformation."
         )
-    return built if isinstance(built, Optimizer) else as_optimizer(built)
+    built = built if isinstance(built, Optimizer) else as_optimizer(built)
+    return built if is_own else guarded(built, choice.name)
 
 
 def _asks_for(choice: Choice, argument: str) -> bool:
@@ -98,6 +103,8 @@ def _asks_for(choice: Choice, argument: str) -> bool:
 def _undecayed(choice: Choice, training: TrainingHparams, roles: Roles) -> Collection[str]:
     """The paths of the tensors that `weight_decay_exclude` exempts from an active weight decay."""
     paths = matching(training.weight_decay_exclude, roles, "weight_decay_exclude")
+    if choice.component.adapted.masks_decay:
+        return paths
     if paths and "weight_decay" not in choice.hparams:
         raise InputError(
             f"weight_decay_exclude is set, but the optimizer {choice.name} has no hparam named "

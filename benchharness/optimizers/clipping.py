@@ -39,13 +39,19 @@ def clipped(
         units, _ = optax.adaptive_grad_clip(ratio, axis=0).update(grad, optax.EmptyState(), param)
         return restore(jnp.stack(jnp.hsplit(units, role.stack)))
 
-    def update(grads: Tree, state: optax.OptState, params: Tree = None, **extra: Tree) -> Tree:
+    def clip(grads: Tree, params: Tree) -> Tree:
         if not is_off(limit):
             grads = map_with_path(without_frozen, grads)
             grads, _ = optax.clip_by_global_norm(limit).update(grads, optax.EmptyState())
         if not is_off(ratio):
             grads = map_with_path(clip_units, grads, params)
-        return inner.update(grads, state, params, **extra)
+        return grads
+
+    def update(grads: Tree, state: optax.OptState, params: Tree = None, **extra: Tree) -> Tree:
+        # SAM steps along the gradient from `grad_fn`. A line search needs `grad` unclipped.
+        if grad_fn := extra.get("grad_fn"):
+            extra["grad_fn"] = lambda at, index=0: clip(grad_fn(at, index), params)
+        return inner.update(clip(grads, params), state, params, **extra)
 
     return as_optimizer(
         Optimizer(inner.init, update),

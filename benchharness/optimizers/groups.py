@@ -6,8 +6,14 @@ from collections.abc import Collection, Sequence
 
 import optax
 
+from benchharness.optimizers.extra_args import ExtraArgs, for_part, refusing
 from benchharness.optimizers.protocol import Optimizer, as_optimizer
 from benchharness.params.paths import Tree, by_path, map_with_path
+
+_SEVERAL_GROUPS = (
+    "several parameter groups, since each would search as if the others stood still. Remove "
+    "lr_multipliers, and weight_decay_exclude unless the optimizer takes a mask."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,8 +41,14 @@ def grouped(groups: Sequence[Group]) -> Optimizer:
         return tuple(group.optimizer.init(group.view(params)) for group in groups)
 
     def update(grads: Tree, state: Tree, params: Tree = None, **extra: Tree) -> Tree:
+        if len(groups) > 1:
+            extra = refusing(extra, ("value_fn", "grad_fn"), _SEVERAL_GROUPS)
+
+        def extra_for(group: Group) -> ExtraArgs:
+            return for_part(extra, group.view, lambda part: _overlay(params, [part]))
+
         results = [
-            group.optimizer.update(group.view(grads), own, group.view(params), **extra)
+            group.optimizer.update(group.view(grads), own, group.view(params), **extra_for(group))
             for group, own in zip(groups, state, strict=True)
         ]
         updates, states = zip(*results, strict=True)

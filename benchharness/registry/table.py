@@ -24,11 +24,19 @@ class Adapted:
         build: Takes the harness's arguments, and then the hparams as keyword-only parameters.
         bridge: For an optimizer that cannot run inside the compiled step, its framework.
         takes_any: Whether hparams that are not in the signature are passed on too.
+        implicit: The hparams that were written as positional parameters. At its default, each
+            acts as it did when it was no hparam.
+        masks_decay: Whether `decay_mask` covers its weight decay, whatever that is called.
+        check: Takes a trial's hparams, a sample of its learning rates and its number of parameter
+            groups, and refuses those that the optimizer would not honour.
     """
 
     build: Callable[..., Any]
     bridge: str | None = None
     takes_any: bool = False
+    implicit: frozenset[str] = frozenset()
+    masks_decay: bool = False
+    check: Callable[[Mapping[str, Any], Any, int], None] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -64,6 +72,8 @@ class Library:
 
     names: Callable[[], list[str]]
     find: Callable[[str], Callable[..., Any]]
+    adapt: Callable[[Callable[..., Any]], Adapted] | None = None
+    traceable: bool = False
 
 
 class Registry:
@@ -175,7 +185,7 @@ class Registry:
         if name not in names and (library := self._library_of(name)):
             if name not in self._from_libraries:
                 self._from_libraries[name] = Component(
-                    name, library.find(name), {}, False, self._adapt
+                    name, library.find(name), {}, library.traceable, library.adapt or self._adapt
                 )
             return self._from_libraries[name]
         if name not in names:
@@ -198,6 +208,11 @@ class Registry:
         self._load_builtins()
         return self._libraries[prefix].names() if prefix in self._libraries else None
 
+    def libraries(self) -> list[str]:
+        """Internal: the prefixes of the libraries."""
+        self._load_builtins()
+        return sorted(self._libraries)
+
     def _library_of(self, name: str) -> Library | None:
         found = (library for at, library in self._libraries.items() if name.startswith(f"{at}."))
         return next(found, None)
@@ -214,7 +229,11 @@ class Registry:
         for key, component in self._components.items():
             if (component.function.__doc__ or "").casefold().startswith(f"{name} (".casefold()):
                 return f" Did you mean {key}?"
-        return suggestion(name, self._components)
+        in_optax = self.library_names("optax") or []  # Listing others would import them.
+        exact = [full for full in in_optax if full.rpartition(".")[2] == name.casefold()]
+        if exact and name.casefold() not in self._components:
+            return f" Did you mean {exact[0]}?"
+        return suggestion(name, in_optax if "." in name else self._components)
 
     def _load_builtins(self) -> None:
         for name in list(self._unloaded):

@@ -1,18 +1,18 @@
 """Tries an optimizer on a small quadratic, in the way that the trainer would use it."""
 
 import dataclasses
-import traceback
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
+from benchharness.errors import InputError, describe_failure
 from benchharness.hyperparameters.config import Config
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.assembly import assemble
+from benchharness.optimizers.extra_args import extra_args
 from benchharness.optimizers.protocol import Optimizer
 from benchharness.params.names import roles_from_names
 from benchharness.params.paths import Tree, by_path
@@ -74,19 +74,14 @@ def _attempt(claim: str, check: Callable[[], str | None]) -> Finding:
 
 
 def _explain(error: Exception) -> str:
-    """The error's first line, with the innermost place outside the libraries."""
-    libraries = [Path(file).parent for file in (jax.__file__, optax.__file__, np.__file__)]
-    libraries.append(Path(__file__).parents[1])
-    places = [
-        f" ({frame.filename}, line {frame.lineno})"
-        for frame in traceback.extract_tb(error.__traceback__)
-        if Path(frame.filename).is_file()
-        and not any(map(Path(frame.filename).is_relative_to, libraries))
-    ]
-    message = str(error).partition("\n")[0]
+    if isinstance(error, InputError) and isinstance(error.__cause__, Exception):
+        error = error.__cause__  # The optimizer's own.
+    explanation = describe_failure(error)
     if isinstance(error, jax.errors.JAXTypeError):
-        message += " The rate is always traced, and so are float hparams with traceable=True."
-    return f"{type(error).__name__}: {message}{places[-1] if places else ''}"
+        hint = " The rate is always traced, and so are float hparams with traceable=True."
+        message = str(error).partition("\n")[0]
+        return explanation.replace(message, message + hint, 1)
+    return explanation
 
 
 def _loss(params: Tree) -> jax.Array:
@@ -169,7 +164,8 @@ class _Problem:
         params, state = point
         loss, grads = jax.value_and_grad(_loss)(params)
         grads = optax.tree.scale(gradient_scale, grads)
-        return self._optimizer(floats, rate).update(grads, state, params, value=loss)
+        extra = extra_args(loss, grads, lambda at: loss + gradient_scale * (_loss(at) - loss))
+        return self._optimizer(floats, rate).update(grads, state, params, **extra)
 
     def _next_point(self, point: Tree, *others: Tree) -> Tree:
         updates, state = self._update(point, *others)

@@ -39,7 +39,7 @@ register_sgd_with_state(
 bh.registry.optimizers.register("injected")(lambda rate: optax.inject_hyperparams(optax.sgd)(rate))
 bh.registry.optimizers.register("returns_nothing")(lambda learning_rate: None)
 bh.registry.optimizers.register("takes_no_rate")(lambda *, learning_rate=0.1: optax.sgd(0.1))
-bh.registry.optimizers.register("has_no_star")(lambda rate, beta=0.9: optax.sgd(rate, beta))
+bh.registry.schedules.register("has_no_star")(lambda steps, rate=0.1, *, base_lr: lambda step: rate)
 bh.registry.callbacks.register("measures_at_once")(lambda trial: {"value": 1})
 bh.registry.callbacks.register("gives_a_number")(lambda trial: lambda snapshot: 1.0)
 
@@ -76,7 +76,7 @@ def test_an_optimizer_that_keeps_its_first_rate_runs_at_a_constant_one(tmp_path)
         ({"optimizer": "loses_fractions"}, "starts /m of its state as int32"),
         ({"optimizer": "returns_nothing"}, "returned a NoneType"),
         ({"optimizer": "takes_no_rate"}, "must take 1 positional argument"),
-        ({"optimizer": "has_no_star", "opt_hparams.beta": 0.5}, "not keyword-only"),
+        ({"lr_hparams": {"schedule": "has_no_star", "rate": 0.5}}, "not keyword-only"),
     ],
 )
 def test_a_slip_in_an_optimizer_is_named_before_anything_is_written(tmp_path, overrides, message):

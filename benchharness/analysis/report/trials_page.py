@@ -16,6 +16,7 @@ from benchharness.analysis.report.page import Page, PageTable, Plot, Section
 from benchharness.analysis.results.manifest import folder_name
 from benchharness.analysis.results.records import Record
 from benchharness.analysis.statistics import inference
+from benchharness.analysis.statistics.step_costs import about_passes
 
 _MAX_CURVES = 7
 _MAX_ROWS = 500
@@ -50,12 +51,14 @@ def trials_page(records: list[Record]) -> Page:
     )
     unfinished = sum(record.status in ("incomplete", "crashed") for record in records)
     warning = f"{unfinished} of the trials have not finished, and show their last report."
+    warnings = [warning] if unfinished else []
+    warnings += [text[0].upper() + text[1:] for text in about_passes(groups)]
     return Page(
         title="Trials",
         introduction="These trials were not tuned and retested as a study, so there is no verdict.",
         verdicts={"Trials": f"{_count_statuses(records)}."},
         notes=[],
-        warnings=[warning] if unfinished else [],
+        warnings=warnings,
         sections=[Section("Results", [table, *_plots(best, main, len(groups))])],
         tables={"summary": pd.DataFrame(summary), "trials": trials},
         summaries=[table],

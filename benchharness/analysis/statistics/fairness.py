@@ -9,6 +9,7 @@ from benchharness.analysis.formatting import format_value, join_with_and
 from benchharness.analysis.results.manifest import Dimension
 from benchharness.analysis.results.records import CRASH_FILE, ENDED, PLACEMENT_FILE, read_json
 from benchharness.analysis.results.study_results import Entry, Results, Run, WorkloadResults
+from benchharness.analysis.statistics.step_costs import about_bridges, about_passes
 
 _EDGE = 0.05
 """The fraction at each end of a range, on the range's own scale, that counts as its edge."""
@@ -56,6 +57,10 @@ def _about_workload(workload: WorkloadResults) -> Iterator[str]:
         if len(set(map(budget, entries))) > 1:
             each = [f"{budget(entry):,} for {entry.name}" for entry in entries]
             yield f"the budgets differ in {unit}: {join_with_and(each)}."
+    if target.objective != "time":
+        # A search over `sam_rho`, say, is judged at the cost of the point that it selected.
+        yield from about_passes({e.name: [r.record for r in e.retests or e.runs] for e in entries})
+    yield from about_bridges({e.name: [run.record for run in e.runs] for e in entries})
     if len({str(run.record.metadata.get("devices")) for run in done}) > 1:
         yield "the trials ran on different hardware, so their times are not comparable."
     elif len({run.record.metadata.get("cores") for run in done} - {None}) > 1:

@@ -12,15 +12,15 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.assembly import assemble
-from benchharness.optimizers.protocol import Optimizer, is_off
-from benchharness.params.paths import Tree, by_path, map_with_path
-from benchharness.params.patterns import matching
+from benchharness.optimizers.protocol import Optimizer
+from benchharness.params.paths import Tree, by_path
 from benchharness.training.options import TrainingMetrics
-from benchharness.training.step import batches, gradients
+from benchharness.training.step import gradients
 from benchharness.training.step.gradients import Gradient
 from benchharness.training.step.keys import Purpose, key_for
 from benchharness.training.step.objective import Objective
 from benchharness.training.step.state import Average, LossScale, StepStatistics, TrainState
+from benchharness.training.step.step_objective import StepObjective
 from benchharness.training.workload.description import Workload
 from benchharness.training.workload.traced_hparams import Floats
 
@@ -77,9 +77,10 @@ def train_step(
     floats: Floats,
 ) -> TrainState:
     """`stored` has the step's batches along its first axis. A non-finite step freezes the state."""
-    gradient = step_gradient(spec.workload, state, stored, seed, floats)
+    objective = StepObjective(Objective.of(spec.workload, floats), state, stored, seed)
+    gradient = objective.step_gradient()
     updates, optimizer_state = spec.build_optimizer(floats, rate, seed).update(
-        gradient.grads, state.optimizer_state, state.params, value=gradient.cost
+        gradient.grads, state.optimizer_state, state.params, **objective.extra_args(gradient)
     )
     _check_state_fits(state.optimizer_state, optimizer_state, spec.optimizer.name)
     params = optax.apply_updates(state.params, updates)
@@ -127,34 +128,7 @@ def after_update(
 def step_gradient(
     workload: Workload, state: TrainState, stored: Batch, seed: jax.Array, floats: Floats
 ) -> Gradient:
-    objective = Objective.of(workload, floats)
-    training = objective.training
-    frozen = matching(training.frozen_params, workload.roles, "frozen_params")
-
-    def unless_frozen(path: str, tensor: jax.Array) -> jax.Array:
-        """A frozen tensor has no gradient, so neither SAM nor `grad_norm` sees it."""
-        return jax.lax.stop_gradient(tensor) if path in frozen else tensor
-
-    def of_part(params: Tree, model_state: Tree, part: Any) -> tuple[Gradient, jax.Array]:
-        own = jax.tree.map(lambda array: array[part], stored)
-        batch = batches.augmented(workload, own, seed, state.step, part)
-        key = key_for(Purpose.DROPOUT, seed, state.step, part)
-
-        def cost(params: Tree) -> tuple[jax.Array, Tree]:
-            return objective(
-                map_with_path(unless_frozen, params), model_state, batch, state.step, key
-            )
-
-        return gradients.differentiate(cost, params, state.loss_scale), batch["weights"].sum()
-
-    def at(params: Tree) -> Gradient:
-        return gradients.accumulate(
-            of_part, params, state.model_state, training.batches_per_step, workload.loops_are_slow
-        )
-
-    if is_off(training.sam_rho):
-        return at(state.params)
-    return gradients.sharpness_aware(at, state.params, training.sam_rho)
+    return StepObjective(Objective.of(workload, floats), state, stored, seed).step_gradient()
 
 
 def _averaged(state: TrainState, current: Average, training: TrainingHparams) -> Average | None:

@@ -1,14 +1,16 @@
 """Runs the step of an optax optimizer as one compiled program."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.extend.core
 import numpy as np
 
 from benchharness.datasets.core.splits import Arrays, Batch
 from benchharness.errors import InputError
+from benchharness.optimizers.assembly import parameter_groups
+from benchharness.optimizers.extra_args import ExtraPasses
 from benchharness.params.paths import Tree
 from benchharness.runtime import compiler, devices
 from benchharness.training.initial_state import state_template
@@ -17,6 +19,7 @@ from benchharness.training.step.rates import BLOCK
 from benchharness.training.step.state import TrainState, shardings_of
 from benchharness.training.step.update import StepSpec, train_step
 from benchharness.training.steppers.feed import Feed, data_shapes, stored_batches
+from benchharness.training.steppers.probe import probe
 from benchharness.training.steppers.protocol import Stepper
 from benchharness.training.workload.description import Workload
 from benchharness.training.workload.traced_hparams import Floats
@@ -36,10 +39,12 @@ class CompiledStepper(Stepper):
     """
 
     _feed: Feed | None = None
+    _optimizer_state: Tree = None
 
     def check(self) -> None:
         program, arguments = _program(self.setup)
         program.check(*arguments)
+        _check_suits_trial(self.setup)
         _check_follows_schedule(self.setup)
 
     def compile(self) -> Any:
@@ -58,10 +63,31 @@ class CompiledStepper(Stepper):
             self._arguments = self._arguments._replace(rates=devices.place(self._feed.rates(step)))
         stop = min(step + count, (self._block + 1) * BLOCK)
         if _loops_on_device(self.setup.workload):
-            return self._executable(state, self._feed.data(step), self._arguments, np.int32(stop))
-        for number in range(step, stop):
-            state = self._executable(state, self._feed.data(number), self._arguments)
+            state = self._executable(state, self._feed.data(step), self._arguments, np.int32(stop))
+        else:
+            for number in range(step, stop):
+                state = self._executable(state, self._feed.data(number), self._arguments)
+        self._optimizer_state = state.optimizer_state
         return state
+
+    def start(self, state: TrainState, saved: Mapping[str, np.ndarray]) -> None:
+        self._optimizer_state = state.optimizer_state
+
+    def passes_per_step(self) -> dict[str, float | None]:
+        """A pass covers all of the step's batches."""
+        config = self.setup.config
+        passes = dict.fromkeys(("forward", "backward"), 2.0 if config.training.sam_rho else 1.0)
+        if config.optimizer.component.is_built_in or not self.setup.num_steps:
+            return {**passes}
+        own = probe(self.setup).passes
+        nodes = jax.tree.leaves(self._optimizer_state, lambda node: isinstance(node, ExtraPasses))
+        counters = jax.device_get([node for node in nodes if isinstance(node, ExtraPasses)])
+        if own["varying"] and not counters:
+            return super().passes_per_step()
+        for kind in passes:
+            counted = (int(getattr(one, kind)) / max(int(one.steps), 1) for one in counters)
+            passes[kind] += own[kind] + sum(counted)
+        return {**passes}
 
     def eval_params(self, state: TrainState) -> Tree | None:
         return self._eval_params(state, self.setup.floats) if self._eval_params else None
@@ -120,35 +146,21 @@ def _eval_params(spec: StepSpec, state: TrainState, floats: Floats) -> Tree:
     return optimizer.eval_params(state.optimizer_state, state.params)
 
 
+def _check_suits_trial(setup: TrialSetup) -> None:
+    optimizer = setup.config.optimizer
+    if check := optimizer.component.adapted.check:
+        by_decay = not optimizer.component.adapted.masks_decay
+        groups = parameter_groups(optimizer, setup.config.training, setup.workload.roles, by_decay)
+        check(optimizer.hparams, setup.rates.sample(setup.num_steps), len(groups))
+
+
 def _check_follows_schedule(setup: TrialSetup) -> None:
-    optimizer, template = setup.config.optimizer, state_template(setup)
+    optimizer = setup.config.optimizer
     if optimizer.component.is_built_in or setup.rates.is_constant():
         return
-    shapes = template.params, template.optimizer_state, compiler.abstract(setup.floats)
-    leaves, structure = jax.tree.flatten(shapes)
-    if not compiler.cached(_update_reads_rate, setup.step_spec, structure, leaves):
+    if not probe(setup).reads_rate:
         raise InputError(
             f"the update of the optimizer {optimizer.name} does not depend on learning_rate, so "
             f"the schedule {setup.config.schedule.name} would have no effect. Use the rate in "
             "`update`, without optax.inject_hyperparams, which keeps the first; or a constant rate."
         )
-
-
-def _update_reads_rate(spec: StepSpec, structure: Tree, leaves: list[Tree]) -> bool:
-    """An optimizer that reads the rate only in `init` would not apply the rate that is logged."""
-
-    def update(rate: Tree, cost: Tree, params: Tree, state: Tree, floats: Tree) -> Tree:
-        return spec.build_optimizer(floats, rate).update(params, state, params, value=cost)
-
-    one = np.float32(1)
-    with jax.set_mesh(devices.mesh()):
-        jaxpr = jax.make_jaxpr(update)(one, one, *jax.tree.unflatten(structure, leaves)).jaxpr
-    affected = {jaxpr.invars[0]}
-
-    def any_affected(atoms: list[Tree]) -> bool:
-        return any(isinstance(atom, jax.extend.core.Var) and atom in affected for atom in atoms)
-
-    for equation in jaxpr.eqns:
-        if any_affected(equation.invars):
-            affected.update(equation.outvars)
-    return any_affected(jaxpr.outvars)

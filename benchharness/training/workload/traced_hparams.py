@@ -18,7 +18,7 @@ _PLACEHOLDER: Any = "traced"
 
 def floats_of(config: Config) -> Floats:
     """The non-zero floats of the trainer, and of the optimizer if it can take tracers."""
-    optimizer = config.optimizer.hparams if config.optimizer.component.traceable else {}
+    optimizer = config.optimizer.explicit_hparams if config.optimizer.component.traceable else {}
     return {"training": _floats(vars(config.training)), "optimizer": _floats(optimizer)}
 
 
