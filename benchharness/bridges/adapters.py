@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from benchharness.bridges.algoperf.hparams import adapt_submission
+from benchharness.bridges.algoperf.loading import submission_of
 from benchharness.bridges.optax_functions import adapt_function
 from benchharness.bridges.optax_library import OPTAX
 from benchharness.bridges.pytorch import classes
@@ -13,6 +15,8 @@ from benchharness.registry.table import Adapted
 def _adapt(function: Callable[..., Any]) -> Adapted:
     if classes.is_torch_class(function):
         return classes.adapt(function)
+    if submission := submission_of(function):
+        return adapt_submission(function, submission)
     return adapt_function(function)
 
 

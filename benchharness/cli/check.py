@@ -18,6 +18,7 @@ def run(flags: Flags, arguments: list[str]) -> int:
     expect_arguments(arguments, USAGE, 0, 0)
     if flags["optimizer"] is None:
         raise InputError(f"--optimizer is missing. Usage: benchharness {USAGE}")
+    from benchharness.bridges.algoperf.loading import BRIDGE
     from benchharness.hyperparameters.building import build_hparams
     from benchharness.hyperparameters.config import read_config
     from benchharness.runtime import process_settings
@@ -27,8 +28,15 @@ def run(flags: Flags, arguments: list[str]) -> int:
     shared_flags.load_plugins_from(flags)
     overrides = expand(flags["hparam_overrides"] or {}, "hparam_overrides")
     hparams = build_hparams(hparam_overrides=overrides | flags.given("optimizer"))
+    config = read_config(hparams)
+    if config.optimizer.component.bridge == BRIDGE:
+        raise InputError(
+            f"{config.optimizer.name} is an AlgoPerf submission, which needs a model and data. Try "
+            "it on digits instead: benchharness train --num_train_steps=100 --experiment_dir=DIR "
+            f"""--plugin=FILE --hparam_overrides='{{"optimizer": "{config.optimizer.name}"}}'"""
+        )
     all_passed = True
-    for finding in check_optimizer(read_config(hparams)):
+    for finding in check_optimizer(config):
         detail = f": {finding.detail}" if finding.detail else ""
         print(f"{'ok  ' if finding.passed else 'FAIL'}  {finding.claim}{detail}", flush=True)
         all_passed &= finding.passed

@@ -66,7 +66,9 @@ def _describe(component: Component) -> str:
             "(required)" if hparam.default is REQUIRED else json.dumps(to_plain(hparam.default))
         )
         lines.append(f"  {key} = {default}")
-    if not component.schema:
+    if component.adapted.takes_any:
+        lines.append("  Any name under opt_hparams is passed on.")
+    elif not component.schema:
         lines.append("  It has no hparams.")
     if component.suggests:
         lines += ["", f"Suggests {json.dumps(to_plain(component.suggests))}"]

@@ -108,6 +108,8 @@ def _over_defaults(from_user: list[dict[str, Any]]) -> dict[str, Any]:
         expand(select(table, chosen[key], key).suggests, f"the suggestions of {chosen[key]}")
         for key, table in (("dataset", registry.datasets), ("model", registry.models))
     ]
+    if suggests := select(registry.optimizers, chosen["optimizer"], "optimizer").adapted.suggests:
+        suggested.append(dict(suggests(chosen)))
     merged = _stack([_DEFAULTS, *suggested, *from_user])
     _drop_suggested_decay(merged, from_user)
     return merged

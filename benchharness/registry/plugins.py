@@ -20,6 +20,8 @@ from benchharness.formats.locations import refuse_url
 from benchharness.registry.imports import imported_names, own_modules
 
 ENTRY_POINT_GROUP = "benchharness.plugins"
+_SUBMISSIONS = "benchharness.bridges.algoperf.loading"
+"""Registers an AlgoPerf submission, which does not register itself."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,9 +99,13 @@ def _load(source: str) -> Plugin:
     if "" not in sys.path:
         sys.path.append("")
     _forget(OwnModule.has_changed)
-    plugin = _load_file(Path(source).expanduser()) if is_file(source) else _load_module(source)
+    file = Path(source).expanduser() if is_file(source) else None
+    submissions = importlib.import_module(_SUBMISSIONS)
+    submissions.before_plugin(file)
+    plugin = _load_file(file) if file else _load_module(source)
     _loaded[plugin.module_name] = plugin
     _sources.add(source)
+    submissions.after_plugin(sys.modules[plugin.module_name])
     return plugin
 
 

@@ -29,6 +29,8 @@ class Adapted:
         masks_decay: Whether `decay_mask` covers its weight decay, whatever that is called.
         check: Takes a trial's hparams, a sample of its learning rates and its number of parameter
             groups, and refuses those that the optimizer would not honour.
+        suggests: For an optimizer, maps the hparams chosen so far to those that apply unless the
+            user sets others.
     """
 
     build: Callable[..., Any]
@@ -37,6 +39,7 @@ class Adapted:
     implicit: frozenset[str] = frozenset()
     masks_decay: bool = False
     check: Callable[[Mapping[str, Any], Any, int], None] | None = None
+    suggests: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -19,9 +19,11 @@ from benchharness.analysis.results.manifest import (
     folder_name,
     stored_format,
 )
+from benchharness.bridges.algoperf.hparams import key_in_search_space
+from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.errors import InputError
 from benchharness.hyperparameters.building import build_hparams, read_recipe
-from benchharness.hyperparameters.config import FLAT_TABLES, read_config
+from benchharness.hyperparameters.config import FLAT_TABLES, read_config, select
 from benchharness.hyperparameters.merging import flatten
 from benchharness.hyperparameters.values import to_plain
 from benchharness.registry.plugins import load_plugins
@@ -194,6 +196,8 @@ def _fixed_and_searched(workload: StudyWorkload, algorithm: Algorithm) -> tuple[
         names = {key: fixed[key] for key in (*FLAT_TABLES, "optimizer") if key in fixed}
         optimizer = _build(workload, names)["optimizer"]
         fixed, space = default_space(optimizer, fixed, {*algorithm.hparams, *varied})
+    elif "optimizer" in fixed and _is_submission(fixed["optimizer"]):
+        space = space.renamed(key_in_search_space)
     if clash := varied & {*algorithm.hparams, *space.keys}:
         raise InputError(f"the algorithm sets {clash.pop()}, which is under vary.")
     return fixed, space
@@ -216,6 +220,10 @@ def _warn_if_not_inherited(
             "optimizer or schedule. Set or search its own, to keep the comparison fair.",
             stacklevel=1,
         )
+
+
+def _is_submission(optimizer: Any) -> bool:
+    return select(registry.optimizers, optimizer, "optimizer").bridge == BRIDGE
 
 
 def _check_name(algorithm: Algorithm, optimizer: str) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,11 @@ class Space:
     @property
     def keys(self) -> set[str]:
         return set(self.dimensions).union(*self.listed)
+
+    def renamed(self, rename: Callable[[str], str]) -> "Space":
+        listed = tuple({rename(key): value for key, value in p.items()} for p in self.listed)
+        dimensions = {rename(key): dimension for key, dimension in self.dimensions.items()}
+        return dataclasses.replace(self, dimensions=dimensions, listed=listed)
 
     def extremes(self) -> list[Hparams]:
         """A few points that together have both ends of each range and every feasible value."""

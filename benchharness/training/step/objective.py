@@ -39,7 +39,7 @@ class Objective:
         """The weighted mean loss, against smoothed targets: the teacher's, if there is one."""
         weights, loss, teacher = batch["weights"], self.workload.loss, self.workload.teacher
         targets = teacher.targets(batch["inputs"]) if teacher else batch["targets"]
-        values = loss(outputs, self._smoothed(outputs, targets))
+        values = loss(outputs, self.smoothed(outputs, targets))
         check_per_example(values, weights, f"the loss {loss.name}")
         total_weight = weights.sum()
         return weighted_sum(values, weights) / jnp.where(total_weight > 0, total_weight, 1)
@@ -55,7 +55,7 @@ class Objective:
         squares = (jnp.sum(jnp.square(w)) for path, w in by_path(params).items() if path in decayed)
         return 0.5 * factor * sum(squares)
 
-    def _smoothed(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    def smoothed(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
         amount = self.training.label_smoothing
         if amount is None or is_off(amount):
             return targets

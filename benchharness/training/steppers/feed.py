@@ -18,7 +18,8 @@ from benchharness.training.workload.description import Workload
 class Feed:
     """`data` is the whole training split if that fits on the device, and else a step's batches."""
 
-    def __init__(self, setup: TrialSetup) -> None:
+    def __init__(self, setup: TrialSetup, endless: bool = False) -> None:
+        self._end = 2**31 if endless else setup.num_steps
         self._setup, split = setup, setup.workload.train_split
         self._arrays = devices.place(split.arrays) if isinstance(split, Arrays) else None
         self._stream: Generator[Batch] | None = None
@@ -33,7 +34,7 @@ class Feed:
             setup = self._setup
             read = functools.partial(batches.read_step, setup.workload, setup.seed)
             to_device = functools.partial(devices.from_own_rows, axis=1)
-            steps = range(step, setup.num_steps)
+            steps = range(step, self._end)
             self._stream = prefetched(read, to_device, steps, *setup.options.prefetching)
         return next(self._stream)
 

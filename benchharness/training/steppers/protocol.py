@@ -21,6 +21,9 @@ _BY_BRIDGE = {
 class Stepper(abc.ABC):
     """Building one does no work. Behind a bridge, it holds the optimizer's state itself."""
 
+    train_time = 0.0
+    """The trial's `train_time` when `advance` is called."""
+
     def __init__(self, setup: TrialSetup) -> None:
         self.setup = setup
 
@@ -46,6 +49,13 @@ class Stepper(abc.ABC):
     def before_evaluation(self, state: TrainState) -> TrainState | None:
         """The state to evaluate and go on from, if the optimizer changes it. This is timed."""
         return None
+
+    def after_report(self, report: Mapping[str, Any]) -> None:  # noqa: B027
+        """Sees each row once it is written."""
+
+    def compile_seconds(self) -> float:
+        """The time since the last call that timed methods spent compiling. It does not count."""
+        return 0.0
 
     def eval_params(self, state: TrainState) -> Tree | None:
         """The parameters to evaluate, if they are not the trained ones."""

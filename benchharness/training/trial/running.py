@@ -53,10 +53,10 @@ class Trial:
         if profiled := self._options.profile_steps:
             self.recorder.profile(profiled[0] <= self.step < profiled[1])
         count = min(self._chunk_steps, self.timetable.next_event(self.step) - self.step)
-        began = time.perf_counter()
+        self.stepper.train_time, began = self.progress.train_time, time.perf_counter()
         self.state = self.stepper.advance(self.state, self.step, count)
         step, diverged = jax.device_get((self.state.step, self.state.diverged))
-        now = time.perf_counter()
+        now, began = time.perf_counter(), began + self.stepper.compile_seconds()
         # The first process's clock decides for all.
         seconds, unsaved = processes.gather(now - began, now - self._saved_at)[0].tolist()
         taken, self.step = int(step) - self.step, int(step)
@@ -77,7 +77,7 @@ class Trial:
         began = time.perf_counter()
         if prepared := self.stepper.before_evaluation(self.state):
             self.state = jax.block_until_ready(prepared)
-            self.progress.train_time += time.perf_counter() - began
+            self.progress.train_time += time.perf_counter() - began - self.stepper.compile_seconds()
             began = time.perf_counter()
         if not all(
             np.isfinite(w).all() for w in jax.device_get(jax.tree.leaves(self.state.params))
@@ -107,6 +107,7 @@ class Trial:
     def record(self, report: ReportRow) -> None:
         """Writes the row, and only then changes the state that a checkpoint would hold."""
         self.recorder.record(report)
+        self.stepper.after_report(report)
         self.stopping.check_target(report)
         self.stopping.observe(report, self.progress)
         self.progress.reported_step = self.step

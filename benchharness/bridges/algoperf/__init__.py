@@ -1,0 +1,1 @@
+"""Runs JAX submissions to AlgoPerf v1.0 unchanged."""
