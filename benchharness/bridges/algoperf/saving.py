@@ -137,7 +137,6 @@ def _is_stateless(node: Any) -> bool:
 
 
 def _children(node: Any) -> list[tuple[str, Any]]:
-    """With names that are unique, and safe in a path."""
     pairs: list[tuple[Any, Any]] = []
     match _kind(node):
         case "dict":
@@ -151,11 +150,14 @@ def _children(node: Any) -> list[tuple[str, Any]]:
         case "generator":
             pairs = [("state", node.bit_generator.state)]
         case "pytree":
-            pairs = [(jax.tree_util.keystr(k, simple=True), c) for k, c in _one_level(node)[0]]
-    names = [re.sub(r"\W", "_", str(key), flags=re.ASCII) or "_" for key, _ in pairs]
-    if len(set(names)) < len(names):
-        names = list(map(str, range(len(names))))
-    return [(name, child) for name, (_, child) in zip(names, pairs, strict=True)]
+            pairs = list(enumerate(_one_level(node)[0]))
+    return [(_name(key), child) for key, child in pairs]
+
+
+def _name(key: Any) -> str:
+    """Differs for different keys, and is safe in a path."""
+    text = key if isinstance(key, str) and key.isidentifier() else repr(key)
+    return re.sub(r"\W", lambda match: f"-{ord(match[0]):x}-", text, flags=re.ASCII)
 
 
 def _walk(node: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -165,7 +167,7 @@ def _walk(node: Any, path: str) -> Iterator[tuple[str, Any]]:
 
 
 def _one_level(node: Any) -> tuple[list[Any], Any]:
-    return jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    return jax.tree.flatten(node, is_leaf=lambda child: child is not node)
 
 
 def _static_part(node: Any) -> str:

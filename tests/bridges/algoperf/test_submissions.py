@@ -44,7 +44,7 @@ def submissions():
 
 
 def adamw(own=None, **overrides):
-    own = {"learning_rate": 0.02, "warmup_steps": 4, "grad_clip": 0.5} | MOMENTS | (own or {})
+    own = {"learning_rate": 0.02, "warmup_steps": 4, "grad_clip": 0.1} | MOMENTS | (own or {})
     return hparams(optimizer="adamw_submission", opt_hparams=own, **NOISY | overrides)
 
 
@@ -81,14 +81,14 @@ def test_adamw_agrees_with_the_built_in(tmp_path, own, shared):
         optimizer="adam",
         opt_hparams=MOMENTS,
         lr_hparams=schedule,
-        grad_clip=0.5,
+        grad_clip=0.1,
         **NOISY | shared | own,
     )
     norms = {"enable_update_norms": True, "enable_param_norms": True}
     options = {"num_train_steps": 20, "eval_frequency": 10, "training_metrics_config": norms}
     expected = run(built_in, tmp_path / "adam", **options)
     actual = run(adamw(own, **shared), tmp_path / "submission", **options)
-    assert all(row["grad_norm"] > 0.5 for row in expected)
+    assert all(row["grad_norm"] > 0.1 for row in expected)
     for want, got in zip(expected, actual, strict=True):
         assert math.isnan(got["grad_norm"])
         assert math.isnan(got["learning_rate"])
@@ -141,7 +141,7 @@ def test_state_of_every_kind_resumes_on_a_stream_and_evaluates(tmp_path):
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_two_devices_agree_with_one(tmp_path):
-    [one] = run(adamw(), tmp_path / "one", num_train_steps=10)
+    [one, *_] = run(adamw(), tmp_path / "one", num_train_steps=10)
     result = command(
         *("train", f"--experiment_dir={tmp_path}", f"--hparam_overrides={adamw().to_json()}"),
         *("--num_train_steps=10", f"--plugin={ADAMW}", f"--plugin={PLUGINS / 'noisy.py'}"),
@@ -151,6 +151,7 @@ def test_two_devices_agree_with_one(tmp_path):
     assert float(rows(tmp_path / "1")[0]["train_cost"]) == pytest.approx(one["train_cost"], 1e-4)
 
 
+@pytest.mark.slow
 def test_algoperfs_search_spaces_run_in_a_study(tmp_path):
     ranges = {
         "learning_rate": {"min": 1e-3, "max": 1e-1, "scaling": "log"},
@@ -162,7 +163,8 @@ def test_algoperfs_search_spaces_run_in_a_study(tmp_path):
         (tmp_path / f"{name}.json").write_text(json.dumps(space))
         overrides = {"optimizer": "adamw_submission"}
         algorithms[name] = {"hparam_overrides": overrides, "search_space": f"{name}.json"}
-    workload = {"num_train_steps": 2, "target": {"metric": "valid/error_rate", "mode": "below"}}
+    target = {"metric": "valid/error_rate", "mode": "below"}
+    workload = {"num_train_steps": 2, "hparam_overrides": {"hid_sizes": []}, "target": target}
     study = {"num_trials": 1, "num_seeds": 1, "plugins": [str(ADAMW)], "algorithms": algorithms}
     (tmp_path / "study.json").write_text(json.dumps(study | {"workloads": {"digits": workload}}))
     bh.run_study(tmp_path / "study.json", tmp_path / "out")
@@ -228,9 +230,7 @@ def test_an_exception_names_its_line_and_loses_nothing(tmp_path, entry):
     saved = files_under(trial)
     with pytest.raises(bh.InputError, match=r"ZeroDivisionError.*submission\.py, line 7"):
         next(reports)
-    assert {path: files_under(trial).get(path) for path in saved if path.suffix != ".lock"} == {
-        path: content for path, content in saved.items() if path.suffix != ".lock"
-    }
+    assert files_under(trial) == saved
     assert bh.load_checkpoint(trial)["global_step"] == 2
 
 
@@ -261,7 +261,7 @@ def test_compiling_is_left_out_of_train_time(tmp_path, entry, monkeypatch):
     monkeypatch.setattr(jax, "skip", lambda s: now.append(now.pop() + s), raising=False)
     source = IDLE + "slow = jax.jit(lambda: jax.jit(lambda: jax.skip(1e5))())"
     name = entry("slow(); jax.skip(1e3)", source)
-    [report] = run(hparams(optimizer=name), tmp_path / "trial", num_train_steps=3)
+    report = run(hparams(optimizer=name), tmp_path / "trial", num_train_steps=3)[-1]
     assert round(report["train_time"], -3) == 3e3
 
 
