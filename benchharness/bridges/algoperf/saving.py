@@ -196,7 +196,7 @@ def _decode_array(layout: Layout, saved: np.ndarray | None) -> Any:
         case "numpy_scalar":
             return array[()]
         case "key":
-            return jax.random.wrap_key_data(array, impl=layout["impl"])
+            return jax.random.wrap_key_data(jnp.array(array), impl=layout["impl"])
         case "weak":
             return jnp.asarray(array.item())
     return jnp.array(array)
