@@ -39,6 +39,9 @@ class TrainingHparams:
     lr_multipliers: tuple[tuple[str, NonNegative], ...] = ()
     param_roles: tuple[tuple[str, Role], ...] = ()
     sam_rho: NonNegative = 0.0
+    cautious: bool = False
+    cautious_weight_decay: bool = False
+    hyperball: bool = False
     model_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     ema_decay: BelowOne | None = None
     ema_warmup: bool = False

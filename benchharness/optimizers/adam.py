@@ -1,8 +1,12 @@
 """Adam and its variants, with decoupled weight decay."""
 
+from typing import Any
+
+import jax
+import jax.numpy as jnp
 import optax
 
-from benchharness.hyperparameters.bounds import BelowOne, NonNegative
+from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Steps
 from benchharness.optimizers.diagonal import adam_diagonal, with_diagonal
 from benchharness.optimizers.rates import Rate
 from benchharness.params.patterns import Mask
@@ -104,6 +108,8 @@ def ademamix(
     alpha: NonNegative = 5.0,
     epsilon: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
+    alpha_warmup_steps: Steps = 0,
+    beta3_warmup_steps: Steps = 0,
 ) -> optax.GradientTransformation:
     """AdamW plus `alpha` times a second, slow momentum (Pagliardini et al. 2024).
 
@@ -116,12 +122,31 @@ def ademamix(
         alpha: Weight of the slow momentum.
         epsilon: Added to the square root of the second moment.
         weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+        alpha_warmup_steps: Steps over which `alpha` grows linearly from 0.
+        beta3_warmup_steps: Steps over which the slow momentum's half-life grows linearly from
+            that of `beta1`. The paper sets both warm-ups to the length of the run.
 
     Example:
         >>> optimizer = bh.registry.optimizers.get("ademamix")(1e-3, alpha=2.0)
         >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
-    scale = optax.contrib.scale_by_ademamix(beta1, beta2, beta3, alpha, epsilon)
+
+    def warm_alpha(count: Any) -> jax.Array:
+        return alpha * jnp.minimum((count + 1) / alpha_warmup_steps, 1)
+
+    def warm_beta3(count: Any) -> jax.Array:
+        # A half-life is proportional to 1 / log(beta).
+        first, last = (1 / jnp.log(jnp.maximum(beta, 1e-8)) for beta in (beta1, beta3))
+        progress = (count + 1) / beta3_warmup_steps
+        return jnp.where(progress < 1, jnp.exp(1 / (first + progress * (last - first))), beta3)
+
+    scale = optax.contrib.scale_by_ademamix(
+        beta1,
+        beta2,
+        warm_beta3 if beta3_warmup_steps else beta3,
+        warm_alpha if alpha_warmup_steps else alpha,
+        epsilon,
+    )
     return _adam_like(scale, learning_rate, weight_decay, decay_mask, beta2, epsilon)
 
 

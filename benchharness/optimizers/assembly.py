@@ -15,12 +15,16 @@ from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.clipping import clipped
 from benchharness.optimizers.foreign import blaming_optimizer, guarded
 from benchharness.optimizers.groups import Group, grouped
+from benchharness.optimizers.modifiers import modified, modifiers_in_use, paths_on_spheres
 from benchharness.optimizers.protocol import Optimizer, as_optimizer, is_off
 from benchharness.optimizers.rates import Rate, scaled
 from benchharness.optimizers.roles import building_for
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import first_matches, mask_of, matching
 from benchharness.params.roles import Roles
+
+_NEGLIGIBLE_DECAY = 1e-30
+"""Not 0, for which an optimizer may leave out a part of its state."""
 
 
 def assemble(
@@ -33,6 +37,8 @@ def assemble(
     """Runs during tracing, so the learning rate and non-zero float hparams may be tracers."""
     frozen = matching(training.frozen_params, roles, "frozen_params")
     if choice.component.bridge:
+        if names := modifiers_in_use(training):
+            raise InputError(f"{names[0]} needs an optax optimizer, and {choice.name} is not one.")
         return clipped(as_optimizer(optax.identity()), training, roles, frozen)
     # Prefer a mask to a second group, which would split sums over tensors such as Prodigy's.
     # An optimizer without `decay_mask` gets a second group whose weight decay is 0.
@@ -43,7 +49,13 @@ def assemble(
 
     def build(multiplier: float, decay_off: bool) -> Optimizer:
         rate = learning_rate if multiplier == 1 else scaled(learning_rate, multiplier)
-        return _build(choice, rate, roles, **supplied, **{"weight_decay": 0.0} if decay_off else {})
+        own = choice.replace(weight_decay=0.0) if decay_off else choice
+        optimizer = _build(own, rate, roles, **supplied)
+        if not modifiers_in_use(training):
+            return optimizer
+        twin = _without_decay(own, training)
+        without_decay = _build(twin, rate, roles, **supplied) if twin else None
+        return modified(optimizer, without_decay, rate, training, roles)
 
     members = parameter_groups(choice, training, roles, split_by_decay=not takes_mask)
     groups = [Group(paths, build(*kind), kind[0]) for kind, paths in members.items()]
@@ -101,13 +113,27 @@ def _asks_for(choice: Choice, argument: str) -> bool:
 
 
 def _undecayed(choice: Choice, training: TrainingHparams, roles: Roles) -> Collection[str]:
-    """The paths of the tensors that `weight_decay_exclude` exempts from an active weight decay."""
+    """The paths that `weight_decay_exclude` or `hyperball` exempts from an active weight decay."""
     paths = matching(training.weight_decay_exclude, roles, "weight_decay_exclude")
-    if choice.component.adapted.masks_decay:
-        return paths
-    if paths and "weight_decay" not in choice.hparams:
+    masks_decay = choice.component.adapted.masks_decay
+    needs_decay = training.cautious_weight_decay or (paths and not masks_decay)
+    if needs_decay and "weight_decay" not in choice.hparams:
+        key = "cautious_weight_decay" if training.cautious_weight_decay else "weight_decay_exclude"
         raise InputError(
-            f"weight_decay_exclude is set, but the optimizer {choice.name} has no hparam named "
-            "weight_decay."
+            f"{key} is set, but the optimizer {choice.name} has no hparam named weight_decay."
         )
-    return () if is_off(choice.hparams.get("weight_decay")) else paths
+    paths.update(paths_on_spheres(training, roles))
+    return paths if masks_decay or _active_decays(choice) else ()
+
+
+def _active_decays(choice: Choice) -> list[str]:
+    keys = ["weight_decay", *(["adam_weight_decay"] if choice.component.is_built_in else [])]
+    return [key for key in keys if not is_off(choice.hparams.get(key))]
+
+
+def _without_decay(choice: Choice, training: TrainingHparams) -> Choice | None:
+    """The same optimizer with no weight decay, if a modifier must tell the decay from the rest."""
+    decays = _active_decays(choice)
+    if not (decays and (training.cautious or training.cautious_weight_decay)):
+        return None
+    return choice.replace(**dict.fromkeys(decays, _NEGLIGIBLE_DECAY))

@@ -14,6 +14,7 @@ from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError, suggestion
 from benchharness.initializers.context import InitContext
 from benchharness.models.torch_resnet import read_torch_resnet
+from benchharness.optimizers.modifiers import check_start
 from benchharness.params.paths import Tree, by_path, map_with_path
 from benchharness.params.patterns import ROLE_PREFIX, matching
 from benchharness.params.roles import Roles
@@ -72,6 +73,7 @@ def external_state(setup: TrialSetup, path: Path) -> TrainState:
         _required(checkpoint, template.params, "/params"),
         _required(checkpoint, template.model_state, "/model_state"),
     )
+    check_start(state.params, setup.config.training, setup.workload.roles)
     taken = {"step": devices.place(np.int32(checkpoint.step))}
     for part in ("optimizer_state", "average", "loss_scale"):
         if getattr(template, part) is None or path.is_file():
@@ -98,6 +100,7 @@ def initialize(setup: TrialSetup) -> tuple[Tree, Tree, list[InitRow]]:
             f"the initializer {config.initializer.name} must return parameters with the same "
             "structure, shapes and dtypes as it was given."
         )
+    check_start(params, config.training, workload.roles)
     if params is not own_params:
         before, after = by_path(own_params), by_path(params)
         rows += [

@@ -55,7 +55,10 @@ def test_decay_spares_the_excluded_tensors_and_scales_with_the_rate(name):
         choice = Choice(component, {"weight_decay": weight_decay})
         training = TrainingHparams(weight_decay_exclude=("/bias",))
         optimizer = assemble(choice, rate, training, roles_from_names(params))
-        return optimizer.update(grads, optimizer.init(params), params)[0]
+        state = optimizer.init(params)
+        if name == "kl_shampoo":  # Its first step only starts the statistics.
+            _, state = optimizer.update(grads, state, params)
+        return optimizer.update(grads, state, params)[0]
 
     decayed, undecayed = first_update(0.1, 0.5), first_update(0.1, 0.0)
     np.testing.assert_array_equal(decayed["bias"], undecayed["bias"])

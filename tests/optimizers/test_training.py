@@ -27,6 +27,9 @@ RATES = {
     "sgd": 0.3,
     "adafactor": 0.03,
     "lamb": 0.03,
+    "normuon": 0.03,
+    "scion": 3e-4,
+    "kron": 0.003,
 }
 SMALL_BLOCKS = {"opt_hparams.block_size": 32, "opt_hparams.merge_small_dims_block_size": 1}
 

@@ -98,6 +98,8 @@ SETTINGS = {
     },
     # Bases for blocks of 2, which the first gradient determines.
     "soap": {"block_size": 2, "best_effort_shape_interpretation": False},
+    # Only the short sides of the layers, whose bases the first gradient determines.
+    "kl_shampoo": {"max_precond_dim": WIDTH},
     "kitchen_sink": {
         "transforms": [
             {"name": "scale_by_trust_ratio", "include": ["role:hidden"]},

@@ -1,4 +1,4 @@
-"""Distributed Shampoo and SOAP, which precondition each block of a tensor along every axis."""
+"""Shampoo, SOAP, KL-Shampoo and Kron, which precondition a tensor along each of its axes."""
 
 from benchharness.optimizers.shampoo.distributed import distributed_shampoo
 from benchharness.optimizers.shampoo.grafting import GraftingType

@@ -1,6 +1,6 @@
 """SOAP (Vyas et al. 2024): AdamW in the eigenbases of Shampoo's statistics."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ from benchharness.optimizers.shampoo.statistics import (
     multiply,
     scaled_identities,
 )
+from benchharness.optimizers.shampoo.whole_soap import WholeSoap
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
@@ -51,6 +52,8 @@ def soap(
     merge_small_dims_block_size: PositiveInt = 4096,
     skip_preconditioning_dim_size_gt: Count = 4096,
     precision: lax.Precision = lax.Precision.HIGHEST,
+    variant: Literal["blocked", "paper"] = "blocked",
+    max_precond_dim: Count = 10_000,
 ) -> optax.GradientTransformation:
     """AdamW in the eigenbases of Shampoo's statistics (Vyas et al. 2024).
 
@@ -67,12 +70,18 @@ def soap(
         merge_small_dims_block_size: The largest size of a merged axis.
         skip_preconditioning_dim_size_gt: Tensors with a longer axis get plain AdamW.
         precision: Precision of the matrix products: DEFAULT, HIGH or HIGHEST.
+        variant: `blocked` merges and blocks tensors as Shampoo does. `paper` is the authors'
+            program, which takes whole matrices and ignores the four hparams of blocking.
+        max_precond_dim: With `paper`, a longer side of a matrix is not rotated.
 
     Example:
         >>> optimizer = bh.registry.optimizers.get("soap")(3e-3, block_size=64)
         >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
     precision = convert(precision, lax.Precision, "precision")
+    if variant == "paper":
+        rule = WholeSoap(beta1, beta2, epsilon, precondition_frequency, max_precond_dim, precision)
+        return rule.optimizer(learning_rate, weight_decay, decay_mask)
     merge_limit = merge_small_dims_block_size if best_effort_shape_interpretation else None
 
     def blocking_of(tree: Tree) -> Blocking:

@@ -1,0 +1,1 @@
+"""Muon, NorMuon and Scion, which orthogonalize the momentum of each matrix."""
