@@ -134,6 +134,11 @@ def _check(name: str, hparams: Hparams, rates: np.ndarray, num_groups: int) -> N
             f"{name} finds its own step sizes whatever the learning rate is at that step, so a "
             "schedule would have no effect. Use the schedule constant."
         )
+    if rates[0] == 0 and short in ("dadapt_adamw", "prodigy"):
+        raise InputError(
+            f"{name} divides 0 by 0 if its first learning rate is 0. Use a schedule that starts "
+            "above 0, or the built-in prodigy."
+        )
     if num_groups > 1 and short in _TAKES_POLYAK_STEPS:
         raise InputError(
             f"{name} computes one step size from the loss and the whole gradient, so it cannot "

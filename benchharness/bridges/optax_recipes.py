@@ -175,7 +175,7 @@ def lookahead(
         slow = optax.apply_updates(both.slow, updates.slow)
         return updates.fast, {"inner": inner_state, "slow": slow}
 
-    transformation = optax.GradientTransformation(init, update)  # type: ignore[arg-type]
+    transformation = optax.GradientTransformation(init, update)
     return as_optimizer(transformation, eval_params=lambda state, params: state["slow"])
 
 

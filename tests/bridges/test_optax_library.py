@@ -22,13 +22,20 @@ from tests.support import ROOT, assert_same_trial, count_compilations, hparams, 
 NAMES = bh.registry.optimizers.library_names("optax")
 PARAMS, GRADIENTS = random_tree(0), random_gradients(6)
 COSINE = {"schedule": "cosine", "base_lr": 0.01}
+WARM_UP = {"schedule": "cosine_warmup", "base_lr": 1.0, "warmup_steps": 2}
 
 RATES = {
-    **dict.fromkeys(["adadelta", "cocob", "dadapt_adamw", "dog", "dowg", "lars"], 1.0),
+    **dict.fromkeys(["adadelta", "cocob", "dadapt_adamw", "dog", "lars"], 1.0),
+    "dowg": 0.5,
     **dict.fromkeys(["lbfgs", "momo", "polyak_sgd", "prodigy", "mechanize"], 1.0),
     **dict.fromkeys(["adagrad", "lookahead", "noisy_sgd", "sam", "sgd", "sm3"], 0.2),
     **dict.fromkeys(["optimistic_gradient_descent", "schedule_free", "schedule_free_sgd"], 0.2),
     **dict.fromkeys(["lion", "sign_sgd", "signum", "sophia", "simplified_ademamix"], 0.001),
+}
+FAULTS_IN_OPTAX = {
+    "optax.sm3": ["takes scalars"],
+    "optax.contrib.dadapt_adamw": ["survives zero gradients", "survives a rate of 0"],
+    "optax.contrib.prodigy": ["survives zero gradients", "survives a rate of 0"],
 }
 FULL_BATCH = {"batch_size": 1024}
 SETTINGS = {"lbfgs": FULL_BATCH, "rprop": FULL_BATCH}
@@ -191,6 +198,7 @@ SAM = {"optimizer": "optax.contrib.sam"}
         ({"optimizer": "optax.rprop", "lr_hparams": COSINE}, "would have no effect"),
         ({"optimizer": "optax.lbfgs", "lr_hparams": COSINE}, "would have no effect"),
         ({"optimizer": "optax.polyak_sgd", "lr_multipliers": [["*/bias", 2]]}, "one step size"),
+        ({"optimizer": "optax.prodigy", "lr_hparams": WARM_UP}, "first learning rate is 0"),
         (SAM | {"opt_hparams.optimizer": "optax.chain"}, "not an optimizer of optax"),
         (SAM | {"opt_hparams.optimizer": "schedule_free_sgd"}, "evaluated at an average"),
         (SAM | {"opt_hparams.optimizer_hparams.b1": 0.5}, "optimizer_hparams.b1 is not an hparam"),
@@ -227,4 +235,5 @@ def test_check_runs_on_each(name, capsys):
     app.run(["check", f"--optimizer={name}"])
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 8
-    assert [line for line in lines if not line.startswith("ok")] == []
+    failed = [line[6:].partition(":")[0] for line in lines if not line.startswith("ok")]
+    assert failed == FAULTS_IN_OPTAX.get(name, [])
