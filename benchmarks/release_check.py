@@ -3,7 +3,7 @@
     python benchmarks/release_check.py [--only PATTERN ...] [--keep DIR]
 
 The release is installed from git history, with no network. It stores each case of
-`release_cases.py`, and finishes a copy of it. The present code then finishes what was stored.
+`release_cases/`, and finishes a copy of it. The present code then finishes what was stored.
 Every repeatable column and every array of the final checkpoint must be equal, bit for bit. A
 study must rerun no finished trial, and give the same summary.
 """
@@ -32,7 +32,7 @@ TIMINGS = {"train_time", "eval_time", "train_steps_per_sec", "overall_steps_per_
 STUDY_TIMINGS = TIMINGS | {"seconds_per_step", "time_to_target"}
 
 Spec = dict[str, Any]
-"""The fields of a `release_cases.Case`, as JSON."""
+"""The fields of a `release_cases.adding.Case`, as JSON."""
 Findings = dict[str, Any]
 """What the two sides must agree on, by name; or only `error`."""
 
