@@ -35,6 +35,7 @@ class Activation:
         is_raw: No product or lookup has touched it.
         is_one_hot: It comes from comparing the inputs with something, so a product is a lookup.
         products: The last kernel on each path that leads to it.
+        earlier: The kernels on those paths whose products feed another's.
         features: How many outputs the last product had. A larger added tensor is no bias.
         kernel: The kernel whose product it is, if nothing has been done to it since.
     """
@@ -42,6 +43,7 @@ class Activation:
     is_raw: bool = False
     is_one_hot: bool = False
     products: frozenset[str] = frozenset()
+    earlier: frozenset[str] = frozenset()
     features: int = 0
     kernel: str | None = None
 
@@ -60,7 +62,7 @@ def trace_roles(
         arguments.append(Activation(is_raw=True, features=math.prod(leaf.shape[-1:])))
     interpreter = _Interpreter(shapes)
     outputs = interpreter.run(jax.make_jaxpr(forward)(params, constants, inputs).jaxpr, arguments)
-    last = _joined(outputs).products - interpreter.followed
+    last = _joined(outputs).products - _joined(outputs).earlier
     return Roles((p, role_of(shape, interpreter.uses[p], p in last)) for p, shape in shapes.items())
 
 
@@ -68,8 +70,6 @@ class _Interpreter:
     def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
         self._shapes = shapes
         self.uses: dict[str, list[Use]] = collections.defaultdict(list)
-        self.followed: set[str] = set()
-        """The kernels whose products feed another's."""
 
     def run(self, jaxpr: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
         values: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
@@ -127,7 +127,14 @@ class _Interpreter:
             for number, operand in enumerate(operands)
             for view in operand
         )
-        return tuple(dict.fromkeys(view for view in views if view))
+        found = [view for view in views if view]
+        if equation.primitive.name in _ADDING:
+            terms = {operand[0].path for operand in operands if len(operand) == 1}
+            if len({view.path for view in found}) > 1:
+                found = [
+                    dataclasses.replace(v, is_added=True) if v.path in terms else v for v in found
+                ]
+        return tuple(dict.fromkeys(found))
 
     def _elementwise(self, name: str, operands: list[Value]) -> Activation:
         if name in _MOVING and isinstance(operands[0], Activation):
@@ -164,7 +171,8 @@ class _Interpreter:
             followed = (follow(view, equation, 0, 0) for view in experts)
             return tuple(view for view in followed if view)
         for view in self._matrices(views):
-            self._note(Use(Kind.LOOKED_UP, view, dict.fromkeys(view.pieces(indexed), "in")))
+            if view.pieces(indexed) or len(views) == 1:  # Else it is a projection of the table.
+                self._note(Use(Kind.LOOKED_UP, view, dict.fromkeys(view.pieces(indexed), "in")))
         return Activation(features=math.prod(taken))
 
     def _product(self, equation: JaxprEqn, operands: list[Value]) -> Value:
@@ -172,7 +180,12 @@ class _Interpreter:
         if not any(part == "in" for part in sides[1].values()):  # An einsum that only multiplies.
             return self._elementwise("mul", operands)
         if all(isinstance(operand, tuple) and operand for operand in operands[:2]):
-            return self._product_of_parameters(equation, operands)
+            if not _is_batch(equation.invars[0], sides[0]):
+                return self._product_of_parameters(equation, operands)
+            queries: Any = operands[0]
+            for view in self._matrices(queries):
+                self._note(Use(Kind.POSITIONS, view))
+            operands = [Activation(), *operands[1:]]
         side = int(isinstance(operands[1], tuple) and bool(operands[1]))
         views: Any = operands[side]
         data = operands[1 - side] if isinstance(operands[1 - side], Activation) else Activation()
@@ -182,12 +195,16 @@ class _Interpreter:
             if (parts := _piece_parts(view, sides[side])) is not None:
                 self._note(Use(kind, view, parts, data, data.is_raw))
                 kernels.append(view.path)
-        self.followed |= data.products
         shape = shape_of(equation.invars[side])
         features = math.prod(
             n for i, n in enumerate(shape) if sides[side].get(i) in (None, "stack")
         )
-        return Activation(False, False, frozenset(kernels), features, next(iter(kernels), None))
+        return Activation(
+            products=frozenset(kernels),
+            earlier=data.earlier | data.products,
+            features=features,
+            kernel=next(iter(kernels), None),
+        )
 
     def _product_of_parameters(self, equation: JaxprEqn, operands: list[Any]) -> Value:
         """As in a low-rank kernel. A later product with the data tells more, and counts more."""
@@ -209,7 +226,7 @@ class _Interpreter:
         )
 
     def _matrices(self, views: Sequence[View]) -> list[View]:
-        """Without the gains that were folded into a kernel, which it notes as such."""
+        """Without the gains and biases that were folded into them, which it notes as such."""
         largest = max(math.prod(self._shapes[view.path]) for view in views)
 
         def is_matrix(view: View) -> bool:
@@ -218,7 +235,7 @@ class _Interpreter:
 
         matrices = list(filter(is_matrix, views))
         for view in set(views) - set(matrices):
-            self._note(Use(Kind.MULTIPLIED, view))
+            self._note(Use(Kind.ADDED if view.is_added else Kind.MULTIPLIED, view))
         return matrices
 
     def _note(self, use: Use) -> None:
@@ -240,6 +257,12 @@ def _axis_parts(equation: JaxprEqn) -> list[dict[int, Part]]:
     return [_parts(summed[i], "in") | _parts(batch[i], "stack") for i in (0, 1)]
 
 
+def _is_batch(variable: Any, axes: dict[int, Part]) -> bool:
+    """Whether it is shaped like the tokens of the one traced example, as learned queries are."""
+    shape = shape_of(variable)
+    return len(shape) == 3 and shape[0] == 1 and 0 not in axes
+
+
 def _parts(axes: Iterable[int], part: Part) -> dict[int, Part]:
     return dict.fromkeys(axes, part)
 
@@ -258,6 +281,7 @@ def _joined(values: Iterable[Value]) -> Activation:
         is_raw=bool(found) and all(value.is_raw for value in found),
         is_one_hot=bool(found) and all(value.is_one_hot for value in found),
         products=frozenset().union(*(value.products for value in found)),
+        earlier=frozenset().union(*(value.earlier for value in found)),
         features=max((value.features for value in found), default=0),
     )
 

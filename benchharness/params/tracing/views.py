@@ -34,6 +34,7 @@ class View:
         stack: Pieces that a scan or a router has taken one slice of.
         picks: Pieces that indexing has taken one slice of, each with its position.
         is_gathered: Whether constant indices have looked up several of its rows.
+        is_added: Whether it was added to another parameter, as a bias is to learned queries.
     """
 
     path: str
@@ -41,6 +42,7 @@ class View:
     stack: frozenset[Piece] = frozenset()
     picks: frozenset[tuple[Piece, Hashable]] = frozenset()
     is_gathered: bool = False
+    is_added: bool = False
 
     @classmethod
     def whole(cls, path: str, shape: Shape) -> "View":

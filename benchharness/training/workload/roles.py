@@ -36,6 +36,8 @@ def find_roles(module: nn.Module, inputs: Tree, rules: tuple[tuple[str, Role], .
     network = Network(module, TrainingHparams(), has_cpu_layers=False)
     params, state = jax.eval_shape(lambda x: network.init(jax.random.key(0), x), inputs)
     roles = trace_roles(lambda p, s, x: network.apply(p, s, x, 0)[0], params, state, inputs)
+    if unknown := [p for p, role in roles.items() if role.role == "other"]:
+        roles |= _roles_in_training(network, params, state, inputs, unknown)
     chosen = first_matches(rules, roles, "param_roles")
     for path, role in chosen.items():
         if role in PRODUCT_ROLES and not (roles[path].is_kernel or _is_matrix(roles[path])):
@@ -48,6 +50,19 @@ def find_roles(module: nn.Module, inputs: Tree, rules: tuple[tuple[str, Role], .
         p for p, r in roles.items() if r.role == "other" and _is_matrix(r) and p not in chosen
     ]
     return ModelRoles(roles, roles_from_names(params), unclear)
+
+
+def _roles_in_training(
+    network: Network, params: Tree, state: Tree, inputs: Tree, paths: list[str]
+) -> dict[str, TensorRole]:
+    """For tensors that evaluation does not use, such as an auxiliary head or a mask token."""
+    try:
+        roles = trace_roles(
+            lambda p, s, x: network.apply(p, s, x, 0, jax.random.key(0))[0], params, state, inputs
+        )
+    except Exception:  # It may need several examples, or only be evaluated. The step's check tells.
+        return {}
+    return {path: roles[path] for path in paths}
 
 
 def warn_of_doubts(roles: ModelRoles, config: Config) -> None:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from benchharness.params.tracing.interpreter import trace_roles
+from benchharness.training.workload.roles import find_roles
 from tests.params.models import random_model, roles_of, summary
 
 
@@ -101,6 +102,11 @@ CASES = {
         {"a": (4, 2), "w": (2, 8)},
         ("hidden", 2, 8, 1),
     ),
+    "the projection of a table": (
+        lambda x, table, w: x + (table @ w)[x.argmax(-1)],
+        {"table": (5, 3), "w": (3, 4)},
+        ("hidden", 3, 4, 1),
+    ),
     "joined kernels": (
         lambda x, w, v: x @ jnp.concatenate([v, w], 1),
         {"w": (4, 3), "v": (4, 5)},
@@ -184,3 +190,37 @@ def test_an_nnx_model_with_scanned_layers_and_tied_embeddings():
     assert rows["/attention/query/bias"] == ("bias", 1, 8, 1)
     assert rows["/layers/kernel"] == ("hidden", 8, 8, 3)
     assert rows["/layers/bias"] == ("bias", 1, 8, 3)
+
+
+class Pooling(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        latents = self.param("latents", nn.initializers.ones, (3, 8))
+        queries = nn.LayerNorm(name="norm")(jnp.broadcast_to(latents, (len(x), 3, 8)))
+        x = nn.MultiHeadDotProductAttention(2, name="pool")(queries, nn.Dense(8)(x))
+        return nn.Dense(2)(x)
+
+
+def test_learned_queries_are_tokens_and_not_a_factor_of_a_kernel():
+    rows = summary(roles_of(Pooling(), np.ones((1, 5, 7), "f")))
+    assert rows["/latents"] == ("embedding", 3, 8, 1)
+    assert rows["/pool/query/kernel"] == rows["/pool/key/kernel"] == ("hidden", 8, 8, 1)
+    assert rows["/pool/query/bias"] == rows["/norm/bias"] == ("bias", 1, 8, 1)
+    assert rows["/norm/scale"] == ("scale", 1, 8, 1)
+
+
+class Auxiliary(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        x = nn.Dense(8)(x)
+        extra = self.param("extra", nn.initializers.ones, (8, 8))
+        outputs = nn.Dense(3, name="last")(x + x @ extra if train else x)
+        self.sow("intermediates", "probe", nn.Dense(2)(outputs))
+        return outputs
+
+
+def test_a_kernel_used_only_in_training_is_found_and_a_probe_does_not_hide_the_head():
+    roles = find_roles(Auxiliary(), np.ones((1, 5), "f"), ())
+    assert summary(roles.traced)["/extra"] == ("hidden", 8, 8, 1)
+    assert roles.traced["/last/kernel"].role == "head"
+    assert not roles.unclear
