@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+from typing import Any
 
+import flax
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -12,6 +14,7 @@ from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.params.paths import Tree
 from benchharness.quantization.interception import Quantizer
 from benchharness.runtime.cpu import layers
+from benchharness.runtime.devices import MESH_AXIS
 from benchharness.runtime.precision import with_sums_in_float32
 
 
@@ -28,7 +31,7 @@ class Network:
         """Returns the model's own initial parameters and state."""
         rngs = {"params": key, "dropout": jax.random.fold_in(key, 1)}
         quantizer = Quantizer(self.training.quantization, step=0)
-        with quantizer.intercepting():
+        with quantizer.intercepting(), _without_nnx_sharding():
             model_state = dict(self.module.init(rngs, inputs, train=False))
         quantizer.check_reach(model_state.get("params", {}))
         return model_state.pop("params", {}), model_state
@@ -47,9 +50,9 @@ class Network:
         cpu_layers = layers.intercepting() if self.has_cpu_layers else contextlib.nullcontext()
 
         def forward() -> tuple[jax.Array, Tree]:
-            with cpu_layers, quantizer.intercepting():
+            with cpu_layers, quantizer.intercepting(), _without_nnx_sharding():
                 return self.module.apply(
-                    {"params": self._to_compute_dtype(params), **model_state},
+                    {"params": self._to_compute_dtype(_on_our_mesh(params)), **model_state},
                     self._to_compute_dtype(inputs),
                     train=train,
                     rngs=None if key is None else {"dropout": key},
@@ -72,3 +75,19 @@ class Network:
         return jax.tree.map(
             lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
         )
+
+
+def _on_our_mesh(params: Tree) -> Tree:
+    """A tensor that is partitioned over axes of another mesh is replicated over ours."""
+
+    def renamed(box: Any) -> Any:
+        if type(box) is not nn.Partitioned or box.mesh is not None:
+            return box
+        return box.replace(names=tuple(name if name == MESH_AXIS else None for name in box.names))
+
+    return jax.tree.map(renamed, params, is_leaf=lambda node: isinstance(node, nn.Partitioned))
+
+
+def _without_nnx_sharding() -> contextlib.AbstractContextManager:
+    """Else NNX shards each partitioned variable as it is made, and needs a mesh with its axes."""
+    return flax.config.temp_flip_flag("always_shard_variable", False)

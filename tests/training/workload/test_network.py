@@ -1,0 +1,33 @@
+"""A model that was written for another mesh runs on the harness's."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.runtime import devices
+from benchharness.training.workload.network import Network
+
+
+class Partitioned(nn.Module):
+    library: str
+
+    @nn.compact
+    def __call__(self, x, train):
+        ones, names = nn.initializers.ones, ("data", "model")
+        if self.library == "linen":
+            return nn.Dense(2, kernel_init=nn.with_partitioning(ones, names))(x)
+        nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+        init = nnx.with_partitioning(ones, names)
+        return nnx.bridge.to_linen(nnx.Linear, 3, 2, kernel_init=init)(x)
+
+
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_a_kernel_partitioned_over_other_axes_has_its_gradient(library):
+    network, x = Network(Partitioned(library), TrainingHparams()), np.float32([[1, 2, 3]])
+    params, state = network.init(jax.random.key(0), x)
+    with jax.set_mesh(devices.mesh()):
+        grads = jax.jit(jax.grad(lambda p: network.apply(p, state, x, 0)[0].sum()))(params)
+    _, kernel = jax.tree.leaves(grads)
+    np.testing.assert_array_equal(kernel, [[1, 1], [2, 2], [3, 3]])
