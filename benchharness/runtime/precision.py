@@ -16,9 +16,13 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from benchharness import legacy
 from benchharness.params.paths import Tree
 
+_FAULT = "sums over a batch are taken in 16 bits, which spoils gradients"
+_LONG_SCAN = 32
 _HALVES = (jnp.bfloat16, jnp.float16)
 _SUMMING = ("cumsum", "gather", "reduce_sum", "scatter-add", "scatter_add", "tile")
 _BROADCASTING = ("add", "div", "max", "min", "mul", "sub")
+# Their bodies are typed for one device's shard or one block, and a replacement would not be.
+_OPAQUE = ("pallas_call", "shard_map")
 
 
 def with_sums_in_float32(function: Callable[[], Tree]) -> Tree:
@@ -41,15 +45,41 @@ def _rewritten(value: Any) -> Any:
 
 
 def _rewritten_equation(equation: JaxprEqn) -> JaxprEqn:
-    if replacement := _replacement(equation):
-        if legacy.keeps("sums over a batch are taken in 16 bits, which spoils gradients"):
-            return equation
-        shapes = [jax.ShapeDtypeStruct(*_type(variable)) for variable in equation.invars]
-        [call] = jax.make_jaxpr(jax.jit(replacement))(*shapes).eqns
-        return call.replace(invars=equation.invars, outvars=equation.outvars)
+    if equation.primitive.name in _OPAQUE:
+        return equation
     params = {name: _rewritten(value) for name, value in equation.params.items()}
-    is_same = _are_same(params.values(), equation.params.values())
-    return equation if is_same else equation.replace(params=params)
+    if not _are_same(params.values(), equation.params.values()):
+        equation = equation.replace(params=params)
+    replacement = _replacement(equation) or _scan_replacement(equation)
+    if not replacement or legacy.keeps(_FAULT):
+        return equation
+    shapes = [jax.ShapeDtypeStruct(*_type(variable)) for variable in equation.invars]
+    [call] = jax.make_jaxpr(jax.jit(replacement))(*shapes).eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _scan_replacement(equation: JaxprEqn) -> Callable[..., Tree] | None:
+    """The gradient of what all turns share, such as a recurrent kernel, is a sum over them."""
+    params = equation.params
+    if equation.primitive.name != "scan" or params["length"] < _LONG_SCAN or equation.effects:
+        return None
+    start, end = params["num_consts"], params["num_consts"] + params["num_carry"]
+    dtypes = [_type(variable)[1] for variable in equation.invars[:start]]
+    if not any(dtype in _HALVES for dtype in dtypes):
+        return None
+
+    def widened(*operands: jax.Array) -> Tree:
+        wide = [x.astype(jnp.float32) if x.dtype in _HALVES else x for x in operands[:start]]
+
+        def turn(carry: Tree, slices: Tree) -> Tree:
+            shared = (x if x.dtype == d else x.astype(d) for x, d in zip(wide, dtypes, strict=True))
+            results = jaxpr_as_fun(params["jaxpr"])(*shared, *carry, *slices)
+            return tuple(results[: len(carry)]), results[len(carry) :]
+
+        options = {key: params[key] for key in ("length", "reverse", "unroll")}
+        return jax.lax.scan(turn, operands[start:end], operands[end:], **options)
+
+    return widened
 
 
 def _replacement(equation: JaxprEqn) -> Callable[..., jax.Array] | None:

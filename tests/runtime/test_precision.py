@@ -64,8 +64,9 @@ def test_the_gradient_of_an_embedding_is_summed_in_float32(lookup, dtype):
         (lambda w, _, x: x * w[0], TERMS**2),
         (lambda w, _, x: jnp.broadcast_to(w[0], x.shape), TERMS),
         (lambda w, _, x: jnp.tile(w[:1], (COUNT, 1)), TERMS),
+        (lambda w, _, x: jax.lax.map(lambda row: row * w[0], x), TERMS**2),
     ],
-    ids=["bias", "scale", "broadcast", "tile"],
+    ids=["bias", "scale", "broadcast", "tile", "scan"],
 )
 def test_the_gradient_of_what_all_tokens_share_is_as_good(function, expected):
     assert error(gradient(network(function))[0], np.float64(expected).sum(0)) < 0.005
@@ -96,3 +97,22 @@ def test_a_trial_of_format_1_keeps_its_sums_and_is_told_so():
     released = dataclasses.replace(network(LOOKUPS["index"]), is_format_1=True)
     with pytest.warns(UserWarning, match="taken in 16 bits"):
         assert error(gradient(released), ONE_HOT.T @ TERMS) > 0.2
+
+
+def test_a_long_scan_keeps_its_carry_and_direction():
+    def remaining(w, ids, _):
+        def turn(count, i):
+            return count + i, w[0] * (count % 7).astype(w.dtype)
+
+        return jax.lax.scan(turn, 0, ids, reverse=True)[1]
+
+    outputs, _ = network(remaining).apply({"w": jnp.ones((3, WIDTH))}, {}, (IDS, TERMS), 0)
+    np.testing.assert_array_equal(outputs[:, 0], (IDS.sum() - IDS.cumsum()) % 7)
+
+
+def test_a_model_with_shard_map_has_a_gradient():
+    mesh, spec = jax.sharding.Mesh(jax.devices()[:1], "rows"), jax.sharding.PartitionSpec
+    specs = {"in_specs": (spec("rows"), spec()), "out_specs": spec("rows")}
+    add = jax.shard_map(jnp.add, mesh=mesh, **specs)
+    found = gradient(network(lambda w, _, x: jnp.pad(add(x[:8], w[0]), [(0, COUNT - 8), (0, 0)])))
+    assert error(found[0], TERMS[:8].sum(0)) < 0.02
