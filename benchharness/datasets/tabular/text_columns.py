@@ -43,6 +43,7 @@ _NO_VALUE = re.compile(
     r"\W+|n\.?[adr]\.?|n/d|[<>]?\s?(?:bdl|lo[dq]|bql|blq)|missing|unknown|nil|trace|#.*[!?]|-?inf",
     re.IGNORECASE,
 )
+_HAS_NUMBER_OR_DATE = re.compile(r"\d[.,/]\d|\d\D+(?:19|20)\d\d\b")
 _DOUBLED_LETTERS = re.compile(r"(?:(.)\1++\W?)+")
 
 
@@ -64,6 +65,15 @@ def check_holds_categories(sheet: Sheet, name: str) -> None:
         wrong = wrong or values
         advice = "Write plain numbers, and leave missing ones empty"
     else:
+        # No list of patterns knows every notation, such as tensor(0.5), 120/80 or 3 mars 2024.
+        doubtful = set(filter(_HAS_NUMBER_OR_DATE.search, short))
+        if len(doubtful) > max(len(values) // 2, 7):
+            row = next(row for row, cell in enumerate(cells) if cell in doubtful)
+            warnings.warn(
+                f"{sheet.place(row, name)}: {cells[row]!r:.40} may be a number or a date, but each "
+                f"value of the column is a category. Write plain numbers; or {WAYS_OUT}",
+                stacklevel=1,
+            )
         return
     row = next(row for row, cell in enumerate(cells) if cell in wrong)
     legacy.refuse(
@@ -78,7 +88,10 @@ def _are_measured(quantities: dict[str, re.Match[str]], has_gaps: bool) -> bool:
     has_fraction = any(re.search("[.,]", match["number"]) for match in quantities.values())
     if not has_fraction and {"a", "b"} <= {unit.lower() for unit in units}:
         return False
-    if len(units) > max(len(quantities) // 2, 1) and not all(map(_UNIT.fullmatch, units - {""})):
+    has_many_units = len(units) > max(len(quantities) // 2, 1) or 6 <= len(quantities) <= 2 * len(
+        units
+    )
+    if has_many_units and not all(map(_UNIT.fullmatch, units - {""})):
         return False
     if has_gaps or has_fraction:
         return len(quantities) > 1

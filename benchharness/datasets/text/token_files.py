@@ -127,6 +127,11 @@ def _check_is_uint16(path: Path, tokens: np.ndarray) -> None:
         legacy.refuse(f"{path} seems to hold tokens of 32 or 64 bits. {advice}")
     elif _are_pairs_of_bytes(tokens):
         legacy.refuse(f"{path} seems to hold tokens of 8 bits. {advice}")
+    elif _are_big_endian(tokens):
+        legacy.refuse(
+            f"{path} seems to hold big-endian numbers. Save the tokens as little-endian integers, "
+            "and set token_dtype."
+        )
     elif (tokens >= 0xFF00).mean() > 0.002:
         message = f"{path} is read as uint16, but uses its whole range, as bytes would. {advice}"
         warnings.warn(message, stacklevel=1)
@@ -146,6 +151,15 @@ def _are_halves(tokens: np.ndarray) -> bool:
         return False
     largest = int(high[high != 0xFFFF].max(initial=0))
     return largest == 0 or (len(high) > 25 and largest < 16 and low.max() > max(16, 5 * largest))
+
+
+def _are_big_endian(tokens: np.ndarray) -> bool:
+    """The size of the vocabulary limits the high half or byte of a token, and not the low one."""
+    distinct = np.unique(tokens)
+    top_low = int((distinct & 255).max())
+    chance = ((top_low + 1) / 256) ** len(distinct)
+    is_swapped = chance < 1e-9 and len(np.unique(distinct >> 8)) > max(top_low + 1, 128)
+    return is_swapped or _are_halves(tokens[1:].byteswap())
 
 
 def _are_pairs_of_bytes(tokens: np.ndarray) -> bool:

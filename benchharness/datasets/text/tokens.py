@@ -1,6 +1,7 @@
 """Language modelling on text as bytes, or on files of tokens."""
 
 import functools
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from benchharness.datasets.core.data_files import converted
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.core.split_names import describe_origin, files_by_split
+from benchharness.datasets.core.split_names import describe_origin, files_by_split, split_words
 from benchharness.datasets.core.splits import Batch, Split
 from benchharness.datasets.text.token_files import Shards, TokenDtype, open_tokens
 from benchharness.errors import InputError
@@ -91,7 +92,29 @@ def _files_in(root: Path) -> dict[str, list[Path]]:
     found = files_by_split(token_files or texts)
     if "train" not in found:
         raise InputError(f"{root} has no training text. data_dir must be {_EXPECTED}.")
+    _warn_of_doubtful_names(root, found)
     return found
+
+
+def _warn_of_doubtful_names(root: Path, found: dict[str, list[Path]]) -> None:
+    """No list of words knows every name for held-out text."""
+    named = [path for path in found["train"] if split_words(path.name)]
+    others = sorted(set(found["train"]) - set(named))
+    if named and others:
+        warnings.warn(
+            f"{others[0]} is trained on, like {named[0].name}, although its name does not say so. "
+            "If it is held out, put val or test in its name.",
+            stacklevel=1,
+        )
+    if found.keys() == {"train"}:
+        for path in sorted(set(root.iterdir()) - set(named)):
+            if path.name[0] != "." and split_words(path.name) - {"train"}:
+                warnings.warn(
+                    f"{path} is not read, so valid is a tenth of train. Held-out text must be a "
+                    f"file of the same kind as {found['train'][0].name}, beside it.",
+                    stacklevel=1,
+                )
+                break
 
 
 def _load(paths: list[Path], token_dtype: TokenDtype | None) -> tuple[Shards, int]:

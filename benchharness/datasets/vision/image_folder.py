@@ -120,6 +120,11 @@ def _check_are_classes(root: Path) -> None:
         legacy.refuse(
             f"each class in {root} has a folder {held_out[0]}, which would be trained on. {advice}"
         )
+    elif copies := [name for name in inner if _holds_out_another(name, inner)]:
+        legacy.refuse(
+            f"{copies[0]} in {root} is named as held-out images of the other classes, but would "
+            f"be a class. {advice}"
+        )
     elif len(shared) > 1:
         message = (
             f"{names} in {root} would be the classes, but each has the folders {shared[0]} and "
@@ -129,6 +134,17 @@ def _check_are_classes(root: Path) -> None:
             legacy.refuse(message)
         else:
             warnings.warn(message, stacklevel=1)
+    elif plain := [name for name in inner if name.isalpha() and split_words(name) - {"train"}]:
+        warnings.warn(f"{root / plain[0]} is a class, not a split. {advice}", stacklevel=1)
+
+
+def _holds_out_another(name: str, inner: dict[str, set[str]]) -> bool:
+    """As `cats_test/` or `my_test/cats/` does, beside `cats/`."""
+    if not split_words(name) - {"train"}:
+        return False
+    stems = {other for other in inner if name.startswith(other) and other != name}
+    has_suffix = any(split_words(name.removeprefix(stem)) for stem in stems)
+    return has_suffix or bool(inner[name] & inner.keys() - {name})
 
 
 def _subfolders(root: Path) -> dict[str, Path]:

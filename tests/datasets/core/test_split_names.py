@@ -81,6 +81,20 @@ def test_an_archive_unpacked_into_its_own_name_is_read(tmp_path):
     assert (dataset.spec.num_outputs, dataset.spec.test_size) == (2, 12)
 
 
+def test_a_class_that_is_named_only_as_a_split_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match="test is a class, not a split"):
+        assert load("image_folder", images(tmp_path, "cat", "dog", "test")).spec.num_outputs == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("wikitest.txt", "wikitest.txt is trained on"), ("valid.jsonl", "valid.jsonl is not read")],
+)
+def test_a_file_that_may_be_held_out_is_pointed_out(tmp_path, name, message):
+    with pytest.warns(UserWarning, match=message):
+        texts(tmp_path, "train.txt", name)
+
+
 def test_classes_may_have_the_words_of_splits(tmp_path):
     images(tmp_path, "bullet_train/images", "cat/images", "test_tube", "train")
     assert load("image_folder", tmp_path).spec.num_outputs == 4
@@ -92,6 +106,8 @@ def test_classes_may_have_the_words_of_splits(tmp_path):
         ["train", "test"],
         ["cat/train", "cat/test", "dog/train", "dog/test"],
         ["pets/cat", "pets/dog", "pets_test/cat", "pets_test/dog"],
+        ["cat", "dog", "my_test/cat", "my_test/dog"],
+        ["cat", "dog", "cat_test", "dog_test"],
     ],
 )
 def test_splits_do_not_become_classes(tmp_path, folders):

@@ -1,5 +1,6 @@
 """Tables that could be misread are read rightly, or refused with a way out that works."""
 
+import json
 import tracemalloc
 
 import numpy as np
@@ -153,12 +154,33 @@ def test_one_hot_columns_are_held_in_memory_about_once(tmp_path):
     assert peak < 1.5 * 10_000 * 501 * 4
 
 
-def test_a_valid_split_of_one_class_is_refused_and_stratify_cures_it(tmp_path):
+def with_positives_only_in_train(tmp_path):
     rows = [["x", "label"], *([i, 0] for i in range(300))]
     _, splits = table(tmp_path, rows, standardize=False, **REGRESSION)
     for i in splits["train"]["inputs"][:6, 0]:
         rows[1 + int(i)][1] = 1
-    path = write(tmp_path / "rare.csv", as_text(rows).encode())
+    return rows, write(tmp_path / "rare.csv", as_text(rows).encode())
+
+
+def test_a_study_refuses_a_valid_split_of_one_class_before_any_trial(tmp_path):
+    _, path = with_positives_only_in_train(tmp_path)
+    workload = {
+        "dataset": "table",
+        "metrics": "binary_classification_metrics",
+        "data_dir": str(path),
+        "hparam_overrides": {"target_column": "label", "hid_sizes": [2], "batch_size": 8},
+        "num_train_steps": 2,
+        "target": {"metric": "valid/auc_roc", "mode": "above"},
+    }
+    study = {"workloads": {"rare": workload}, "algorithms": {"baseline": {}}}
+    file = write(tmp_path / "study.json", json.dumps(study).encode())
+    with pytest.raises(bh.InputError, match=r"rare.*valid has one class.*stratify"):
+        bh.run_study(file, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_valid_split_of_one_class_is_refused_and_stratify_cures_it(tmp_path):
+    rows, path = with_positives_only_in_train(tmp_path)
 
     def train(**overrides):
         overrides |= {"target_column": "label", "hid_sizes": [2], "batch_size": 8}
@@ -174,3 +196,16 @@ def test_a_valid_split_of_one_class_is_refused_and_stratify_cures_it(tmp_path):
     _, splits = table(tmp_path, rows, stratify=True, standardize=False)
     assert [np.bincount(s["targets"]).min() for s in splits.values()] == [4, 1, 1]
     assert sorted(np.concatenate([s["inputs"][:, 0] for s in splits.values()])) == list(range(300))
+
+
+@pytest.mark.parametrize("form", ["tensor({}.25)", "1{}0/80", "{}.1D+03", "{} janvier 2024"])
+def test_numbers_and_dates_in_an_unknown_notation_are_named(tmp_path, form):
+    with pytest.warns(UserWarning, match="column x: .* may be a number or a date"):
+        table(tmp_path, with_column([form.format(n) for n in range(1, 10)]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_styles_of_house_are_categories(tmp_path):
+    styles = ["1Story", "2Story", "1.5Fin", "1.5Unf", "2.5Fin", "2.5Unf", "SLvl", "SFoyer"]
+    _, splits = table(tmp_path, with_column(styles))
+    assert splits["train"]["inputs"].shape[1] == len(styles)

@@ -69,8 +69,10 @@ def test_ordinary_uint16_needs_no_hparam(tmp_path, tokens):
         (np.arange(999, dtype="<u2")[1:].tobytes(), "int32", "Is token_dtype right"),
         (np.arange(99, dtype="<f4").tobytes(), None, "floats or big-endian"),
         (np.arange(99, dtype=">i4").tobytes(), None, "floats or big-endian"),
+        (np.arange(0, 50_000, 7, dtype=">u2").tobytes(), None, "big-endian"),
+        (np.arange(0, 50_000, 7, dtype=">i4").tobytes(), None, "big-endian"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_file_that_is_not_what_it_says_is_refused(tmp_path, content, dtype, message):
     with pytest.raises(bh.InputError, match=message):
