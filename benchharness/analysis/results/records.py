@@ -110,7 +110,9 @@ def _own_reports(file: Path, status: str) -> pd.DataFrame:
         # The copy merges columns of one dtype into one block. With fewer objects, garbage
         # collection is faster when thousands of trials are read.
         reports = pd.read_csv(io.StringIO(text), low_memory=False).copy()
-        if "global_step" in reports and all(kind.kind in "if" for kind in reports.dtypes):
+        # pandas fills a short row with NaN, which would read as divergence.
+        is_full = text.count(",") == (len(reports) + 1) * (len(reports.columns) - 1)
+        if is_full and "global_step" in reports and all(k.kind in "if" for k in reports.dtypes):
             steps = reports["global_step"].to_numpy()
             if steps.dtype.kind == "i" and (steps[1:] > steps[:-1]).all():
                 return reports
