@@ -6,7 +6,7 @@ import jax.extend.core
 from benchharness.errors import InputError
 from benchharness.training.setup import TrialSetup
 from benchharness.training.steppers.protocol import stepper_for
-from benchharness.training.trial.memory import check_fits_by_shapes
+from benchharness.training.trial.memory import check_examples_fit, check_fits_by_shapes
 from benchharness.training.trial.timetable import Timetable
 from benchharness.training.workload.roles import warn_of_doubts
 
@@ -14,6 +14,7 @@ from benchharness.training.workload.roles import warn_of_doubts
 def check_trial(setup: TrialSetup) -> None:
     """Checks the schedule, the model, the optimizer and the step. It traces, and never compiles."""
     _ = setup.rates
+    check_examples_fit(setup)
     try:
         warn_of_doubts(setup.workload.model_roles, setup.config)
         check_fits_by_shapes(setup)

@@ -9,15 +9,29 @@ from typing import Any
 import jax
 
 from benchharness.errors import InputError
+from benchharness.hyperparameters.config import Choice
 from benchharness.params.paths import Tree, by_path
 from benchharness.registry.signature import REQUIRED
 from benchharness.runtime import devices, memory
 from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
 
+_LARGE_EXAMPLE = 2**24
+
 
 class TooLargeError(InputError):
     """In a study, only the trial that raises this fails."""
+
+
+def check_examples_fit(setup: TrialSetup) -> None:
+    """The other checks read one example, so a large one is first counted at a byte a value."""
+    shape, size = setup.dataset.spec.input_shape, setup.config.training.batch_size
+    if math.prod(shape) > _LARGE_EXAMPLE:
+        count = size // devices.mesh().size if setup.num_steps else 1
+        hparams = " or ".join(
+            [*_sizes(setup.config.dataset, changed=True), f"batch_size ({size:,})"]
+        )
+        _check(math.prod(shape) * count, f"inputs of shape {shape} alone", f"Lower {hparams}.")
 
 
 def check_fits_by_shapes(setup: TrialSetup) -> None:
@@ -25,13 +39,14 @@ def check_fits_by_shapes(setup: TrialSetup) -> None:
     workload, training = setup.workload, setup.config.training
     params = _bytes(workload.abstract_model.params)
     _check(params, "its parameters", _model_advice(setup))
-    _check(
-        _bytes(state_template(setup)), "its parameters and optimizer state", _model_advice(setup)
-    )
+    state = _bytes(state_template(setup))
+    _check(state, "its parameters and optimizer state", _model_advice(setup))
     if setup.num_steps:
         batches = _bytes(workload.example) * training.examples_per_step // devices.mesh().size
         key = "total_accumulated_batch_size" if training.batches_per_step > 1 else "batch_size"
-        _check(batches, "one step's data", f"Lower {key} ({training.examples_per_step:,}).")
+        advice = f"Lower {key} ({training.examples_per_step:,})."
+        _check(batches, "one step's data", advice)
+        _check(state + batches, "its state and one step's data", f"{advice} {_model_advice(setup)}")
 
 
 def check_step_fits(setup: TrialSetup, executable: Any) -> None:
@@ -64,21 +79,26 @@ def _check(needed: int, what: str, advice: str) -> None:
 
 def _model_advice(setup: TrialSetup) -> str:
     """Names the sizes that the user has changed, or else all the model's."""
-    config, sizes, changed = setup.config, [], []
-    for choice in (config.model, config.dataset):
-        for key, value in choice.hparams.items():
-            if type(value) is int or (type(value) is tuple and {*map(type, value)} == {int}):
-                named = f"{key} ({list(value) if type(value) is tuple else value})"
-                if choice.component.schema[key].default not in (value, REQUIRED):
-                    changed.append(named)
-                elif choice is config.model:
-                    sizes.append(named)
+    model, dataset = setup.config.model, setup.config.dataset
+    sizes = _sizes(model, changed=True) + _sizes(dataset, changed=True) or _sizes(
+        model, changed=False
+    )
     tensors = by_path(setup.workload.abstract_model.params)
     if not tensors:
         return ""
     largest = max(tensors, key=lambda path: tensors[path].size)
-    hparams = " or ".join(changed or sizes) or "the model's size"
+    hparams = " or ".join(sizes) or "the model's size"
     return f"The largest tensor is {largest}, of shape {tensors[largest].shape}: lower {hparams}."
+
+
+def _sizes(choice: Choice, changed: bool) -> list[str]:
+    """The integer hparams that the user has changed, or else the others, with their values."""
+    return [
+        f"{key} ({list(value) if type(value) is tuple else value})"
+        for key, value in choice.hparams.items()
+        if type(value) is int or (type(value) is tuple and {*map(type, value)} == {int})
+        if changed == (choice.component.schema[key].default not in (value, REQUIRED))
+    ]
 
 
 def _bytes(tree: Tree) -> int:

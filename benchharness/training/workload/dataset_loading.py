@@ -27,8 +27,13 @@ def load_dataset(config: Config, location: Location) -> Dataset:
     key = key_of((config.dataset, config.sizes, config.is_format_1, location))
     if key not in last:
         last.clear()
-        with legacy.reading(config.is_format_1):
-            dataset = config.dataset(location)
+        try:
+            with legacy.reading(config.is_format_1):
+                dataset = config.dataset(location)
+        except MemoryError as error:
+            raise InputError(
+                f"the dataset {config.dataset.name} does not fit in the host's memory: {error}"
+            ) from error
         if not isinstance(dataset, Dataset):
             raise InputError(
                 f"the dataset {config.dataset.name} returned a {type(dataset).__name__}. It must "

@@ -22,6 +22,7 @@ def eight_gigabytes(monkeypatch):
         ({"hid_sizes": [100_000, 100_000]}, ["40.0 GB", "hid_sizes ([100000, 100000])"]),
         ({"hid_sizes": [30_000, 30_000], "optimizer": "adam"}, ["10.8 GB", "optimizer state"]),
         ({"batch_size": 10**9}, ["260.0 GB", "batch_size (1,000,000,000)"]),
+        ({"batch_size": 2 * 10**7, "hid_sizes": [8 * 10**6]}, ["its state and one step's data"]),
         ({"total_accumulated_batch_size": 128 * 10**7}, ["total_accumulated_batch_size (1,280"]),
         ({"batch_size": 10**6, "hid_sizes": [10_000]}, ["activations", "batch_size (1,000,000)"]),
         ({"dataset": "noisy_stream", "batch_size": 10**10}, ["batch_size (10,000,000,000)"]),
@@ -34,6 +35,20 @@ def test_the_message_has_both_sizes_and_the_hparam(tmp_path, capsys, overrides, 
     message = capsys.readouterr().err
     assert all(part in message for part in [*parts, "each device has 8.0 GB"]), message
     assert not (tmp_path / "run").exists()
+
+
+def test_an_example_too_large_to_read_is_refused(tmp_path):
+    (path := tmp_path / "a.txt").write_text("some text" * 9)
+    overrides = {"max_target_length": 10**12}
+    hps = bh.build_hparams(model="transformer", dataset="text", hparam_overrides=overrides)
+    with pytest.raises(bh.InputError, match=r"has 8\.0 GB\. Lower max_target_length \(10+\)"):
+        run(hps, tmp_path / "run", data_dir=path)
+
+
+def test_a_dataset_too_large_for_the_host_is_refused(tmp_path):
+    hps = bh.build_hparams(dataset="fake", hparam_overrides={"train_size": 10**17})
+    with pytest.raises(bh.InputError, match="fake does not fit in the host's memory"):
+        run(hps, tmp_path)
 
 
 def test_an_evaluation_that_cannot_fit_is_refused_too(tmp_path, monkeypatch):
