@@ -30,7 +30,8 @@ def with_8_bits(image: Image.Image, pixel_range: PixelRange | None) -> Image.Ima
         return image
     if not np.isfinite([low, high]).all():
         raise ValueError("it holds NaN or infinity")
-    if pixel_range is None and not (image.mode == "F" and 0 <= low <= high <= 1):
+    is_fraction = image.mode == "F" and low >= 0 and 1 / 255 <= high <= 1
+    if pixel_range is None and not is_fraction:
         raise ValueError(
             f"its values run from {low:g} to {high:g}, which does not show what is white. Set "
             "pixel_range to the values of black and white, or save it with 8 bits"

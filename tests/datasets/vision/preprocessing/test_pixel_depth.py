@@ -36,6 +36,7 @@ def test_values_in_a_usual_range_give_the_picture(tmp_path, values):
         ("i4", 0, 2**30),
         ("f4", -1, 1),
         ("f4", 0, 5000),
+        ("f4", 0, 1e-4),
     ],
 )
 def test_any_other_range_must_be_named(tmp_path, dtype, black, white):
