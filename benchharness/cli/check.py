@@ -22,7 +22,7 @@ def run(flags: Flags, arguments: list[str]) -> int:
     from benchharness.hyperparameters.building import build_hparams
     from benchharness.hyperparameters.config import read_config
     from benchharness.runtime import process_settings
-    from benchharness.training.optimizer_check import check_optimizer
+    from benchharness.training.optimizer_check.findings import check_optimizer
 
     process_settings.tune()
     shared_flags.load_plugins_from(flags)

@@ -37,8 +37,11 @@ def assemble(
     """Runs during tracing, so the learning rate and non-zero float hparams may be tracers."""
     frozen = matching(training.frozen_params, roles, "frozen_params")
     if choice.component.bridge:
-        if names := modifiers_in_use(training):
-            raise InputError(f"{names[0]} needs an optax optimizer, and {choice.name} is not one.")
+        if training.cautious_weight_decay or _without_decay(choice, training):
+            raise InputError(
+                f"the cautious options must tell the weight decay from the rest of a step, and "
+                f"{choice.name} applies both in place. Use cautious with a weight_decay of 0."
+            )
         return clipped(as_optimizer(optax.identity()), training, roles, frozen)
     # Prefer a mask to a second group, which would split sums over tensors such as Prodigy's.
     # An optimizer without `decay_mask` gets a second group whose weight decay is 0.

@@ -61,6 +61,10 @@ class TorchOptimizer:
     def has_rate(self) -> bool:
         return any(self._shares[0])
 
+    @property
+    def has_eval(self) -> bool:
+        return hasattr(self._optimizers[0], "eval") and hasattr(self._optimizers[0], "train")
+
     def step(
         self, number: int, rate: float, gradient: Gradient, recompute: Callable[[], Gradient]
     ) -> None:
@@ -98,7 +102,7 @@ class TorchOptimizer:
     def evaluating(self, number: int) -> Iterator[bool]:
         """Inside, the parameters are those of the class's `eval()`. Yields whether it has one."""
         optimizer = self._optimizers[0]
-        if not (hasattr(optimizer, "eval") and hasattr(optimizer, "train")):
+        if not self.has_eval:
             yield False
             return
         self._remember_params()

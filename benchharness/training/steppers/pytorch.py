@@ -14,8 +14,10 @@ from benchharness.bridges.pytorch.layout import Tensors, from_torch_layout, to_t
 from benchharness.bridges.pytorch.optimizer import TorchOptimizer
 from benchharness.bridges.pytorch.saving import PREFIX
 from benchharness.errors import InputError
+from benchharness.optimizers.modifiers import modified_update, modifiers_in_use
 from benchharness.optimizers.protocol import is_off
-from benchharness.params.paths import Tree
+from benchharness.params.paths import Tree, by_path, map_with_path
+from benchharness.params.patterns import first_matches
 from benchharness.runtime import compiler, devices
 from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
@@ -41,6 +43,7 @@ class TorchStepper(Stepper):
         self._gradient = program(_gradient, spec, flatten)
         self._to_torch = program(_to_torch, workload, flatten)
         self._from_torch = program(_from_torch, workload)
+        self._is_modified = bool(modifiers_in_use(setup.config.training))
         self._finish = program(_finish, spec, donate_argnums=0)
         self._feed: Feed | None = None
         self._counts = np.zeros(2, np.int64)
@@ -52,6 +55,11 @@ class TorchStepper(Stepper):
         self._gradient.check(*self._gradient_arguments())
         shapes = self._shapes(self._to_torch, state_template(setup).params)
         optimizer = self._build(jax.tree.map(lambda w: np.ones(w.shape, w.dtype), shapes))
+        if optimizer.has_eval and self._is_modified:
+            raise InputError(
+                f"{modifiers_in_use(setup.config.training)[0]} cannot be used with {name}, which "
+                "is evaluated at other parameters than it trains."
+            )
         if not (optimizer.has_rate or setup.rates.is_constant()):
             raise InputError(
                 f"the optimizer {name} has no `lr` in its groups, so the schedule "
@@ -88,6 +96,8 @@ class TorchStepper(Stepper):
                 recompute = functools.partial(self._recompute, state, data)
                 self._optimizer.step(number, float(rate), (gradient.cost, grads), recompute)
             state = self._apply(state, gradient, self._params(state), rate, self._fixed[1])
+            if self._is_modified:
+                self._optimizer.set_tensors(self._to_torch(state.params))
             if not is_finite and state.diverged:
                 break
         if step == 0:  # Find out now, not at the first resume, if the state cannot be saved.
@@ -152,7 +162,22 @@ def _finish(
     spec: StepSpec, state: TrainState, gradient: Gradient, params: Tree, rate: Tree, floats: Tree
 ) -> TrainState:
     updates = optax.tree.sub(params, state.params)
+    if modifiers_in_use(spec.workload.training):
+        updates = _modified(spec.workload, state.params, gradient.grads, updates, rate)
+        params = optax.apply_updates(state.params, updates)
     return after_update(spec, state, gradient, updates, params, state.optimizer_state, rate, floats)
+
+
+def _modified(workload: Workload, params: Tree, grads: Tree, updates: Tree, rate: Tree) -> Tree:
+    """With `cautious` or `hyperball`, each tensor at its own rate."""
+    training, roles = workload.training, workload.roles
+    multipliers = first_matches(training.lr_multipliers, roles, "lr_multipliers")
+    arguments = training, roles, params, grads, updates, optax.tree.zeros_like(updates)
+    by_factor = {
+        factor: by_path(modified_update(*arguments, factor * rate))
+        for factor in {1.0, *multipliers.values()}
+    }
+    return map_with_path(lambda path, _: by_factor[multipliers.get(path, 1.0)][path], updates)
 
 
 def _to_torch(workload: Workload, flatten: bool, tree: Tree) -> Tensors:

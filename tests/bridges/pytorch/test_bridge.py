@@ -108,6 +108,38 @@ def test_adamw_agrees_with_the_built_in_one(tmp_path, more):
     assert stored["passes_per_step"] == {"forward": 1, "backward": 1}
 
 
+@pytest.mark.parametrize(
+    "more",
+    [
+        {
+            "hyperball": True,
+            "lr_multipliers": [["role:hidden", 3.0]],
+            "opt_hparams.weight_decay": 0.1,
+        },
+        {"cautious": True, "opt_hparams.weight_decay": 0.0},
+    ],
+    ids=["hyperball", "cautious"],
+)
+def test_a_modifier_does_what_it_does_to_the_built_in_adamw(tmp_path, more):
+    for name in ("adam", "torch.optim.AdamW"):
+        hps = hparams(optimizer=name, lr_hparams={"base_lr": 0.01}, **more)
+        run(hps, tmp_path / name, num_train_steps=3, eval_frequency=3)
+    assert_close(tmp_path / "adam", tmp_path / "torch.optim.AdamW")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"optimizer": "torch.optim.AdamW", "cautious": True}, "weight_decay of 0"),
+        ({"optimizer": "torch.optim.SGD", "cautious_weight_decay": True}, "applies both in place"),
+        ({"optimizer": "averaging", "hyperball": True}, "evaluated at other parameters"),
+    ],
+)
+def test_a_modifier_that_cannot_apply_is_refused(tmp_path, overrides, message):
+    with pytest.raises(bh.InputError, match=message):
+        run(hparams(**overrides), tmp_path)
+
+
 def test_l_bfgs_takes_the_steps_that_it_takes_in_plain_pytorch(tmp_path):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(16, 5)).astype("f"), np.arange(16) % 3
@@ -290,9 +322,8 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, name, own, me
     assert not (tmp_path / "trial").exists()
 
 
-@pytest.mark.parametrize(
-    "name", ["torch.optim.AdamW", "torch.optim.LBFGS", "torch.optim.Muon", "restless"]
-)
+@pytest.mark.sampled("torch.optim.LBFGS", "restless")
+@pytest.mark.parametrize("name", [*NAMES, "restless"])
 def test_check_passes_a_sound_class(name, capsys):
     assert app.run(["check", f"--optimizer={name}"]) == 0, capsys.readouterr().out
 
