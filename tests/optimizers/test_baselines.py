@@ -7,7 +7,7 @@ import pytest
 
 import benchharness as bh
 from benchharness.hyperparameters.config import read_config
-from benchharness.training.optimizer_check import check_optimizer
+from benchharness.training.optimizer_check.findings import check_optimizer
 from tests.optimizers.support import (
     assembled,
     assert_close,

@@ -84,4 +84,4 @@ class TorchProblem(Problem):
         return TorchOptimizer(choice, TrainingHparams(), self._roles, tensors, rate)
 
     def _params_of(self, optimizer: TorchOptimizer) -> Tree:
-        return jax.tree.map(np.array, self._from_torch(optimizer.tensors()))
+        return jax.block_until_ready(self._from_torch(jax.tree.map(np.array, optimizer.tensors())))

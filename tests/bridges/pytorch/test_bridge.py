@@ -322,7 +322,7 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, name, own, me
     assert not (tmp_path / "trial").exists()
 
 
-@pytest.mark.sampled("torch.optim.LBFGS", "restless")
+@pytest.mark.sampled("restless")
 @pytest.mark.parametrize("name", [*NAMES, "restless"])
 def test_check_passes_a_sound_class(name, capsys):
     assert app.run(["check", f"--optimizer={name}"]) == 0, capsys.readouterr().out
