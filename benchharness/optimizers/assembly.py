@@ -37,7 +37,8 @@ def assemble(
     """Runs during tracing, so the learning rate and non-zero float hparams may be tracers."""
     frozen = matching(training.frozen_params, roles, "frozen_params")
     if choice.component.bridge:
-        if training.cautious_weight_decay or _without_decay(choice, training):
+        decays = _active_decays(choice) or _rest_decays(choice)
+        if training.cautious_weight_decay or (training.cautious and decays):
             raise InputError(
                 f"the cautious options must tell the weight decay from the rest of a step, and "
                 f"{choice.name} applies both in place. Use cautious with a weight_decay of 0."
@@ -126,7 +127,13 @@ def _undecayed(choice: Choice, training: TrainingHparams, roles: Roles) -> Colle
             f"{key} is set, but the optimizer {choice.name} has no hparam named weight_decay."
         )
     paths.update(paths_on_spheres(training, roles))
-    return paths if masks_decay or _active_decays(choice) else ()
+    return paths if masks_decay or _active_decays(choice) or _rest_decays(choice) else ()
+
+
+def _rest_decays(choice: Choice) -> bool:
+    """Whether the tensors outside a PyTorch class's `only_roles` have a decay of their own."""
+    rest = choice.hparams.get("rest_hparams") if choice.component.bridge == "PyTorch" else None
+    return bool(rest and rest.get("weight_decay"))
 
 
 def _active_decays(choice: Choice) -> list[str]:

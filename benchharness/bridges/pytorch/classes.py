@@ -27,6 +27,19 @@ class BridgeHparams:
     rest_lr_ratio: NonNegative = 1.0
     rest_hparams: Mapping[str, Any] | None = None
     flatten_kernels: bool = False
+    group_flag: str | None = None
+
+    def __post_init__(self) -> None:
+        given = {
+            "group_flag": self.group_flag,
+            "rest_hparams": self.rest_hparams,
+            "rest_lr_ratio": self.rest_lr_ratio != 1,
+        }
+        if self.only_roles is None and (key := next(filter(given.get, given), None)):
+            raise InputError(
+                f"opt_hparams.{key} needs opt_hparams.only_roles, which tells the class's own "
+                'tensors from the rest, such as ["input", "hidden"].'
+            )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +59,27 @@ class TorchClass:
         )
 
     @property
+    def declares_rate(self) -> bool:
+        return self.rate_name in _parameters(self.cls)
+
+    @property
     def first_parameter(self) -> str:
         return next(iter(inspect.signature(self.cls).parameters))
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """Without the defaults of base classes, since the class may give those other values."""
+        declared, known = inspect.signature(self.cls).parameters, _parameters(self.cls)
+        return {
+            name: value
+            for name, value in self.hparams.items()
+            if name in declared or name not in known or not _is_default(value, known[name])
+        }
+
+    @property
+    def undeclared(self) -> list[str]:
+        """The hparams that only `**kwargs` takes."""
+        return sorted(self.hparams.keys() - _parameters(self.cls).keys())
 
     def takes(self, roles: Roles, path: str) -> bool:
         """Whether the class trains this tensor, rather than AdamW."""
@@ -56,7 +88,13 @@ class TorchClass:
         return chosen is None or (tensor.role in chosen and not is_vector)
 
     def group_names(self, roles: Roles) -> dict[str, str]:
-        return {path: "torch.optim.AdamW" for path in roles if not self.takes(roles, path)}
+        flag = self.bridge.group_flag
+        rest = f"{flag}=False" if flag else "torch.optim.AdamW"
+        return {path: rest for path in roles if not self.takes(roles, path)}
+
+
+def _is_default(value: Any, parameter: inspect.Parameter) -> bool:
+    return (tuple(value) if isinstance(value, list) else value) == parameter.default
 
 
 def is_torch_class(value: Any) -> bool:

@@ -62,6 +62,13 @@ class TorchOptimizer:
         return any(self._shares[0])
 
     @property
+    def took_rate(self) -> bool:
+        """False if the class has a rate of its own, and no `lr` or one that `**kwargs` drops."""
+        chosen = self._chosen
+        is_passed_on = chosen.rate_name and 1.0 in self._shares[0]
+        return bool(chosen.declares_rate or chosen.bridge.group_flag or is_passed_on)
+
+    @property
     def has_eval(self) -> bool:
         return hasattr(self._optimizers[0], "eval") and hasattr(self._optimizers[0], "train")
 
@@ -140,9 +147,10 @@ class TorchOptimizer:
                 f"opt_hparams.only_roles leaves {self._culprit} no tensor to train. "
                 "(benchharness params lists the roles)"
             )
+        flag = chosen.bridge.group_flag
         with self._running(-1):
-            built = [self._make(chosen, own, self._rate)]
-            if rest:
+            built = [self._make(chosen, own, self._rate, rest if flag else None)]
+            if rest and not flag:
                 decay = {"weight_decay": chosen.hparams.get("weight_decay") or 0.0}
                 hparams = decay | dict(chosen.bridge.rest_hparams or {})
                 adamw = TorchClass(torch.optim.AdamW, hparams, chosen.bridge)
@@ -151,23 +159,25 @@ class TorchOptimizer:
                 built[0].train()
         return built
 
-    def _make(self, chosen: TorchClass, groups: _Groups, rate: float) -> Any:
+    def _make(
+        self, chosen: TorchClass, groups: _Groups, rate: float, unflagged: _Groups | None = None
+    ) -> Any:
         names = {
             param: name
-            for paths in groups.values()
+            for paths in (*groups.values(), *(unflagged or {}).values())
             for path in paths
             for param, name in zip(
                 self._params[path], torch_names(path, self._roles[path]), strict=True
             )
         }
         first: Any = list(names)  # A plain list where possible, since some classes insist on one.
-        if list(groups) != [(1.0, False)]:
-            first = [
-                {"params": [param for path in paths for param in self._params[path]]}
-                | ({"lr": rate * multiplier} if multiplier != 1 else {})
-                | ({"weight_decay": 0.0} if decay_off else {})
-                for (multiplier, decay_off), paths in groups.items()
-            ]
+        if unflagged is not None:
+            bridge, rest_rate = chosen.bridge, rate * chosen.bridge.rest_lr_ratio
+            rest = {**(bridge.rest_hparams or {}), bridge.group_flag: False, "lr": rest_rate}
+            first = self._param_groups(groups, rate, {bridge.group_flag: True, "lr": rate})
+            first += self._param_groups(unflagged, rest_rate, rest)
+        elif list(groups) != [(1.0, False)]:
+            first = self._param_groups(groups, rate, {})
         if chosen.first_parameter in ("model", "named_parameters", "named_params"):
             if isinstance(first[0], dict):
                 raise InputError(
@@ -177,10 +187,26 @@ class TorchOptimizer:
             first = _as_module(names)
             first = first if chosen.first_parameter == "model" else first.named_parameters()
         with_rate = {chosen.rate_name: rate} if chosen.rate_name else {}
-        optimizer = chosen.cls(first, **with_rate, **chosen.hparams)
+        optimizer = chosen.cls(first, **with_rate, **chosen.arguments)
+        if {decay_off for _, decay_off in groups} == {True, False} and (
+            chosen.hparams.get("weight_decay")
+            and not any(group.get("weight_decay") for group in optimizer.param_groups)
+        ):
+            raise InputError(
+                f"{self._culprit} does not keep weight_decay in its parameter groups, so "
+                "weight_decay_exclude and hyperball cannot exempt a tensor from it."
+            )
         for group in optimizer.param_groups:
             group.setdefault("param_names", [names.get(param, "") for param in group["params"]])
         return optimizer
+
+    def _param_groups(self, groups: _Groups, rate: float, options: dict[Any, Any]) -> list[Any]:
+        return [
+            {"params": [param for path in paths for param in self._params[path]], **options}
+            | ({"lr": rate * multiplier} if multiplier != 1 else {})
+            | ({"weight_decay": 0.0} if decay_off else {})
+            for (multiplier, decay_off), paths in groups.items()
+        ]
 
     def _set_gradient(self, grads: Tensors, copy: bool) -> None:
         for path, layers in self._params.items():

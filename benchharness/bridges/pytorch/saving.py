@@ -11,6 +11,7 @@ import json
 import random
 import re
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -57,6 +58,15 @@ def _own_classes(optimizers: Sequence[Any]) -> dict[str, type]:
     return found
 
 
+def _is_helper(value: Any) -> bool:
+    """An object of another package that may change, such as the optimizer inside a wrapper."""
+    if isinstance(value, torch.nn.Module | types.SimpleNamespace):
+        return True
+    is_standard = type(value).__module__.partition(".")[0] in sys.stdlib_module_names
+    is_fixed = is_standard or callable(value) or isinstance(value, enum.Enum)
+    return hasattr(value, "__dict__") and not is_fixed
+
+
 def _class_name(cls: type) -> str:
     return f"{cls.__module__.partition('.')[2]}:{cls.__qualname__}"
 
@@ -68,12 +78,15 @@ class _Writer:
         self.arrays: dict[str, np.ndarray] = {}
         self._classes = set(_own_classes(optimizers).values())
         self._numbers = {id(param): number for number, param in enumerate(params)}
+        self._param_ids = dict(self._numbers)
         self._storages: dict[int, int | str] = {
             param.untyped_storage().data_ptr(): number for number, param in enumerate(params)
         }
         self._alive: list[Any] = []  # Or a temporary value's id could be used again.
 
     def write(self, value: Any, name: str) -> Any:
+        if type(value) is int and value in self._param_ids:  # State is often kept by `id(param)`.
+            return {"id_of": self._param_ids[value]}
         if value is None or type(value) in (bool, int, float, str):
             return value
         if id(value) in self._numbers:
@@ -107,6 +120,8 @@ class _Writer:
             return {"class": _class_name(type(value)), "member": value.name}
         if type(value) in self._classes and hasattr(value, "__dict__"):
             return {"class": _class_name(type(value)), "attributes": self.write(vars(value), name)}
+        if _is_helper(value):
+            return {"rebuilt": kind, "attributes": self.write(vars(value), name)}
         return {"rebuilt": kind}
 
     def _tensor(self, tensor: torch.Tensor, name: str) -> dict[str, Any]:
@@ -156,6 +171,8 @@ class _Reader:
         """`fresh` is what the newly built optimizer has in the same place."""
         if not isinstance(node, dict):
             return node
+        if "id_of" in node:
+            return id(self._values[node["id_of"]])
         if "same_as" in node:
             return self._values[node["same_as"]]
         self._values[node["number"]] = value = self._value(node, fresh)
@@ -199,6 +216,9 @@ class _Reader:
                 self.read(attributes, vars(target))
                 return target
             case {"rebuilt": kind} if type(fresh).__name__ == kind and fresh is not _MISSING:
+                self._values[node["number"]] = fresh
+                if "attributes" in node:
+                    self.read(node["attributes"], vars(fresh))
                 return fresh
         raise InputError(
             f"the optimizer keeps a {node.get('rebuilt') or node.get('class')} under "

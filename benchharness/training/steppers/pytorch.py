@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ import optax
 from benchharness.bridges.pytorch.layout import Tensors, from_torch_layout, to_torch_layout
 from benchharness.bridges.pytorch.optimizer import TorchOptimizer
 from benchharness.bridges.pytorch.saving import PREFIX
-from benchharness.errors import InputError
+from benchharness.errors import InputError, suggestion
 from benchharness.optimizers.modifiers import modified_update, modifiers_in_use
 from benchharness.optimizers.protocol import is_off
 from benchharness.params.paths import Tree, by_path, map_with_path
@@ -64,6 +65,18 @@ class TorchStepper(Stepper):
             raise InputError(
                 f"the optimizer {name} has no `lr` in its groups, so the schedule "
                 f"{setup.config.schedule.name} would have no effect. Use a constant rate."
+            )
+        if not optimizer.took_rate:
+            warnings.warn(
+                f"the optimizer {name} takes no `lr`, so lr_hparams.base_lr does not set its rate.",
+                stacklevel=1,
+            )
+        chosen = setup.config.optimizer(1.0)
+        for key in chosen.undeclared:
+            warnings.warn(
+                f"the optimizer {name} does not declare opt_hparams.{key}. Its **kwargs takes it, "
+                f"and may ignore it.{suggestion(key, chosen.hparams.keys() - {key})}",
+                stacklevel=1,
             )
 
     def compile(self) -> Any:
