@@ -173,8 +173,9 @@ class TorchOptimizer:
         first: Any = list(names)  # A plain list where possible, since some classes insist on one.
         if unflagged is not None:
             bridge, rest_rate = chosen.bridge, rate * chosen.bridge.rest_lr_ratio
-            rest = {**(bridge.rest_hparams or {}), bridge.group_flag: False, "lr": rest_rate}
-            first = self._param_groups(groups, rate, {bridge.group_flag: True, "lr": rate})
+            flag = str(bridge.group_flag)
+            rest = {**(bridge.rest_hparams or {}), flag: False, "lr": rest_rate}
+            first = self._param_groups(groups, rate, {flag: True, "lr": rate})
             first += self._param_groups(unflagged, rest_rate, rest)
         elif list(groups) != [(1.0, False)]:
             first = self._param_groups(groups, rate, {})
@@ -200,7 +201,7 @@ class TorchOptimizer:
             group.setdefault("param_names", [names.get(param, "") for param in group["params"]])
         return optimizer
 
-    def _param_groups(self, groups: _Groups, rate: float, options: dict[Any, Any]) -> list[Any]:
+    def _param_groups(self, groups: _Groups, rate: float, options: dict[str, Any]) -> list[Any]:
         return [
             {"params": [param for path in paths for param in self._params[path]], **options}
             | ({"lr": rate * multiplier} if multiplier != 1 else {})

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import time
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -48,6 +49,7 @@ class TorchStepper(Stepper):
         self._finish = program(_finish, spec, donate_argnums=0)
         self._feed: Feed | None = None
         self._counts = np.zeros(2, np.int64)
+        self._untimed = 0.0
 
     def check(self) -> None:
         setup, name = self.setup, self.setup.config.optimizer.name
@@ -114,8 +116,14 @@ class TorchStepper(Stepper):
             if not is_finite and state.diverged:
                 break
         if step == 0:  # Find out now, not at the first resume, if the state cannot be saved.
+            began = time.perf_counter()
             self._build(self._optimizer.tensors()).restore(self._optimizer.to_arrays())
+            self._untimed = time.perf_counter() - began
         return state
+
+    def compile_seconds(self) -> float:
+        seconds, self._untimed = self._untimed, 0.0
+        return seconds
 
     def own_arrays(self) -> dict[str, np.ndarray]:
         return self._optimizer.to_arrays() | {_COUNTS: self._counts}

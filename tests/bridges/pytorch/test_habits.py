@@ -1,5 +1,6 @@
 """Habits of published PyTorch classes, which must neither fail nor quietly change a result."""
 
+import time
 import types
 
 import pytest
@@ -101,3 +102,15 @@ def test_the_rest_s_own_decay_spares_the_excluded_tensors(tmp_path):
 def test_an_hparam_for_the_rest_needs_only_roles(tmp_path, own):
     with pytest.raises(bh.InputError, match=r"needs opt_hparams.only_roles"):
         run(hparams(optimizer="torch.optim.SGD", opt_hparams=own), tmp_path)
+
+
+def test_building_the_class_never_counts_as_training(tmp_path, monkeypatch):
+    builds, clock = [], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1e4 * len(builds))
+
+    class Ponderous(torch.optim.SGD):
+        def __init__(self, params, lr):
+            builds.append(super().__init__(params, lr))
+
+    *_, last = run(using(Ponderous), tmp_path, num_train_steps=2)
+    assert 0 < last["train_time"] < 1e4
