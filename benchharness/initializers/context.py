@@ -9,7 +9,8 @@ import jax
 
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.datasets.core.splits import Batch
-from benchharness.params.paths import Tree
+from benchharness.params.names import roles_for
+from benchharness.params.paths import Tree, by_path
 from benchharness.params.roles import Roles
 
 
@@ -34,5 +35,10 @@ class InitContext:
     apply: Callable[[Tree, Tree], jax.Array]
     objective: Callable[[Tree, Batch], jax.Array]
     batch: Callable[[int], Batch]
-    roles: Roles
     record: Callable[..., Any]
+    roles: Roles = dataclasses.field(default_factory=Roles)
+
+    def for_tree(self, params: Tree) -> "InitContext":
+        """Internal: with the roles of just `params`, which a user's initializer may have chosen."""
+        roles = roles_for(params, self.roles)
+        return dataclasses.replace(self, roles=Roles((p, roles[p]) for p in by_path(params)))

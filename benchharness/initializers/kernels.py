@@ -17,6 +17,7 @@ Draw = Callable[[TensorRole, jax.Array, jax.Array], jax.Array]
 
 def redraw_kernels(params: Tree, context: InitContext, draw: Draw) -> Tree:
     """Redraws each layer of each kernel. Keeps biases, gains and embeddings."""
+    context = context.for_tree(params)
     paths = [path for path, role in context.roles.items() if role.is_kernel]
     if not paths:
         raise InputError("this initializer changes kernels, but the model has none. Use noop.")

@@ -41,6 +41,7 @@ def lsuv(
         lsuv_tolerance: How far from 1 the variance may stay.
         lsuv_max_steps: The most rescalings of one layer.
     """
+    context = context.for_tree(params)
     sample = jax.nn.initializers.orthogonal()
     params = redraw_kernels(params, context, lambda _, matrix, key: sample(key, matrix.shape))
     inputs, roles = context.batch(0)["inputs"], context.roles

@@ -44,6 +44,7 @@ def meta_init(
             f"meta_init draws random features or tokens, but this dataset has "
             f"{context.data.input_kind}. Use lsuv, which works on a real batch."
         )
+    context = context.for_tree(params)
     real = context.batch(0)
     like = {
         name: jax.ShapeDtypeStruct((meta_batch_size, *real[name].shape[1:]), real[name].dtype)

@@ -25,7 +25,7 @@ def sparse_init(
         context: The model, its data and a random key.
         non_zero_connection_weights: The number of entries kept in each row, and in each column.
     """
-    roles = context.roles
+    roles = context.for_tree(params).roles
     dense = {path for path, role in roles.items() if role.is_kernel and not role.window}
     if not dense:
         raise InputError("sparse_init changes dense layers, but the model has none. Use noop.")

@@ -2,15 +2,15 @@
 
 import contextlib
 import contextvars
+import functools
 from collections.abc import Callable, Iterator
 
-import jax.numpy as jnp
 import optax
 
 from benchharness.optimizers.protocol import Optimizer, as_optimizer
 from benchharness.params.layers import restacked, unstacked
-from benchharness.params.names import roles_from_names
-from benchharness.params.paths import Tree, by_path
+from benchharness.params.names import roles_for
+from benchharness.params.paths import Tree
 from benchharness.params.roles import Roles
 
 _current: contextvars.ContextVar[Roles | None] = contextvars.ContextVar("roles", default=None)
@@ -27,15 +27,7 @@ def building_for(roles: Roles) -> Iterator[None]:
 
 def role_finder() -> Callable[[Tree], Roles]:
     """Call it while building an optimizer. A tree other than the traced model's goes by names."""
-    traced = _current.get() or Roles()
-
-    def roles_of(params: Tree) -> Roles:
-        shapes = {path: jnp.shape(tensor) for path, tensor in by_path(params).items()}
-        if all(path in traced and traced[path].shape == shape for path, shape in shapes.items()):
-            return traced
-        return roles_from_names(params)
-
-    return roles_of
+    return functools.partial(roles_for, traced=_current.get() or Roles())
 
 
 def layer_by_layer(transformation: optax.GradientTransformation) -> Optimizer:

@@ -10,6 +10,13 @@ from benchharness.params.paths import Tree, all_paths, by_path
 from benchharness.params.roles import Part, Roles, TensorRole
 
 
+def roles_for(params: Tree, traced: Roles) -> Roles:
+    """`traced` if it describes `params`. Any other tree goes by its names."""
+    shapes = {path: jnp.shape(tensor) for path, tensor in by_path(params).items()}
+    fits = all(path in traced and traced[path].shape == shape for path, shape in shapes.items())
+    return traced if fits else roles_from_names(params)
+
+
 def roles_from_names(params: Tree) -> Roles:
     paths, tensors = all_paths(params), by_path(params)
     head = _head(paths)

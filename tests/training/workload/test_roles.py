@@ -164,3 +164,14 @@ def test_a_teacher_that_was_quantized_by_role_teaches(tmp_path):
     assert [
         teacher.network.training.quantization.bits(f"/Dense_{i}").weight_bits for i in range(3)
     ] == [None, None, 8]
+
+
+def test_a_user_s_initializer_may_give_a_built_in_one_a_part_of_the_model():
+    @bh.registry.initializers.register("orthogonal_middle")
+    def orthogonal_middle(params, context):
+        middle = bh.registry.initializers.get("orthogonal")(params["Dense_1"], context)
+        return params | {"Dense_1": middle}
+
+    setup = setup_of(model="fully_connected", dataset="digits", initializer="orthogonal_middle")
+    kernel = initialize(setup)[0]["Dense_1"]["kernel"]
+    np.testing.assert_allclose(kernel.T @ kernel, np.eye(10), atol=1e-5)
