@@ -18,6 +18,7 @@ def test_every_example_is_found():
 
 
 @pytest.mark.parametrize(("name", "source", "line"), EXAMPLES, ids=[name for name, *_ in EXAMPLES])
+@pytest.mark.sampled("normed.py", "sparsity.py")
 def test_an_example_is_short_and_trains(tmp_path, monkeypatch, capsys, name, source, line):
     assert sum(bool(text.strip()) for text in source.splitlines()) < 20
     if "import nnx" in source:

@@ -42,8 +42,8 @@ def killer(trial):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled("local")
 @pytest.mark.parametrize("executor", ["local", "ray"])
+@pytest.mark.exhaustive
 def test_they_agree_under_a_schedule_with_clipping_and_batch_norm(tmp_path, executor):
     workload = {"hparam_overrides": WORKLOAD, "num_train_steps": 12, "eval_frequency": 12}
     study = {

@@ -162,6 +162,7 @@ def test_a_terminal_gets_a_progress_bar_and_ctrl_c_saves():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_failed_save_is_named_and_loses_nothing():
     flags = ["train", "--eval_frequency=10", "--num_train_steps=20"]
     run([*flags, "--experiment_dir=unbroken"])

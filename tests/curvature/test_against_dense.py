@@ -94,6 +94,7 @@ def measured(trial):
     return measure(trial, **EVERYTHING)
 
 
+@pytest.mark.exhaustive
 def test_the_hessian_is_that_of_the_loss_over_all_examples(trial, measured):
     (row, arrays), dense = measured, hessian(weights(trial), ALL)
     values, vectors = np.linalg.eigh(dense)
@@ -229,6 +230,7 @@ def test_the_preconditioned_sharpness(tmp_path, optimizer, opt_hparams, inverse_
     assert row["max_eig_precond"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_flat_objective_gives_no_nan(tmp_path):
     hps = hparams(dataset="fake", hid_sizes=[], loss="mean_absolute_error", l2_decay_factor=0)
     run(hps, tmp_path, num_train_steps=0)

@@ -47,6 +47,7 @@ def num_params(name, **hparams):
         ("densenet", {"num_layers": 169}, 14_149_480),
     ],
 )
+@pytest.mark.sampled("resnet-hparams2-25557032", "densenet-hparams8-7978856")
 def test_parameter_counts_are_the_published_ones(name, hparams, published):
     assert num_params(name, **hparams) == published
 
@@ -137,7 +138,7 @@ def test_scaled_activations_keep_unit_variance(function):
         ),
     ],
 )
-@pytest.mark.sampled("layers0-scaled_relu-options0")
+@pytest.mark.exhaustive
 def test_variance_at_initialization_follows_sigma(layers, activation, options):
     """With skip_gain at 1, a stage's variance starts at 1.04 and grows by 0.04 a block."""
     x = np.random.default_rng(0).normal(size=(2, 32, 32, 128)).astype(np.float32)

@@ -72,6 +72,7 @@ def test_dlrm_equals_a_numpy_version():
     np.testing.assert_allclose(outputs[0], np.r_[bottom, products] @ p["head"]["kernel"], rtol=1e-5)
 
 
+@pytest.mark.exhaustive
 def test_the_noisy_quadratic_follows_its_closed_form(tmp_path):
     rate, batch_size, steps, h = 0.8, 2, np.array([0, 5, 50, 500]), 1 / np.arange(1, 101)
     losses = []

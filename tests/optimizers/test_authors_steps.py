@@ -21,11 +21,10 @@ FIXTURES = {
 INPUTS = FIXTURES.pop("inputs")
 
 
-@pytest.mark.sampled(
-    *("soap_paper", "muon_polar_express", "normuon", "kl_shampoo", "kron", "scion", "mars"),
-    *("ademamix", "cautious", "cautious_weight_decay", "hyperball"),
-)
 @pytest.mark.parametrize("name", FIXTURES)
+@pytest.mark.sampled(
+    "ademamix", "cautious", "hyperball", "kl_shampoo", "mars", "normuon", "scion", "soap_paper"
+)
 def test_the_steps_are_those_of_the_authors_program(name):
     fixture = FIXTURES[name]
     expected = fixture["params_after"]

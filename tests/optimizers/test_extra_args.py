@@ -149,6 +149,7 @@ def test_it_steps_as_in_plain_optax_and_counts_its_passes(
     assert counted == passes
 
 
+@pytest.mark.exhaustive
 def test_curvature_measures_the_update_that_the_search_finds(tmp_path):
     start, end, _ = train(tmp_path, steps=1, optimizer="optax.lbfgs")
     config = {"compute_stats": True, "num_eval_draws": 1, "num_lanczos_steps": 3, "num_eigens": 1}
@@ -156,6 +157,7 @@ def test_curvature_measures_the_update_that_the_search_finds(tmp_path):
     assert measured == pytest.approx(np.sum((flat(end) - flat(start)) ** 2), rel=1e-3)
 
 
+@pytest.mark.exhaustive
 def test_the_objective_has_the_steps_own_batch_and_dropout(tmp_path):
     noisy = {"model": "noisy_net", "dataset": "noisy_arrays", "convolve": True, "batch_size": 8}
     noisy |= {"total_accumulated_batch_size": 16, "l2_decay_factor": 0.1}

@@ -118,6 +118,7 @@ MAIN = ("muon", "lamb")
         for name in built_in_names(bh.registry.optimizers)
     ],
 )
+@pytest.mark.sampled("muon")
 def test_an_optimizer_takes_the_same_steps(name):
     plain, scanned = both(
         optimizer=name,
@@ -146,6 +147,7 @@ def test_an_optimizer_takes_the_same_steps(name):
 
 
 @pytest.mark.parametrize("name", ["noop", "orthogonal", "sparse_init", "variance_scaling"])
+@pytest.mark.sampled("orthogonal")
 def test_an_initializer_gives_every_layer_the_same_statistics(name):
     more = {"sparse_init": {"non_zero_connection_weights": 3}}
     plain, scanned = both(initializer=name, **more.get(name, {}))
@@ -180,6 +182,7 @@ def test_lsuv_brings_each_scanned_layer_to_unit_variance():
         x = y
 
 
+@pytest.mark.exhaustive
 def test_meta_init_changes_the_norm_of_each_scanned_layer_by_its_own_step():
     before, after = (
         initialize(both(initializer="meta_init", meta_steps=n)[1])[0]["layers"] for n in (0, 1)

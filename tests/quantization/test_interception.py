@@ -46,6 +46,7 @@ def signed(x, bound, bits):
         (lambda **o: nn.remat(nn.Dense)(3, **o), (3,), (0,)),
     ],
 )
+@pytest.mark.sampled("dense-input_channels0-fan_in0")
 def test_a_layer_equals_the_float_one_on_rounded_inputs_and_kernel(make, input_channels, fan_in):
     plain, quantized = network(make), network(make, weight_bits=3, activation_bits=4)
     params, state = quantized.init(KEY, X)

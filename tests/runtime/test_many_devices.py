@@ -116,6 +116,7 @@ def test_losing_a_process_ends_the_other_and_both_resume_exactly(tmp_path):
     assert_same_trial(tmp_path / "broken" / "1", tmp_path / "unbroken" / "1")
 
 
+@pytest.mark.exhaustive
 def test_processes_with_other_hparams_are_refused(tmp_path):
     flags = ["train", f"--experiment_dir={tmp_path}"]
     for result in two_processes(flags, second_flags=['--hparam_overrides={"rng_seed": 1}']):
@@ -134,6 +135,7 @@ def test_a_batch_that_does_not_divide_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("process_id", "message"), [(1, "cannot reach the coordinator"), (0, "did not join")]
 )
+@pytest.mark.sampled("0-did not join")
 def test_a_missing_process_is_named(tmp_path, process_id, message):
     address = free_address()
     flags = [f"--coordinator_address={address}", "--num_processes=2", f"--process_id={process_id}"]

@@ -99,6 +99,7 @@ def test_a_trial_of_format_1_keeps_its_sums_and_is_told_so():
         assert error(gradient(released), ONE_HOT.T @ TERMS) > 0.2
 
 
+@pytest.mark.exhaustive
 def test_a_long_scan_keeps_its_carry_and_direction():
     def remaining(w, ids, _):
         def turn(count, i):

@@ -146,6 +146,7 @@ def test_a_failed_save_leaves_no_write_running(here, caplog, size):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_read_only_directory_is_named(here):
     as_a_user = []
     if os.geteuid() == 0:  # Root may write anywhere, until it gives that right up.

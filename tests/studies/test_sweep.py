@@ -106,6 +106,7 @@ def test_shards_give_the_same_study(reference, tmp_path, out, capsys):
     assert_same_study(reference, out)
 
 
+@pytest.mark.exhaustive
 def test_a_study_that_is_killed_loses_nothing_and_repeats_no_trial(reference, tmp_path, out):
     arguments = ["sweep", str(with_mishaps(tmp_path, "SIGKILL-5")), f"--experiment_dir={out}"]
     assert command(*arguments).returncode == -signal.SIGKILL

@@ -86,7 +86,7 @@ def sample(real_data, tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", SMALL_MODELS)
-@pytest.mark.sampled("resnet50_w8a8")
+@pytest.mark.exhaustive
 def test_each_recipe_traces_at_full_size(recipe, photographs):
     config = read_config(bh.build_hparams(hparam_file=recipe))
     workload = Workload.of(config, load_dataset(config, Location(photographs)))
@@ -110,7 +110,7 @@ def test_each_recipe_traces_at_full_size(recipe, photographs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("recipe", SMALL_MODELS)
-@pytest.mark.sampled("resnet50_tpu")
+@pytest.mark.exhaustive
 def test_each_recipe_trains_when_small_and_resumes_bit_for_bit(recipe, sample, tmp_path):
     sizes = SMALL_MODELS[recipe] | {"image_size": 32, "batch_size": 8, "valid_size": 8}
     hps = bh.build_hparams(hparam_file=recipe, hparam_overrides=sizes)

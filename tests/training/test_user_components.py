@@ -45,6 +45,7 @@ bh.registry.callbacks.register("gives_a_number")(lambda trial: lambda snapshot: 
 
 
 @pytest.mark.parametrize("name", ["bare_state", "odd_state"])
+@pytest.mark.sampled("odd_state")
 def test_any_tree_of_arrays_continues_as_optimizer_state(tmp_path, name):
     hps = hparams(hid_sizes=[], optimizer=name, lr_hparams=COSINE)
     options = {"num_train_steps": 4, "eval_steps": [4]}

@@ -75,6 +75,7 @@ def entry(tmp_path):
     ids=["the model's dropout", "traced dropout and smoothing"],
 )
 @pytest.mark.filterwarnings("ignore:the submission's dropout_rate replaces the 0.2")
+@pytest.mark.sampled("traced dropout and smoothing")
 def test_adamw_agrees_with_the_built_in(tmp_path, own, shared):
     schedule = {"schedule": "cosine_warmup", "base_lr": 0.02, "warmup_steps": 4}
     built_in = hparams(
@@ -108,6 +109,7 @@ def test_adamw_agrees_with_the_built_in(tmp_path, own, shared):
         (restless, "SIGTERM evaluation 20", 128 + signal.SIGTERM),
     ],
 )
+@pytest.mark.exhaustive
 def test_a_signal_after_prepare_for_eval_changes_nothing(tmp_path, make, stop, code):
     options = {"num_train_steps": 30, "eval_frequency": 10, "checkpoint_frequency_secs": 0}
     plugins = [ADAMW, RESTLESS, PLUGINS / "noisy.py", PLUGINS / "self_signalling.py"]
@@ -152,6 +154,7 @@ def test_two_devices_agree_with_one(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_algoperfs_search_spaces_run_in_a_study(tmp_path):
     ranges = {
         "learning_rate": {"min": 1e-3, "max": 1e-1, "scaling": "log"},

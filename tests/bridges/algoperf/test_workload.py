@@ -77,6 +77,7 @@ def test_dropout_follows_the_mode_and_batch_norm_its_own_flag():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_commands_work_and_import_no_torch(tmp_path):
     hps = hparams(optimizer="adamw_submission", opt_hparams={"learning_rate": 0.01})
     run(hps, tmp_path / "1", num_train_steps=2)

@@ -87,6 +87,7 @@ def test_the_library_is_all_of_torch_optim_for_dense_gradients():
         ),
     ],
 )
+@pytest.mark.sampled("groups")
 def test_adamw_agrees_with_the_built_in_one(tmp_path, more):
     schedule = {"schedule": "cosine_warmup", "base_lr": 0.02, "warmup_steps": 3}
     for name in ("adam", "torch.optim.AdamW"):
@@ -120,6 +121,7 @@ def test_adamw_agrees_with_the_built_in_one(tmp_path, more):
     ],
     ids=["hyperball", "cautious"],
 )
+@pytest.mark.sampled("hyperball")
 def test_a_modifier_does_what_it_does_to_the_built_in_adamw(tmp_path, more):
     for name in ("adam", "torch.optim.AdamW"):
         hps = hparams(optimizer=name, lr_hparams={"base_lr": 0.01}, **more)
@@ -178,6 +180,7 @@ def test_l_bfgs_takes_the_steps_that_it_takes_in_plain_pytorch(tmp_path):
     assert metadata(tmp_path / "trial")["passes_per_step"]["backward"] == len(calls) / 2
 
 
+@pytest.mark.exhaustive
 def test_a_closure_gives_the_gradient_where_the_class_has_moved_to(tmp_path):
     run(noisy(optimizer="sharpness_aware"), tmp_path / "torch", **OPTIONS)
     run(noisy(optimizer="sgd", sam_rho=0.05), tmp_path / "own", **OPTIONS)
@@ -185,6 +188,7 @@ def test_a_closure_gives_the_gradient_where_the_class_has_moved_to(tmp_path):
     assert metadata(tmp_path / "torch")["passes_per_step"]["backward"] == 2
 
 
+@pytest.mark.exhaustive
 def test_muon_gets_the_hidden_matrices_and_adamw_the_rest(tmp_path, capsys):
     decay = {"weight_decay": 0.1}
     for name in ("muon", "torch.optim.Muon"):
@@ -196,6 +200,7 @@ def test_muon_gets_the_hidden_matrices_and_adamw_the_rest(tmp_path, capsys):
     assert [group.split(".")[-1] for group in groups] == ["AdamW", "Muon"] * 2 + ["AdamW"] * 2
 
 
+@pytest.mark.exhaustive
 def test_a_class_sees_pytorch_s_layout_and_names(tmp_path):
     def seen(trial, **overrides):
         run(hparams(optimizer="telling", **overrides), trial, num_train_steps=1)

@@ -30,6 +30,7 @@ for path in sys.argv[2:]:
     ],
     ids=["tokens", "clicks"],
 )
+@pytest.mark.exhaustive
 def test_ten_times_the_data_takes_no_more_memory(tmp_path, name, file, unit, repeats):
     paths = [write(tmp_path / str(n) / file, unit * repeats * n) for n in (1, 10)]
     small, large = map(json.loads, python("-c", PEAKS, name, *paths).stdout.split())

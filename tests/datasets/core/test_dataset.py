@@ -60,6 +60,7 @@ def test_bad_arrays_are_named(pair, message):
     ("model", "shape", "count"),
     [("fully_connected", [28, 28, 1], 16_020), ("simple_cnn", [32, 32, 3], 104_780)],
 )
+@pytest.mark.sampled("fully_connected-shape0-16020")
 def test_models_have_their_stated_size_and_fit_fake_data(tmp_path, model, shape, count):
     hps = hparams(model=model, dataset="fake", input_shape=shape, batch_size=4, valid_size=4)
     (report,) = run(hps, tmp_path, num_train_steps=10, eval_frequency=10, eval_num_batches=1)

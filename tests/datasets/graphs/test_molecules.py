@@ -52,7 +52,7 @@ def test_batches_have_one_shape_and_hold_the_same_graphs_also_when_joined(tmp_pa
 
 @pytest.mark.slow
 @pytest.mark.parametrize("normalizer", ["layer_norm", "batch_norm"])
-@pytest.mark.sampled("batch_norm")
+@pytest.mark.exhaustive
 def test_padding_changes_no_output_gradient_or_statistic(tmp_path, normalizer):
     results = []
     for multiplier in (2, 5):

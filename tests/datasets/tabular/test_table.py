@@ -151,6 +151,7 @@ def test_nothing_is_unpickled(tmp_path):
     assert not (tmp_path / "unpickled").exists()
 
 
+@pytest.mark.exhaustive
 def test_the_regression_recipe_fits_a_line(tmp_path):
     x = rng.normal(size=(500, 3))
     pd.DataFrame(x).assign(target=x @ [1, -2, 0.5]).to_csv(tmp_path / "a.csv")

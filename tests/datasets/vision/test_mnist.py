@@ -119,6 +119,7 @@ def test_real_fashion_mnist_has_the_stated_splits_and_published_mean(fashion_mni
 
 @pytest.mark.slow
 @pytest.mark.parametrize("file_format", ["tfrecord", "array_record"])
+@pytest.mark.sampled("tfrecord")
 def test_tfds_gives_the_same_batches_as_idx_without_tensorflow(
     fashion_mnist_dir, tmp_path, file_format
 ):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from benchharness.optimizers.protocol import MESH_AXIS
+from benchharness.runtime.devices import MESH_AXIS
 from benchharness.training.step.state import from_arrays, to_arrays, with_shardings
 from tests.optimizers.support import flat, plain, random_gradients, random_tree
 

@@ -27,6 +27,7 @@ def measured(pytestconfig):
 @pytest.mark.parametrize(
     ("four", "one"), [("eigh", "eigh"), ("sharded", "eigh"), ("newton", "eigh"), ("soap", "soap")]
 )
+@pytest.mark.exhaustive
 def test_four_devices_give_what_one_gives(measured, four, one):
     updates = measured[f"{four} on 4"]["updates"], measured[f"{one} on 1"]["updates"]
     np.testing.assert_allclose(*updates, atol=1e-4)

@@ -37,7 +37,7 @@ def shampoo(rate=0.1, **hparams):
 @pytest.mark.slow
 @pytest.mark.parametrize("root_method", ["eigh", "newton"])
 @pytest.mark.parametrize("case", GOOGLES["cases"])
-@pytest.mark.sampled("rmsprop_clipped-eigh", "merged_shapes-newton")
+@pytest.mark.sampled("rmsprop_clipped-eigh")
 def test_matches_googles_implementation(case, root_method):
     start, setting = arrays(GOOGLES["initial_params"]), GOOGLES["cases"][case]
     optimizer = shampoo(GOOGLES["learning_rate"], root_method=root_method, **setting["opt_hparams"])

@@ -82,6 +82,7 @@ def test_gradients_and_hessian_and_gauss_newton_products_are_xlas(layer):
 
 
 @pytest.mark.parametrize("name", [*LAYERS, *LEFT_TO_XLA])
+@pytest.mark.sampled("same", "strided", "grouped")
 def test_only_plain_convolutions_become_matrix_products(name):
     flat, images, outputs = problem((LAYERS | LEFT_TO_XLA)[name], batch=7)
     gradient = jax.make_jaxpr(jax.grad(lambda flat: outputs(True, flat, images).sum()))(flat)
@@ -127,6 +128,7 @@ class ChannelsFirst(nn.Conv):
         nn.DenseGeneral(5, batch_dims=(0,)),
     ],
 )
+@pytest.mark.sampled("layer0", "layer4")
 def test_a_layer_keeps_its_outputs_and_gradients(layer):
     x = jnp.cos(jnp.arange(54.0)).reshape(2, 3, 3, 3)
     params = layer.init(jax.random.key(0), x)

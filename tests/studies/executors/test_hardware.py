@@ -55,6 +55,7 @@ raise ValueError([os.environ.get(name) for name in ("JAX_PLATFORMS", "CUDA_VISIB
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_ray_workers_without_gpus_see_only_the_cpu(tmp_path):
     pytest.importorskip("ray")
     (tmp_path / "reporting.py").write_text(REPORTING)

@@ -48,6 +48,7 @@ def cost_and_gradient(w, batch, l2=0.0, smoothing=0.0):
 
 @pytest.mark.parametrize("rho", [0.0, 0.3])
 @pytest.mark.shipped_compiler
+@pytest.mark.sampled("0.3")
 def test_training_equals_a_float64_version(tmp_path, rho):
     hps = hparams(
         hid_sizes=[],
@@ -110,7 +111,7 @@ def test_three_batches_of_four_equal_one_of_twelve(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-@pytest.mark.sampled("bfloat16")
+@pytest.mark.exhaustive
 def test_low_precision_trains_alike_and_keeps_everything_else_in_float32(tmp_path, dtype):
     options = {"num_train_steps": 60, "eval_frequency": 60}
     common = {"model": "noisy_net", "optimizer": "adam", "lr_hparams": {"base_lr": 0.0123}}

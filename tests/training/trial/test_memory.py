@@ -51,6 +51,7 @@ def test_a_dataset_too_large_for_the_host_is_refused(tmp_path):
         run(hps, tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_an_evaluation_that_cannot_fit_is_refused_too(tmp_path, monkeypatch):
     monkeypatch.setenv(memory.LIMIT_VARIABLE, "0.02")
     hps = hparams(hid_sizes=[5000], batch_size=4)

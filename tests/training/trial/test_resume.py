@@ -79,6 +79,7 @@ def test_processes_stopped_by_signals_end_bit_equal(tmp_path, dataset):
     ids=["compiled loop", "streamed", "python loop"],
 )
 @pytest.mark.shipped_compiler
+@pytest.mark.sampled("compiled loop", "streamed")
 def test_resuming_at_step_0_mid_epoch_and_at_an_edge_changes_nothing(tmp_path, overrides):
     hps, options = noisy(**overrides), {"num_train_steps": 25, "eval_steps": [0, 3, 10]}
     run(hps, tmp_path / "unbroken", **options)
@@ -227,6 +228,7 @@ def test_another_configuration_in_a_used_directory_is_refused(
     assert files_under(unbroken) == before
 
 
+@pytest.mark.exhaustive
 def test_moved_data_is_accepted_and_changed_data_is_refused(tmp_path):
     inputs, targets = np.random.default_rng(0).normal(size=(50, 3)), np.arange(50) % 2
     np.savez(tmp_path / "a.npz", inputs=inputs, targets=targets)
@@ -265,6 +267,7 @@ def test_an_edited_copy_of_a_plugin_is_refused_but_a_renamed_or_added_one_is_not
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_train_time_includes_no_import_when_data_is_streamed(tmp_path):
     program = f"""
 import sys
