@@ -27,7 +27,7 @@ from benchharness.training.step.batches import read_batch
 from benchharness.training.step.objective import Objective
 
 MODEL = {"model": "transformer", "dataset": "text", "num_layers": 5, "max_target_length": 64}
-BATCH_SIZE, STEPS, PAIRS = 8, 10, 7
+BATCH_SIZES, STEPS, PAIRS = (8, 32), 5, 11
 
 
 def seconds_a_call(function) -> float:
@@ -37,8 +37,8 @@ def seconds_a_call(function) -> float:
     return (time.perf_counter() - began) / STEPS
 
 
-def compare(name: str, folder: Path) -> None:
-    overrides = MODEL | {"optimizer": f"torch.optim.{name}", "batch_size": BATCH_SIZE}
+def compare(name: str, batch_size: int, folder: Path) -> None:
+    overrides = MODEL | {"optimizer": f"torch.optim.{name}", "batch_size": batch_size}
     hparams = bh.build_hparams(hparam_overrides=overrides)
     setup = TrialSetup.for_training(read_config(hparams), RunOptions(data_dir=folder / "text.txt"))
     workload, (params, state, _) = setup.workload, initialize(setup)
@@ -57,7 +57,7 @@ def compare(name: str, folder: Path) -> None:
 
     reports = bh.train(
         hparams,
-        folder / name,
+        folder / f"{name}-{batch_size}",
         data_dir=folder / "text.txt",
         num_train_steps=STEPS * (PAIRS + 1),
         eval_frequency=STEPS,
@@ -70,7 +70,8 @@ def compare(name: str, folder: Path) -> None:
         baseline += seconds_a_call(lambda: [optimizer.step() for optimizer in optimizers])
         pairs.append((1000 / report["train_steps_per_sec"], 1000 * baseline))
     size = sum(tensor.size for tensor in jax.tree.leaves(params))
-    show(f"{name}, {size:,} parameters, ms a step", pairs[1:])  # The first pair warms up.
+    label = f"{name}, {size:,} parameters, batches of {batch_size}, ms a step"
+    show(label, pairs[1:])  # The first pair warms up.
 
 
 if __name__ == "__main__":
@@ -79,4 +80,5 @@ if __name__ == "__main__":
         letters = np.random.default_rng(0).integers(97, 123, 200_000, np.uint8)
         Path(temporary, "text.txt").write_bytes(letters.tobytes())
         for name in sys.argv[1:] or ["AdamW", "SGD", "Muon"]:
-            compare(name, Path(temporary))
+            for batch_size in BATCH_SIZES:
+                compare(name, batch_size, Path(temporary))

@@ -76,14 +76,17 @@ class TorchOptimizer:
         self, number: int, rate: float, gradient: Gradient, recompute: Callable[[], Gradient]
     ) -> None:
         """`recompute` gives the gradient at the present parameters, on the same batch."""
-        self._set_gradient(gradient[1], copy=True)
-        unused = [gradient]
+        known = self._flatten(gradient[1])
+        self._set_gradient([grad.clone() for grad in known])  # The class may overwrite them.
+        unused = [gradient[0]]
 
         def closure() -> torch.Tensor:
             # Most classes call it at once, where the gradient is already known.
-            is_known = unused and all(map(torch.equal, self._flat, self._before))
-            loss, grads = unused.pop() if is_known else recompute()
-            self._set_gradient(grads, copy=False)
+            if unused and all(map(torch.equal, self._flat, self._before)):
+                self._set_gradient(known)
+                return torch.tensor(float(unused.pop()))
+            loss, grads = recompute()
+            self._set_gradient(self._flatten(grads))
             return torch.tensor(float(loss))
 
         self._remember_params()
@@ -209,10 +212,12 @@ class TorchOptimizer:
             for (multiplier, decay_off), paths in groups.items()
         ]
 
-    def _set_gradient(self, grads: Tensors, copy: bool) -> None:
-        for path, layers in self._params.items():
-            for param, grad in zip(layers, map(_to_torch, grads[path]), strict=True):
-                param.grad = grad.clone() if copy else grad
+    def _flatten(self, tensors: Tensors) -> list[torch.Tensor]:
+        return [_to_torch(layer) for path in self._params for layer in tensors[path]]
+
+    def _set_gradient(self, grads: list[torch.Tensor]) -> None:
+        for param, grad in zip(self._flat, grads, strict=True):
+            param.grad = grad
 
     def _remember_params(self) -> None:
         for before, param in zip(self._before, self._flat, strict=True):

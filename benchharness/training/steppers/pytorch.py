@@ -82,12 +82,7 @@ class TorchStepper(Stepper):
             )
 
     def compile(self) -> Any:
-        template, *_, floats = arguments = self._gradient_arguments()
-        self._compute = self._gradient.compile(*arguments)
-        gradient, *_ = self._shapes(self._gradient, *arguments)
-        self._apply = self._finish.compile(
-            template, gradient, template.params, np.float32(0), floats
-        )
+        self._compute = self._gradient.compile(*self._gradient_arguments())
         self._feed = Feed(self.setup)
         self._fixed = devices.place((self.setup.seed, self.setup.floats))
         return self._compute
@@ -99,7 +94,11 @@ class TorchStepper(Stepper):
             self._optimizer.restore(saved)
             self._optimizer.set_tensors(tensors)  # Building it may have changed them.
             self._counts = saved[_COUNTS].copy()
-        self._join = self._from_torch.compile(state.params, self._optimizer.tensors())
+        template, *_, floats = arguments = self._gradient_arguments()
+        gradient, *_ = self._shapes(self._gradient, *arguments)
+        trained = self._optimizer.tensors()
+        self._join = self._from_torch.compile(state.params, trained)
+        self._apply = self._finish.compile(template, gradient, trained, np.float32(0), floats)
 
     def advance(self, state: TrainState, step: int, count: int) -> TrainState:
         assert self._feed
@@ -110,7 +109,8 @@ class TorchStepper(Stepper):
             if is_finite:
                 recompute = functools.partial(self._recompute, state, data)
                 self._optimizer.step(number, float(rate), (gradient.cost, grads), recompute)
-            state = self._apply(state, gradient, self._params(state), rate, self._fixed[1])
+            state = self._apply(state, gradient, self._optimizer.tensors(), rate, self._fixed[1])
+            jax.block_until_ready(state.params)  # PyTorch is about to overwrite what this reads.
             if self._is_modified:
                 self._optimizer.set_tensors(self._to_torch(state.params))
             if not is_finite and state.diverged:
@@ -180,8 +180,9 @@ def _gradient(
 
 
 def _finish(
-    spec: StepSpec, state: TrainState, gradient: Gradient, params: Tree, rate: Tree, floats: Tree
+    spec: StepSpec, state: TrainState, gradient: Gradient, new: Tensors, rate: Tree, floats: Tree
 ) -> TrainState:
+    params = _from_torch(spec.workload, state.params, new)
     updates = optax.tree.sub(params, state.params)
     if modifiers_in_use(spec.workload.training):
         updates = _modified(spec.workload, state.params, gradient.grads, updates, rate)
