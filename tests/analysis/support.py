@@ -6,8 +6,8 @@ from pathlib import Path
 import pandas as pd
 
 from benchharness.analysis.results import manifest as manifests
+from benchharness.analysis.results.dimension import Dimension
 from benchharness.analysis.results.manifest import (
-    Dimension,
     Manifest,
     Point,
     Search,

@@ -1,6 +1,7 @@
 """`study.json`: the plan of a study, which determines each trial's folder.
 
-It holds no results, so that any number of processes can run parts of one plan.
+It holds no results, so that any number of processes can run parts of one plan. A search in rounds
+adds its points as it goes.
 """
 
 import dataclasses
@@ -11,9 +12,10 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+from benchharness.analysis.results.dimension import Dimension
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.text import read_text
-from benchharness.hyperparameters.bounds import Check, Positive
+from benchharness.hyperparameters.bounds import Check, NonNegative, Positive
 from benchharness.hyperparameters.values import build, to_plain
 from benchharness.storage.files import to_json, write_atomically
 from benchharness.storage.trial import TrialDirectory
@@ -35,6 +37,8 @@ class Target:
     mode: Literal["below", "less", "above", "greater"]
     value: float | None = None
     objective: Literal["final", "steps", "time"] = "final"
+    margin: NonNegative | None = None
+    """The smallest difference that matters, in the verdict's unit."""
 
     @property
     def sign(self) -> int:
@@ -50,21 +54,13 @@ class Target:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Dimension:
-    """One searched hparam: a range, or its feasible points."""
-
-    min: float | None = None
-    max: float | None = None
-    scaling: Literal["linear", "log", "one_minus_log"] = "linear"
-    feasible_points: tuple[Any, ...] = ()
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Point:
     id: Folder
     hparams: Mapping[str, Any]
     num_train_steps: int
     examples_per_step: int
+    pruning_limits: tuple[tuple[int, float], ...] = ()
+    """Steps, each with the value that the tuning trial must have matched by then to go on."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,7 +70,10 @@ class Search:
     algorithm: str
     folder: Folder
     space: Mapping[str, Dimension]
+    """Each range as wide as any repeat has made it."""
     repeats: tuple[tuple[Point, ...], ...]
+    open_repeats: tuple[int, ...] = ()
+    """The repeats that may get more points, once their present trials have finished."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,8 +105,21 @@ class Manifest:
     tuning_seeds: tuple[tuple[int, ...], ...]
     retest_seeds: tuple[tuple[int, ...], ...]
     candidates: tuple[str, ...] = ()
+    search: Literal["halton", "adaptive"] = "halton"
+    prune: bool = False
+    num_trials: int | None = None
+    """None in a plan of the first release. Read `budget`."""
     exploratory: bool = False
+    """Whether the study was edited after a report, and not confirmed since."""
+    edits: tuple[str, ...] = ()
+    """Each such edit as a clause, such as `the search for muon on w changed`."""
+    confirmations: int = 0
     workloads: tuple[WorkloadPlan, ...]
+
+    @property
+    def budget(self) -> int:
+        """The trials of one search. With `prune`, the steps of so many full trials."""
+        return self.num_trials or len(self.tuning_seeds[0])
 
     @property
     def algorithms(self) -> list[str]:

@@ -22,7 +22,7 @@ from benchharness.storage.trial import READABLE_VERSIONS, TrialDirectory
 
 CRASH_FILE = "crash.txt"
 PLACEMENT_FILE = "placement.json"
-FINISHED = ("done", "diverged")
+FINISHED = ("done", "diverged", "pruned")
 ENDED = (*FINISHED, "crashed")
 _RERUN = "delete the trial's folder to run it again"
 

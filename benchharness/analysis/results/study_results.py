@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
-from benchharness.analysis.results.manifest import Manifest, Point, Search, WorkloadPlan
+from benchharness.analysis.results.manifest import Manifest, Point, Search, Target, WorkloadPlan
 from benchharness.analysis.results.records import ENDED, FINISHED, Record, read_record
 from benchharness.errors import InputError
 
@@ -29,9 +30,20 @@ class Run:
 
     @functools.cached_property
     def status(self) -> str:
-        """A finished trial whose final target metric is not finite also counts as diverged."""
+        """A finished trial whose final target metric is not finite also counts as diverged.
+
+        A tuning trial that fell behind its point's limits is `pruned`, however far it ran.
+        """
+        if self.pruned_at is not None:
+            return "pruned"
         is_finite = math.isfinite(self.record.last(self.workload.target.metric))
         return "diverged" if self.record.status == "done" and not is_finite else self.record.status
+
+    @functools.cached_property
+    def pruned_at(self) -> int | None:
+        if self.phase != "tune" or not self.point.pruning_limits:
+            return None
+        return pruned_at(self.workload.target, self.point, self.record.reports)
 
     def final(self, metric: str) -> float:
         return self.record.last(metric) if self.status == "done" else math.nan
@@ -97,6 +109,8 @@ class Entry:
             return f"{count} of the trials of {self.name} crashed"
         if count := sum(status not in FINISHED for status in statuses):
             return f"{count} of the trials of {self.name} did not finish"
+        if self.search.open_repeats:
+            return f"the search for {self.name} has rounds left"
         if len(self.selected) < len(self.repeats):
             return f"a search for {self.name} diverged in every trial"
         return None
@@ -145,7 +159,7 @@ def load_results(
 
         pairs = zip(search.repeats[number], manifest.tuning_seeds[number], strict=False)
         tuning = [run("tune", point, seed) for point, seed in pairs]
-        if (best := select(tuning)) is None:
+        if number in search.open_repeats or (best := select(tuning)) is None:
             return Repeat(tuning, None, [])
         seeds = manifest.retest_seeds[number]
         return Repeat(tuning, best, [run("retest", best.point, seed) for seed in seeds])
@@ -177,6 +191,21 @@ def select(tuning: Sequence[Run]) -> Run | None:
     if any(run.status not in ENDED for run in tuning):
         return None
     return min((run for run in tuning if run.status == "done"), key=lambda r: r.rank, default=None)
+
+
+def pruned_at(target: Target, point: Point, reports: pd.DataFrame) -> int | None:
+    """The first report at which a trial's best value so far was worse than its limit."""
+    if target.metric not in reports:
+        return None
+    steps = reports["global_step"].to_numpy()
+    best = np.fmin.accumulate(target.sign * reports[target.metric].to_numpy(float))
+    for step, limit in point.pruning_limits:
+        row = int(steps.searchsorted(step))
+        if row == len(steps) or steps[row] >= point.num_train_steps:
+            break
+        if best[row] > target.sign * limit:
+            return int(steps[row])
+    return None
 
 
 def median_to_target(runs: Sequence[Run], unit: str) -> float:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 
 from benchharness.analysis.formatting import format_value, join_with_and
-from benchharness.analysis.results.manifest import Dimension
+from benchharness.analysis.results.dimension import Dimension
 from benchharness.analysis.results.records import CRASH_FILE, ENDED, PLACEMENT_FILE, read_json
 from benchharness.analysis.results.study_results import Entry, Results, Run, WorkloadResults
 from benchharness.analysis.statistics.step_costs import about_bridges, about_passes

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from benchharness import registry
-from benchharness.analysis.results.manifest import Dimension
+from benchharness.analysis.results.dimension import Dimension
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import select
 from benchharness.studies.spec.spaces import Hparams, Space

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from scipy.stats import qmc
 
-from benchharness.analysis.results.manifest import Dimension, digest
+from benchharness.analysis.results.dimension import Dimension
+from benchharness.analysis.results.manifest import digest
 from benchharness.errors import InputError
 from benchharness.formats.documents import load_document
 from benchharness.hyperparameters.merging import expand
