@@ -3,7 +3,7 @@
 import sys
 
 from benchharness.cli.terminal import TerminalMonitor
-from benchharness.studies.sweep import StudyMonitor
+from benchharness.studies.progress import Standing, StudyMonitor
 from benchharness.training.trial.monitor import Preempted
 
 
@@ -18,18 +18,36 @@ class StudyProgress(TerminalMonitor, StudyMonitor):
 
     def phase_began(self, phase: str, finished: int, total: int) -> None:
         self._phase, self._finished, self._end = phase, finished, total
+        self.restore_terminal()
         print(f"{phase}: {total - finished} of {total} trials to run", file=sys.stderr)
         if sys.stderr.isatty() and finished < total:
-            self.start_bar(finished, total)
+            self.start_bar(finished, total, own_estimate=False)
+
+    def stands_at(self, standing: Standing) -> None:
+        self._end, parts = standing.total, []
+        if standing.best:
+            parts.append(f"best {standing.best}")
+        if standing.seconds_left >= 1:
+            parts.append(f"about {_duration(standing.seconds_left)} left")
+        self._remark = f"  ({', '.join(parts)})" if parts else ""
 
     def trial_ended(self, label: str, status: str) -> None:
         self.has_started = False  # Until the next trial starts, a signal has nothing to save.
         self._finished += 1
-        super().advanced(self._finished)
-        if self._bar is None or status != "done":
+        if self._bar is not None:
+            remark = f"{label}{self._remark}"
+            self._bar.update(
+                self._task, completed=self._finished, total=self._end, description=remark
+            )
+        if self._bar is None or status not in ("done", "pruned"):
             count = f"{self._finished:>{len(str(self._end))}}/{self._end}"
-            print(f"{self._phase} {count}  {label}: {status}", file=sys.stderr, flush=True)
-        if self._bar is not None and self._finished == self._end:
-            self._bar.stop()
+            line = f"{self._phase} {count}  {label}: {status}{self._remark}"
+            print(line, file=sys.stderr, flush=True)
         if self.signal_number:
             raise Preempted(self.signal_number)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

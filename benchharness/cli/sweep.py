@@ -20,6 +20,7 @@ def define_flags(flags: Flags) -> None:
     flags.add("phase", "Run only tune, or only retest.")
     flags.add("shard", "I/N, with I from 0: run one of N shares of the phase's trials.")
     flags.add("allow_code_change", "Keep earlier trials although a plugin has changed.", bool)
+    flags.add("confirm", "Retest the present selection again, on seeds never used.", bool)
 
 
 def run(flags: Flags, arguments: list[str]) -> int:
@@ -31,9 +32,12 @@ def run(flags: Flags, arguments: list[str]) -> int:
     options = read_fields(SweepOptions, flags.given(*read_schema(SweepOptions)), "")
     directory = flags["experiment_dir"] or Path("runs", Path(arguments[0]).stem)
     if flags["dry_run"]:
-        for job in dry_run(arguments[0], directory, options).jobs("tune"):
+        plan = dry_run(arguments[0], directory, options)
+        for job in plan.jobs("tune"):
             about = {"workload": job.workload, "algorithm": job.algorithm, "hparams": job.hparams}
             print(to_json(about | {"trial_dir": str(job.path)}, indent=None))
+        if plan.has_rounds_left:
+            print("Later rounds depend on the results of these trials.", file=sys.stderr)
         return 0
     with StudyProgress() as monitor:
         if options.executor == "local":
@@ -43,6 +47,10 @@ def run(flags: Flags, arguments: list[str]) -> int:
         outcome = sweep(arguments[0], directory, options, monitor)
     if outcome.report:
         print(outcome.report.text)
+    elif outcome.has_rounds_left and options.shard:
+        print(
+            "When every shard has ended, run them all again: rounds may be left.", file=sys.stderr
+        )
     elif options.phase == "retest":
         print(f"When every shard has ended: benchharness report {directory}", file=sys.stderr)
     if outcome.crashed:

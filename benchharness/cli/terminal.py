@@ -44,13 +44,15 @@ class TerminalMonitor(Monitor):
         if sys.stderr.isatty():
             self.start_bar(step, end)
 
-    def start_bar(self, step: int, end: int) -> None:
+    def start_bar(self, step: int, end: int, own_estimate: bool = True) -> None:
+        """It ends with its own estimate of the time left, or else with the task's description."""
         from rich import console, progress
 
+        description = progress.TextColumn("{task.description}", markup=False)
         self._bar = progress.Progress(
             progress.BarColumn(),
             progress.MofNCompleteColumn(),
-            progress.TimeRemainingColumn(),
+            progress.TimeRemainingColumn() if own_estimate else description,
             console=console.Console(stderr=True),
             transient=True,
             redirect_stdout=False,

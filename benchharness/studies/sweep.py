@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import re
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,7 +17,6 @@ from benchharness.analysis.results.records import (
     ENDED,
     FINISHED,
     read_record,
-    read_status,
 )
 from benchharness.analysis.results.study_results import check_has_target
 from benchharness.errors import InputError
@@ -28,9 +28,10 @@ from benchharness.storage.lock import writer_lock
 from benchharness.studies.executors.jobs import Job, Plan
 from benchharness.studies.executors.local import Executor, InProcess
 from benchharness.studies.executors.ray_executor import OnRay
+from benchharness.studies.history import History
+from benchharness.studies.progress import Progress, StudyMonitor
 from benchharness.studies.spec.fields import read_fields
 from benchharness.studies.spec.study_file import read_study
-from benchharness.training.trial.monitor import Monitor
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +45,7 @@ class SweepOptions:
     phase: Literal["tune", "retest"] | None = None
     shard: str | None = None
     allow_code_change: bool = False
+    confirm: bool = False
 
     def __post_init__(self) -> None:
         for name in ("ray_address", "cpus_per_trial", "gpus_per_trial"):
@@ -52,6 +54,11 @@ class SweepOptions:
         index, count = self.shard_numbers
         if index >= count:
             raise InputError(f"shard must be I/N with I from 0 to N - 1, not {self.shard}.")
+        if self.shard and self.confirm:
+            raise InputError(
+                "each shard would count as a confirmation. Run --confirm --phase=tune once, which "
+                "draws the seeds, and then the shards of --phase=retest without --confirm."
+            )
         if self.shard and not self.phase:
             raise InputError("shard needs --phase=tune, and when all have ended, --phase=retest.")
 
@@ -62,20 +69,11 @@ class SweepOptions:
         return (int(match[1]), int(match[2])) if match else (0, 0)
 
 
-class StudyMonitor(Monitor):
-    """Receives a study's progress, and that of the trials that run in this process."""
-
-    def phase_began(self, phase: str, finished: int, total: int) -> None:
-        """`finished` counts the phase's trials that an earlier run completed."""
-
-    def trial_ended(self, label: str, status: str) -> None:
-        """`status` is done, diverged or crashed."""
-
-
 @dataclasses.dataclass(frozen=True)
 class Outcome:
     crashed: list[Job]
     report: WrittenReport | None
+    has_rounds_left: bool
 
     @property
     def crash_message(self) -> str:
@@ -131,9 +129,9 @@ def sweep(
     study: PathLike, directory: Path, options: SweepOptions, monitor: StudyMonitor
 ) -> Outcome:
     check_writable(directory)  # Before the trials are checked, which can take minutes.
-    (index, count), crashed = options.shard_numbers, []
+    (index, count), crashed = options.shard_numbers, list[Job]()
     with contextlib.ExitStack() as resources:
-        executor, plan = _prepare(study, directory, options, monitor, resources)
+        executor, plan, replan = _prepare(study, directory, options, monitor, resources)
         if options.phase == "retest":
             _check_tuning_ended(plan)
         resources.enter_context(writer_lock(directory, shared=bool(options.shard)))
@@ -142,17 +140,26 @@ def sweep(
         manifests.write_manifest(directory, plan.manifest)
         workloads = {workload.name: workload for workload in plan.manifest.workloads}
         for phase in [options.phase] if options.phase else ["tune", "retest"]:
-            jobs = [job for job in plan.jobs(phase) if job.shard(count) == index]
-            left = [job for job in jobs if read_status(job.path) not in FINISHED]
-            monitor.phase_began(phase, len(jobs) - len(left), len(jobs))
-            for job in executor.run(left):
-                record = read_record(job.path)
-                if record.status == "crashed":
-                    crashed.append(job)
-                monitor.trial_ended(f"{job.workload}: {job.algorithm}", record.status)
-                check_has_target(workloads[job.workload], record)
+            progress = Progress(monitor, phase, count, retest_follows=not options.phase)
+            tried: set[Path] = set()  # A crashed trial is retried by the next sweep, not this one.
+            while True:
+                jobs = [job for job in plan.jobs(phase) if job.shard(count) == index]
+                left = [j for j in jobs if j.path not in tried and j.status() not in FINISHED]
+                progress.planned(plan, jobs, left)
+                for job in executor.run(left):
+                    tried.add(job.path)
+                    record = read_record(job.path)
+                    if record.status == "crashed":
+                        crashed.append(job)
+                    progress.ended(job)
+                    check_has_target(workloads[job.workload], record)
+                if not (phase == "tune" and left and plan.has_rounds_left):
+                    break
+                plan = replan()
+                manifests.write_manifest(directory, plan.manifest)
         is_partial = options.shard or options.phase == "tune"
-        return Outcome(crashed, None if is_partial else write_report([directory]))
+        report = None if is_partial else write_report([directory])
+        return Outcome(crashed, report, plan.has_rounds_left)
 
 
 def _prepare(
@@ -161,21 +168,29 @@ def _prepare(
     options: SweepOptions,
     monitor: StudyMonitor,
     resources: contextlib.ExitStack,
-) -> tuple[Executor, Plan]:
+) -> tuple[Executor, Plan, Callable[[], Plan]]:
+    """The executor, the plan so far, and a function that plans the next round."""
     study, before = read_study(name_or_path), _earlier_manifest(directory)
+    is_reported = before is not None and (directory / REPORT_FILE).exists()
+    if options.confirm and not is_reported:
+        raise InputError(f"{directory} has no report to confirm. Run the sweep without --confirm.")
     executor: Executor
     if options.executor == "ray":
         needs = options.cpus_per_trial or 1, options.gpus_per_trial
         executor = OnRay(options.ray_address, *needs, resources)
     else:
         executor = InProcess(monitor, resources)
-    plan = executor.plan(study, directory.absolute(), options.allow_code_change)
-    if before is not None:
-        other_seeds = plan.manifest.retest_seeds != before.retest_seeds
-        exploratory = before.exploratory or (other_seeds and (directory / REPORT_FILE).exists())
-        manifest = dataclasses.replace(plan.manifest, exploratory=exploratory)
-        plan = dataclasses.replace(plan, manifest=manifest)
-    return executor, plan
+    first = executor.plan(study, directory.absolute(), options.allow_code_change)
+    history = History.of(study, first.manifest, before, is_reported)
+    if options.confirm:
+        history = history.confirmed(study)
+
+    def replan() -> Plan:
+        return history.recorded_in(
+            executor.plan(study, directory.absolute(), options.allow_code_change)
+        )
+
+    return executor, history.recorded_in(first), replan
 
 
 def _earlier_manifest(directory: Path) -> manifests.Manifest | None:
@@ -193,9 +208,9 @@ def _earlier_manifest(directory: Path) -> manifests.Manifest | None:
 
 
 def _check_tuning_ended(plan: Plan) -> None:
-    left = [job for job in plan.jobs("tune") if read_status(job.path) not in ENDED]
+    left = [job for job in plan.jobs("tune") if job.status() not in ENDED]
     if left:
         raise InputError(
             f"the retest cannot start: {len(left)} of the tuning trials have not ended, such as "
-            f"{left[0].path}. Run --phase=tune, with every shard."
+            f"{left[0].path}. Run --phase=tune, with every shard, once for each round."
         )

@@ -59,6 +59,8 @@ class Point:
     hparams: Mapping[str, Any]
     num_train_steps: int
     examples_per_step: int
+    basis: str = ""
+    """In a search in rounds, a hash of the settings and earlier results that led to this point."""
     pruning_limits: tuple[tuple[int, float], ...] = ()
     """Steps, each with the value that the tuning trial must have matched by then to go on."""
 

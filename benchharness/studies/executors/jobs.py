@@ -1,5 +1,6 @@
 """A study's trials as jobs, and how any executor runs one."""
 
+import contextlib
 import dataclasses
 import os
 import socket
@@ -10,9 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from benchharness import legacy
-from benchharness.analysis.results.manifest import Manifest, digest
-from benchharness.analysis.results.records import CRASH_FILE, PLACEMENT_FILE
-from benchharness.analysis.results.study_results import load_results
+from benchharness.analysis.results.manifest import Manifest, Point, Target, digest
+from benchharness.analysis.results.records import (
+    CRASH_FILE,
+    PLACEMENT_FILE,
+    read_record,
+    read_status,
+)
+from benchharness.analysis.results.study_results import load_results, pruned_at
 from benchharness.errors import InputError, TrainingDivergedError
 from benchharness.registry.plugins import load_missing_plugins
 from benchharness.storage.files import WriteError, write_atomically, write_json
@@ -26,7 +32,8 @@ class Job:
     workload: str
     algorithm: str
     path: Path
-    searched: Mapping[str, Any]
+    target: Target
+    point: Point
     hparams: Mapping[str, Any]
     options: RunOptions
     plugins: tuple[str, ...]
@@ -36,6 +43,15 @@ class Job:
         """Hashes the trial's path, so its shard does not depend on which trials are left."""
         return int(digest(self.path.parts[-3:]), 16) % count
 
+    def is_pruned(self) -> bool:
+        """Decided from the reports alone, so a kill cannot come between them and the decision."""
+        if not self.point.pruning_limits:
+            return False
+        return pruned_at(self.target, self.point, read_record(self.path).reports) is not None
+
+    def status(self) -> str:
+        return "pruned" if self.is_pruned() else read_status(self.path)
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -44,6 +60,10 @@ class Plan:
     plugins: tuple[str, ...]
     trials: Mapping[tuple[str, str], tuple[Mapping[str, Any], RunOptions]]
     """The hparams and options of each (workload name, point id)."""
+
+    @property
+    def has_rounds_left(self) -> bool:
+        return any(s.open_repeats for w in self.manifest.workloads for s in w.searches)
 
     def jobs(self, phase: str) -> Iterator[Job]:
         """The jobs of a phase. The retest's are selected from the tuning results on the disk."""
@@ -57,7 +77,7 @@ class Plan:
             ]
         else:
             trials = [
-                (workload.plan, entry.search, run.point, run.seed)
+                (workload.plan, entry.search, _unpruned(run.point), run.seed)
                 for workload in load_results(self.directory, self.manifest).workloads
                 for entry in workload.entries
                 for run in entry.retests
@@ -65,9 +85,13 @@ class Plan:
         for workload, search, point, seed in trials:
             hparams, options = self.trials[workload.name, point.id]
             path = self.directory / workload.trial_folder(search, point, seed)
-            about = workload.name, search.algorithm, path, point.hparams
+            about = workload.name, search.algorithm, path, workload.target, point
             is_format_1 = self.manifest.format_version == 1
             yield Job(*about, {**hparams, "rng_seed": seed}, options, self.plugins, is_format_1)
+
+
+def _unpruned(point: Point) -> Point:
+    return dataclasses.replace(point, pruning_limits=())
 
 
 def run_job(job: Job, monitor: Monitor) -> None:
@@ -83,8 +107,11 @@ def run_job(job: Job, monitor: Monitor) -> None:
         (job.path / CRASH_FILE).unlink(missing_ok=True)
         load_missing_plugins(job.plugins)
         with legacy.reading(job.is_format_1):
-            for _ in run_trial(job.hparams, job.path, job.options, monitor):
-                pass
+            reports = run_trial(job.hparams, job.path, job.options, monitor)
+            with contextlib.closing(reports):
+                for _ in reports:
+                    if job.is_pruned():
+                        break
     except TrainingDivergedError:
         pass
     except (WriteError, DirectoryInUseError):

@@ -1,7 +1,7 @@
 """The executor protocol, and the default executor, which runs trials in turn in this process."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -12,7 +12,10 @@ from benchharness.training.trial.monitor import Monitor
 
 class Executor(Protocol):
     def plan(self, study: Study, directory: Path, allow_code_change: bool) -> Plan:
-        """Checks the trials where they will run, with that machine's data and devices."""
+        """Checks the trials where they will run, with that machine's data and devices.
+
+        A later call for the same study adds the rounds that have become possible.
+        """
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
         """Yields each job when it has ended."""
@@ -24,11 +27,13 @@ class InProcess:
 
         resources.enter_context(reusing_datasets())
         self._monitor = monitor
+        self._plan: Callable[[], Plan] | None = None
 
     def plan(self, study: Study, directory: Path, allow_code_change: bool) -> Plan:
-        from benchharness.studies.search.planning import plan_study
+        from benchharness.studies.search.planning import Planner
 
-        return plan_study(study, directory, allow_code_change)
+        self._plan = self._plan or Planner(study, directory, allow_code_change).plan
+        return self._plan()
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
         for job in jobs:

@@ -72,11 +72,18 @@ class OnRay:
         resources.callback(lambda: [self._ray.kill(worker) for worker in self._workers])
 
     def plan(self, study: Study, directory: Path, allow_code_change: bool) -> Plan:
-        try:
-            call = self._new_worker().plan.remote(study, directory, allow_code_change)
-            plan, messages = self._ray.get(call)
-        except self._ray.exceptions.RayActorError as error:
-            raise OSError(f"the Ray worker that checked the study died: {error}") from None
+        while True:
+            # The oldest worker remembers the rounds that it has planned.
+            is_new = not self._workers
+            worker = self._new_worker() if is_new else self._workers[0]
+            try:
+                call = worker.plan.remote(study, directory, allow_code_change)
+                plan, messages = self._ray.get(call)
+                break
+            except self._ray.exceptions.RayActorError as error:
+                if is_new:
+                    raise OSError(f"the Ray worker that checked the study died: {error}") from None
+                self._workers.remove(worker)
         if isinstance(plan, InputError):
             raise plan
         for message in messages:

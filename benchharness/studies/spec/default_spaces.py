@@ -1,4 +1,7 @@
-"""`search_space: default`: the same breadth of search for each main optimizer."""
+"""`search_space: default`: the same breadth of search for each main optimizer.
+
+Stored studies find their trials by these values, so they must never change.
+"""
 
 import dataclasses
 from collections.abc import Collection, Mapping
@@ -67,8 +70,8 @@ def default_space(optimizer: str, given: Hparams, held: Collection[str]) -> tupl
     """
     if optimizer not in DEFAULTS:
         raise InputError(
-            f"search_space is `default`, but {optimizer} has none. Write one out. Those with a "
-            f"default are {', '.join(DEFAULTS)}."
+            f"search_space is `default`, but {optimizer} has none. Use `auto`, or write one out. "
+            f"Those with a default are {', '.join(DEFAULTS)}."
         )
     default = DEFAULTS[optimizer]
     settings = {_SCHEDULE: default.schedule, "l2_decay_factor": None, **default.settings} | given

@@ -1,26 +1,33 @@
 """Search spaces, and the points that a study draws from them."""
 
 import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Collection, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from scipy.stats import qmc
 
+from benchharness import legacy
 from benchharness.analysis.results.dimension import Dimension
 from benchharness.analysis.results.manifest import digest
-from benchharness.errors import InputError
+from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import load_document
 from benchharness.hyperparameters.merging import expand
-from benchharness.registry.signature import read_schema
+from benchharness.hyperparameters.values import convert
 from benchharness.studies.spec.fields import at, read_fields, read_layer, relative_to
 
 Hparams = dict[str, Any]
 
 _DIGITS = 5
 """Drawn values are rounded, so that machines whose `pow` differs agree on them."""
+MAX_SKIPS = 20_000
+"""Ends the hunt for an untried point, since rounding may put an integer out of reach."""
+_PRESETS = ("auto", "default")
+_RANGE_KEYS = ("min", "max", "scaling", "feasible_points", "widen")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +36,8 @@ class Space:
 
     dimensions: Mapping[str, Dimension] = dataclasses.field(default_factory=dict)
     listed: tuple[Hparams, ...] = ({},)
+    starts: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """For some ranges, a value that is usually good. An adaptive search begins near it."""
 
     @property
     def keys(self) -> set[str]:
@@ -41,69 +50,137 @@ class Space:
 
     def extremes(self) -> list[Hparams]:
         """A few points that together have both ends of each range and every feasible value."""
-        values = {k: d.feasible_points or (d.min, d.max) for k, d in self.dimensions.items()}
+        values = {
+            key: d.feasible_points or (as_hparam(d, d.min), as_hparam(d, d.max))
+            for key, d in self.dimensions.items()
+        }
         count = max(map(len, values.values()), default=0)
         points = [{k: v[min(i, len(v) - 1)] for k, v in values.items()} for i in range(count)]
         return points or list(self.listed)
 
+    def size(self, integer_keys: Collection[str] = ()) -> float:
+        """How many different points the dimensions have. Infinity unless all are discrete."""
+        size = 1.0
+        for key, dimension in self.dimensions.items():
+            if dimension.min is None or dimension.max is None:
+                size *= len(set(map(digest, dimension.feasible_points)))
+            elif key in integer_keys and not dimension.is_percent:
+                size *= round(dimension.max) - round(dimension.min) + 1
+            else:
+                return math.inf
+        return size
+
     def points(
         self, count: int, seed: int, repeat: int, integer_keys: Collection[str] = ()
     ) -> list[Hparams]:
-        """The first `count` points of a Halton sequence, seeded by `seed`, `repeat` and the keys.
+        """The first `count` points of `sequence`."""
+        return list(itertools.islice(self.sequence(seed, repeat, integer_keys), count))
 
-        The hparams named in `integer_keys` are rounded to integers.
+    def sequence(
+        self, seed: int, repeat: int, integer_keys: Collection[str] = ()
+    ) -> Iterator[Hparams]:
+        """A Halton sequence, seeded by `seed`, `repeat` and the keys; or else the listed points.
+
+        The hparams named in `integer_keys` are rounded to integers. In a wholly discrete space, no
+        point repeats while another is untried.
         """
         if not self.dimensions:
-            return list(self.listed[:count])
-        keys = sorted(self.dimensions)
+            yield from self.listed
+            return
+        keys, size, seen = sorted(self.dimensions), self.size(integer_keys), set()
         rng = np.random.default_rng(int(digest([seed, repeat, keys]), 16))
-        return [
-            {
-                key: _value(self.dimensions[key], quantile, key in integer_keys)
-                for key, quantile in zip(keys, quantiles, strict=True)
-            }
-            for quantiles in qmc.Halton(len(keys), rng=rng).random(count).tolist()
-        ]
+        halton, skipped = qmc.Halton(len(keys), rng=rng), 0
+        while True:
+            for quantiles in halton.random(64).tolist():
+                point = {
+                    key: value_at(self.dimensions[key], quantile, key in integer_keys)
+                    for key, quantile in zip(keys, quantiles, strict=True)
+                }
+                if math.isfinite(size) and not legacy.is_active():
+                    skipped += 1
+                    if digest(point) in seen and skipped < MAX_SKIPS:
+                        continue
+                    seen.add(digest(point))
+                    if len(seen) >= size or skipped == MAX_SKIPS:
+                        seen.clear()
+                    skipped = 0
+                yield point
 
 
-def read_space(entry: Any, key: str, base: Path) -> Space | None:
-    """None for `default`, which depends on the optimizer."""
-    if entry == "default":
-        return None
+@dataclasses.dataclass(frozen=True)
+class Preset:
+    """`auto` or `default`, which depend on the optimizer, with the user's changes."""
+
+    name: str
+    added: Mapping[str, Dimension] = dataclasses.field(default_factory=dict)
+    dropped: frozenset[str] = frozenset()
+
+
+def read_space(entry: Any, key: str, base: Path) -> Space | Preset:
+    if entry in _PRESETS:
+        return Preset(entry)
     if isinstance(entry, str):
-        with at(f"{key} (not `default`, so a file)"):
+        with at(f"{key} (not `auto` or `default`, so a file)"):
             entry = load_document(relative_to(base, entry, key))
     if isinstance(entry, list | tuple) and entry:
-        return Space(listed=tuple(read_layer(p, f"{key}[{i}]", base) for i, p in enumerate(entry)))
+        points = (read_layer(point, f"{key}[{i}]", base) for i, point in enumerate(entry))
+        return Space(listed=tuple({_dotted(k): v for k, v in p.items()} for p in points))
     if not isinstance(entry, Mapping):
         raise InputError(
-            f"{key} must be a mapping of ranges, a list of points, a file or `default`, "
+            f"{key} must be a mapping of ranges, a list of points, a file, `auto` or `default`, "
             f"not {entry!r:.100}."
         )
-    dimensions = _read_dimensions(expand(entry, key), key, "")
-    read_layer(dict.fromkeys(dimensions), key, base)  # Refuses rng_seed.
-    return Space(dimensions)
+    entry = expand(entry, key)
+    extends = "extends" in entry
+    preset = (
+        convert(entry.pop("extends"), Literal["auto", "default"], f"{key}.extends")
+        if extends
+        else ""
+    )
+    changes = _read_dimensions(entry, key, "", may_drop=extends)
+    read_layer(dict.fromkeys(changes), key, base)  # Refuses rng_seed.
+    dimensions = {name: dimension for name, dimension in changes.items() if dimension}
+    dropped = frozenset(changes.keys() - dimensions.keys())
+    return Preset(preset, dimensions, dropped) if extends else Space(dimensions)
 
 
-def _read_dimensions(entry: Mapping[str, Any], key: str, prefix: str) -> dict[str, Dimension]:
-    dimensions = {}
+def _dotted(key: str) -> str:
+    """`betas[0]` and `betas.0` are the same entry of a list."""
+    return re.sub(r"\[(\d+)\](?=$|[.[])", r".\1", key) if "/" not in key else key
+
+
+def _read_dimensions(
+    entry: Mapping[str, Any], key: str, prefix: str, may_drop: bool
+) -> dict[str, Dimension | None]:
+    dimensions: dict[str, Dimension | None] = {}
     for name, value in entry.items():
         place = f"{key}.{prefix}{name}"
-        if not isinstance(value, Mapping) or not value:
+        if value is None and may_drop:
+            dimensions[_dotted(prefix + name)] = None
+        elif not isinstance(value, Mapping) or not value:
             raise InputError(
                 f"{place} must have min and max, or feasible_points. It is {value!r:.100}."
             )
-        if value.keys() & read_schema(Dimension).keys():
-            dimensions[prefix + name] = _read_dimension(value, place)
+        elif any(not isinstance(value.get(known, {}), Mapping) for known in _RANGE_KEYS):
+            dimensions[_dotted(prefix + name)] = _read_dimension(value, place)
         else:
-            dimensions |= _read_dimensions(value, key, f"{prefix}{name}.")
+            dimensions |= _read_dimensions(value, key, f"{prefix}{name}.", may_drop)
     return dimensions
 
 
 def _read_dimension(entry: Mapping[str, Any], key: str) -> Dimension:
-    dimension = read_fields(Dimension, entry, key)
+    if unknown := sorted(entry.keys() - _RANGE_KEYS):
+        hint = suggestion(unknown[0], _RANGE_KEYS) or f" The keys are {', '.join(_RANGE_KEYS)}."
+        raise InputError(f"{key}.{unknown[0]} is not a known key.{hint}")
+    ends = {end: str(entry.get(end)).strip() for end in ("min", "max")}
+    percents = {end: text[:-1] for end, text in ends.items() if text.endswith("%")}
+    if len(percents) == 1:
+        raise InputError(f"{key} must have both min and max in percent, or neither.")
+    dimension = read_fields(Dimension, {**entry, **percents, "is_percent": bool(percents)}, key)
     low, high = dimension.min, dimension.max
     if dimension.feasible_points and low is None and high is None:
+        if dimension.widen:
+            raise InputError(f"{key}.widen needs a range, with min and max.")
         return dimension
     if dimension.feasible_points or low is None or high is None:
         raise InputError(f"{key} must have either min and max, or one or more feasible_points.")
@@ -118,10 +195,12 @@ def _read_dimension(entry: Mapping[str, Any], key: str) -> Dimension:
     return dimension
 
 
-def _value(dimension: Dimension, quantile: float, is_integer: bool) -> Any:
-    low, high = dimension.min, dimension.max
+def value_at(dimension: Dimension, quantile: float, is_integer: bool) -> Any:
+    """The hparam's value at a quantile from 0 to 1."""
+    low, high, count = dimension.min, dimension.max, len(dimension.feasible_points)
     if low is None or high is None:
-        return dimension.feasible_points[int(quantile * len(dimension.feasible_points))]
+        return dimension.feasible_points[min(int(quantile * count), count - 1)]
+    is_integer &= not dimension.is_percent
     if dimension.scaling == "log":
         value = _rounded(low ** (1 - quantile) * high**quantile)
     elif dimension.scaling == "one_minus_log":
@@ -130,7 +209,11 @@ def _value(dimension: Dimension, quantile: float, is_integer: bool) -> Any:
         offset = _rounded(quantile * (high - low + is_integer))
         value = float(f"{low + offset - is_integer / 2:.12g}")
     value = min(max(value, low), high)
-    return round(value) if is_integer else value
+    return round(value) if is_integer else as_hparam(dimension, value)
+
+
+def as_hparam(dimension: Dimension, number: Any) -> Any:
+    return f"{round(number, 2):g}%" if dimension.is_percent else number
 
 
 def _rounded(value: float) -> float:

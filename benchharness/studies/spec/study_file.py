@@ -5,7 +5,7 @@ import dataclasses
 import unicodedata
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from benchharness.analysis.results.manifest import UNDECIDED, Target, Variation
 from benchharness.errors import InputError, suggestion
@@ -17,7 +17,7 @@ from benchharness.registry.plugins import is_file
 from benchharness.registry.signature import read_schema
 from benchharness.storage.files import to_json
 from benchharness.studies.spec.fields import at, read_fields, read_layer, relative_to
-from benchharness.studies.spec.spaces import Space, read_space
+from benchharness.studies.spec.spaces import Preset, Space, read_space
 from benchharness.training.options import RunOptions, read_options
 
 _NAMES = ("model", "dataset", "initializer", "loss", "metrics")
@@ -25,6 +25,7 @@ _ONE_TRIAL_ONLY = ("coordinator_address", "num_processes", "process_id", "distri
 _OPTIONS = [key for key in read_schema(RunOptions) if key not in _ONE_TRIAL_ONLY]
 _KEYWORDS = (*_NAMES, "hparam_file", *_OPTIONS)
 _MAX_TRIALS = 1_000_000
+_MAX_ADAPTIVE_TRIALS = 1000
 _MAX_ENTRIES = 1000
 
 
@@ -35,6 +36,8 @@ class _File:
     num_trials: PositiveInt = 16
     num_studies: PositiveInt = 1
     num_seeds: PositiveInt = 10
+    search: Literal["halton", "adaptive"] = "halton"
+    prune: bool = False
     candidate: str | None = None
     plugins: tuple[str, ...] | str = ()
     initializers: tuple[Any, ...] = ()
@@ -59,8 +62,7 @@ class Algorithm:
     name: str
     key: str
     hparams: dict[str, Any]
-    space: Space | None
-    """None stands for the optimizer's default."""
+    space: Space | Preset
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +76,8 @@ class Study:
     workloads: list[StudyWorkload]
     algorithms: list[Algorithm]
     candidates: tuple[str, ...]
+    search: Literal["halton", "adaptive"]
+    prune: bool
 
 
 def read_study(name_or_path: PathLike) -> Study:
@@ -105,12 +109,18 @@ def read_study(name_or_path: PathLike) -> Study:
                 f"num_trials, num_seeds and num_studies make {count:,} trials, and the limit is "
                 f"{_MAX_TRIALS:,}."
             )
+        if file.search == "adaptive" and file.num_trials > _MAX_ADAPTIVE_TRIALS:
+            raise InputError(
+                f"num_trials is {file.num_trials:,}, and the limit of `search: adaptive` is "
+                f"{_MAX_ADAPTIVE_TRIALS:,}."
+            )
         candidates = _candidates(file.candidate, crossed)
     named = [file.plugins] if isinstance(file.plugins, str) else file.plugins
     sources = [*named, *(source for workload in workloads for source in workload.options.plugin)]
     plugins = tuple(dict.fromkeys(_plugin(str(source), base) for source in sources))
     sizes = file.num_trials, file.num_studies, file.num_seeds
-    return Study(path, file.seed, *sizes, plugins, workloads, algorithms, candidates)
+    method = file.search, file.prune
+    return Study(path, file.seed, *sizes, plugins, workloads, algorithms, candidates, *method)
 
 
 def _limit(count: int, what: str) -> None:
@@ -170,6 +180,8 @@ def _settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any]:
             # Do not suggest `initializer` for `optimizer`, or `eval_batch_size` for `batch_size`.
             is_hparam = name == "optimizer" or name in TrainingHparams.__dataclass_fields__
             hint = "" if is_hparam else suggestion(name, known)
+            if name in ("search", "prune", "num_trials"):
+                hint = " It goes at the top of the file, since it is the same for all algorithms."
             hint = hint or " Hparams go under hparam_overrides."
             raise InputError(f"{key}.{name} is not a known key.{hint}")
     return {name: value for name, value in settings.items() if value is not None}

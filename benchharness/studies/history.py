@@ -1,0 +1,84 @@
+"""What has happened to a study since its first report: edits, and confirmations."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Self
+
+from benchharness.analysis.formatting import join_with_and
+from benchharness.analysis.results.manifest import Manifest, Search, WorkloadPlan
+from benchharness.studies.executors.jobs import Plan
+from benchharness.studies.search.seeds import Seeds, retest_seeds
+from benchharness.studies.spec.study_file import Study
+
+
+@dataclasses.dataclass(frozen=True)
+class History:
+    """The fields of the manifest that the study file does not determine."""
+
+    retest_seeds: Seeds
+    exploratory: bool = False
+    edits: tuple[str, ...] = ()
+    confirmations: int = 0
+
+    @classmethod
+    def of(cls, study: Study, now: Manifest, before: Manifest | None, is_reported: bool) -> Self:
+        if before is None:
+            return cls(now.retest_seeds)
+        seeds = retest_seeds(study, before.confirmations)
+        now = dataclasses.replace(now, retest_seeds=seeds)
+        edits = tuple(_edits(before, now)) if is_reported else ()
+        exploratory = before.exploratory or bool(edits)
+        return cls(seeds, exploratory, before.edits + edits, before.confirmations)
+
+    def confirmed(self, study: Study) -> "History":
+        count = self.confirmations + 1
+        return History(retest_seeds(study, count), False, self.edits, count)
+
+    def recorded_in(self, plan: Plan) -> Plan:
+        return dataclasses.replace(plan, manifest=dataclasses.replace(plan.manifest, **vars(self)))
+
+
+def _edits(before: Manifest, now: Manifest) -> Iterator[str]:
+    """The changes that someone could have chosen because of what the report said."""
+    if now.retest_seeds != before.retest_seeds:
+        yield "the retest's seeds changed"
+    if now.candidates != before.candidates:
+        yield "the candidate changed"
+    if now.prune != before.prune:
+        yield f"pruning was turned {'on' if now.prune else 'off'}"
+    yield from (f"{a} was added" for a in now.algorithms if a not in before.algorithms)
+    yield from (f"{a} was removed" for a in before.algorithms if a not in now.algorithms)
+    workloads = {workload.name: workload for workload in now.workloads}
+    for old in before.workloads:
+        if old.name in workloads:
+            yield from _workload_edits(old, workloads[old.name])
+        else:  # A new workload is a new question, and leaves the others as they were.
+            yield f"the workload {old.name} was removed"
+
+
+def _workload_edits(before: WorkloadPlan, now: WorkloadPlan) -> Iterator[str]:
+    for key, value in vars(before.target).items():
+        if vars(now.target)[key] != value:
+            yield f"target.{key} of {now.name} changed"
+    old = {search.algorithm: search for search in before.searches}
+    kinds = {s.algorithm: _change(old[s.algorithm], s) for s in now.searches if s.algorithm in old}
+    if changed := [name for name, kind in kinds.items() if kind == "changed"]:
+        yield f"the search for {join_with_and(changed)} on {now.name} changed"
+    longer = [name for name, kind in kinds.items() if kind == "longer"]
+    if longer and "same" in kinds.values():
+        yield f"only {join_with_and(longer)} got more tuning trials on {now.name}"
+
+
+def _change(before: Search, now: Search) -> str:
+    """`same`, `longer`, `changed`, or `unfinished` if either plan may just lack its last rounds."""
+    kinds = set()
+    for repeat, pair in enumerate(zip(before.repeats, now.repeats, strict=False)):
+        old, new = ([point.id for point in points] for points in pair)
+        was_open, is_open = repeat in before.open_repeats, repeat in now.open_repeats
+        if old[: len(new)] != new[: len(old)] or (len(new) < len(old) and not is_open):
+            return "changed"
+        if was_open or len(new) < len(old):
+            kinds.add("unfinished")
+        else:
+            kinds.add("longer" if len(new) > len(old) else "same")
+    return next(kind for kind in ("longer", "unfinished", "same") if kind in kinds)

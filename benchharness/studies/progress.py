@@ -1,0 +1,89 @@
+"""Tells a monitor how far a phase has come, its best value so far, and the time left."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Sequence
+
+from benchharness.analysis.formatting import format_value
+from benchharness.analysis.results.records import read_record
+from benchharness.analysis.results.study_results import Run
+from benchharness.studies.executors.jobs import Job, Plan
+from benchharness.training.trial.monitor import Monitor
+
+
+@dataclasses.dataclass(frozen=True)
+class Standing:
+    total: int
+    """The phase's trials. With rounds left, an estimate."""
+    best: str
+    """In tuning, the best result of this trial's algorithm on its workload; or empty."""
+    seconds_left: float
+    """Until the sweep ends, at the pace so far."""
+
+
+class StudyMonitor(Monitor):
+    """Receives a study's progress, and that of the trials that run in this process."""
+
+    def phase_began(self, phase: str, finished: int, total: int) -> None:
+        """`finished` counts the phase's trials that an earlier run completed."""
+
+    def stands_at(self, standing: Standing) -> None:
+        """It comes just before each `trial_ended`."""
+
+    def trial_ended(self, label: str, status: str) -> None:
+        """`status` is done, diverged, pruned or crashed."""
+
+
+class Progress:
+    def __init__(self, monitor: StudyMonitor, phase: str, shards: int, retest_follows: bool):
+        self._monitor, self._phase, self._shards = monitor, phase, shards
+        self._retest_follows = retest_follows and phase == "tune"
+        self._began: float | None = None
+        self._ended = 0
+        self._best: dict[tuple[str, str], Run | None] = {}
+
+    def planned(self, plan: Plan, jobs: Sequence[Job], left: Sequence[Job]) -> None:
+        manifest, self._jobs = plan.manifest, jobs
+        self._workloads = {workload.name: workload for workload in manifest.workloads}
+        searches = [search for workload in manifest.workloads for search in workload.searches]
+        unplanned = 0
+        if self._phase == "tune" and self._shards == 1:
+            unplanned = sum(
+                max(manifest.budget - len(search.repeats[repeat]), 0)
+                for search in searches
+                for repeat in search.open_repeats
+            )
+        retests = len(searches) * sum(map(len, manifest.retest_seeds))
+        self._total = len(jobs) + unplanned
+        self._left = len(left) + unplanned + (retests if self._retest_follows else 0)
+        if self._began is None:
+            self._began = time.monotonic()
+            self._monitor.phase_began(self._phase, len(jobs) - len(left), self._total)
+
+    def ended(self, job: Job) -> None:
+        assert self._began is not None
+        self._ended, self._left = self._ended + 1, self._left - 1
+        seconds = (time.monotonic() - self._began) / self._ended * self._left
+        best = self._best_after(job) if self._phase == "tune" else ""
+        self._monitor.stands_at(Standing(self._total, best, seconds))
+        self._monitor.trial_ended(f"{job.workload}: {job.algorithm}", job.status())
+
+    def _best_after(self, job: Job) -> str:
+        key = job.workload, job.algorithm
+        if key in self._best:
+            runs = [self._best[key], self._run(job)]
+        else:  # An earlier sweep may have run some.
+            runs = [self._run(one) for one in self._jobs if (one.workload, one.algorithm) == key]
+        done = [run for run in runs if run and run.status == "done"]
+        best = self._best[key] = min(done, key=lambda run: run.rank, default=None)
+        if best is None:
+            return ""
+        if job.target.objective != "final" and math.isfinite(best.rank[0]):
+            unit = "steps" if job.target.objective == "steps" else "seconds"
+            return f"{format_value(best.rank[0])} {unit} to the target"
+        return f"{job.target.metric} {format_value(best.final(job.target.metric))}"
+
+    def _run(self, job: Job) -> Run:
+        workload, seed = self._workloads[job.workload], job.hparams["rng_seed"]
+        return Run(workload, job.algorithm, "tune", 0, job.point, seed, read_record(job.path))

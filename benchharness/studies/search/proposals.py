@@ -1,0 +1,194 @@
+"""The points of a search's next round: a pure function of the seed and the results so far."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import stats
+from scipy.stats import qmc
+
+from benchharness.analysis.results.dimension import Dimension
+from benchharness.analysis.results.manifest import digest
+from benchharness.hyperparameters.values import to_plain
+from benchharness.studies.search import widening
+from benchharness.studies.search.surrogate import Prior, Surrogate
+from benchharness.studies.spec.auto_spaces import RATE
+from benchharness.studies.spec.spaces import MAX_SKIPS, Hparams, Space, as_hparam, value_at
+
+Score = tuple[float, ...]
+"""How a trial did. Lower is better, and only the order counts."""
+
+
+def round_size(num_tried: int) -> int:
+    """Independent of the budget, so that a larger budget keeps the earlier trials."""
+    return max(4, num_tried // 4)
+
+
+@dataclasses.dataclass(frozen=True)
+class Proposer:
+    """One repeat of one search.
+
+    Attributes:
+        allows: Whether a point's hparams are valid.
+    """
+
+    space: Space
+    is_adaptive: bool
+    seed: int
+    repeat: int
+    integer_keys: frozenset[str] = frozenset()
+    allows: Callable[[Hparams], bool] = lambda point: True
+
+    @property
+    def uses_results(self) -> bool:
+        dimensions = self.space.dimensions.values()
+        return any(self.is_adaptive or dimension.widen for dimension in dimensions)
+
+    def basis(self, points: Sequence[Hparams], scores: Sequence[Score]) -> str:
+        """A hash of all that the next round depends on."""
+        settings = to_plain(self.space), self.is_adaptive, sorted(self.integer_keys)
+        return digest([settings, self.seed, self.repeat, points, _ranks(scores).tolist()])[:12]
+
+    def propose(
+        self, points: Sequence[Hparams], scores: Sequence[Score], count: int
+    ) -> list[Hparams]:
+        """The next `count` points, or fewer if the space is a list that ends."""
+        if not (self.uses_results and points):
+            is_centred = self.is_adaptive and self.space.starts
+            return self._near_start(count) if is_centred else self._halton(len(points), count)
+        ranks = _ranks(scores)
+        best = points[int(ranks.argmin())]
+        ranges, ends = self._widened(points, best)
+        # The model cannot know what lies beyond all that was tried, so one trial goes and looks.
+        unknown = {key: end for key, end in ends.items() if key == RATE or not self._start(key)}
+        chosen = [best | unknown] if unknown else []
+        if self.is_adaptive:
+            return self._by_model(points, ranks, ranges, chosen, count)
+        moved = {key: self._moved(key, ranges[key], best[key]) for key in ranges}
+        others = dataclasses.replace(self, space=Space(moved))._halton(len(points), count)
+        return (chosen + others)[:count]
+
+    @property
+    def _keys(self) -> list[str]:
+        return sorted(self.space.dimensions)
+
+    def _start(self, key: str) -> float | None:
+        return self.space.starts.get(key)
+
+    def _halton(self, first: int, count: int) -> list[Hparams]:
+        sequence = self.space.sequence(self.seed, self.repeat, self.integer_keys)
+        return list(itertools.islice(sequence, first, first + count))
+
+    def _rng(self, num_tried: int) -> np.random.Generator:
+        return np.random.default_rng(int(digest([self.seed, self.repeat, num_tried]), 16))
+
+    def _near_start(self, count: int) -> list[Hparams]:
+        """Spreads the rate, which matters most, and keeps the others close to their starts."""
+        prior = self._prior()
+        quantiles = qmc.LatinHypercube(len(self._keys), rng=self._rng(0)).random(count)
+        widths = [0.7 if k == RATE else 0.3 if self._start(k) else 1.0 for k in self._keys]
+        positions = np.clip(prior.start + (quantiles - 0.5) * widths, 0, 1)
+        return [self._point(x, dict(self.space.dimensions)) for x in positions]
+
+    def _widened(
+        self, points: Sequence[Hparams], best: Hparams
+    ) -> tuple[dict[str, Dimension], Hparams]:
+        """Each range for this round, and the new end of those that have just grown."""
+        ranges, ends = {}, {}
+        for key, dimension in self.space.dimensions.items():
+            values = [point[key] for point in points]
+
+            def allows(value: Any, key: str = key) -> bool:
+                return self.allows(best | {key: self._typed(key, value)})
+
+            if (end := widening.further_end(dimension, values, best[key], allows)) is not None:
+                ends[key] = self._typed(key, as_hparam(dimension, end))
+                values.append(ends[key])
+            ranges[key] = widening.covering(dimension, values)
+        return ranges, {key: end for key, end in ends.items() if end != best[key]}
+
+    def _typed(self, key: str, value: Any) -> Any:
+        return round(value) if key in self.integer_keys and isinstance(value, float) else value
+
+    def _moved(self, key: str, whole: Dimension, best: Any) -> Dimension:
+        """For Halton points: a range of the first width, which has followed the best point."""
+        first = self.space.dimensions[key]
+        if whole == first:
+            return first
+        low = max(first.position(whole.min), first.position(best) - 0.5)
+        low = min(low, first.position(whole.max) - 1)
+        ends = (min(max(first.at(x), whole.at(0)), whole.at(1)) for x in (low, low + 1))
+        return dataclasses.replace(first, min=max(next(ends), whole.min or 0), max=next(ends))
+
+    def _by_model(
+        self,
+        points: Sequence[Hparams],
+        ranks: np.ndarray,
+        ranges: dict[str, Dimension],
+        chosen: list[Hparams],
+        count: int,
+    ) -> list[Hparams]:
+        model = Surrogate(self._prior(), np.array([self._positions(p) for p in points]), ranks)
+        low, high = np.array([self._bounds(key, ranges[key]) for key in self._keys]).T
+        rng, size = self._rng(len(points)), Space(ranges).size(self.integer_keys)
+        for point in chosen:
+            model.expect(self._positions(point))
+        while len(chosen) < count:
+            seen = {digest(point) for point in (*points, *chosen)}
+            anywhere = Space(ranges).sequence(self.seed, self.repeat, self.integer_keys)
+            candidates = itertools.chain(
+                (self._point(x, ranges) for x in model.candidates(rng, low, high)),
+                itertools.islice(anywhere, MAX_SKIPS),
+            )
+            untried = (p for p in candidates if len(seen) >= size or digest(p) not in seen)
+            chosen.append(next(untried, points[0]))
+            model.expect(self._positions(chosen[-1]))
+        return chosen
+
+    def _prior(self) -> Prior:
+        rows = []
+        for key in self._keys:
+            dimension, start = self.space.dimensions[key], self._start(key)
+            choices = dimension.feasible_points
+            is_ordered = all(type(choice) in (int, float) for choice in choices)
+            curvature = 0.0 if choices else 2.0 if start and key != RATE else 1.0
+            length = 0.35 if key == RATE else 1.0 if start else 0.6
+            position = dimension.position(start) if start else 0.5
+            rows.append((position, curvature, length, len(choices), is_ordered))
+        return Prior(*map(np.array, zip(*rows, strict=True)))
+
+    def _bounds(self, key: str, whole: Dimension) -> tuple[float, float]:
+        first = self.space.dimensions[key]
+        if first.feasible_points:
+            return 0.0, 1.0
+        return first.position(whole.min), first.position(whole.max)
+
+    def _positions(self, point: Hparams) -> np.ndarray:
+        def position(dimension: Dimension, value: Any) -> float:
+            if not (choices := _in_order(dimension)):
+                return dimension.position(value)
+            return ([*map(digest, choices)].index(digest(value)) + 0.5) / len(choices)
+
+        return np.array([position(self.space.dimensions[key], point[key]) for key in self._keys])
+
+    def _point(self, positions: np.ndarray, ranges: dict[str, Dimension]) -> Hparams:
+        point = {}
+        for key, position in zip(self._keys, positions.tolist(), strict=True):
+            low, high = self._bounds(key, ranges[key])
+            dimension = dataclasses.replace(ranges[key], feasible_points=_in_order(ranges[key]))
+            quantile = (position - low) / (high - low)
+            point[key] = value_at(dimension, quantile, key in self.integer_keys)
+        return point
+
+
+def _in_order(dimension: Dimension) -> tuple[Any, ...]:
+    choices = dimension.feasible_points
+    return tuple(sorted(choices)) if all(type(c) in (int, float) for c in choices) else choices
+
+
+def _ranks(scores: Sequence[Score]) -> np.ndarray:
+    """From 1 for the best. Ties share their mean rank."""
+    order = {score: index for index, score in enumerate(sorted(set(scores)))}
+    return stats.rankdata([order[score] for score in scores])

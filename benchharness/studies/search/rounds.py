@@ -1,0 +1,118 @@
+"""Unfolds one repeat of a search, round by round, as far as its trials have finished."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from benchharness.analysis.results.manifest import Point
+from benchharness.analysis.results.records import FINISHED
+from benchharness.analysis.results.study_results import Run
+from benchharness.studies.search import pruning
+from benchharness.studies.search.proposals import Proposer, Score, round_size
+from benchharness.studies.spec.auto_spaces import RATE
+from benchharness.studies.spec.spaces import Hparams
+
+_MAX_TRIALS_A_BUDGET = 4
+"""With `prune`, a trial that diverges at once costs almost nothing, so the count has a limit."""
+
+
+@dataclasses.dataclass
+class Rounds:
+    """It remembers what it has checked and read, so a second call does only what is new.
+
+    Attributes:
+        budget: In trials; with `prune`, in the steps of so many full trials.
+        make_point: Checks the hparams of the trial with this index.
+        read_run: Reads what the trial with this index has measured so far.
+        stored: The points of an earlier plan, by the index and the basis that each was chosen on.
+            They are kept, since another version of a library might choose slightly differently.
+    """
+
+    proposer: Proposer
+    budget: int
+    prune: bool
+    make_point: Callable[[int, Hparams], Point]
+    read_run: Callable[[int, Point], Run]
+    stored: Mapping[tuple[int, str], Hparams] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.points: list[Point] = []
+        self._finished: dict[int, Run] = {}
+        self._round: list[Hparams] | None = None
+        self._first = 0
+        self.is_open = True
+
+    def advance(self) -> None:
+        """Adds all points that the finished trials determine, and updates `is_open`."""
+        if not (self.prune or self.proposer.uses_results):
+            if self.is_open:
+                drawn = self.proposer.propose([], [], self.budget)
+                self.points = [self.make_point(i, values) for i, values in enumerate(drawn)]
+            self.is_open = False
+            return
+        while self.is_open:
+            self._read_finished()
+            is_waiting = len(self._finished) < len(self.points)
+            if self._spent() + 1 > self.budget + 1e-9:
+                self.is_open = self.prune and is_waiting  # A pruned trial would leave steps over.
+                return
+            if len(self.points) == self._first + round_size(self._first):
+                if is_waiting:
+                    return
+                self._first, self._round = len(self.points), None
+            self.is_open = self._add_points()
+
+    def _read_finished(self) -> None:
+        for index, point in enumerate(self.points):
+            if index not in self._finished:
+                run = self.read_run(index, point)
+                if run.status in FINISHED:
+                    self._finished[index] = run
+
+    def _spent(self) -> float:
+        """In full trials. One that has not finished may yet take all its steps."""
+        count = len(self.points)
+        if not self.prune:
+            return count
+        saved = sum(1 - share_run(run) for _, run in sorted(self._finished.items()))
+        return max(count - saved, count / _MAX_TRIALS_A_BUDGET)
+
+    def _add_points(self) -> bool:
+        """Adds those of the round that the budget allows. False if a list of points has ended."""
+        earlier = [self._finished[index] for index in range(self._first)]
+        history = [run.point.hparams for run in earlier], list(map(score, earlier))
+        basis, size = self.proposer.basis(*history), round_size(self._first)
+        affordable = math.floor(self.budget + 1e-9 - self._spent())
+        for index in range(len(self.points), self._first + size)[:affordable]:
+            values = self.stored.get((index, basis))
+            if values is None:
+                self._round = self._round or self.proposer.propose(*history, size)
+                if index - self._first >= len(self._round):
+                    return False
+                values = self._round[index - self._first]
+            point = self.make_point(index, values)
+            limits = pruning.limits(earlier, point.num_train_steps) if self.prune else ()
+            self.points.append(dataclasses.replace(point, basis=basis, pruning_limits=limits))
+        return True
+
+
+def score(run: Run) -> Score:
+    """Orders finished trials. Of those that diverged, a later step and a lower rate are better."""
+    target, reports = run.workload.target, run.record.reports
+    if run.status == "done":
+        return 0, *run.rank
+    if run.status == "pruned":
+        seen = reports[target.metric][reports["global_step"] <= run.pruned_at]
+        last = float((target.sign * seen).min())
+        return 0, last if target.objective == "final" else math.inf, last
+    return 1, -share_run(run), run.point.hparams.get(RATE, 0)
+
+
+def share_run(run: Run) -> float:
+    """The share of its steps that a finished trial took."""
+    steps = run.pruned_at if run.status == "pruned" else run.record.metadata["global_step"]
+    return min((steps or 0) / max(run.point.num_train_steps, 1), 1.0)
+
+
+def stored_points(points: Sequence[Point]) -> dict[tuple[int, str], Hparams]:
+    return {(index, p.basis): dict(p.hparams) for index, p in enumerate(points) if p.basis}
