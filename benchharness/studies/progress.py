@@ -2,8 +2,8 @@
 
 import dataclasses
 import math
-import time
 from collections.abc import Sequence
+from time import monotonic
 
 from benchharness.analysis.formatting import format_value
 from benchharness.analysis.results.records import read_record
@@ -58,13 +58,13 @@ class Progress:
         self._total = len(jobs) + unplanned
         self._left = len(left) + unplanned + (retests if self._retest_follows else 0)
         if self._began is None:
-            self._began = time.monotonic()
+            self._began = monotonic()
             self._monitor.phase_began(self._phase, len(jobs) - len(left), self._total)
 
     def ended(self, job: Job) -> None:
         assert self._began is not None
         self._ended, self._left = self._ended + 1, self._left - 1
-        seconds = (time.monotonic() - self._began) / self._ended * self._left
+        seconds = (monotonic() - self._began) / self._ended * self._left
         best = self._best_after(job) if self._phase == "tune" else ""
         self._monitor.stands_at(Standing(self._total, best, seconds))
         self._monitor.trial_ended(f"{job.workload}: {job.algorithm}", job.status())

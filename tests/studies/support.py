@@ -1,9 +1,13 @@
 """One tiny study, which all tests here share so that little is compiled."""
 
+import collections
 import json
+
+import pandas as pd
 
 from benchharness.hyperparameters.merging import merge
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, dry_run, sweep
+from tests.support import PLUGINS, assert_same_trial
 
 RATE = "lr_hparams.base_lr"
 STUDY = {
@@ -53,3 +57,44 @@ def run_phases(path, directory, **options):
     for phase in ("tune", "retest"):
         sweep(path, directory, SweepOptions(phase=phase, shard="0/1", **options), counter)
     return counter.count
+
+
+def with_mishaps(folder, *orders, **changes):
+    for order in orders:
+        (folder / order).touch()
+    callback = {"callback_name": "mishaps", "folder": str(folder)}
+    workload = {"callback_configs": [callback], "checkpoint_frequency_secs": 0}
+    return study_file(folder, plugins=[str(PLUGINS / "mishaps.py")], w=workload, **changes)
+
+
+def repeated_reports(folder):
+    counts = collections.Counter((folder / "log").read_text().splitlines())
+    return sum(counts.values()) - len(counts)
+
+
+def assert_same_study(one, other):
+    tables = [pd.read_csv(folder / "trials.csv") for folder in (one, other)]
+    pd.testing.assert_frame_equal(*(table.drop(columns="trial_dir") for table in tables))
+    assert (one / "comparisons.csv").read_text() == (other / "comparisons.csv").read_text()
+    for pair in zip(*(table.trial_dir[table.status == "done"] for table in tables), strict=True):
+        assert_same_trial(*pair)
+
+
+ON_RAY = """
+import sys, psutil, ray
+from benchharness.cli import app
+from benchharness.studies.executors.ray_session import ray_session
+
+with ray_session(None):
+    code = app.run(sys.argv[1:])
+    for child in psutil.Process().children(recursive=True):
+        try:
+            sockets, line = child.net_connections(), " ".join(child.cmdline())
+        except psutil.NoSuchProcess:
+            continue
+        assert "dashboard/dashboard.py" not in line.split("--")[0], line
+        ends = [end for socket in sockets for end in (socket.laddr, socket.raddr) if end]
+        hosts = {end.ip.removeprefix("::ffff:") for end in ends}
+        assert hosts <= {"127.0.0.1", "::1"}, (line, hosts)
+sys.exit(code)
+"""

@@ -1,6 +1,5 @@
 """Whole studies: in process, in shards, on Ray, and interrupted."""
 
-import collections
 import shutil
 import signal
 from pathlib import Path
@@ -12,7 +11,17 @@ import benchharness as bh
 from benchharness.analysis.results.manifest import read_manifest
 from benchharness.cli import app
 from benchharness.storage.lock import writer_lock
-from tests.studies.support import RATE, STUDY, planned, run_phases, study_file
+from tests.studies.support import (
+    ON_RAY,
+    RATE,
+    STUDY,
+    assert_same_study,
+    planned,
+    repeated_reports,
+    run_phases,
+    study_file,
+    with_mishaps,
+)
 from tests.support import (
     PLUGINS,
     assert_same_trial,
@@ -37,27 +46,6 @@ def reference(tmp_path_factory):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
-
-
-def with_mishaps(folder, *orders):
-    for order in orders:
-        (folder / order).touch()
-    callback = {"callback_name": "mishaps", "folder": str(folder)}
-    workload = {"callback_configs": [callback], "checkpoint_frequency_secs": 0}
-    return study_file(folder, plugins=[str(PLUGINS / "mishaps.py")], w=workload)
-
-
-def repeated_reports(folder):
-    counts = collections.Counter((folder / "log").read_text().splitlines())
-    return sum(counts.values()) - len(counts)
-
-
-def assert_same_study(one, other):
-    tables = [pd.read_csv(folder / "trials.csv") for folder in (one, other)]
-    pd.testing.assert_frame_equal(*(table.drop(columns="trial_dir") for table in tables))
-    assert (one / "comparisons.csv").read_text() == (other / "comparisons.csv").read_text()
-    for pair in zip(*(table.trial_dir[table.status == "done"] for table in tables), strict=True):
-        assert_same_trial(*pair)
 
 
 def test_the_best_point_is_retested_on_fresh_seeds_as_ordinary_trials(reference, tmp_path):
@@ -115,26 +103,6 @@ def test_a_study_that_is_killed_loses_nothing_and_repeats_no_trial(reference, tm
     assert app.run(arguments) == 0
     assert repeated_reports(tmp_path) == 1  # The one that the kill cut short.
     assert_same_study(reference, out)
-
-
-ON_RAY = """
-import sys, psutil, ray
-from benchharness.cli import app
-from benchharness.studies.executors.ray_session import ray_session
-
-with ray_session(None):
-    code = app.run(sys.argv[1:])
-    for child in psutil.Process().children(recursive=True):
-        try:
-            sockets, line = child.net_connections(), " ".join(child.cmdline())
-        except psutil.NoSuchProcess:
-            continue
-        assert "dashboard/dashboard.py" not in line.split("--")[0], line
-        ends = [end for socket in sockets for end in (socket.laddr, socket.raddr) if end]
-        hosts = {end.ip.removeprefix("::ffff:") for end in ends}
-        assert hosts <= {"127.0.0.1", "::1"}, (line, hosts)
-sys.exit(code)
-"""
 
 
 def test_ray_stays_on_loopback_and_survives_a_killed_worker(reference, tmp_path, out):

@@ -1,0 +1,55 @@
+"""Searches whose trials are formulas, so that the best point is known."""
+
+import math
+from pathlib import Path
+
+import pandas as pd
+
+from benchharness.analysis.results.manifest import Point, Target, WorkloadPlan, digest
+from benchharness.analysis.results.records import Record
+from benchharness.analysis.results.study_results import Run, select
+from benchharness.studies.search.proposals import Proposer
+from benchharness.studies.search.rounds import Rounds
+from benchharness.studies.spec.spaces import read_space
+
+STEPS = range(5, 61, 5)
+
+
+def searched(space, loss, budget, *, adaptive=True, prune=False, seed=0, target=None, **options):
+    """The runs of a whole search. `loss(point)` is a number or a curve, and NaN diverges."""
+    space = read_space(space, "space", Path()) if isinstance(space, dict | list) else space
+    target = Target(**{"metric": "valid/loss", "mode": "below"} | (target or {}))
+    workload, runs = WorkloadPlan(name="w", folder="w", target=target, searches=()), {}
+
+    def make_point(index, values):
+        return Point(id=digest(values)[:12], hparams=values, **_LENGTH)
+
+    def read_run(index, point):
+        curve = loss(point.hparams)
+        curve = curve if isinstance(curve, list) else [curve] * len(STEPS)
+        if math.isnan(curve[-1]):
+            metadata, reports = {"status": "diverged", "global_step": 1}, pd.DataFrame()
+        else:
+            metadata = {"status": "done", "global_step": STEPS[-1]}
+            reports = pd.DataFrame({"global_step": STEPS, "train_time": STEPS, "valid/loss": curve})
+        record = Record(Path(), metadata["status"], metadata, {}, reports)
+        runs[index] = Run(workload, "a", "tune", 0, point, index, record)
+        return runs[index]
+
+    stored = options.pop("stored", {})
+    proposer = Proposer(space, adaptive, seed, 0, **options)
+    rounds = Rounds(proposer, budget, prune, make_point, read_run, stored)
+    rounds.advance()
+    assert not rounds.is_open
+    return [runs.get(i) or read_run(i, point) for i, point in enumerate(rounds.points)]
+
+
+_LENGTH = {"num_train_steps": STEPS[-1], "examples_per_step": 1}
+
+
+def tried(runs):
+    return [run.point.hparams for run in runs]
+
+
+def best(runs):
+    return select(runs).point.hparams

@@ -1,0 +1,137 @@
+"""`search_space: auto`, its extensions, and keys that point into lists."""
+
+import pytest
+
+import benchharness as bh
+from benchharness.studies.spec.auto_spaces import ROWS
+from tests.studies.support import RATE, planned, run_phases, study_file
+
+DECAY, WARM_UP = "opt_hparams.weight_decay", "lr_hparams.warmup_steps"
+BUILT_IN = [
+    name
+    for name in bh.registry.optimizers.names()
+    if "." not in name and bh.registry.optimizers.component(name).is_built_in
+]
+
+
+def file_for(folder, space, optimizer="adam", overrides=None, **changes):
+    hparams = {"optimizer": optimizer} | (overrides or {})
+    algorithms = {"a": {"hparam_overrides": hparams, "search_space": space}}
+    return study_file(folder, algorithms=algorithms, search="adaptive", **changes)
+
+
+def first_job(*arguments, **changes):
+    return next(planned(file_for(*arguments, **changes)).jobs("tune"))
+
+
+def test_every_built_in_optimizer_has_a_row_of_its_own_hparams():
+    assert sorted(ROWS) == sorted(BUILT_IN)
+    for name, row in ROWS.items():
+        assert {*row.own, *row.settings} <= bh.registry.optimizers.component(name).schema.keys()
+
+
+@pytest.mark.sampled("adam")
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_the_first_round_of_auto_learns_digits(tmp_path, name):
+    workload = {
+        "num_train_steps": 100,
+        "eval_frequency": 100,
+        "hparam_overrides": {"hid_sizes": [32]},
+    }
+    path = file_for(tmp_path, "auto", name, w=workload, num_trials=4, num_seeds=1)
+    run_phases(path, tmp_path / "out")
+    assert bh.load_measurements(tmp_path / "out")["valid/error_rate"].min() < 0.12
+
+
+def test_auto_searches_both_momenta_and_spares_biases_from_decay(tmp_path):
+    job = first_job(tmp_path, "auto", "muon")
+    own = {f"opt_hparams.{key}" for key in ("momentum", "beta2", "adam_lr_ratio")}
+    assert set(job.point.hparams) == {RATE, DECAY, WARM_UP, *own}
+    assert list(job.hparams["weight_decay_exclude"]) == ["role:bias", "role:scale"]
+    assert job.hparams["grad_clip"] is None and job.hparams["l2_decay_factor"] is None
+
+
+def test_auto_clips_on_text_unless_the_user_says_otherwise(tmp_path):
+    (tmp_path / "text.txt").write_text("".join(f"line {n} of some text\n" for n in range(2000)))
+    sizes = {"emb_dim": 8, "qkv_dim": 8, "mlp_dim": 8, "num_heads": 1, "num_layers": 1}
+    workloads = {
+        "w": {
+            "model": "transformer",
+            "dataset": "text",
+            "data_dir": "text.txt",
+            "hparam_overrides": sizes | {"max_target_length": 8, "batch_size": 4},
+            "target": {"metric": "valid/ce_loss", "mode": "below"},
+        }
+    }
+    options = {"workloads": workloads, "num_trials": 1}
+    assert first_job(tmp_path, "auto", **options).hparams["grad_clip"] == 1
+    job = first_job(tmp_path, "auto", overrides={"grad_clip": 3}, **options)
+    assert job.hparams["grad_clip"] == 3
+
+
+@pytest.mark.parametrize(
+    ("name", "own"),
+    [
+        ("optax.adamw", ["b1", "b2", "weight_decay"]),
+        ("optax.adam", ["b1", "b2"]),
+        ("optax.sgd", ["momentum"]),
+        ("torch.optim.AdamW", ["betas.0", "betas.1", "weight_decay"]),
+    ],
+)
+def test_another_optimizer_is_searched_by_its_hparams_names(tmp_path, name, own):
+    if name.startswith("torch"):
+        pytest.importorskip("torch")
+    plan = planned(file_for(tmp_path, "auto", name, num_trials=1))
+    space = plan.manifest.workloads[0].searches[0].space
+    assert set(space) == {RATE, WARM_UP, *(f"opt_hparams.{key}" for key in own)}
+    if "adamw" in name.lower():  # The same optimizer must not get another search by its origin.
+        built_in = planned(file_for(tmp_path, "auto", num_trials=1)).manifest.workloads[0]
+        assert list(space.values()) == list(built_in.searches[0].space.values())
+
+
+def test_extends_adds_replaces_and_drops_keys(tmp_path):
+    space = {
+        "extends": "auto",
+        "label_smoothing": {"min": 0.1, "max": 0.2},
+        RATE: {"feasible_points": [0.004]},
+        "opt_hparams": {"beta2": None},
+        WARM_UP: None,
+        "weight_decay_exclude": None,
+    }
+    job = first_job(tmp_path, space)
+    assert set(job.point.hparams) == {RATE, DECAY, "opt_hparams.beta1", "label_smoothing"}
+    assert job.hparams["opt_hparams"]["beta2"] == 0.999 and not job.hparams["weight_decay_exclude"]
+    rates = job.hparams["lr_hparams"]
+    assert (rates["base_lr"], rates["warmup_steps"]) == (0.004, "15%")
+
+
+@pytest.mark.parametrize("key", ["lr_multipliers.1", "lr_multipliers.1.1", "lr_multipliers[1][1]"])
+def test_a_key_may_point_into_a_list(tmp_path, key):
+    rules = {"lr_multipliers": [["role:bias", 2], ["role:head", 1]]}
+    space = {key: {"feasible_points": [0.25]}, "hid_sizes.0": {"min": 8.6, "max": 9.4}}
+    hparams = first_job(tmp_path, space, overrides=rules, num_trials=1).hparams
+    assert hparams["lr_multipliers"] == (("role:bias", 2), ("role:head", 0.25))
+    assert hparams["hid_sizes"] == (9,)
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ({"extends": "atuo"}, "extends must be one of auto, default.*Did you mean auto"),
+        ({"extends": "auto", "opt_hparams.beta_2": None}, "drops opt_hparams.beta_2.*beta2"),
+        ({RATE: None}, "must have min and max"),
+        ({"hid_sizes.1": {"min": 2, "max": 4}}, r"hid_sizes.1, but \(8,\) has no entry 1"),
+        ({WARM_UP: {"min": "2%", "max": 40}}, "both min and max in percent"),
+        ({RATE: {"feasible_points": [1], "widen": True}}, "widen needs a range"),
+        ({RATE: {"min": 1, "max": 2, "widen": "yes please"}}, "widen must be true or false"),
+    ],
+)
+def test_a_mistake_in_a_space_is_named(tmp_path, space, message):
+    with pytest.raises(bh.InputError, match=message):
+        first_job(tmp_path, space)
+
+
+def test_the_weaker_preset_beside_auto_gives_a_warning(tmp_path):
+    algorithms = {"a": {"search_space": "auto"}, "b": {"search_space": "default"}}
+    with pytest.warns(UserWarning, match="algorithms.b has `search_space: default`"):
+        planned(study_file(tmp_path, algorithms=algorithms, num_trials=1))

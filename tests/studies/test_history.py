@@ -1,0 +1,93 @@
+"""Edits after a report mark a study as exploratory, and `--confirm` retests it on new seeds."""
+
+import shutil
+
+import pandas as pd
+import pytest
+
+import benchharness as bh
+from benchharness.analysis.results.manifest import read_manifest
+from benchharness.cli import app
+from benchharness.cli.study_progress import StudyProgress
+from benchharness.studies import progress
+from benchharness.studies.sweep import SweepOptions, sweep
+from tests.studies.support import RATE, STUDY, planned, run_phases, study_file
+
+pytestmark = pytest.mark.slow
+
+MOVED = {"search_space": {RATE: {"min": 0.1, "max": 2}}}
+A, B = STUDY["algorithms"].values()
+W = STUDY["workloads"]["w"]
+
+
+@pytest.fixture(scope="module")
+def reported(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reported")
+    bh.run_study(study_file(folder), folder / "out")
+    return folder / "out"
+
+
+@pytest.mark.parametrize(
+    ("changes", "edits"),
+    [
+        ({"description": "Other words."}, []),
+        ({"workloads": {"w": W, "another": W}}, []),
+        ({"algorithms": {"b": B, "a": A}}, []),
+        ({"w": {"target": {"metric": "valid/error_rate"}}}, ["target.metric of w changed"]),
+        ({"w": {"target": {"margin": 0}}}, ["target.margin of w changed"]),
+        (
+            {"w": {"target": {"objective": "steps", "value": 2}}},
+            ["target.value of w changed", "target.objective of w changed"],
+        ),
+        ({"candidate": "a"}, ["the candidate changed"]),
+        ({"a": MOVED}, ["the search for a on w changed"]),
+        ({"num_trials": 1}, ["the search for a and b on w changed"]),
+        ({"num_trials": 3}, ["only a got more tuning trials on w"]),  # b lists two points.
+        ({"algorithms": {"a": A, "c": B}}, ["c was added", "b was removed"]),
+        ({"workloads": {"another": W}}, ["the workload w was removed"]),
+    ],
+)
+def test_an_edit_after_a_report_is_recorded(reported, tmp_path, changes, edits):
+    manifest = planned(study_file(tmp_path, **changes), reported).manifest
+    assert (list(manifest.edits), manifest.exploratory) == (edits, bool(edits))
+
+
+def test_an_edit_before_any_report_is_not(reported, tmp_path):
+    shutil.copytree(reported, out := tmp_path / "out", ignore=shutil.ignore_patterns("*.html"))
+    assert not planned(study_file(tmp_path, a=MOVED), out).manifest.exploratory
+
+
+def test_each_confirmation_has_seeds_never_used_and_is_counted(reported, tmp_path, capsys):
+    shutil.copytree(reported, out := tmp_path / "out")
+    path, seeds = study_file(tmp_path, a=MOVED), set(pd.read_csv(out / "trials.csv").rng_seed)
+    run_phases(path, out)
+    assert read_manifest(out).exploratory
+    assert app.run(["sweep", str(path), f"--experiment_dir={out}", "--confirm"]) == 0
+    assert "confirmation" in capsys.readouterr().out
+    retest = pd.read_csv(out / "trials.csv").query("phase == 'retest'")
+    assert set(retest.status) == {"done"} and not seeds & set(retest.rng_seed)
+    assert run_phases(path, out) == 0
+
+    bh.run_study(path, out, confirm=True, phase="tune")  # As for job arrays.
+    assert run_phases(path, out) == 4
+    manifest = read_manifest(out)
+    assert (manifest.confirmations, manifest.exploratory, len(manifest.edits)) == (2, False, 1)
+    assert not {*seeds, *retest.rng_seed} & set(manifest.retest_seeds[0])
+    assert planned(study_file(tmp_path), out).manifest.exploratory
+
+
+def test_there_is_nothing_to_confirm_without_a_report_or_in_a_shard(reported, tmp_path):
+    with pytest.raises(bh.InputError, match="has no report to confirm"):
+        bh.run_study(study_file(tmp_path), tmp_path / "out", confirm=True)
+    with pytest.raises(bh.InputError, match="each shard would count as a confirmation"):
+        bh.run_study(study_file(tmp_path), reported, confirm=True, phase="retest", shard="0/2")
+
+
+def test_the_time_left_counts_the_rounds_and_the_retest_to_come(tmp_path, monkeypatch, capsys):
+    minutes = iter(range(0, 6000, 60))
+    monkeypatch.setattr(progress, "monotonic", lambda: next(minutes))
+    path = study_file(tmp_path, search="adaptive", num_trials=5, num_seeds=3, algorithms={"a": A})
+    sweep(path, tmp_path / "out", SweepOptions(), StudyProgress())
+    lines = capsys.readouterr().err.splitlines()
+    first = next(line for line in lines if line.startswith("tune 1/5  w: a: done"))
+    assert first.endswith("about 7 min left)")
