@@ -15,15 +15,26 @@ def format_value(value: Any) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
-def format_interval(mean: float, low: float, high: float) -> str:
+def format_interval(mean: float, low: float, high: float, unit: str = "") -> str:
     """`mean (low to high)`, with enough digits to tell the two ends apart."""
     if math.isnan(low):
-        return format_value(mean)
+        return format_value(mean) + unit
     digits = next((n for n in range(3, 7) if f"{low:.{n - 1}g}" != f"{high:.{n - 1}g}"), 3)
     write = format_value if digits == 3 else f"{{:.{digits}g}}".format
-    return f"{write(mean)} ({write(low)} to {write(high)})"
+    return f"{write(mean)}{unit} ({write(low)} to {write(high)})"
 
 
 def join_with_and(names: list[str]) -> str:
     """`a, b and c`"""
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def join_some(names: list[str], limit: int = 4) -> str:
+    """`a, b, c, d and 7 more`"""
+    more = [f"{len(names) - limit} more"] if len(names) > limit else []
+    return join_with_and(names[:limit] + more)
+
+
+def counted(count: int, noun: str) -> str:
+    """`1 seed`, `1,200 seeds`"""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

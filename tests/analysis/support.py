@@ -1,8 +1,10 @@
 """Studies whose measurements are made up, so that the right answer is known."""
 
+import dataclasses
 import json
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from benchharness.analysis.results import manifest as manifests
@@ -12,6 +14,7 @@ from benchharness.analysis.results.manifest import (
     Point,
     Search,
     Target,
+    Variation,
     WorkloadPlan,
 )
 from benchharness.analysis.results.records import Record
@@ -55,6 +58,33 @@ def plan(
 _LENGTH = {"num_train_steps": 40, "examples_per_step": 8}
 
 
+def with_points(manifest, points, space=None, only=None, **fields):
+    """Every search, or that of `only`, tries the hparams in `points`. `fields` go to each point."""
+    drawn = tuple(Point(id=f"p{i}", hparams=p, **_LENGTH | fields) for i, p in enumerate(points))
+    changes = {"space": space or {}, "repeats": (drawn,) * len(manifest.tuning_seeds)}
+    [workload] = manifest.workloads
+    searches = tuple(
+        dataclasses.replace(search, **changes) if only in (None, search.algorithm) else search
+        for search in workload.searches
+    )
+    workloads = (dataclasses.replace(workload, searches=searches),)
+    return dataclasses.replace(manifest, workloads=workloads)
+
+
+def varied(manifest, key, values):
+    """One workload for each value, in a folder such as `w8`."""
+    workloads = tuple(
+        dataclasses.replace(
+            manifest.workloads[0],
+            name=f"w{value}",
+            folder=f"w{value}",
+            variation=Variation(workload="w", key=key, value=value),
+        )
+        for value in values
+    )
+    return dataclasses.replace(manifest, workloads=workloads)
+
+
 def trial(*valid, status="done", test=None, seconds=10.0, **metadata):
     """A report every 10 steps and `seconds`. The test loss is `test`, else as `valid`."""
     steps = range(1, len(valid) + 1)
@@ -68,6 +98,17 @@ def trial(*valid, status="done", test=None, seconds=10.0, **metadata):
     reason = "num_train_steps" if status == "done" else status
     about = {"status": status, "stop_reason": reason, "optimizer_state_bytes": 8, **metadata}
     return about, pd.DataFrame(reports)
+
+
+def retests(**losses):
+    """An outcome with these final losses for each algorithm, by seed or by repeat and seed."""
+
+    def outcome(algorithm, point, seed):
+        if seed < FIRST_RETEST_SEED:
+            return trial(1)
+        return trial(np.atleast_2d(losses[algorithm])[divmod(seed - FIRST_RETEST_SEED, 100)])
+
+    return outcome
 
 
 def results(manifest, outcome, directory=Path("nowhere")):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import io
+import math
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,11 +19,14 @@ from matplotlib.lines import Line2D
 from benchharness.analysis.formatting import format_value
 from benchharness.analysis.report.page import Plot
 from benchharness.analysis.results.records import Record, read_curvature
+from benchharness.analysis.statistics.edges import as_number
 
 Curves = Mapping[str, Sequence[pd.DataFrame]]
 """For each named group of runs, each run's measurements."""
 
 GREY = "#4b535c"
+MAX_LINES = 7
+"""The most algorithms or configurations in one plot: as many as there are colours."""
 _WIDTH = 9.6
 _MAX_POINTS = 200
 # Okabe and Ito's colours without the yellow. Markers and dashes also tell the lines apart.
@@ -79,6 +83,8 @@ def panels(figure: Figure, count: int, height: float = 3.2, **options: Any) -> l
     columns = 2 if count == 4 else min(count, 3)
     rows = -(-count // columns)
     figure.set_size_inches(_WIDTH, height * rows)
+    if rows > 1:  # Leaves room for marks on the frame.
+        figure.set_layout_engine("constrained", hspace=0.08)
     grid = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for unused in grid[count:]:
         unused.remove()
@@ -86,10 +92,15 @@ def panels(figure: Figure, count: int, height: float = 3.2, **options: Any) -> l
 
 
 def add_legend(figure: Figure, names: Iterable[str]) -> None:
-    handles = [Line2D([], [], **vars(style)) for style in line_styles(names).values()]
-    labels = [textwrap.fill(name, 100) for name in names]
+    add_styled_legend(figure, line_styles(names))
+
+
+def add_styled_legend(figure: Figure, styles: Mapping[str, LineStyle]) -> None:
+    handles = [Line2D([], [], **vars(style)) for style in styles.values()]
+    labels = [textwrap.fill(name, 100) for name in styles]
     columns = max(min(110 // (max(map(len, labels)) + 9), len(labels)), 1)
-    lines = -(-len(labels) // columns) + "".join(labels).count("\n")
+    rows = -(-len(labels) // columns)
+    columns, lines = -(-len(labels) // rows), rows + "".join(labels).count("\n")
     figure.set_figheight(figure.get_figheight() + 0.22 * lines)
     legend = figure.legend(
         handles, ["x"] * len(labels), loc="outside upper center", ncols=columns, frameon=False
@@ -103,7 +114,9 @@ def use_log(axes: Axes, which: str) -> None:
     axes.set(**{f"{which}scale": "log"})
     axis = getattr(axes, f"{which}axis")
     low, high = sorted(axis.get_view_interval())
-    subs = (1, 2, 5) if high < 200 * low else (1,)
+    subs: tuple[int, ...] = (1, 2, 5) if high < 200 * low else (1,)
+    if which == "x" and 20 * low < high < 200 * low:  # Small numbers make long labels.
+        subs = (1, 3)
     is_crowded = which == "x" and high > 1e8 * low  # Its labels would run into each other.
     axis.set_major_locator(ticker.LogLocator(subs=subs, numticks=5 if is_crowded else None))
     axis.set_major_formatter(lambda value, _: format_value(float(value)))
@@ -114,6 +127,23 @@ def use_log_if_wide(axes: Axes, which: str = "y") -> None:
     low, high = getattr(axes.dataLim, f"interval{which}")
     if 0 < 8 * low < high < np.inf:
         use_log(axes, which)
+
+
+def mark_on_frame(axes: Axes, data_axis: str, places: Any, marker: str, color: Any) -> None:
+    """Marks on the top edge at `places` along "x", or on the right edge along "y"."""
+    if len(places):
+        transform, edge = getattr(axes, f"get_{data_axis}axis_transform")(), [1] * len(places)
+        x, y = (places, edge) if data_axis == "x" else (edge, places)
+        axes.plot(x, y, marker, color=color, transform=transform, clip_on=False, in_layout=False)
+
+
+def x_positions(axes: Axes, values: Sequence[Any]) -> Callable[[Any], float]:
+    """A function from a value to its place on the x axis, which is labelled if not numeric."""
+    if all(math.isfinite(as_number(value)) for value in values):
+        return as_number
+    labels = sorted({str(value) for value in values}, key=lambda label: (len(label), label))
+    axes.set_xticks(range(len(labels)), [label[:20] for label in labels])
+    return lambda value: labels.index(str(value))
 
 
 def draw_curves(axes: Axes, curves: Curves, x: str, y: str) -> None:

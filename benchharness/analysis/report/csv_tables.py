@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from benchharness.analysis.results.ledger import Spending, steps_trained
 from benchharness.analysis.results.study_results import (
     Entry,
     Results,
@@ -19,7 +20,7 @@ from benchharness.analysis.statistics import inference, scoring
 from benchharness.analysis.statistics.verdicts import Comparison
 
 
-def summary_row(workload: WorkloadResults, entry: Entry) -> dict[str, Any]:
+def summary_row(workload: WorkloadResults, entry: Entry, spending: Spending) -> dict[str, Any]:
     """One algorithm's retest as a row of `summary.csv`. Means leave out diverged runs."""
     runs, has_value = entry.retests, workload.plan.target.value is not None
     finals = [[run.final(workload.metric) for run in repeat.retests] for repeat in entry.repeats]
@@ -43,6 +44,8 @@ def summary_row(workload: WorkloadResults, entry: Entry) -> dict[str, Any]:
         "optimizer_state_bytes": max(
             (record.metadata["optimizer_state_bytes"] for record in done), default=math.nan
         ),
+        "trials_spent": spending.trials,
+        "steps_spent": spending.steps,
     } | _selected_hparams(entry)
 
 
@@ -87,6 +90,7 @@ def _trial_row(workload: WorkloadResults, run: Run) -> dict[str, Any]:
         "steps_to_target": median_to_target([run], "steps"),
         "time_to_target": median_to_target([run], "time"),
         "rng_seed": run.seed,
+        "global_step": steps_trained(run),
     }
     hparams = {**run.point.hparams, **run.record.hparams}
     return row | {key: value for key, value in hparams.items() if key not in row}

@@ -18,7 +18,6 @@ from benchharness.analysis.results.records import Record
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.step_costs import about_passes
 
-_MAX_CURVES = 7
 _MAX_ROWS = 500
 _HIGHER_IS_BETTER = ("accuracy", "auc", "precision", "bleu", "ssim")
 _COUNTS = ("num_examples", "denominator")
@@ -41,7 +40,9 @@ def trials_page(records: list[Record]) -> Page:
     if main:
         sign = -1 if any(word in main[0] for word in _HIGHER_IS_BETTER) else 1
         summary.sort(key=lambda row: (math.isnan(row[main[0]]), sign * row[main[0]]))
-    best = {row["configuration"]: groups[row["configuration"]] for row in summary[:_MAX_CURVES]}
+    best = {
+        row["configuration"]: groups[row["configuration"]] for row in summary[: charts.MAX_LINES]
+    }
     table = _table(summary, main[:2])
     trials = pd.DataFrame(
         {"trial_dir": str(record.path), "status": record.status}

@@ -1,43 +1,59 @@
-"""Puts a workload's verdicts into a sentence. `statistics/verdicts.py` decides them."""
+"""Puts a workload's verdicts into words. `statistics/verdicts.py` decides them."""
 
 import collections
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from benchharness.analysis.formatting import format_value, join_with_and
+from benchharness.analysis.formatting import (
+    counted,
+    format_interval,
+    format_value,
+    join_some,
+    join_with_and,
+)
 from benchharness.analysis.results.manifest import UNDECIDED
 from benchharness.analysis.results.study_results import WorkloadResults
+from benchharness.analysis.statistics.inference import ALPHA
+from benchharness.analysis.statistics.pairing import objective_sign
+from benchharness.analysis.statistics.ranking import ranked
+from benchharness.analysis.statistics.sample_size import MAX_SIZE
 from benchharness.analysis.statistics.verdicts import Comparison
 
+_MAX_RIVALS = 3
+"""Of more rivals with one outcome, only the strongest is named."""
 _UNITS = {"final": "", "steps": " steps", "time": " seconds"}
 
 
 def describe_verdicts(
     workload: WorkloadResults, comparisons: Sequence[Comparison], candidates: Collection[str]
 ) -> str:
-    """The sentence is about the candidates, or else about the algorithm with the most wins."""
+    """The text is about the candidates, or else about the algorithm with the most wins."""
     tested = [row for row in comparisons if not row.withheld]
     reasons = list(dict.fromkeys(row.withheld for row in comparisons if row.withheld))
     if not comparisons:
         return f"There is only {workload.entries[0].name}, and nothing to compare it with."
     if not tested:
-        return f"No verdict, because {join_with_and(reasons)}."
+        return f"No verdict, because {join_some(reasons)}."
     wins = collections.Counter(row.verdict for row in tested if row.verdict != UNDECIDED)
-    if wins:
-        subjects = candidates or [wins.most_common(1)[0][0]]
-        clauses = [clause for name in subjects if (clause := _about(name, tested))]
-        sentence = f"Judged by {measure_in_words(workload)}, {'; '.join(clauses)}."
-    else:
-        sentence = f"Undecided: the study shows no difference in {measure_in_words(workload)}."
-        sizes = [r.detectable_difference for r in tested if math.isfinite(r.detectable_difference)]
-        if sizes:
-            ends = dict.fromkeys(map(format_value, (min(sizes), max(sizes))))
-            sentence += f" It could have missed one smaller than {' to '.join(ends)}"
-            sentence += _UNITS[workload.plan.target.objective]
-            sentence += ", depending on the pair." if len(ends) > 1 else "."
+    order = [entry.name for entry in ranked(workload)]
+    subjects = candidates or [max(order, key=lambda name: wins[name])]
+    sentences: list[str] = []
+    for name in subjects:
+        if about := list(_about(workload, name, tested, order)):
+            opening = "Further," if sentences else f"Judged by {measure_in_words(workload)},"
+            sentences += [opening, *about]
+    if not wins:
+        sentences.insert(0, "Equivalent." if all(r.equivalent for r in tested) else "Undecided.")
+    alike = [
+        f"{row.algorithm_a} is equivalent to {row.algorithm_b}"
+        for row in tested
+        if row.equivalent and not {row.algorithm_a, row.algorithm_b} & {*subjects}
+    ]
+    if alike:
+        sentences.append(f"Among the others, {join_some(alike, _MAX_RIVALS)}.")
     if reasons:
-        sentence += f" Some pairs have no verdict, because {join_with_and(reasons)}."
-    return sentence
+        sentences.append(f"Some pairs have no verdict, because {join_some(reasons)}.")
+    return " ".join(sentences)
 
 
 def measure_in_words(workload: WorkloadResults) -> str:
@@ -47,14 +63,99 @@ def measure_in_words(workload: WorkloadResults) -> str:
     return f"the {target.objective} to reach a {target.metric} of {target.value:g}"
 
 
-def _about(name: str, tested: Sequence[Comparison]) -> str:
+def more_needed(row: Comparison) -> str:
+    """`12 more seeds`, or empty if no number would help."""
+    count, noun = (
+        (row.more_repeats, "repeat") if row.scope == "algorithms" else (row.more_seeds, "seed")
+    )
+    if math.isnan(count):
+        return ""
+    return (
+        f"over {MAX_SIZE:,} {noun}s" if math.isinf(count) else counted(int(count), f"more {noun}")
+    )
+
+
+def _about(
+    workload: WorkloadResults, name: str, tested: Sequence[Comparison], order: list[str]
+) -> Iterator[str]:
+    """Sentences of which the first may follow a comma."""
     rows = [row for row in tested if name in (row.algorithm_a, row.algorithm_b)]
-    rivals: dict[str, list[str]] = {"beats": [], "loses to": [], "cannot be told apart from": []}
-    for row in rows:
-        other = row.algorithm_b if row.algorithm_a == name else row.algorithm_a
-        outcome = {name: "beats", other: "loses to"}.get(row.verdict, "cannot be told apart from")
-        rivals[outcome].append(other)
-    parts = [f"{outcome} {join_with_and(names)}" for outcome, names in rivals.items() if names]
+    rows.sort(key=lambda row: order.index(row.rival_of(name)))
     is_general = all(row.scope == "algorithms" for row in rows)
     subject = name if is_general else f"this configuration of {name}"
-    return f"{subject} {', and '.join(parts)}" if parts else ""
+    for predicate in _predicates(workload, name, rows):
+        yield f"{subject} {predicate}."
+        subject = "It"
+    fragile = [row for row in rows if row.fragile]
+    if len(fragile) > _MAX_RIVALS:
+        yield f"Fragile in {len(fragile)} pairs: for example, {fragile[0].why_fragile}."
+    elif fragile:
+        yield f"Fragile: {'; '.join(dict.fromkeys(row.why_fragile for row in fragile))}."
+
+
+def _predicates(workload: WorkloadResults, name: str, rows: list[Comparison]) -> Iterator[str]:
+    won = [row for row in rows if row.verdict == name]
+    lost = [row for row in rows if row.verdict not in (name, UNDECIDED)]
+    for verb, decided in (("beats", won), ("loses to", lost)):
+        each = [(row.rival_of(name), _by_how_much(workload, row)) for row in decided]
+        if len(each) > _MAX_RIVALS:
+            yield f"{verb} {len(each)} algorithms, and the best of those, {', '.join(each[0])}"
+        elif each:
+            yield f"{verb} {join_with_and([' '.join(words) for words in each])}"
+    equivalent = [row for row in rows if row.equivalent]
+    undecided = [row for row in rows if row.verdict == UNDECIDED and not row.equivalent]
+    for verb, alike in (("is equivalent to", equivalent), ("cannot be told apart from", undecided)):
+        if len(alike) > 1 and len(rows) > _MAX_RIVALS:
+            rivals = [row.rival_of(name) for row in alike]
+            size = _without_winner(workload, name, alike[0])
+            yield f"{verb} {join_some(rivals)}. Against {rivals[0]}, {size}"
+        else:
+            for row in alike:
+                yield f"{verb} {row.rival_of(name)}: {_without_winner(workload, name, row)}"
+
+
+def _by_how_much(workload: WorkloadResults, row: Comparison) -> str:
+    if row.test != "sign":
+        return f"by {_lead(workload, row.verdict, row)}"
+    if math.isnan(row.difference):
+        return "in a sign test, since runs diverged"
+    standing = _standing(workload, row.verdict, row, subject=row.verdict)
+    return f"in a sign test (where neither diverged, {standing})"
+
+
+def _without_winner(workload: WorkloadResults, name: str, row: Comparison) -> str:
+    if math.isnan(row.difference):
+        text = "one of them diverged on every seed"
+    elif row.test == "sign":
+        text = f"where neither diverged, {_standing(workload, name, row)}"
+    else:
+        text = _standing(workload, name, row)
+    is_within = row.test != "sign" and abs(row.difference) <= row.margin
+    if row.equivalent:
+        return f"{text}, within the margin of {format_value(row.margin)}"
+    if not (needed := more_needed(row)):
+        return f"{text}, but runs missed the target, which may hide more"
+    if row.unadjusted_p_value < ALPHA <= row.p_value:  # Its interval excludes 0.
+        text += ", which could be chance among several pairs"
+    goal = "show them equivalent" if is_within else "decide"
+    return f"{text}. It would take {needed} to {goal}"
+
+
+def _standing(workload: WorkloadResults, name: str, row: Comparison, subject: str = "it") -> str:
+    if not row.difference:
+        return f"the difference is {_lead(workload, name, row)}"
+    if _direction(workload, name, row) * row.difference > 0:
+        return f"{subject} is ahead by {_lead(workload, name, row)}"
+    return f"{subject} is behind by {_lead(workload, row.rival_of(name), row)}"
+
+
+def _direction(workload: WorkloadResults, name: str, row: Comparison) -> int:
+    """The sign of the differences that favour `name`."""
+    return objective_sign(workload) * (-1 if name == row.algorithm_a else 1)
+
+
+def _lead(workload: WorkloadResults, name: str, row: Comparison) -> str:
+    sign = _direction(workload, name, row)
+    # Adding 0 turns -0 into 0.
+    mean, *ends = (sign * value + 0.0 for value in (row.difference, row.ci_low, row.ci_high))
+    return format_interval(mean, min(ends), max(ends), _UNITS[workload.plan.target.objective])

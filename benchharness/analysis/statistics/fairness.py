@@ -3,60 +3,139 @@
 import collections
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from benchharness.analysis.formatting import format_value, join_with_and
-from benchharness.analysis.results.dimension import Dimension
+from benchharness.analysis.formatting import join_some, join_with_and
+from benchharness.analysis.results.ledger import Ledger, read_ledger, steps_trained
+from benchharness.analysis.results.manifest import Manifest
 from benchharness.analysis.results.records import CRASH_FILE, ENDED, PLACEMENT_FILE, read_json
 from benchharness.analysis.results.study_results import Entry, Results, Run, WorkloadResults
+from benchharness.analysis.statistics import rate_transfer
+from benchharness.analysis.statistics.edges import edges_of
 from benchharness.analysis.statistics.step_costs import about_bridges, about_passes
 
-_EDGE = 0.05
-"""The fraction at each end of a range, on the range's own scale, that counts as its edge."""
+_MAX_ALIKE = 3
+"""More algorithms than this share one warning."""
 
 
-def warnings_about(results: Results) -> list[str]:
-    found = [
-        f"{workload.plan.name}: {warning}"
-        for workload in results.workloads
-        for warning in _about_workload(workload)
-    ]
+def warnings_about(results: Results, ledger: Ledger | None = None) -> list[str]:
+    manifest, ledger = results.manifest, ledger or read_ledger(results)
+    places = collections.defaultdict(list)
+    for workload in results.workloads:
+        for warning in (
+            *_about_dropped_trials(workload, manifest, ledger),
+            *_about_entries(workload.entries),
+            *_about_budgets(workload.entries, manifest),
+            *_about_patience(workload),
+            *_about_measurements(workload),
+        ):
+            places[warning].append(workload.plan.name)
+    for (name, key), family in rate_transfer.families(results).items():
+        for warning in itertools.islice(rate_transfer.about_resolution(key, family), _MAX_ALIKE):
+            places[warning].append(name)
+    found = [_exploratory(manifest)] if manifest.exploratory else []
+    found += [f"{join_with_and(names)}: {warning}" for warning, names in places.items()]
+    found += _about_test_splits(results.workloads)
     if left := sum(run.status not in ENDED for run in results.runs):
         found.append(
             f"{left} of the trials have not finished. Means leave them out, and hits and scores "
             "count them as misses. Run the sweep again to finish them."
-        )
-    if results.manifest.exploratory:
-        found.append(
-            "This study is exploratory: its retest seeds changed after a report, which makes a "
-            "false winner likelier than 5%. Confirm it with another seed, in a new directory."
         )
     if _shared_hardware(list(results.runs)):
         found.append("Trials ran side by side on one machine, so their times are not comparable.")
     return found
 
 
-def _about_workload(workload: WorkloadResults) -> Iterator[str]:
-    target, entries = workload.plan.target, workload.entries
-    done = [run for run in workload.runs if run.status == "done"]
-    if done and target.objective == "final" and workload.metric.startswith("valid/"):
+def _exploratory(manifest: Manifest) -> str:
+    # The first release recorded no edits, and marked only this one.
+    edits = join_some(list(manifest.edits), 6) or "its retest seeds changed"
+    return (
+        f"This study is exploratory: after a report, {edits}. That makes a false winner likelier "
+        "than 5%. Run the sweep with --confirm to retest on seeds never used."
+    )
+
+
+def _about_test_splits(workloads: list[WorkloadResults]) -> Iterator[str]:
+    without = [
+        workload
+        for workload in workloads
+        if workload.plan.target.objective == "final" and workload.metric.startswith("valid/")
+        if any(run.status == "done" for run in workload.runs)
+    ]
+    if without:
+        metrics = join_with_and(list(dict.fromkeys(workload.metric for workload in without)))
         yield (
-            f"there is no test split, so the verdict rests on {workload.metric}, which also "
-            "selected the hparams."
+            f"{join_with_and([workload.plan.name for workload in without])}: there is no test "
+            f"split, so the verdict rests on {metrics}, which also selected the hparams."
         )
-    for entry in entries:
-        yield from _about_entry(entry)
+
+
+def _about_dropped_trials(
+    workload: WorkloadResults, manifest: Manifest, ledger: Ledger
+) -> Iterator[str]:
+    spent = {entry.name: ledger[workload.plan.name, entry.name] for entry in workload.entries}
+    if manifest.prune:
+        # A search that prunes may end up to one trial short of its steps.
+        longest = max(run.point.num_train_steps for run in workload.runs)
+        steps = [own.dropped_steps for own in spent.values()]
+        is_unequal = max(steps) - min(steps) >= longest * len(manifest.retest_seeds)
+        unit, totals = "steps", {name: own.steps for name, own in spent.items()}
+    else:
+        is_unequal = len({own.dropped_trials for own in spent.values()}) > 1
+        unit, totals = "trials", {name: own.trials for name, own in spent.items()}
+    if is_unequal and len(set(totals.values())) > 1:
+        yield (
+            f"tuning was unequal. Counting earlier versions of the study, the {unit} spent "
+            f"are {_for_each(totals)}."
+        )
+
+
+def _about_budgets(entries: list[Entry], manifest: Manifest) -> Iterator[str]:
+    def trials(entry: Entry) -> int:
+        """A search that prunes fits more trials into the same budget. An open one will use it."""
+        return sum(
+            manifest.budget
+            if number in entry.search.open_repeats
+            else min(len(points), manifest.budget)
+            for number, points in enumerate(entry.search.repeats)
+        )
+
     budgets = {
-        "tuning trials": lambda entry: len(entry.tuning),
+        "tuning trials": trials,
         "steps": lambda entry: max(run.point.num_train_steps for run in entry.tuning),
         "training examples": lambda entry: max(
             run.point.num_train_steps * run.point.examples_per_step for run in entry.tuning
         ),
     }
     for unit, budget in budgets.items():
-        if len(set(map(budget, entries))) > 1:
-            each = [f"{budget(entry):,} for {entry.name}" for entry in entries]
-            yield f"the budgets differ in {unit}: {join_with_and(each)}."
+        amounts = {entry.name: budget(entry) for entry in entries}
+        if len(set(amounts.values())) > 1:
+            yield f"the budgets differ in {unit}: {_for_each(amounts)}."
+
+
+def _for_each(amounts: Mapping[str, int]) -> str:
+    """`9 for a and 3 for b`, or `9 for a; 3 for b and c`"""
+    names = collections.defaultdict(list)
+    for name, amount in amounts.items():
+        names[amount].append(name)
+    parts = [f"{amount:,} for {join_some(alike)}" for amount, alike in names.items()]
+    return join_with_and(parts) if len(names) == len(amounts) else "; ".join(parts)
+
+
+def _about_patience(workload: WorkloadResults) -> Iterator[str]:
+    done = [run for run in workload.runs if run.status == "done"]
+    if stopped := [run for run in done if run.record.metadata.get("stop_reason") == "patience"]:
+        yield (
+            f"early_stopping_patience ended {len(stopped)} of the trials, the shortest after "
+            f"{min(map(steps_trained, stopped)):,} of {stopped[0].point.num_train_steps:,} steps. "
+            "Runs of unequal length are compared, and those cut short miss the end of their "
+            "schedule. See global_step in trials.csv."
+        )
+
+
+def _about_measurements(workload: WorkloadResults) -> Iterator[str]:
+    target, entries = workload.plan.target, workload.entries
+    done = [run for run in workload.runs if run.status == "done"]
     if target.objective != "time":
         # A search over `sam_rho`, say, is judged at the cost of the point that it selected.
         yield from about_passes({e.name: [r.record for r in e.retests or e.runs] for e in entries})
@@ -78,39 +157,40 @@ def _first_step(run: Run) -> int:
     return int(run.record.reports["global_step"].iat[0])
 
 
-def _about_entry(entry: Entry) -> Iterator[str]:
-    if crashed := [run for run in entry.runs if run.status == "crashed"]:
-        cause = crashed[0].record.path / CRASH_FILE
-        yield f"{len(crashed)} of the trials of {entry.name} crashed. See {cause}."
+def _about_entries(entries: list[Entry]) -> Iterator[str]:
+    for about in (_crashes, _divergence, _edges):
+        found = {entry.name: warning for entry in entries if (warning := about(entry))}
+        if len(found) <= _MAX_ALIKE:
+            yield from found.values()
+        else:
+            first, *others = found
+            yield f"{found[first]} Likewise for {join_with_and(others)}."
+
+
+def _crashes(entry: Entry) -> str | None:
+    if not (crashed := [run for run in entry.runs if run.status == "crashed"]):
+        return None
+    cause = crashed[0].record.path / CRASH_FILE
+    return f"{len(crashed)} of the trials of {entry.name} crashed. See {cause}."
+
+
+def _divergence(entry: Entry) -> str | None:
     diverged = sum(run.status == "diverged" for run in entry.tuning)
-    if 2 * diverged > len(entry.tuning):
-        yield (
-            f"{diverged} of the {len(entry.tuning)} tuning trials of {entry.name} diverged, so "
-            "little of its budget was of use. Lower its range of rates."
-        )
-    edges = [
-        f"{key} = {format_value(values[0])}"
-        for key, dimension in entry.search.space.items()
-        for chosen in [[run.point.hparams[key] for run in entry.selected]]
-        if 2 * len(values := [v for v in chosen if _is_at_edge(v, dimension)]) > len(chosen)
-    ]
-    if edges:
-        yield (
-            f"the best point of {entry.name} lies at the edge of its range "
-            f"({join_with_and(edges)}). A wider one might suit it better."
-        )
+    if 2 * diverged <= len(entry.tuning):
+        return None
+    return (
+        f"{diverged} of the {len(entry.tuning)} tuning trials of {entry.name} diverged, so "
+        "little of its budget was of use. Lower its range of rates."
+    )
 
 
-def _is_at_edge(value: float, dimension: Dimension) -> bool:
-    low, high = dimension.min, dimension.max
-    if low is None or high is None:
-        # The ends of a grid of three or more numbers count as edges.
-        grid = dimension.feasible_points
-        is_grid = len(grid) > 2 and all(type(point) in (int, float) for point in grid)
-        return is_grid and value in (min(grid), max(grid))
-    scale = {"linear": float, "log": math.log, "one_minus_log": lambda x: math.log(1 - x)}
-    low, value, high = map(scale[dimension.scaling], (low, value, high))  # type: ignore[call-overload]
-    return not _EDGE < (value - low) / (high - low) < 1 - _EDGE
+def _edges(entry: Entry) -> str | None:
+    if not (edges := edges_of(entry)):
+        return None
+    return (
+        f"the best point of {entry.name} lies at the edge of those tried "
+        f"({'; '.join(map(str, edges))}). A wider range might suit it better."
+    )
 
 
 def _shared_hardware(runs: list[Run]) -> bool:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from scipy import optimize, stats
+from scipy import optimize, special, stats
 
 ALPHA = 0.05
 POWER = 0.8
@@ -33,12 +33,30 @@ def t_test(differences: np.ndarray) -> float:
     """The two-sided p-value for a mean of 0."""
     if len(differences) < 2:
         return math.nan
-    if not _are_equal(differences):
+    if not are_equal(differences):
         error = _standard_error(differences)
         return float(2 * stats.t.sf(abs(differences.mean()) / error, len(differences) - 1))
+    return p_of_equal_differences(len(differences)) if differences[0] else 1.0
+
+
+def p_of_equal_differences(count: int) -> float:
     # Error rates and steps are coarse, so differences can be equal by chance. Two draws from one
     # distribution are a given distance apart, in a given order, at most one time in four.
-    return 2 * 0.25 ** len(differences) if differences[0] else 1.0
+    return 2 * 0.25**count
+
+
+def tost(mean: float, deviation: float, count: int, margin: float) -> float:
+    """The larger p-value of two one-sided t-tests, that the true mean is within the margin of 0."""
+    if not deviation:
+        return 0.0 if abs(mean) <= margin else 1.0
+    return float(special.stdtr(count - 1, (abs(mean) - margin) * math.sqrt(count) / deviation))
+
+
+def pooled_deviation(groups: np.ndarray) -> float:
+    """The standard deviation within rows. Skips non-finite values, and is 0 if none are left."""
+    rows = [kept for row in groups if len(kept := row[np.isfinite(row)]) > 1]
+    squares = sum(((row - row.mean()) ** 2).sum() for row in rows)
+    return math.sqrt(squares / sum(len(row) - 1 for row in rows)) if rows else 0.0
 
 
 def sign_test(differences: np.ndarray) -> float:
@@ -57,7 +75,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 def detectable_difference(differences: np.ndarray, alpha: float) -> float:
     """The smallest true difference that a t-test at `alpha` finds in 80% of such samples."""
-    if len(differences) < 2 or _are_equal(differences):
+    if len(differences) < 2 or are_equal(differences):
         return math.nan
     freedom = len(differences) - 1
     critical = stats.t.isf(alpha / 2, freedom)
@@ -85,7 +103,7 @@ def expected_best(values: Sequence[float]) -> np.ndarray:
     return np.array(means)
 
 
-def _are_equal(differences: np.ndarray) -> bool:
+def are_equal(differences: np.ndarray) -> bool:
     """Whether all are equal, up to the rounding error of float32 metrics."""
     return bool(np.ptp(differences) <= 1e-4 * abs(differences.mean()))
 

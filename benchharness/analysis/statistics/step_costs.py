@@ -4,13 +4,11 @@ import collections
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from benchharness.analysis.formatting import join_with_and
+from benchharness.analysis.formatting import join_some
 from benchharness.analysis.results.records import Record
 
 Trials = Mapping[str, Sequence[Record]]
 """The trials of each algorithm or configuration, by its name."""
-
-_MAX_NAMES = 4
 
 
 def about_passes(trials: Trials) -> Iterator[str]:
@@ -23,11 +21,11 @@ def about_passes(trials: Trials) -> Iterator[str]:
         return
     unknown = by_cost.pop(None, None)
     if len(by_cost) > 1:
-        each = "; ".join(f"{cost} for {_listed(names)}" for cost, names in by_cost.items())
+        each = "; ".join(f"{cost} for {join_some(names)}" for cost, names in by_cost.items())
         yield f"steps differ in cost, so equal steps are unequal work. A step's passes are {each}."
     if unknown:
         yield (
-            f"the number of forward and backward passes in a step of {_listed(unknown)} is "
+            f"the number of forward and backward passes in a step of {join_some(unknown)} is "
             "unknown, so equal steps may be unequal work."
         )
 
@@ -39,7 +37,7 @@ def about_bridges(trials: Trials) -> Iterator[str]:
             by_bridge[bridge].append(name)
     for bridge, names in by_bridge.items():
         yield (
-            f"{_listed(names)} ran through the {bridge} bridge, outside the compiled loop, so "
+            f"{join_some(names)} ran through the {bridge} bridge, outside the compiled loop, so "
             "times include the bridge's cost. Steps and final values do not depend on it."
         )
 
@@ -56,8 +54,3 @@ def _describe(passes: list[tuple[float | None, float | None]]) -> str | None:
         return None
     forward, backward = (statistics.fmean(counts) for counts in zip(*passes, strict=True))
     return f"{forward:.3g} forward and {backward:.3g} backward"
-
-
-def _listed(names: list[str]) -> str:
-    more = [f"{len(names) - _MAX_NAMES} more"] if len(names) > _MAX_NAMES else []
-    return join_with_and(names[:_MAX_NAMES] + more)

@@ -3,13 +3,17 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 
+from benchharness.analysis.formatting import format_value, join_with_and
 from benchharness.analysis.results.manifest import UNDECIDED
-from benchharness.analysis.results.study_results import COLUMN_OF, Entry, Run, WorkloadResults
-from benchharness.analysis.statistics import inference
+from benchharness.analysis.results.study_results import Entry, WorkloadResults
+from benchharness.analysis.statistics import equivalence, inference, sample_size
+from benchharness.analysis.statistics.edges import edges_of
+from benchharness.analysis.statistics.pairing import Pair, objective_sign
+from benchharness.analysis.statistics.search_progress import halfway_and_final
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -31,27 +35,56 @@ class Comparison:
     detectable_difference: float = math.nan
     budget: float = math.nan
     withheld: str = ""
+    margin: float = math.nan
+    equivalent: bool = False
+    fragile: bool = False
+    why_fragile: str = ""
+    more_seeds: float = math.nan
+    more_repeats: float = math.nan
+
+    def rival_of(self, name: str) -> str:
+        return self.algorithm_b if name == self.algorithm_a else self.algorithm_a
+
+    def starting_with(self, name: str) -> "Comparison":
+        """The same comparison, with `name` as a."""
+        if name == self.algorithm_a:
+            return self
+        return dataclasses.replace(
+            self,
+            algorithm_a=self.algorithm_b,
+            algorithm_b=self.algorithm_a,
+            difference=0 - self.difference,
+            ci_low=0 - self.ci_high,
+            ci_high=0 - self.ci_low,
+        )
 
 
 def compare(workload: WorkloadResults, candidates: Collection[str] = ()) -> list[Comparison]:
     """Tests every pair of algorithms, or with `candidates` every pair that has one of them.
 
-    The algorithm that is ahead wins if its Holm-adjusted p-value is below `inference.ALPHA`.
-    Otherwise the verdict is `undecided`.
+    The algorithm that is ahead wins if its Holm-adjusted p-value is below `inference.ALPHA`, and
+    its lead is beyond the margin. Otherwise the verdict is `undecided`.
     """
     pairs = [
-        (a, b) if not candidates or a.name in candidates else (b, a)
+        Pair(workload, a, b) if not candidates or a.name in candidates else Pair(workload, b, a)
         for a, b in itertools.combinations(workload.entries, 2)
         if not candidates or a.name in candidates or b.name in candidates
     ]
-    tested = [_test(workload, a, b, inference.ALPHA / len(pairs)) for a, b in pairs]
+    tested = [_test(pair) for pair in pairs]
     adjusted = inference.holm([row.unadjusted_p_value for row in tested])
-    return [
-        dataclasses.replace(row, p_value=p, detectable_difference=math.nan)
-        if p < inference.ALPHA
-        else dataclasses.replace(row, p_value=p, verdict=UNDECIDED)
-        for row, p in zip(tested, adjusted, strict=True)
-    ]
+    edges: dict[str, list[str]] = {}
+    rows = []
+    for pair, row, p in zip(pairs, tested, adjusted, strict=True):
+        row = dataclasses.replace(row, p_value=p)
+        if p < inference.ALPHA and row.verdict != UNDECIDED:
+            loser = pair.b if row.verdict == pair.a.name else pair.a
+            if loser.name not in edges:
+                edges[loser.name] = [edge.key for edge in edges_of(loser)]
+            why = _why_fragile(pair, row, loser, edges[loser.name])
+            rows.append(dataclasses.replace(row, fragile=bool(why), why_fragile=why))
+        else:
+            rows.append(_undecided(pair, row, inference.ALPHA / len(pairs)))
+    return rows
 
 
 def measure_of(workload: WorkloadResults) -> str:
@@ -59,9 +92,9 @@ def measure_of(workload: WorkloadResults) -> str:
     return workload.metric if objective == "final" else f"{objective}_to_target"
 
 
-def _test(workload: WorkloadResults, a: Entry, b: Entry, strictest_alpha: float) -> Comparison:
-    """A paired t-test, or a sign test if runs diverged. `verdict` is whichever is ahead."""
-    target, runs = workload.plan.target, [*a.retests, *b.retests]
+def _test(pair: Pair) -> Comparison:
+    """A paired t-test, or a sign test if runs diverged. `verdict` is whichever is clearly ahead."""
+    workload, a, b = pair.workload, pair.a, pair.b
     row = Comparison(
         workload=workload.plan.name,
         algorithm_a=a.name,
@@ -70,55 +103,76 @@ def _test(workload: WorkloadResults, a: Entry, b: Entry, strictest_alpha: float)
     )
     if why_withheld := a.why_withheld or b.why_withheld:
         return dataclasses.replace(row, withheld=why_withheld)
-    if target.objective == "final":
-        sign, budget = target.sign, math.nan
-        one, other = (_by_repeat(e, lambda run: run.final(workload.metric)) for e in (a, b))
-    else:
-        sign, budget = 1, _shared_budget(runs, target.objective)
-        one, other = (
-            _by_repeat(e, lambda run: min(run.to_target(target.objective), budget)) for e in (a, b)
-        )
-    differences = inference.independent_values((one - other).tolist())
-    mean, low, high = inference.mean_interval(differences)
-    row = dataclasses.replace(row, difference=mean, ci_low=low, ci_high=high, budget=budget)
-    if not (np.isfinite(one).all() and np.isfinite(other).all()):
-        # Count seeds, since a sign test on a few repeats cannot reach p < 0.05.
-        one, other = (np.where(np.isfinite(v), sign * v, np.inf).ravel() for v in (one, other))
-        signs = (one > other).astype(int) - (one < other)
+    mean, low, high = inference.mean_interval(pair.differences)
+    row = dataclasses.replace(row, difference=mean, ci_low=low, ci_high=high, budget=pair.budget)
+    margin = equivalence.margin_of(pair)
+    if not np.isfinite(pair.values).all():
+        signs = _signs(pair, margin)
         return dataclasses.replace(
             row,
             verdict=a.name if signs.sum() < 0 else b.name,
             test="sign",
             scope="configurations",
             unadjusted_p_value=inference.sign_test(signs),
+            margin=margin,
         )
-    if len(differences) < 2:
+    if len(pair.differences) < 2:
         return dataclasses.replace(row, withheld="a test needs num_seeds of 2 or more")
+    ahead = a if objective_sign(workload) * mean < 0 else b
     return dataclasses.replace(
         row,
-        verdict=a.name if sign * mean < 0 else b.name,
+        verdict=ahead.name if abs(mean) > margin else UNDECIDED,
         test="paired_t",
         scope="algorithms" if len(a.repeats) >= inference.MIN_REPEATS else "configurations",
-        unadjusted_p_value=inference.t_test(differences),
-        detectable_difference=inference.detectable_difference(differences, strictest_alpha),
+        unadjusted_p_value=inference.t_test(pair.differences),
+        margin=margin,
     )
 
 
-def _by_repeat(entry: Entry, value: Callable[[Run], float]) -> np.ndarray:
-    return np.array([[value(run) for run in repeat.retests] for repeat in entry.repeats])
+def _signs(pair: Pair, margin: float) -> np.ndarray:
+    """1 where a is worse by more than the margin, and -1 where b is. Divergence is the worst.
+
+    There is one for each seed, since a sign test on a few repeats cannot reach p < 0.05.
+    """
+    values = objective_sign(pair.workload) * pair.values.reshape(2, -1)
+    one, other = np.where(np.isfinite(values), values, np.inf)
+    return (one > other + margin).astype(int) - (other > one + margin)
 
 
-def _shared_budget(runs: list[Run], unit: str) -> float:
-    """The steps or seconds that every run was allowed. A miss is counted as this budget."""
-    ends = [run.record.last(COLUMN_OF[unit]) for run in runs]
-    limits = [
-        end
-        for run, end in zip(runs, ends, strict=True)
-        if run.record.metadata["stop_reason"] in ("num_train_steps", "max_train_secs")
-        and run.status == "done"
-        and math.isinf(run.to_target(unit))
-    ]
-    if unit == "steps":
-        return float(min(limits + [run.point.num_train_steps for run in runs]))
-    longest = max((end for end in ends if math.isfinite(end)), default=0.0)
-    return min([*limits, runs[0].workload.max_train_secs or longest])
+def _undecided(pair: Pair, row: Comparison, strictest_alpha: float) -> Comparison:
+    """Adds whether the pair is equivalent, and if not, what it would take to decide it."""
+    row, repeats = dataclasses.replace(row, verdict=UNDECIDED), len(pair.a.repeats)
+    if row.withheld:
+        return row
+    if row.test == "sign":
+        signs = _signs(pair, row.margin)
+        more = sample_size.for_a_sign_test(signs, strictest_alpha) - len(signs)
+    else:
+        detectable = inference.detectable_difference(pair.differences, strictest_alpha)
+        row = dataclasses.replace(row, detectable_difference=detectable)
+        if equivalence.is_equivalent(pair, row.margin):
+            return dataclasses.replace(row, equivalent=True)
+        if abs(row.difference) > row.margin:
+            size = sample_size.for_a_winner(pair.differences, row.margin, strictest_alpha)
+        elif pair.missed.any():  # No number of seeds would show equivalence.
+            return row
+        else:
+            size = sample_size.for_equivalence(*equivalence.cautious_estimates(pair), row.margin)
+        more = size - len(pair.differences)
+    if row.scope == "algorithms":
+        return dataclasses.replace(row, more_repeats=float(max(more, 1)))
+    return dataclasses.replace(row, more_seeds=float(max(np.ceil(more / repeats), 1)))
+
+
+def _why_fragile(pair: Pair, row: Comparison, loser: Entry, edges: list[str]) -> str:
+    """Why more tuning of the loser might overturn the verdict. Empty without such a sign."""
+    reasons = []
+    if edges:
+        reasons.append(f"had its best {join_with_and(edges)} at the edge of those tried")
+    gap = objective_sign(pair.workload) * (row.difference if loser is pair.a else -row.difference)
+    halfway, final = halfway_and_final(loser, math.inf if math.isnan(row.budget) else row.budget)
+    if math.isinf(halfway):
+        reasons.append("had no usable trial in the first half of its search")
+    elif halfway - final > gap / 2 > 0:
+        reasons.append(f"gained {format_value(halfway - final)} in the second half of its search")
+    return f"{loser.name} {', and '.join(reasons)}" if reasons else ""

@@ -57,7 +57,8 @@ def test_papers_get_latex_and_a_pdf_of_each_plot(study):
     latex = (study / "summary.tex").read_text("utf-8")
     assert r"{\_50\% \$\textbackslash{}input\{x\}\$ é} &" in latex
     plots = {path.stem.split("-")[-1]: path.read_bytes() for path in study.glob("plots/*.pdf")}
-    assert set(plots) == {"seeds", "curves", "hparams", "tuning", "sharpness", "profiles", "vary"}
+    of_workload = {"seeds", "curves", "hparams", "tuning", "sharpness"}
+    assert set(plots) == {*of_workload, "profiles", "vary", "rates"}
     assert all(content.startswith(b"%PDF") for content in plots.values())
 
 
@@ -79,8 +80,8 @@ def test_chromium_shows_the_report_offline_with_names_as_text(study):
         assert page.locator("script, b").count() == 0
         verdict = page.locator(".verdict").inner_text()
         assert verdict.startswith(WORKLOAD)
-        assert verdict.endswith(f"{FORMULA} beats {SCRIPT} and {TEX}.")
-        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 7
+        assert f"{FORMULA} beats {SCRIPT} by 1 (1 to 1) and {TEX} by 1 (1 to 1)." in verdict
+        assert page.evaluate("[...document.images].map(i => i.naturalWidth > 0)") == [True] * 8
         assert page.evaluate("document.documentElement.scrollWidth") == 420
         page.get_by_role("link", name="Across workloads").click()
         playwright.expect(page.get_by_text("AlgoPerf score")).to_be_in_viewport()

@@ -108,14 +108,17 @@ def test_a_candidate_is_tested_against_the_others_only():
     assert math.isnan(rows[0].detectable_difference)
     assert rows[1].detectable_difference > 0
     sentence = study_page(results(manifest, a_is_lower)).verdicts["w"]
-    assert sentence.endswith("of b loses to a, and cannot be told apart from c.")
+    assert "of b loses to a by 1 (0.979 to 1.02). It cannot be told apart from c: " in sentence
 
 
 def test_only_three_repeats_speak_of_the_algorithm_itself():
     twice, thrice = (study_page(results(plan(repeats=n), a_is_lower)) for n in (2, 3))
-    assert twice.verdicts["w"] == "Judged by final test/loss, this configuration of a beats b."
+    assert twice.verdicts["w"] == (
+        "Judged by final test/loss, this configuration of a beats b by 1 (0.988 to 1.01)."
+    )
     assert "num_studies" in twice.notes[0]
-    assert (thrice.verdicts["w"], thrice.notes) == ("Judged by final test/loss, a beats b.", [])
+    assert thrice.verdicts["w"] == "Judged by final test/loss, a beats b by 1 (1 to 1)."
+    assert thrice.notes == []
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,121 @@
+"""The plots of what a study's searches tried and found."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from benchharness.analysis.formatting import format_value
+from benchharness.analysis.report.charts import (
+    LineStyle,
+    add_legend,
+    line_styles,
+    mark_on_frame,
+    panels,
+    use_log,
+    use_log_if_wide,
+    x_positions,
+)
+from benchharness.analysis.report.study_plots import measure_label, names_of
+from benchharness.analysis.results.dimension import Dimension
+from benchharness.analysis.results.records import FINISHED
+from benchharness.analysis.results.study_results import Entry, Run, WorkloadResults
+from benchharness.analysis.statistics import inference
+from benchharness.analysis.statistics.edges import as_number
+from benchharness.analysis.statistics.search_progress import best_so_far
+
+MARKS = "The selected ones are ringed. On the top edge, a cross diverged and a tick was pruned."
+
+
+def metric_against_hparams(figure: Figure, workload: WorkloadResults, keys: Sequence[str]) -> None:
+    metric, styles = workload.plan.target.metric, line_styles(names_of(workload))
+    grid = panels(figure, len(keys), 2.7 if len(keys) <= 4 else 2.3, sharey=True)
+    for axes, key in zip(grid, keys, strict=True):
+        searched = [run for run in workload.runs if key in run.point.hparams]
+        value, unit = _in_one_unit(searched, key)
+        place = x_positions(axes, [value(run) for run in searched])
+        for entry in workload.entries:
+            runs = [r for r in entry.tuning if key in r.point.hparams and r.status in FINISHED]
+            x = [place(value(run)) for run in runs]
+            draw_trials(axes, entry, runs, x, [r.final(metric) for r in runs], styles[entry.name])
+        spaces = (entry.search.space for entry in workload.entries)
+        _scale_as_searched(axes, [space[key] for space in spaces if key in space])
+        if unit:
+            axes.xaxis.set_major_formatter(lambda number, _: f"{format_value(float(number))}%")
+        axes.set(xlabel=key, ylabel=metric if axes.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
+    use_log_if_wide(grid[0])
+    add_legend(figure, styles)
+
+
+def draw_trials(
+    axes: Axes, entry: Entry, runs: Sequence[Run], x: Any, y: Any, style: LineStyle
+) -> None:
+    """As `MARKS` says. Any other trial without a finite `y` gets a cross too."""
+    x, y = np.array(x, float), np.array(y, float)
+    is_pruned = np.array([run.status == "pruned" for run in runs], bool)
+    is_selected = np.array([any(run is best for best in entry.selected) for run in runs], bool)
+    axes.plot(x, y, style.marker, color=style.color, alpha=0.8, markersize=4)
+    axes.plot(x[is_selected], y[is_selected], "o", ms=11, color=style.color, fillstyle="none")
+    mark_on_frame(axes, "x", x[~np.isfinite(y) & ~is_pruned], "x", style.color)
+    mark_on_frame(axes, "x", x[is_pruned], "|", style.color)
+    # Marks on the frame do not count towards the axis's limits.
+    axes.update_datalim(np.column_stack([x, np.zeros(len(x))]), updatey=False)
+
+
+def best_against_trials(figure: Figure, workload: WorkloadResults, with_expected: bool) -> None:
+    target, styles = workload.plan.target, line_styles(names_of(workload))
+    grid = panels(figure, 1 + with_expected, 2.8)
+    runs = [run for entry in workload.entries for run in entry.tuning]
+    is_final = target.objective == "final" or all(math.isinf(run.rank[0]) for run in runs)
+    for entry in workload.entries:
+        style: dict[str, Any] = vars(styles[entry.name]) | {"markersize": 4}
+        spent, best = best_so_far(entry, is_final)
+        gains = np.flatnonzero(best < np.append(np.inf, best[:-1])).tolist()
+        best = (target.sign if is_final else 1) * best
+        grid[0].plot(spent, best, **style, markevery=gains, drawstyle="steps-post")
+        for axes in grid[1:]:
+            ranks = [run.rank[1] for run in entry.tuning if run.status in FINISHED]
+            best = target.sign * inference.expected_best(ranks)[: len(entry.repeats[0].tuning)]
+            axes.plot(np.arange(len(best)) + 1, best, **style, markevery=max(len(best) // 16, 1))
+    final = f"final {target.metric}"
+    labels = f"best {final if is_final else measure_label(workload)}", f"expected best {final}"
+    for axes, label in zip(grid, labels, strict=False):
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True))
+        axes.set(xlabel="trials spent", ylabel=label)
+        low, high = axes.dataLim.intervaly
+        if 0 < 4 * low < high < math.inf:  # The late gains are the small ones.
+            use_log(axes, "y")
+    add_legend(figure, styles)
+
+
+def _scale_as_searched(axes: Axes, dimensions: Sequence[Dimension]) -> None:
+    scalings = {None if own.feasible_points else own.scaling for own in dimensions}
+    low, high = axes.dataLim.intervalx
+    if scalings == {"one_minus_log"} and 0 < low < high < 1 and 1 - low > 8 * (1 - high):
+        axes.set_xscale("logit")
+        nines = [1 - step * 10.0**-power for power in range(8) for step in (0.5, 0.1)]
+        ticks = [tick for tick in nines if low <= tick <= high]
+        axes.set_xticks(ticks := ticks[:: len(ticks) // 5 + 1], [f"{tick:.8g}" for tick in ticks])
+        axes.xaxis.set_minor_locator(ticker.NullLocator())
+    elif scalings != {"linear"}:
+        use_log_if_wide(axes, "x")
+
+
+def _in_one_unit(runs: Sequence[Run], key: str) -> tuple[Callable[[Run], Any], str]:
+    """A run's value, and `%` if all are percentages. Beside steps, percentages become steps."""
+
+    def is_percent(run: Run) -> bool:
+        value = run.point.hparams[key]
+        return isinstance(value, str) and math.isfinite(as_number(value))
+
+    def in_steps(run: Run) -> Any:
+        value = run.point.hparams[key]
+        return as_number(value) / 100 * run.point.num_train_steps if is_percent(run) else value
+
+    return (
+        (lambda run: run.point.hparams[key], "%") if all(map(is_percent, runs)) else (in_steps, "")
+    )

@@ -1,0 +1,143 @@
+"""The section of a study's page for each `vary`: how the result and the best rate depend on it."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchharness.analysis.formatting import NO_VALUE, format_value
+from benchharness.analysis.report import charts, study_plots, tuning_plots
+from benchharness.analysis.report.page import PageTable, Plot, Section
+from benchharness.analysis.results.manifest import folder_name
+from benchharness.analysis.results.records import FINISHED
+from benchharness.analysis.results.study_results import Entry, Results, WorkloadResults
+from benchharness.analysis.statistics import rate_transfer
+from benchharness.analysis.statistics.ranking import ranked
+
+Family = Sequence[WorkloadResults]
+
+
+def variation_sections(results: Results) -> list[Section]:
+    sections = []
+    for (name, key), family in rate_transfer.families(results).items():
+        names, which = study_plots.names_of(family[0]), ""
+        if len(names) > charts.MAX_LINES:
+            best = WorkloadResults(family[0].plan, ranked(family[0]))
+            names = study_plots.names_of(study_plots.first_few(best, results.manifest.candidates))
+            which = f" Only {len(names)} leading algorithms are drawn."
+        caption = (
+            "Each value was tuned anew. Left: the retest's median. Right: the selected rate, with "
+            "a bar to the nearest rates tried. The search cannot show a shift within its bar."
+        )
+        draw = partial(against_varied, family=family, key=key, names=names)
+        blocks: list[Plot | PageTable] = [
+            Plot(f"{folder_name(name)}-vary", "The best result and rate", caption + which, draw)
+        ]
+        tuned = [n for n in names if rate_transfer.searches_rate(_entry(family[0], n))]
+        if tuned and any(run.status == "done" for workload in family for run in workload.runs):
+            caption = (
+                "Each mark is a tuning trial. If the best rate transfers, the valleys lie above "
+                f"one another. {tuning_plots.MARKS}"
+            )
+            if family[0].plan.target.objective != "final":
+                caption += " A trial that missed the target has a cross too."
+            draw = partial(against_rate, family=family, key=key, names=tuned)
+            title = "The result against the rate"
+            blocks += [Plot(f"{folder_name(name)}-rates", title, caption + which, draw)]
+            blocks += [_resolution(family, key)]
+        sections.append(Section(f"{name} by {key}", blocks))
+    return sections
+
+
+def against_varied(figure: Figure, family: Family, key: str, names: Sequence[str]) -> None:
+    values = _values(family)
+    result, rate = charts.panels(figure, 2)
+    place, _ = (charts.x_positions(axes, values) for axes in (result, rate))
+    x = np.array([place(value) for value in values])
+    order = np.argsort(x)
+    for name, style in charts.line_styles(names).items():
+        entries = [(family[index], _entry(family[index], name)) for index in order]
+        medians = [study_plots.retest_median(*pair) for pair in entries]
+        result.plot(x[order], medians, **vars(style), markersize=5)
+        selected = [rate_transfer.selected_rate(entry) for _, entry in entries]
+        rates, below, above = np.array([(s.rate, s.below, s.above) for s in selected]).T
+        rate.plot(x[order], rates, **vars(style), markersize=5)
+        ends = np.fmin(below, rates), np.fmax(above, rates)
+        rate.vlines(x[order], *ends, color=style.color, alpha=0.25, linewidth=7)
+    for axes in (result, rate):
+        charts.use_log_if_wide(axes)
+        if x.min() > 0 and x.max() >= 8 * x.min():
+            charts.use_log(axes, "x")
+        axes.set_xticks(x, [format_value(value) for value in values])
+        axes.set_xlabel(key)
+    result.set_ylabel(study_plots.measure_label(family[0]))
+    rate.set_ylabel("selected learning rate")
+    charts.add_legend(figure, names)
+
+
+def against_rate(figure: Figure, family: Family, key: str, names: Sequence[str]) -> None:
+    """A panel for each algorithm, and a colour for each value."""
+    target = family[0].plan.target
+    is_final = target.objective == "final"
+    labels = [f"{key} = {format_value(value)}" for value in _values(family)]
+    colors = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(family)))
+    styles = [
+        charts.LineStyle(matplotlib.colors.to_hex(color), "os^Dv"[index % 5], "-")
+        for index, color in enumerate(colors)
+    ]
+    grid = charts.panels(figure, len(names), 2.9, sharey=True)
+    for axes, name in zip(grid, names, strict=True):
+        for workload, style in zip(family, styles, strict=True):
+            entry = _entry(workload, name)
+            runs = sorted(
+                (r for r in entry.tuning if r.status in FINISHED), key=rate_transfer.rate_of
+            )
+            x = [rate_transfer.rate_of(run) for run in runs]
+            y = [
+                r.final(target.metric) if is_final else r.to_target(target.objective) for r in runs
+            ]
+            tuning_plots.draw_trials(axes, entry, runs, x, y, style)
+            if all(len(run.point.hparams) == 1 for run in runs):  # Else other hparams vary too.
+                axes.plot(x, y, color=style.color, linewidth=1)
+        charts.use_log_if_wide(axes, "x")
+        axes.set_title(study_plots.short(name), fontsize="medium", pad=10)
+        axes.set_xlabel("learning rate")
+        if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+            axes.set_ylabel(target.metric if is_final else study_plots.measure_label(family[0]))
+    charts.use_log_if_wide(grid[0])
+    charts.add_styled_legend(figure, dict(zip(labels, styles, strict=True)))
+
+
+def _resolution(family: Family, key: str) -> PageTable:
+    def cell(entry: Entry) -> str:
+        selected = rate_transfer.selected_rate(entry)
+        if math.isnan(selected.rate):
+            return NO_VALUE
+        below, above = (format_value(rate) for rate in (selected.below, selected.above))
+        return f"{format_value(selected.rate)} ({below}, {above})"
+
+    rows = [
+        {"Algorithm": name}
+        | {
+            f"{key} = {value}": cell(_entry(workload, name))
+            for workload, value in zip(family, _values(family), strict=True)
+        }
+        for name in study_plots.names_of(family[0])
+    ]
+    caption = (
+        "The selected rate, and in brackets the nearest rates tried below and above it, as "
+        "medians over any repeats. The best rate may lie anywhere between those two."
+    )
+    return PageTable("The search's resolution", caption, rows)
+
+
+def _values(family: Family) -> list[Any]:
+    return [workload.plan.variation.value for workload in family if workload.plan.variation]
+
+
+def _entry(workload: WorkloadResults, name: str) -> Entry:
+    return next(entry for entry in workload.entries if entry.name == name)

@@ -1,0 +1,61 @@
+"""How large a sample would decide a pair 80% of the time, if the truth is what was seen.
+
+Each function returns infinity if `MAX_SIZE` is not enough.
+"""
+
+import bisect
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special, stats
+
+from benchharness.analysis.statistics import inference
+
+MAX_SIZE = 1000
+
+
+def for_a_winner(differences: np.ndarray, margin: float, alpha: float) -> float:
+    if inference.are_equal(differences):
+        return _smallest(lambda size: inference.p_of_equal_differences(size) < alpha)
+    effect, deviation = abs(differences.mean()), differences.std(ddof=1)
+
+    def is_enough(size: int) -> bool:
+        error = deviation / math.sqrt(size)
+        beyond_margin = special.ndtr((effect - margin) / error)
+        return min(_power(effect / error, size, alpha / 2), beyond_margin) >= inference.POWER
+
+    return _smallest(is_enough)
+
+
+def for_equivalence(mean: float, deviation: float, margin: float) -> float:
+    def is_enough(size: int) -> bool:
+        error = deviation / math.sqrt(size)
+        powers = (
+            _power(room / error, size, inference.ALPHA) for room in (margin - mean, margin + mean)
+        )
+        return sum(powers) - 1 >= inference.POWER
+
+    return _smallest(is_enough) if deviation else math.inf
+
+
+def for_a_sign_test(signs: np.ndarray, alpha: float) -> float:
+    """Assumes that the share of ties stays as it is."""
+    if not (untied := np.count_nonzero(signs)):
+        return math.inf
+    share_lost = min((signs > 0).sum(), (signs < 0).sum()) / untied
+    sizes = np.arange(1, MAX_SIZE * untied // len(signs) + 1)
+    most_losses = stats.binom.ppf(alpha / 2, sizes, 0.5) - 1
+    enough = sizes[stats.binom.cdf(most_losses, sizes, share_lost) >= inference.POWER]
+    return math.ceil(enough[0] * len(signs) / untied) if len(enough) else math.inf
+
+
+def _power(shift: float, size: int, alpha: float) -> float:
+    """Of a one-sided t-test. SciPy gives NaN far out in the tail, where a miss has no chance."""
+    miss = special.nctdtr(size - 1, shift, special.stdtrit(size - 1, 1 - alpha))
+    return 1.0 if math.isnan(miss) else 1 - float(miss)
+
+
+def _smallest(is_enough: Callable[[int], bool]) -> float:
+    size = bisect.bisect_left(range(MAX_SIZE + 1), True, lo=2, key=is_enough)
+    return size if size <= MAX_SIZE else math.inf

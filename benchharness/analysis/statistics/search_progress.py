@@ -1,0 +1,42 @@
+"""How a search's best result improved as it spent its budget, in the order that it was tried."""
+
+import math
+
+import numpy as np
+
+from benchharness.analysis.results.ledger import steps_trained
+from benchharness.analysis.results.records import FINISHED
+from benchharness.analysis.results.study_results import Entry, Repeat, Run
+
+
+def best_so_far(entry: Entry, by_final_value: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Trials spent, and the mean over repeats of the best objective by then. Lower is better.
+
+    The best is infinite while some repeat has had no usable trial.
+    """
+    curves = [c for r in entry.repeats if len((c := _curve(r, by_final_value))[0])]
+    if not curves:
+        return np.array([]), np.array([])
+    spent = np.unique(np.concatenate([own for own, _ in curves]))
+    bests = [np.append(np.inf, best)[own.searchsorted(spent, "right")] for own, best in curves]
+    return spent, np.mean(bests, axis=0)
+
+
+def halfway_and_final(entry: Entry, cap: float = math.inf) -> tuple[float, float]:
+    """The best objective after half of each search and after all of it, as means over repeats."""
+    pairs = []
+    for spent, best in (_curve(repeat, False) for repeat in entry.repeats):
+        if len(spent):
+            pairs.append(np.minimum([best[spent.searchsorted(spent[-1] / 2)], best[-1]], cap))
+    halfway, final = np.mean(pairs, axis=0) if pairs else (math.nan, math.nan)
+    return float(halfway), float(final)
+
+
+def _curve(repeat: Repeat, by_final_value: bool) -> tuple[np.ndarray, np.ndarray]:
+    runs = [run for run in repeat.tuning if run.status in FINISHED]
+    values = [run.rank[1] if by_final_value else run.rank[0] for run in runs]
+    return np.cumsum([_cost(run) for run in runs]), np.minimum.accumulate(values)
+
+
+def _cost(run: Run) -> float:
+    return steps_trained(run) / run.point.num_train_steps if run.status == "pruned" else 1.0

@@ -1,0 +1,189 @@
+"""What a study's page says and draws, on made-up studies."""
+
+import dataclasses
+import itertools
+import math
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+
+from benchharness.analysis.report.page import PageTable
+from benchharness.analysis.report.study_page import study_page
+from benchharness.analysis.results.dimension import Dimension
+from tests.analysis.support import RATE, plan, results, retests, trial, varied, with_points
+
+EDIT = "the search for a on w changed"
+
+
+def page_of(manifest, outcome=lambda *_: trial(2, 1), **changes):
+    return study_page(results(dataclasses.replace(manifest, **changes), outcome))
+
+
+def drawn(page, ending):
+    [plot] = [plot for plot in page.plots if plot.name.endswith(ending)]
+    plot.draw(figure := Figure())
+    return figure
+
+
+def table(page, title):
+    blocks = (block for section in page.sections for block in section.blocks)
+    return next(b.rows for b in blocks if isinstance(b, PageTable) and b.title == title)
+
+
+def test_the_columns_of_the_first_release_come_first():
+    assert list(page_of(plan()).tables["comparisons"]) == [
+        *("workload", "algorithm_a", "algorithm_b", "difference", "ci_low", "ci_high", "p_value"),
+        *("verdict", "measure", "test", "scope", "unadjusted_p_value", "detectable_difference"),
+        *("budget", "withheld", "margin", "equivalent", "fragile", "why_fragile", "more_seeds"),
+        "more_repeats",
+    ]
+
+
+def test_a_lead_is_positive_where_higher_is_better_too():
+    page = page_of(plan(seeds=3, mode="above"), retests(a=[1, 2, 3], b=[11, 13, 15]))
+    assert page.verdicts["w"].endswith("b beats a by 11 (8.52 to 13.5).")  # 4.303 / sqrt(3)
+
+
+def test_a_winner_by_divergence_gives_the_survivors_difference():
+    page = page_of(plan(seeds=10), retests(a=[1] + [math.nan] * 9, b=[2] * 10))
+    assert (
+        "b beats a in a sign test (where neither diverged, b is behind by 1)" in page.verdicts["w"]
+    )
+
+
+@pytest.mark.parametrize(("edits", "said"), [((EDIT,), EDIT), ((), "its retest seeds changed")])
+def test_an_exploratory_study_says_why_and_what_to_do(edits, said):
+    page = page_of(plan(), exploratory=True, edits=edits)
+    [warning] = page.warnings
+    assert warning.startswith(f"This study is exploratory: after a report, {said}.")
+    assert "--confirm" in warning
+    assert "fresh" not in page.introduction
+
+
+def test_confirmations_are_counted_and_keep_the_edits_in_view():
+    once = page_of(plan(), edits=(EDIT,), confirmations=1)
+    assert (once.warnings, "fresh seeds" in once.introduction) == ([], True)
+    assert "has had 1 confirmation." in once.notes[0]
+    assert EDIT in once.notes[0]
+    again = page_of(plan(), edits=(EDIT,), confirmations=2, exploratory=True)
+    assert "has had 2 confirmations. It was edited again" in again.notes[0]
+
+
+def test_patience_gets_a_warning_and_every_trial_its_length():
+    def outcome(algorithm, point, seed):
+        return trial(2, 1, stop_reason="patience") if seed == 1001 else trial(4, 3, 2, 1)
+
+    page = page_of(plan(seeds=2), outcome)
+    [warning] = page.warnings
+    assert "early_stopping_patience ended 2 of the trials, the shortest after 20 of 40" in warning
+    assert list(page.tables["trials"].global_step) == [40, 40, 40, 20] * 2
+
+
+def test_workloads_without_a_test_split_share_one_warning():
+    [warning] = page_of(
+        varied(plan(trials=1), "x", [1, 2, 3]), lambda *_: trial(1, test=False)
+    ).warnings
+    assert warning.startswith("w1, w2 and w3: there is no test split")
+
+
+def test_the_best_result_is_drawn_in_the_order_tried_and_a_pruned_trial_costs_its_share():
+    def outcome(algorithm, point, seed):
+        return trial(*[[5, 99, 3, 4, 2][point]] * 4)
+
+    manifest = plan("a", trials=5)
+    ordered, shuffled = drawn(page_of(manifest, outcome), "tuning").axes
+    assert ordered.lines[0].get_xydata().tolist() == [[1, 5], [2, 5], [3, 3], [4, 3], [5, 2]]
+    assert shuffled.lines[0].get_ydata()[0] == pytest.approx(113 / 5)
+    points = [{RATE: rate} for rate in (1, 2, 3, 4, 5)]
+    pruning = with_points(manifest, points, pruning_limits=((10, 50),))
+    [ordered] = drawn(page_of(pruning, outcome, prune=True), "tuning").axes
+    assert list(ordered.lines[0].get_xdata()) == [1, 1.25, 2.25, 3.25, 4.25]
+    assert len(drawn(page_of(manifest, outcome, search="adaptive"), "tuning").axes) == 1
+
+
+def test_percentages_are_drawn_as_numbers_and_pruned_trials_not_as_diverged():
+    def outcome(algorithm, point, seed):
+        return trial(*[[1, 99, 2][point]] * 4)
+
+    points = [{"warmup": value} for value in ("12.5%", "30%", "4%")]
+    space = {"warmup": Dimension(min=2, max=40, is_percent=True)}
+    manifest = with_points(plan(trials=3), points, space, pruning_limits=((10, 50),))
+    [axes] = drawn(page_of(manifest, outcome), "hparams").axes
+    marks = {line.get_marker(): list(line.get_xdata()) for line in axes.lines}
+    assert (marks["s"], marks["|"], "x" in marks) == ([12.5, 30, 4], [30], False)
+    assert axes.xaxis.get_major_formatter()(10, 0) == "10%"
+    in_steps = with_points(manifest, [{"warmup": 7}], only="b")
+    [axes] = drawn(page_of(in_steps, outcome), "hparams").axes
+    assert list(axes.lines[0].get_xdata()) == [5, 12, 1.6]
+
+
+@pytest.mark.parametrize(
+    ("rates", "is_coarse"), [((0.01, 0.1, 1), True), ((0.08, 0.1, 0.12), False)]
+)
+def test_a_vary_shows_the_loss_against_the_rate_and_the_resolution(rates, is_coarse):
+    manifest = with_points(plan("a", trials=3), [{RATE: rate} for rate in rates])
+    page = page_of(varied(manifest, "width", [8, 64]), lambda _, point, s: trial(abs(point - 1)))
+    [axes] = drawn(page, "rates").axes
+    curves = [line.get_xydata().T.tolist() for line in axes.lines if line.get_linestyle() == "-"]
+    assert curves == [[list(rates), [1, 0, 1]]] * 2
+    [bars] = drawn(page, "vary").axes[1].collections
+    assert [list(bar[:, 1]) for bar in bars.get_segments()] == [[rates[0], rates[2]]] * 2
+    [row] = table(page, "The search's resolution")
+    assert row["width = 64"] == f"0.1 ({rates[0]}, {rates[2]})"
+    assert ["0.1 at every width" in text for text in page.warnings] == [True] * is_coarse
+
+
+def twenty(means):
+    names = [f"opt{index}" for index in range(20)]
+    noise = np.random.default_rng(0).normal(0, 0.01, (20, 8))
+    return plan(names, trials=3, seeds=8), retests(
+        **dict(zip(names, means[:, None] + noise, strict=True))
+    )
+
+
+def test_twenty_algorithms_get_a_ranking_in_groups_and_a_page_of_modest_size():
+    page = page_of(*twenty(1.0 + np.arange(20) % 4))
+    rows = table(page, "Retest on w")
+    assert [row["Groups"] for row in rows] == [letter for letter in "ABCD" for _ in range(5)]
+    assert {row["Algorithm"] for row in rows[:5]} == {f"opt{i}" for i in range(0, 20, 4)}
+    assert len(page.tables["comparisons"]) == 190
+    assert [row["A"] for row in table(page, "Comparisons")] == [rows[0]["Algorithm"]] * 19
+    assert "beats 15 algorithms" in page.verdicts["w"]
+    assert max(len(sentence) for sentence in page.verdicts["w"].split(". ")) < 160
+    assert len(page.verdicts["w"]) < 500
+    assert len(page.warnings) == 1  # Every rate is at the edge.
+    assert all(drawn(page, plot.name).get_figheight() < 6 for plot in page.plots)
+
+
+def test_no_pair_within_a_group_has_a_winner_and_no_group_could_be_longer():
+    page = page_of(*twenty(1 + 0.01 * np.arange(20)))
+    rows, pairs = (
+        table(page, "Retest on w"),
+        page.tables["comparisons"].query("verdict != 'undecided'"),
+    )
+    decided = {frozenset(pair) for pair in zip(pairs.algorithm_a, pairs.algorithm_b, strict=True)}
+
+    def is_alike(stretch):
+        names = [row["Algorithm"] for row in stretch]
+        return decided.isdisjoint(map(frozenset, itertools.combinations(names, 2)))
+
+    assert any(" " in row["Groups"] for row in rows)
+    for first, last in itertools.combinations(range(20), 2):
+        shared = {*rows[first]["Groups"].split()} & {*rows[last]["Groups"].split()}
+        assert bool(shared) == is_alike(rows[first : last + 1])
+
+
+def test_an_unfinished_algorithm_ranks_last_and_a_candidate_is_always_drawn():
+    manifest, outcome = twenty(1.0 + np.arange(20))
+
+    def unfinished(algorithm, *key):
+        return trial(status="pending") if algorithm == "opt0" else outcome(algorithm, *key)
+
+    last = table(page_of(manifest, unfinished), "Retest on w")[-1]
+    assert (last["Algorithm"], last["Groups"]) == ("opt0", "\N{EN DASH}")
+    page = page_of(manifest, outcome, candidates=("opt19",))
+    assert "Groups" not in table(page, "Retest on w")[0]
+    assert "opt19 loses to 19 algorithms" in page.verdicts["w"]
+    assert drawn(page, "curves").legends[0].get_texts()[-1].get_text() == "opt19"
+    assert len(drawn(page, "seeds").axes) == 1
