@@ -75,7 +75,7 @@ def test_job_arrays_run_it_round_by_round(reference, tmp_path, capsys):
 def test_signals_at_random_moments_change_nothing(reference, tmp_path):
     class Interrupter(StudyMonitor):
         def advanced(self, step):
-            self.signal_number = signal.SIGTERM if rng.random() < 0.1 else 0
+            self.signal_number = signal.SIGTERM if rng.random() < 0.2 else 0
 
     rng, path, stops = random.Random(0), arguments(tmp_path)[1], 0
     while True:

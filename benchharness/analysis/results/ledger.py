@@ -6,13 +6,13 @@ import math
 import re
 from pathlib import Path
 
+from benchharness.analysis.results.manifest import FIRST_RETEST_SEED
 from benchharness.analysis.results.records import read_json
 from benchharness.analysis.results.study_results import Entry, Results, Run
 from benchharness.errors import InputError
 from benchharness.storage.measurements import whole_lines
 from benchharness.storage.trial import TrialDirectory
 
-FIRST_RETEST_SEED = 2**30
 _TRIAL_FOLDER = re.compile(r"[\w-]+-(\d+)", re.ASCII)
 
 

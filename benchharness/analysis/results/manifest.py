@@ -23,6 +23,8 @@ from benchharness.storage.trial import TrialDirectory
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)
 FILE_NAME = "study.json"
+FIRST_RETEST_SEED = 2**30
+"""Every tuning seed is lower, so a trial's folder tells its phase."""
 UNDECIDED = "undecided"
 """The verdict that names no winner, so no algorithm may be called that."""
 

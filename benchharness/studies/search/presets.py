@@ -9,7 +9,7 @@ from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.config import FLAT_TABLES, select
 from benchharness.studies.search.overrides import build, join, points_into_list
-from benchharness.studies.spec.auto_spaces import RATE, WARM_UP, auto_space
+from benchharness.studies.spec.auto_spaces import COOLDOWN, RATE, SCHEDULE, WARM_UP, auto_space
 from benchharness.studies.spec.default_spaces import default_space
 from benchharness.studies.spec.spaces import Hparams, Preset, Space, as_hparam
 from benchharness.studies.spec.study_file import Algorithm, StudyWorkload
@@ -84,6 +84,8 @@ def _extended(
             f"{suggestion(unknown[0], known)}"
         )
     fixed = {k: v for k, v in fixed.items() if k not in preset.dropped or k in given}
+    if SCHEDULE in {*preset.added, *preset.dropped} and COOLDOWN not in given:
+        fixed.pop(COOLDOWN, None)
     # These have no default that suits the optimizer, so they stay at their usual values.
     for key in {RATE, WARM_UP} & preset.dropped & space.dimensions.keys() - given.keys():
         dimension = space.dimensions[key]

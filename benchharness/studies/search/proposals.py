@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,7 +19,7 @@ from benchharness.studies.spec.auto_spaces import RATE
 from benchharness.studies.spec.spaces import MAX_SKIPS, Hparams, Space, as_hparam, value_at
 
 Score = tuple[float, ...]
-"""How a trial did. Lower is better, and only the order counts."""
+"""How a trial did. Lower is better. It begins with 1 if it diverged, and else ends in its loss."""
 
 
 def round_size(num_tried: int) -> int:
@@ -49,7 +50,8 @@ class Proposer:
     def basis(self, points: Sequence[Hparams], scores: Sequence[Score]) -> str:
         """A hash of all that the next round depends on."""
         settings = to_plain(self.space), self.is_adaptive, sorted(self.integer_keys)
-        return digest([settings, self.seed, self.repeat, points, _ranks(scores).tolist()])[:12]
+        results = _ranks(scores).tolist(), _far_behind(scores)
+        return digest([settings, self.seed, self.repeat, points, results])[:12]
 
     def propose(
         self, points: Sequence[Hparams], scores: Sequence[Score], count: int
@@ -60,7 +62,7 @@ class Proposer:
             return self._near_start(count) if is_centred else self._halton(len(points), count)
         ranks = _ranks(scores)
         best = points[int(ranks.argmin())]
-        ranges, ends = self._widened(points, best)
+        ranges, ends = self._widened(points, best, self._rate_to_probe(points, best, scores))
         # The model cannot know what lies beyond all that was tried, so one trial goes and looks.
         unknown = {key: end for key, end in ends.items() if key == RATE or not self._start(key)}
         chosen = [best | unknown] if unknown else []
@@ -92,10 +94,25 @@ class Proposer:
         positions = np.clip(prior.start + (quantiles - 0.5) * widths, 0, 1)
         return [self._point(x, dict(self.space.dimensions)) for x in positions]
 
+    def _rate_to_probe(
+        self, points: Sequence[Hparams], best: Hparams, scores: Sequence[Score]
+    ) -> float | None:
+        rate = self.space.dimensions.get(RATE)
+        if not (rate and rate.widen and rate.scaling == "log"):
+            return None
+        rates = [point[RATE] for point in points]
+        failed = itertools.compress(rates, _far_behind(scores))
+        # Rates far too low all give much the same loss, so one round's ranks may be just noise.
+        is_highest_poor = _ranks(scores)[np.argmax(rates)] > 2 / 3 * len(points)
+        has_ceiling = any(rate > best[RATE] for rate in failed) or (
+            is_highest_poor and len(points) > round_size(0)
+        )
+        return widening.rate_to_probe(rates, best[RATE], has_ceiling)
+
     def _widened(
-        self, points: Sequence[Hparams], best: Hparams
+        self, points: Sequence[Hparams], best: Hparams, rate: float | None
     ) -> tuple[dict[str, Dimension], Hparams]:
-        """Each range for this round, and the new end of those that have just grown."""
+        """Each range for this round, and the values to probe: `rate`, and the ends just moved."""
         ranges, ends = {}, {}
         for key, dimension in self.space.dimensions.items():
             values = [point[key] for point in points]
@@ -103,7 +120,9 @@ class Proposer:
             def allows(value: Any, key: str = key) -> bool:
                 return self.allows(best | {key: self._typed(key, value)})
 
-            if (end := widening.further_end(dimension, values, best[key], allows)) is not None:
+            is_probed = key == RATE and rate is not None and allows(rate)
+            end = rate if is_probed else widening.further_end(dimension, values, best[key], allows)
+            if end is not None:
                 ends[key] = self._typed(key, as_hparam(dimension, end))
                 values.append(ends[key])
             ranges[key] = widening.covering(dimension, values)
@@ -113,13 +132,12 @@ class Proposer:
         return round(value) if key in self.integer_keys and isinstance(value, float) else value
 
     def _moved(self, key: str, whole: Dimension, best: Any) -> Dimension:
-        """For Halton points: a range of the first width, which has followed the best point."""
+        """For Halton points: a range of at most the first width, around the best point."""
         first = self.space.dimensions[key]
         if whole == first:
             return first
-        low = max(first.position(whole.min), first.position(best) - 0.5)
-        low = min(low, first.position(whole.max) - 1)
-        ends = (min(max(first.at(x), whole.at(0)), whole.at(1)) for x in (low, low + 1))
+        around = first.position(best) - 0.5, first.position(best) + 0.5
+        ends = (min(max(first.at(x), whole.at(0)), whole.at(1)) for x in around)
         return dataclasses.replace(first, min=max(next(ends), whole.min or 0), max=next(ends))
 
     def _by_model(
@@ -153,8 +171,8 @@ class Proposer:
             dimension, start = self.space.dimensions[key], self._start(key)
             choices = dimension.feasible_points
             is_ordered = all(type(choice) in (int, float) for choice in choices)
-            curvature = 0.0 if choices else 2.0 if start and key != RATE else 1.0
-            length = 0.35 if key == RATE else 1.0 if start else 0.6
+            curvature = 0.0 if choices else 1.5 if start and key != RATE else 1.0
+            length = 0.35 if key == RATE else 0.8 if start else 0.6
             position = dimension.position(start) if start else 0.5
             rows.append((position, curvature, length, len(choices), is_ordered))
         return Prior(*map(np.array, zip(*rows, strict=True)))
@@ -186,6 +204,13 @@ class Proposer:
 def _in_order(dimension: Dimension) -> tuple[Any, ...]:
     choices = dimension.feasible_points
     return tuple(sorted(choices)) if all(type(c) in (int, float) for c in choices) else choices
+
+
+def _far_behind(scores: Sequence[Score]) -> list[bool]:
+    """Which trials diverged, or ended with a loss a quarter above the best one's."""
+    has_diverged, *_, lowest = min(scores, default=(1, 0))
+    limit = 1.25 * lowest if lowest > 0 and not has_diverged else math.inf
+    return [bool(score[0] or score[-1] > limit) for score in scores]
 
 
 def _ranks(scores: Sequence[Score]) -> np.ndarray:

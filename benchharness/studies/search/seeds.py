@@ -1,12 +1,10 @@
 """The seeds of a study's trials. Tuning and the retest draw from disjoint ranges."""
 
-from benchharness.analysis.results.manifest import digest
+from benchharness.analysis.results.manifest import FIRST_RETEST_SEED, digest
 from benchharness.studies.spec.study_file import Study
 
 Seeds = tuple[tuple[int, ...], ...]
 """For each repeat."""
-
-_FIRST_RETEST_SEED = 2**30
 
 
 def tuning_seed(study: Study, repeat: int, index: int) -> int:
@@ -21,7 +19,7 @@ def tuning_seeds(study: Study, count: int) -> Seeds:
 def retest_seeds(study: Study, confirmations: int = 0) -> Seeds:
     """A confirmation draws from a third range, so it never meets the first retest's seeds."""
     phase = f"confirmation {confirmations}" if confirmations else "retest"
-    lowest = _FIRST_RETEST_SEED * (2 if confirmations else 1)
+    lowest = FIRST_RETEST_SEED * (2 if confirmations else 1)
     starts = (lowest + _start(study.seed, phase, repeat) for repeat in range(study.num_studies))
     return tuple(tuple(range(start, start + study.num_seeds)) for start in starts)
 

@@ -11,6 +11,7 @@ from benchharness.studies.spec.spaces import as_hparam
 _NEAR_THE_END = 0.25
 _AS_FAR_OUT = 0.1
 """In widths of the range: a worse point this little further out says nothing against widening."""
+_WIDE_GAP = 6
 _MAX_PERCENT = 90.0
 
 
@@ -51,6 +52,24 @@ def further_end(
         if allows(as_hparam(whole, end)):
             return end
     return None
+
+
+def rate_to_probe(rates: Sequence[float], best: float, has_ceiling: bool) -> float | None:
+    """A higher learning rate to try with the best point's other hparams, if one may be better.
+
+    Args:
+        rates: Those tried so far.
+        has_ceiling: Whether one of them has proved too high.
+    """
+    above = [rate for rate in rates if rate > best]
+    if not has_ceiling:
+        rate = 10 * max(rates)
+    # The best rate is often just short of one that fails, where a smooth model does not look.
+    elif above and min(above) > _WIDE_GAP * best:
+        rate = math.sqrt(best * min(above))
+    else:
+        return None
+    return float(f"{min(rate, 1e30):.3g}")
 
 
 def _within_sense(dimension: Dimension, position: float) -> float:

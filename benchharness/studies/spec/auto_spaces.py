@@ -16,7 +16,9 @@ from benchharness.registry.table import Component
 from benchharness.studies.spec.spaces import Hparams, Space
 
 RATE, WARM_UP = "lr_hparams.base_lr", "lr_hparams.warmup_steps"
-_DECAY, _SCHEDULE = "opt_hparams.weight_decay", "lr_hparams.schedule"
+SCHEDULE, COOLDOWN = "lr_hparams.schedule", "lr_hparams.cooldown_fraction"
+_DECAY = "opt_hparams.weight_decay"
+_STABLE_THEN_DECAY = "warmup_stable_decay_warmup"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +48,7 @@ class _Row:
     decay: float
     own: Mapping[str, _Range] = dataclasses.field(default_factory=dict)
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    schedule: str = "cosine_warmup"
+    schedule: str = _STABLE_THEN_DECAY
 
 
 _FIRST, _SECOND = _average(0.9), _average(0.98)
@@ -78,17 +80,17 @@ ROWS = {
     "lars": _Row(5.0, 3e-4, _MOMENTUM),
     "lion": _Row(0.002, 0.3, _BETAS),
     "mars": _Row(0.01, 0.03, _BETAS | {"gamma": _around(0.025, 5, 5)}),
-    "momentum": _Row(0.1, 3e-4, _MOMENTUM),
-    "muon": _Row(0.03, 0.03, _MOMENTUM | {"beta2": _SECOND} | _ADAM_RATIO),
+    "momentum": _Row(0.2, 5e-5, _MOMENTUM),
+    "muon": _Row(0.05, 0.03, _MOMENTUM | {"beta2": _SECOND} | _ADAM_RATIO),
     "nadamw": _Row(0.01, 0.03, _BETAS),
-    "nesterov": _Row(0.1, 3e-4, _MOMENTUM),
+    "nesterov": _Row(0.2, 5e-5, _MOMENTUM),
     "normuon": _Row(0.03, 0.03, _MOMENTUM | {"beta2": _average(0.95)} | _ADAM_RATIO),
     "prodigy": _Row(1.0, 0.03, _BETAS, {"safeguard_warmup": True}),
     "rmsprop": _Row(0.003, 0.03, {"momentum": _average(0.5), "beta2": _SECOND}),
     "schedule_free_adamw": _Row(0.01, 0.03, _BETAS, schedule="constant_warmup"),
     "schedule_free_sgd": _Row(1.0, 3e-4, {"beta1": _FIRST}, schedule="constant_warmup"),
     "scion": _Row(3e-4, 1.0, _MOMENTUM | {"head_radius": _around(1000, 10, 10)}),
-    "sgd": _Row(0.3, 3e-4),
+    "sgd": _Row(0.5, 3e-4),
     "soap": _Row(0.01, 0.03, _BETAS, _KEEP_MATRICES),
 }
 
@@ -117,7 +119,7 @@ def auto_space(
     """
     component = select(registry.optimizers, optimizer, "optimizer")
     row = ROWS.get(optimizer) or _row_by_names(component, given)
-    settings = {_SCHEDULE: row.schedule, "l2_decay_factor": None, **for_workload}
+    settings = {SCHEDULE: row.schedule, "l2_decay_factor": None, **for_workload}
     settings |= {f"opt_hparams.{key}": value for key, value in row.settings.items()}
     warm_up = Dimension(min=2, max=40, scaling="log", widen=True, is_percent=True)
     ranges = {RATE: _around(row.rate, 30, 30), WARM_UP: _Range(warm_up, 15)}
@@ -127,7 +129,9 @@ def auto_space(
         ranges[_DECAY] = _around(row.decay, 30, 30)
     ranges |= {f"opt_hparams.{key}": value for key, value in row.own.items()}
     settings |= given
-    schedule = select(registry.schedules, settings[_SCHEDULE], _SCHEDULE)
+    if row.schedule == _STABLE_THEN_DECAY and SCHEDULE not in given:
+        settings.setdefault(COOLDOWN, 0.6)
+    schedule = select(registry.schedules, settings[SCHEDULE], SCHEDULE)
     unused = {key for key in (RATE, WARM_UP) if key.split(".")[1] not in schedule.schema}
     ranges = {
         key: value
@@ -157,7 +161,7 @@ def _row_by_names(component: Component, given: Hparams) -> _Row:
         usual_betas = zip(betas, (_FIRST, _SECOND), strict=False)
         own |= {f"betas.{i}": usual for i, (b, usual) in enumerate(usual_betas) if _may_be(b, "")}
     name = component.name.rpartition(".")[2].lower()
-    schedule = "constant_warmup" if "schedulefree" in name.replace("_", "") else "cosine_warmup"
+    schedule = "constant_warmup" if "schedulefree" in name.replace("_", "") else _STABLE_THEN_DECAY
     if name in _NAMESAKES:
         row = ROWS[_NAMESAKES[name]]
         return _Row(row.rate, row.decay, own, schedule=schedule)

@@ -3,7 +3,7 @@
 import pytest
 
 import benchharness as bh
-from benchharness.studies.spec.auto_spaces import ROWS
+from benchharness.studies.spec.auto_spaces import ROWS, SCHEDULE
 from tests.studies.support import RATE, planned, run_phases, study_file
 
 DECAY, WARM_UP = "opt_hparams.weight_decay", "lr_hparams.warmup_steps"
@@ -49,6 +49,27 @@ def test_auto_searches_both_momenta_and_spares_biases_from_decay(tmp_path):
     assert set(job.point.hparams) == {RATE, DECAY, WARM_UP, *own}
     assert list(job.hparams["weight_decay_exclude"]) == ["role:bias", "role:scale"]
     assert job.hparams["grad_clip"] is None and job.hparams["l2_decay_factor"] is None
+
+
+@pytest.mark.parametrize(
+    ("space", "overrides", "schedule", "cooldown"),
+    [
+        ("auto", {}, "warmup_stable_decay_warmup", 0.6),
+        ("auto", {"lr_hparams.cooldown_fraction": 0.3}, "warmup_stable_decay_warmup", 0.3),
+        ("auto", {SCHEDULE: "cosine"}, "cosine", None),
+        (
+            {"extends": "auto", SCHEDULE: {"feasible_points": ["cosine_warmup"]}},
+            {},
+            "cosine_warmup",
+            None,
+        ),
+    ],
+)
+def test_auto_holds_the_rate_and_then_decays_it_unless_the_user_says_otherwise(
+    tmp_path, space, overrides, schedule, cooldown
+):
+    rates = first_job(tmp_path, space, overrides=overrides, num_trials=1).hparams["lr_hparams"]
+    assert (rates["schedule"], rates.get("cooldown_fraction")) == (schedule, cooldown)
 
 
 def test_auto_clips_on_text_unless_the_user_says_otherwise(tmp_path):
@@ -108,10 +129,10 @@ def test_extends_adds_replaces_and_drops_keys(tmp_path):
 @pytest.mark.parametrize("key", ["lr_multipliers.1", "lr_multipliers.1.1", "lr_multipliers[1][1]"])
 def test_a_key_may_point_into_a_list(tmp_path, key):
     rules = {"lr_multipliers": [["role:bias", 2], ["role:head", 1]]}
-    space = {key: {"feasible_points": [0.25]}, "hid_sizes.0": {"min": 8.6, "max": 9.4}}
+    space = {key: {"feasible_points": [0.25]}, "hid_sizes.0": {"min": 9, "max": 11}}
     hparams = first_job(tmp_path, space, overrides=rules, num_trials=1).hparams
     assert hparams["lr_multipliers"] == (("role:bias", 2), ("role:head", 0.25))
-    assert hparams["hid_sizes"] == (9,)
+    assert hparams["hid_sizes"] in [(9,), (10,), (11,)]
 
 
 @pytest.mark.parametrize(

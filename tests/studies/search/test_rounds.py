@@ -72,6 +72,19 @@ def test_a_range_100_times_off_is_escaped_within_20_trials(adaptive, low, high):
         assert decades_off(best(searched(space, bowl, 20, adaptive=adaptive, seed=seed))) < 0.7
 
 
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_a_range_so_low_that_its_results_are_only_noise_is_escaped(adaptive):
+    space, rng = {RATE: {"min": 3e-6, "max": 3e-4, "widen": True, **LOG}}, np.random.default_rng(0)
+
+    def loss(point):
+        if point[RATE] > 0.15:
+            return math.nan
+        return 0.3 + min(decades_off(point), 1.5) + rng.normal(0, 0.03)
+
+    for seed in range(4):
+        assert decades_off(best(searched(space, loss, 16, adaptive=adaptive, seed=seed))) < 0.5
+
+
 def test_a_range_stays_as_it_is_unless_it_may_widen():
     space = SPACE | {RATE: {"min": 1e-6, "max": 1e-3, **LOG}}
     assert max(point[RATE] for point in tried(searched(space, bowl, 12))) <= 1e-3
