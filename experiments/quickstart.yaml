@@ -1,5 +1,6 @@
 # benchharness sweep quickstart
 description: Momentum, Adam, Muon and Shampoo on a small MLP, each with the same tuning budget.
+search: adaptive
 num_trials: 16
 num_seeds: 10
 
@@ -16,13 +17,13 @@ workloads:
 algorithms:
   momentum:
     hparam_overrides: {optimizer: momentum}
-    search_space: default
+    search_space: auto
   adam:
     hparam_overrides: {optimizer: adam}
-    search_space: default
+    search_space: auto
   muon:
     hparam_overrides: {optimizer: muon}
-    search_space: default
+    search_space: auto
   shampoo:
     hparam_overrides: {optimizer: distributed_shampoo}
-    search_space: default
+    search_space: auto

@@ -1,10 +1,15 @@
 """What has happened to a study since its first report: edits, and confirmations."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Self
 
+import pandas as pd
+
 from benchharness.analysis.formatting import join_with_and
+from benchharness.analysis.report.writing import REPORT_FILE
 from benchharness.analysis.results.manifest import Manifest, Search, WorkloadPlan
 from benchharness.studies.executors.jobs import Plan
 from benchharness.studies.search.seeds import Seeds, retest_seeds
@@ -21,12 +26,15 @@ class History:
     confirmations: int = 0
 
     @classmethod
-    def of(cls, study: Study, now: Manifest, before: Manifest | None, is_reported: bool) -> Self:
+    def of(cls, study: Study, plan: Plan, before: Manifest | None) -> Self:
+        now = plan.manifest
         if before is None:
             return cls(now.retest_seeds)
         seeds = retest_seeds(study, before.confirmations)
         now = dataclasses.replace(now, retest_seeds=seeds)
-        edits = tuple(_edits(before, now)) if is_reported else ()
+        edits: tuple[str, ...] = ()
+        if (plan.directory / REPORT_FILE).exists():
+            edits = (*_edits(before, now), *_deletions(before, plan.directory))
         exploratory = before.exploratory or bool(edits)
         return cls(seeds, exploratory, before.edits + edits, before.confirmations)
 
@@ -54,6 +62,23 @@ def _edits(before: Manifest, now: Manifest) -> Iterator[str]:
             yield from _workload_edits(old, workloads[old.name])
         else:  # A new workload is a new question, and leaves the others as they were.
             yield f"the workload {old.name} was removed"
+
+
+def _deletions(before: Manifest, directory: Path) -> Iterator[str]:
+    """An optimizer whose code has changed runs again under the same plan."""
+    for workload in before.workloads:
+        for search in workload.searches:
+            folder = Path("trials", workload.folder, search.folder)
+            if not (directory / folder).exists() and _was_reported(directory, workload, search):
+                yield f"the trials of {search.algorithm} on {workload.name} were deleted"
+
+
+def _was_reported(directory: Path, workload: WorkloadPlan, search: Search) -> bool:
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # The user may have changed it.
+        trials = pd.read_csv(directory / "trials.csv", dtype=str, keep_default_na=False)
+        is_its = (trials.workload == workload.name) & (trials.algorithm == search.algorithm)
+        return bool((trials.status[is_its] == "done").any())
+    return False
 
 
 def _workload_edits(before: WorkloadPlan, now: WorkloadPlan) -> Iterator[str]:

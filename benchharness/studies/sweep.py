@@ -181,7 +181,7 @@ def _prepare(
     else:
         executor = InProcess(monitor, resources)
     first = executor.plan(study, directory.absolute(), options.allow_code_change)
-    history = History.of(study, first.manifest, before, is_reported)
+    history = History.of(study, first, before)
     if options.confirm:
         history = history.confirmed(study)
 

@@ -57,6 +57,13 @@ def test_an_edit_before_any_report_is_not(reported, tmp_path):
     assert not planned(study_file(tmp_path, a=MOVED), out).manifest.exploratory
 
 
+def test_deleting_an_algorithms_trials_after_a_report_is_an_edit(reported, tmp_path):
+    shutil.copytree(reported, out := tmp_path / "out")
+    shutil.rmtree(out / "trials" / "w" / "a")
+    edits = planned(study_file(tmp_path), out).manifest.edits
+    assert edits == ("the trials of a on w were deleted",)
+
+
 def test_each_confirmation_has_seeds_never_used_and_is_counted(reported, tmp_path, capsys):
     shutil.copytree(reported, out := tmp_path / "out")
     path, seeds = study_file(tmp_path, a=MOVED), set(pd.read_csv(out / "trials.csv").rng_seed)
