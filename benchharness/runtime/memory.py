@@ -1,5 +1,6 @@
 """How much memory each device has."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -21,8 +22,12 @@ def device_bytes() -> float:
     stats = jax.local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"]
-    host = min([psutil.virtual_memory().total, *cgroup_limits(Path("/"))])
-    return host / jax.local_device_count()  # Virtual CPU devices share the host's.
+    return _host_bytes() / jax.local_device_count()  # Virtual CPU devices share the host's.
+
+
+@functools.cache
+def _host_bytes() -> int:
+    return min([psutil.virtual_memory().total, *cgroup_limits(Path("/"))])
 
 
 def cgroup_limits(root: Path) -> list[int]:

@@ -7,6 +7,7 @@ detects later damage.
 import contextlib
 import dataclasses
 import errno
+import importlib
 import json
 import os
 import re
@@ -51,6 +52,11 @@ class Checkpoint:
         for path, array in sorted(self.arrays.items()):
             crc = zlib.crc32(array.reshape(-1).view(np.uint8).data, zlib.crc32(path.encode(), crc))
         return crc
+
+
+def prepare_saving() -> None:
+    """Imports Orbax, which is slow, so that the first save takes no longer than the others."""
+    importlib.import_module("benchharness.storage.orbax_trees")
 
 
 def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int | None = None) -> None:

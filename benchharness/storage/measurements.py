@@ -1,9 +1,9 @@
-"""A CSV file that grows by one durable row at a time."""
+"""A CSV file that grows by one row at a time."""
 
 import csv
 import io
 import math
-import os
+import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -11,9 +11,11 @@ from typing import Any
 
 from benchharness.errors import InputError
 from benchharness.formats.text import encoding_of, read_text
-from benchharness.storage.files import write_atomically, writing
+from benchharness.storage.files import sync, write_atomically, writing
 
 TextRow = dict[str, str]
+
+_SYNC_SECS = 1.0
 
 
 def whole_lines(path: Path) -> str:
@@ -45,6 +47,7 @@ class MeasurementFile:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._columns: list[str] | None = None
+        self._is_synced, self._synced_at = True, -math.inf
 
     def rows(self) -> list[TextRow]:
         """The complete rows, as text. A last line that a crash cut short is left out."""
@@ -57,8 +60,16 @@ class MeasurementFile:
             return
         with writing(self.path), self.path.open("a", encoding="utf-8", newline="") as file:
             file.write(_as_csv(self._columns, [row]))
-            file.flush()
-            os.fsync(file.fileno())
+        self._is_synced = False
+        if time.monotonic() >= self._synced_at + _SYNC_SECS:
+            self.sync()
+
+    def sync(self) -> None:
+        """Makes the rows survive a power failure. They survive a kill without this."""
+        if not self._is_synced:
+            with writing(self.path):
+                sync(self.path)
+        self._is_synced, self._synced_at = True, time.monotonic()
 
     def replace(self, rows: list[dict[str, Any]]) -> None:
         self._write(list(dict.fromkeys(column for row in rows for column in row)), rows)
@@ -102,7 +113,7 @@ class MeasurementFile:
     def _write(self, columns: list[str], rows: Iterable[Mapping[str, Any]]) -> None:
         header = {column: column for column in columns}
         write_atomically(self.path, _as_csv(columns, [header, *rows]))
-        self._columns = columns
+        self._columns, self._is_synced, self._synced_at = columns, True, time.monotonic()
 
 
 def _as_csv(columns: list[str], rows: Iterable[Mapping[str, Any]]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import monotonic
 
 from benchharness.analysis.formatting import format_value
-from benchharness.analysis.results.records import read_record
+from benchharness.analysis.results.records import Record, read_record
 from benchharness.analysis.results.study_results import Run
 from benchharness.studies.executors.jobs import Job, Plan
 from benchharness.training.trial.monitor import Monitor
@@ -61,20 +61,21 @@ class Progress:
             self._began = monotonic()
             self._monitor.phase_began(self._phase, len(jobs) - len(left), self._total)
 
-    def ended(self, job: Job) -> None:
+    def ended(self, job: Job, record: Record) -> None:
         assert self._began is not None
         self._ended, self._left = self._ended + 1, self._left - 1
         seconds = (monotonic() - self._began) / self._ended * self._left
-        best = self._best_after(job) if self._phase == "tune" else ""
+        best = self._best_after(job, record) if self._phase == "tune" else ""
         self._monitor.stands_at(Standing(self._total, best, seconds))
         self._monitor.trial_ended(f"{job.workload}: {job.algorithm}", job.status())
 
-    def _best_after(self, job: Job) -> str:
+    def _best_after(self, job: Job, record: Record) -> str:
         key = job.workload, job.algorithm
         if key in self._best:
-            runs = [self._best[key], self._run(job)]
+            runs = [self._best[key], self._run(job, record)]
         else:  # An earlier sweep may have run some.
-            runs = [self._run(one) for one in self._jobs if (one.workload, one.algorithm) == key]
+            own = [one for one in self._jobs if (one.workload, one.algorithm) == key]
+            runs = [self._run(one, read_record(one.path)) for one in own]
         done = [run for run in runs if run and run.status == "done"]
         best = self._best[key] = min(done, key=lambda run: run.rank, default=None)
         if best is None:
@@ -84,6 +85,6 @@ class Progress:
             return f"{format_value(best.rank[0])} {unit} to the target"
         return f"{job.target.metric} {format_value(best.final(job.target.metric))}"
 
-    def _run(self, job: Job) -> Run:
+    def _run(self, job: Job, record: Record) -> Run:
         workload, seed = self._workloads[job.workload], job.hparams["rng_seed"]
-        return Run(workload, job.algorithm, "tune", 0, job.point, seed, read_record(job.path))
+        return Run(workload, job.algorithm, "tune", 0, job.point, seed, record)

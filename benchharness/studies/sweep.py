@@ -151,7 +151,7 @@ def sweep(
                     record = read_record(job.path)
                     if record.status == "crashed":
                         crashed.append(job)
-                    progress.ended(job)
+                    progress.ended(job, record)
                     check_has_target(workloads[job.workload], record)
                 if not (phase == "tune" and left and plan.has_rounds_left):
                     break

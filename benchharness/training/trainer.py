@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from benchharness.formats.documents import PathLike
 from benchharness.hyperparameters.values import convert
 from benchharness.training.options import RunOptions, read_options
+from benchharness.training.trial.arrangement import Arrangement
 from benchharness.training.trial.monitor import Monitor, Preempted
 from benchharness.training.trial.running import ReportRow
 from benchharness.training.trial.start import start_trial
@@ -43,22 +44,32 @@ def train(hparams: ConfigDict, trial_dir: PathLike, **options: Any) -> Generator
 def run_trial(
     hparams: Any, path: Path, options: RunOptions, monitor: Monitor
 ) -> Generator[ReportRow]:
+    with contextlib.closing(run_in_turns(hparams, path, options, monitor, Arrangement())) as turns:
+        yield from filter(None, turns)
+
+
+def run_in_turns(
+    hparams: Any, path: Path, options: RunOptions, monitor: Monitor, arrangement: Arrangement
+) -> Generator[ReportRow | None]:
+    """Pauses once it has started, and before each chunk of steps with any report just made."""
     with contextlib.ExitStack() as resources:
-        trial = start_trial(hparams, path, options, monitor, resources)
+        trial = start_trial(hparams, path, options, monitor, resources, arrangement.pack)
         if trial is None:
             return
         try:
+            yield None
             while True:
                 report = trial.evaluate() if trial.report_is_due() else None
                 if report:
                     trial.record(report)
                 reason = trial.stop_reason()
-                trial.save_if_due(ending=reason is not None)
+                ending = bool(reason or (report and arrangement.is_hopeless(report)))
+                trial.save_if_due(ending, arrangement.spares_last_save)
                 if reason:
                     trial.finish(reason)
+                if ending:
                     break
-                if report:
-                    yield report
+                yield report
                 trial.advance()
         except (GeneratorExit, Preempted):
             if not sys.is_finalizing():  # Orbax needs threads, which Python then no longer starts.

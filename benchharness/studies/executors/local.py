@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
-from benchharness.studies.executors.jobs import Job, Plan, run_job
+from benchharness.studies.executors.jobs import Job, Plan, batches
+from benchharness.studies.executors.running import run_batch
 from benchharness.studies.spec.study_file import Study
 from benchharness.training.trial.monitor import Monitor
 
@@ -36,6 +37,6 @@ class InProcess:
         return self._plan()
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
-        for job in jobs:
-            run_job(job, self._monitor)
-            yield job
+        for batch in batches(jobs):
+            run_batch(batch, self._monitor)
+            yield from batch

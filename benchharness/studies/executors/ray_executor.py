@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchharness.analysis.results.records import FINISHED
 from benchharness.errors import InputError
 from benchharness.storage.files import WriteError
 from benchharness.storage.lock import DirectoryInUseError
-from benchharness.studies.executors.jobs import Job, Plan, record_crash
+from benchharness.studies.executors.jobs import Job, Plan, batches
 from benchharness.studies.executors.local import InProcess
 from benchharness.studies.executors.ray_session import ray_session
+from benchharness.studies.executors.running import record_crash
 from benchharness.studies.spec.study_file import Study
 from benchharness.training.trial.monitor import Monitor
 
@@ -91,40 +93,45 @@ class OnRay:
         return plan
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
-        waiting, calls = collections.deque(jobs), {}
+        waiting, calls = collections.deque(batches(jobs)), {}
         deaths: collections.Counter[Path | None] = collections.Counter()
 
-        def submit(worker: Any, job: Job | None) -> None:
-            calls[worker.run.remote([job] if job else [])] = worker, job
+        def submit(worker: Any, batch: list[Job]) -> None:
+            calls[worker.run.remote(batch)] = worker, batch
 
-        while waiting or any(job for _, job in calls.values()):
+        while waiting or any(batch for _, batch in calls.values()):
             # A worker starts with an empty call, so no job waits for one that Ray cannot schedule.
             busy = [worker for worker, _ in calls.values()]
             idle = [worker for worker in self._workers if worker not in busy]
             for _ in range(min(max(self._capacity(), 1) - len(calls), len(waiting))):
-                submit(idle.pop() if idle else self._new_worker(), None)
+                submit(idle.pop() if idle else self._new_worker(), [])
             [call], _ = self._ray.wait(list(calls))
-            worker, job = calls.pop(call)
+            worker, batch = calls.pop(call)
             try:
                 if write_error := self._ray.get(call):
                     raise write_error
             except self._ray.exceptions.RayError as error:
                 self._workers.remove(worker)
                 self._ray.kill(worker)
-                deaths[job.path if job else None] += 1
+                if (
+                    len(batch) > 1
+                ):  # One lane may be to blame, so each goes on in a pack of its own.
+                    waiting.extendleft([job] for job in batch if job.status() not in FINISHED)
+                    yield from (job for job in batch if job.status() in FINISHED)
+                    continue
+                deaths[path := batch[0].path if batch else None] += 1
                 if deaths[None] > _MAX_ATTEMPTS * max(self._capacity(), 1):
                     raise OSError(f"Ray's workers die as they start: {error}") from None
-                if job and deaths[job.path] < _MAX_ATTEMPTS:
-                    waiting.appendleft(job)  # It resumes from its checkpoint.
+                if batch and deaths[path] < _MAX_ATTEMPTS:
+                    waiting.appendleft(batch)  # It resumes from its checkpoint.
                     continue
-                if job:
-                    record_crash(job, f"{error}\nIts worker died {_MAX_ATTEMPTS} times.\n")
+                if batch:
+                    record_crash(batch[0], f"{error}\nIts worker died {_MAX_ATTEMPTS} times.\n")
             else:
                 del deaths[None]
                 if waiting:
                     submit(worker, waiting.popleft())
-            if job:
-                yield job
+            yield from batch
 
     def _new_worker(self) -> Any:
         self._workers.append(self._actor_class.remote(Path.cwd()))

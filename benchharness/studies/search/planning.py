@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
@@ -31,7 +32,7 @@ from benchharness.hyperparameters.values import to_plain
 from benchharness.registry.plugins import load_plugins
 from benchharness.runtime.compiler import key_of
 from benchharness.storage.trial import TrialDirectory
-from benchharness.studies.executors.jobs import Plan
+from benchharness.studies.executors.jobs import Packing, Plan, PlannedTrial
 from benchharness.studies.search import seeds
 from benchharness.studies.search.overrides import build, is_integer, with_point
 from benchharness.studies.search.presets import fixed_and_searched
@@ -44,6 +45,7 @@ from benchharness.studies.spec.spaces import Hparams
 from benchharness.studies.spec.study_file import Algorithm, Study, StudyWorkload
 from benchharness.training import initial_state
 from benchharness.training.options import RunOptions
+from benchharness.training.packs import widths
 from benchharness.training.setup import TrialSetup
 from benchharness.training.trial import metadata, resuming
 from benchharness.training.trial.checks import check_trial
@@ -94,7 +96,8 @@ class Planner:
         self._is_format_1 = stored_format(directory) == 1
         stored = read_manifest(directory).workloads if is_study(directory) else ()
         self._stored = {(w.name, s.algorithm): s.repeats for w in stored for s in w.searches}
-        self._trials: dict[tuple[str, str], tuple[Hparams, RunOptions]] = {}
+        self._trials: dict[tuple[str, str], PlannedTrial] = {}
+        self._packings: dict[Hashable, Packing | None] = {}
         self._searches: dict[tuple[str, str], _Search] = {}
         self._initialized: set[Hashable] = set()
 
@@ -114,7 +117,9 @@ class Planner:
             num_trials=study.num_trials,
             workloads=workloads,
         )
-        return Plan(self._directory, manifest, study.plugins, self._trials)
+        return Plan(
+            self._directory, manifest, study.plugins, self._trials, study.keeps_all_checkpoints
+        )
 
     def _workload(self, workload: StudyWorkload) -> WorkloadPlan:
         plan = WorkloadPlan(
@@ -160,11 +165,13 @@ class Planner:
             given = with_point(recipe, fixed, values)
             hparams = build(recipe, given)
             trial = _setup(hparams | {"rng_seed": seeds.tuning_seed(study, repeat, index)}, options)
+            packing = None
             with contextlib.suppress(TooLargeError):  # Such a trial fails alone, when it runs.
                 check_trial(trial)
                 if not (repeat or (is_checked and space.dimensions)):
                     self._check_start_and_reports(trial, workload.target)
                     is_checked.append(True)
+                packing = self._packing(workload, name, trial)
             point = Point(
                 id=_identity(workload, given, hparams, trial.options),
                 hparams=values,
@@ -172,7 +179,7 @@ class Planner:
                 examples_per_step=trial.config.training.examples_per_step,
             )
             _check_can_reuse(path_of(repeat, index, point), trial)
-            self._trials[workload.name, point.id] = hparams, trial.options
+            self._trials[workload.name, point.id] = PlannedTrial(hparams, trial.options, packing)
             return point
 
         def read_run(repeat: int, index: int, point: Point) -> Run:
@@ -202,6 +209,20 @@ class Planner:
             )
             for repeat in range(study.num_studies)
         ]
+
+    def _packing(self, workload: StudyWorkload, name: str, setup: TrialSetup) -> Packing | None:
+        if (wanted := self._study.pack) == 1:
+            return None
+        if reason := widths.why_alone(setup):
+            if wanted != "auto" and (key := (workload.name, name)) not in self._packings:
+                warnings.warn(f"{name} on {workload.name} is not packed: {reason}.", stacklevel=1)
+                self._packings[key] = None
+            return None
+        program = key_of(setup.options), widths.program_key(setup)
+        if program not in self._packings:
+            width = widths.planned_width(setup, wanted)
+            self._packings[program] = Packing(len(self._packings), width) if width > 1 else None
+        return self._packings[program]
 
     def _check_start_and_reports(self, setup: TrialSetup, target: Target) -> None:
         """The costly checks, which initialize the model and compile its evaluation."""

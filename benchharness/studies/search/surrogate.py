@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 import threadpoolctl
 from scipy import optimize, stats
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 _NUM_CANDIDATES = 1000
 
@@ -61,6 +59,8 @@ class Surrogate:
     """A model of the results so far. Only their ranks count, so outliers and divergence fit in."""
 
     def __init__(self, prior: Prior, x_NxD: np.ndarray, ranks_N: np.ndarray) -> None:
+        from sklearn.gaussian_process import kernels  # Slow to import, and not always needed.
+
         self._prior, self._x = prior, x_NxD
         self._scores = stats.norm.ppf((ranks_N - 0.5) / len(ranks_N))
         self._offset = float(np.mean(self._scores - prior.mean(x_NxD)))
@@ -90,7 +90,10 @@ class Surrogate:
         self._x = np.vstack([self._x, x_D])
         self._fit(self._process.kernel_, None)
 
-    def _fit(self, kernel: kernels.Kernel, optimizer: Callable[..., Any] | None) -> None:
+    def _fit(self, kernel: Any, optimizer: Callable[..., Any] | None) -> None:
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.gaussian_process import GaussianProcessRegressor
+
         residuals = self._scores - self._prior.mean(self._x) - self._offset
         self._process = GaussianProcessRegressor(kernel, optimizer=optimizer)
         # One thread, so that the rounding does not depend on the number of cores.

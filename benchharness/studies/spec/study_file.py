@@ -27,6 +27,8 @@ _KEYWORDS = (*_NAMES, "hparam_file", *_OPTIONS)
 _MAX_TRIALS = 1_000_000
 _MAX_ADAPTIVE_TRIALS = 1000
 _MAX_ENTRIES = 1000
+_MAX_LANES = 256
+"""Each holds a lock open, and a process may often have only 1,024 open files."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -38,6 +40,8 @@ class _File:
     num_seeds: PositiveInt = 10
     search: Literal["halton", "adaptive"] = "halton"
     prune: bool = False
+    pack: Any = None
+    keep_checkpoints: Literal["all", "selected"] = "all"
     candidate: str | None = None
     plugins: tuple[str, ...] | str = ()
     initializers: tuple[Any, ...] = ()
@@ -78,6 +82,8 @@ class Study:
     candidates: tuple[str, ...]
     search: Literal["halton", "adaptive"]
     prune: bool
+    pack: int | Literal["auto"]
+    keeps_all_checkpoints: bool
 
 
 def read_study(name_or_path: PathLike) -> Study:
@@ -114,13 +120,30 @@ def read_study(name_or_path: PathLike) -> Study:
                 f"num_trials is {file.num_trials:,}, and the limit of `search: adaptive` is "
                 f"{_MAX_ADAPTIVE_TRIALS:,}."
             )
-        candidates = _candidates(file.candidate, crossed)
+        candidates, pack = _candidates(file.candidate, crossed), _read_pack(file.pack, workloads)
     named = [file.plugins] if isinstance(file.plugins, str) else file.plugins
     sources = [*named, *(source for workload in workloads for source in workload.options.plugin)]
     plugins = tuple(dict.fromkeys(_plugin(str(source), base) for source in sources))
     sizes = file.num_trials, file.num_studies, file.num_seeds
-    method = file.search, file.prune
+    method = file.search, file.prune, pack, file.keep_checkpoints == "all"
     return Study(path, file.seed, *sizes, plugins, workloads, algorithms, candidates, *method)
+
+
+def _read_pack(pack: Any, workloads: list[StudyWorkload]) -> int | Literal["auto"]:
+    if pack is None or pack is False or pack == "off":
+        return 1
+    if pack != "auto":
+        with at("pack must be `auto`, or how many trials run together"):
+            pack = convert(pack, PositiveInt, "it")
+        if pack > _MAX_LANES:
+            raise InputError(f"pack is {pack:,}, and the limit is {_MAX_LANES}.")
+    timed = [workload.key for workload in workloads if workload.target.objective == "time"]
+    if timed and pack != 1:
+        raise InputError(
+            f"{timed[0]} has the objective `time`, but a trial in a pack has no time of its own. "
+            "Remove pack, or use the objective `steps`."
+        )
+    return pack
 
 
 def _limit(count: int, what: str) -> None:

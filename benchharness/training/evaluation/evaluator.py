@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import flax.struct
 import jax
@@ -24,6 +26,7 @@ from benchharness.training.setup import TrialSetup
 from benchharness.training.step.objective import check_per_example
 from benchharness.training.step.state import TrainState
 from benchharness.training.steppers.protocol import Stepper
+from benchharness.training.workload.dataset_loading import reused
 from benchharness.training.workload.description import Workload
 
 
@@ -44,11 +47,16 @@ class _Measured:
         return list(dict.fromkeys([*self.means, *dict(self.whole_split), "num_examples"]))
 
 
+Launched = list[list[tuple[Any, Tree]]]
+"""For each split and each model, every batch's sums and rows."""
+
+
 class Evaluator:
     """Compiles when it is built, so that no report's time includes that."""
 
     def __init__(self, setup: TrialSetup) -> None:
-        self._setup, workload, training = setup, setup.workload, setup.config.training
+        workload, training = setup.workload, setup.config.training
+        self._splits, self._prefetching = setup.dataset.splits, setup.options.prefetching
         requested = setup.options.eval_batch_size or training.batch_size
         self._indices = _chosen_examples(workload, setup.options, requested)
         needed = min(requested, max(map(len, workload.dataset.splits.values())))
@@ -56,16 +64,29 @@ class Evaluator:
         self._on_device: dict[str, list[Tree]] = {}
         self._prefixes = [""] if training.ema_decay is None else ["", "ema_"]
         program = compiler.Program(
-            _measure, workload, setup.config.metrics, compiler_options=workload.compiler_options
+            measure_batch,
+            workload,
+            setup.config.metrics,
+            compiler_options=workload.compiler_options,
         )
         model = workload.abstract_model.params, workload.abstract_model.model_state, np.int32(0)
-        self.executables = {
-            split: program.compile(
-                *compiler.abstract(model, devices.replicated()),
-                *compiler.cached(_batch_shapes, workload, split, self._batch_size),
-            )
+        self.batch_shapes = {
+            split: compiler.cached(_batch_shapes, workload, split, self._batch_size)
             for split in self._indices
         }
+        self.executables = {
+            split: program.compile(*compiler.abstract(model, devices.replicated()), *shapes)
+            for split, shapes in self.batch_shapes.items()
+        }
+        self._layouts: dict[str, _Measured] = {
+            split: executable.out_info for split, executable in self.executables.items()
+        }
+
+    @classmethod
+    def of(cls, setup: TrialSetup) -> "Evaluator":
+        """Consecutive trials of a study share one, with its batches on the device."""
+        key = setup.workload, setup.config.metrics, setup.options
+        return reused("evaluator", key, lambda: cls(setup))
 
     @property
     def examples(self) -> dict[str, np.ndarray]:
@@ -78,40 +99,61 @@ class Evaluator:
             f"{split}/{prefix}{name}"
             for split in self._indices
             for prefix in self._prefixes
-            for name in self.executables[split].out_info.names
+            for name in self._layouts[split].names
             if not (prefix and name == "num_examples")
         ]
 
-    def __call__(
+    def __call__(self, state: TrainState, stepper: Stepper) -> dict[str, float]:
+        return self.combine(jax.device_get(self.launch_on(state, stepper)))
+
+    def launch_on(
         self,
         state: TrainState,
         stepper: Stepper,
         between_batches: Callable[[], None] = lambda: None,
-    ) -> dict[str, float]:
-        if not self._indices:
-            return {}
-        models = [(state.params, state.model_state)]
-        if (params := stepper.eval_params(state)) is not None and int(state.step):
-            models = [with_statistics(self._setup, state, params)]
-        if state.average is not None:
-            models.append((state.average.params, state.average.model_state))
-        values: dict[str, float] = {}
-        for split, indices in self._indices.items():
-            results: list[list[Tree]] = [[] for _ in models]
+    ) -> Launched:
+        def measure(split: str, model: Tree, batch: Tree) -> Tree:
+            measured = self.executables[split](*model, state.step, *batch)
+            return measured.sums, measured.rows
+
+        models = models_of(state)
+        params = stepper.eval_params(state) if self._indices else None
+        if params is not None and int(state.step):
+            models[0] = with_statistics(stepper.setup, state, params)
+        return self.launch(models, measure, between_batches)
+
+    def launch(
+        self,
+        models: list[Tree],
+        measure: Callable[[str, Tree, Tree], Tree],
+        between_batches: Callable[[], None],
+    ) -> Launched:
+        """Calls `measure(split, model, batch)` for all, and leaves the results on the device."""
+        launched = []
+        for split in self._indices:
+            results: Launched = [[] for _ in models]
             with self._batches(split) as batches:
                 for batch in batches:
                     between_batches()
                     for model, collected in zip(models, results, strict=True):
-                        collected.append(self.executables[split](*model, state.step, *batch))
-                    jax.block_until_ready(results[0][-2:-1])  # Limits the batches in flight.
-            for prefix, collected in zip(self._prefixes, results, strict=True):
-                metrics = _combine(jax.device_get(collected), len(indices))
-                values |= {f"{split}/{prefix}{name}": value for name, value in metrics.items()}
+                        collected.append(measure(split, model, batch))
+                    for sums, _ in results[0][-2:-1]:  # Limits the batches in flight.
+                        sums.block_until_ready()
+            launched += results
+        return launched
+
+    def combine(self, fetched: Launched) -> dict[str, float]:
+        values: dict[str, float] = {}
+        for (split, prefix), batches in zip(
+            itertools.product(self._indices, self._prefixes), fetched, strict=True
+        ):
+            metrics = _combine(self._layouts[split], batches, len(self._indices[split]))
+            values |= {f"{split}/{prefix}{name}": value for name, value in metrics.items()}
         return {column: values[column] for column in self.columns}
 
     @contextlib.contextmanager
     def _batches(self, split: str) -> Iterator[Iterable[Tree]]:
-        examples = self._setup.dataset.splits[split]
+        examples = self._splits[split]
         read = functools.partial(_read, examples, self._indices[split], self._batch_size)
         numbers = range(-(-len(self._indices[split]) // self._batch_size))
         if isinstance(examples, Arrays):
@@ -119,9 +161,15 @@ class Evaluator:
                 self._on_device[split] = devices.from_own_rows([read(n) for n in numbers])
             yield self._on_device[split]
             return
-        stream = prefetched(read, devices.from_own_rows, numbers, *self._setup.options.prefetching)
+        stream = prefetched(read, devices.from_own_rows, numbers, *self._prefetching)
         with contextlib.closing(stream):
             yield stream
+
+
+def models_of(state: TrainState) -> list[tuple[Tree, Tree]]:
+    """The parameters and model state of the trained model, and of its average if there is one."""
+    parts = (state,) if state.average is None else (state, state.average)
+    return [(part.params, part.model_state) for part in parts]
 
 
 def _read(split: Split, indices: np.ndarray, size: int, number: int) -> tuple[Batch, np.ndarray]:
@@ -135,7 +183,7 @@ def _batch_shapes(workload: Workload, split: str, size: int) -> Tree:
     return compiler.abstract(devices.from_own_rows(batch), devices.sharded())
 
 
-def _measure(
+def measure_batch(
     workload: Workload,
     metrics: Choice,
     params: Tree,
@@ -158,14 +206,14 @@ def _measure(
     return _Measured(jnp.stack([*sums.values(), weights.sum()]), rows, (*sums,), (*whole_split,))
 
 
-def _combine(batches: list[_Measured], count: int) -> dict[str, float]:
-    *sums, weight = np.array([batch.sums for batch in batches], np.float64).sum(0).tolist()
+def _combine(layout: _Measured, batches: list[tuple[Any, Tree]], count: int) -> dict[str, float]:
+    *sums, weight = np.array([sums for sums, _ in batches], np.float64).sum(0).tolist()
     means = [total / weight if weight else math.nan for total in sums]
-    metrics = dict(zip(batches[0].means, means, strict=True))
+    metrics = dict(zip(layout.means, means, strict=True))
     metrics["num_examples"] = int(weight) if weight.is_integer() else weight
-    parts = zip(*(batch.rows for batch in batches), strict=True)
+    parts = zip(*(rows for _, rows in batches), strict=True)
     rows = [np.concatenate(part)[:count] for part in parts]
-    return metrics | {name: np.asarray(f(*rows)).item() for name, f in batches[0].whole_split}
+    return metrics | {name: np.asarray(f(*rows)).item() for name, f in layout.whole_split}
 
 
 def _chosen_examples(

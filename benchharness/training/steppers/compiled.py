@@ -25,7 +25,7 @@ from benchharness.training.workload.description import Workload
 from benchharness.training.workload.traced_hparams import Floats
 
 
-class _Arguments(NamedTuple):
+class StepArguments(NamedTuple):
     seed: Any
     floats: Floats
     rates: Any
@@ -52,7 +52,7 @@ class CompiledStepper(Stepper):
         self._executable = program.compile(*arguments)
         self._feed, self._block = Feed(self.setup), 0
         self._arguments = devices.place(
-            _Arguments(self.setup.seed, self.setup.floats, self._feed.rates(0))
+            StepArguments(self.setup.seed, self.setup.floats, self._feed.rates(0))
         )
         return self._executable
 
@@ -92,6 +92,10 @@ class CompiledStepper(Stepper):
     def eval_params(self, state: TrainState) -> Tree | None:
         return self._eval_params(state, self.setup.floats) if self._eval_params else None
 
+    @property
+    def has_eval_params(self) -> bool:
+        return self._eval_params is not None
+
     def close(self) -> None:
         if self._feed:
             self._feed.close()
@@ -104,15 +108,18 @@ class CompiledStepper(Stepper):
         return compiler.Program(_eval_params, spec, compiler_options=options)
 
 
+def argument_shapes(setup: TrialSetup) -> StepArguments:
+    arguments = StepArguments(setup.seed, setup.floats, np.zeros(BLOCK, np.float32))
+    return compiler.abstract(arguments, devices.replicated())
+
+
 def _program(setup: TrialSetup) -> tuple[compiler.Program, list[Tree]]:
     """The trial's loop or single step, and the shapes of its arguments."""
     workload, template = setup.workload, state_template(setup)
-    others = _Arguments(setup.seed, setup.floats, np.zeros(BLOCK, np.float32))
-    data = data_shapes(workload)
-    arguments = [template, data, compiler.abstract(others, devices.replicated())]
+    arguments = [template, data_shapes(workload), argument_shapes(setup)]
     loops = _loops_on_device(workload)
     program = compiler.Program(
-        _steps if loops else _step,
+        take_steps if loops else _step,
         setup.step_spec,
         donate_argnums=0,
         out_shardings=shardings_of(template),
@@ -125,8 +132,8 @@ def _loops_on_device(workload: Workload) -> bool:
     return isinstance(workload.train_split, Arrays) and not workload.loops_are_slow
 
 
-def _steps(
-    spec: StepSpec, state: TrainState, arrays: Batch, arguments: _Arguments, stop: jax.Array
+def take_steps(
+    spec: StepSpec, state: TrainState, arrays: Batch, arguments: StepArguments, stop: jax.Array
 ) -> TrainState:
     return jax.lax.while_loop(
         lambda state: (state.step < stop) & ~state.diverged,
@@ -135,7 +142,7 @@ def _steps(
     )
 
 
-def _step(spec: StepSpec, state: TrainState, data: Batch, arguments: _Arguments) -> TrainState:
+def _step(spec: StepSpec, state: TrainState, data: Batch, arguments: StepArguments) -> TrainState:
     data = stored_batches(spec.workload, data, arguments.seed, state.step)
     rate = arguments.rates[state.step % BLOCK]
     return train_step(spec, state, data, rate, arguments.seed, arguments.floats)

@@ -12,6 +12,7 @@ from benchharness.runtime.prefetch import prefetched
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step import batches
 from benchharness.training.step.rates import BLOCK
+from benchharness.training.workload.dataset_loading import reused
 from benchharness.training.workload.description import Workload
 
 
@@ -21,7 +22,11 @@ class Feed:
     def __init__(self, setup: TrialSetup, endless: bool = False) -> None:
         self._end = 2**31 if endless else setup.num_steps
         self._setup, split = setup, setup.workload.train_split
-        self._arrays = devices.place(split.arrays) if isinstance(split, Arrays) else None
+        self._arrays: Batch | None = None
+        if isinstance(split, Arrays):
+            self._arrays = reused(
+                "train", setup.workload.contents, lambda: devices.place(split.arrays)
+            )
         self._stream: Generator[Batch] | None = None
         self._rates = functools.lru_cache(1)(setup.rates.block)
         self._rates(0)  # Now, since it compiles.

@@ -61,6 +61,11 @@ class Stepper(abc.ABC):
         """The parameters to evaluate, if they are not the trained ones."""
         return None
 
+    @property
+    def has_eval_params(self) -> bool:
+        """False only if `eval_params` is known to give None."""
+        return True
+
     def passes_per_step(self) -> dict[str, float | None]:
         """The mean number of `forward` and `backward` passes so far; None where it is unknown."""
         return {"forward": None, "backward": None}

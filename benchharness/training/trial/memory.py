@@ -3,6 +3,7 @@
 The checks count only what the trial certainly needs, so none refuses one that would fit.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -37,12 +38,12 @@ def check_examples_fit(setup: TrialSetup) -> None:
 def check_fits_by_shapes(setup: TrialSetup) -> None:
     """Takes no longer for a huge model or batch, whose step may be too large even to trace."""
     workload, training = setup.workload, setup.config.training
-    params = _bytes(workload.abstract_model.params)
+    params = bytes_of(workload.abstract_model.params)
     _check(params, "its parameters", _model_advice(setup))
-    state = _bytes(state_template(setup))
+    state = bytes_of(state_template(setup))
     _check(state, "its parameters and optimizer state", _model_advice(setup))
     if setup.num_steps:
-        batches = _bytes(workload.example) * training.examples_per_step // devices.mesh().size
+        batches = bytes_of(workload.example) * training.examples_per_step // devices.mesh().size
         key = "total_accumulated_batch_size" if training.batches_per_step > 1 else "batch_size"
         advice = f"Lower {key} ({training.examples_per_step:,})."
         _check(batches, "one step's data", advice)
@@ -61,12 +62,19 @@ def check_evaluation_fits(executable: Any) -> None:
     _check_executable(executable, "evaluating a batch", "Lower eval_batch_size.")
 
 
+@functools.lru_cache(16)
+def needed_by(executable: Any) -> int:
+    """In bytes, by the compiler's own account; or 0 if it gives none."""
+    if (sizes := executable.memory_analysis()) is None:
+        return 0
+    held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+    return held + sizes.temp_size_in_bytes
+
+
 def _check_executable(executable: Any, what: str, advice: str) -> None:
-    """By the compiler's own account."""
-    if (sizes := executable.memory_analysis()) is not None:
-        held = sizes.argument_size_in_bytes + sizes.output_size_in_bytes - sizes.alias_size_in_bytes
-        scratch = sizes.temp_size_in_bytes
-        _check(held + scratch, f"{what} ({_gigabytes(scratch)} of it for activations)", advice)
+    if (needed := needed_by(executable)) > memory.device_bytes():
+        scratch = _gigabytes(executable.memory_analysis().temp_size_in_bytes)
+        _check(needed, f"{what} ({scratch} of it for activations)", advice)
 
 
 def _check(needed: int, what: str, advice: str) -> None:
@@ -101,7 +109,7 @@ def _sizes(choice: Choice, changed: bool) -> list[str]:
     ]
 
 
-def _bytes(tree: Tree) -> int:
+def bytes_of(tree: Tree) -> int:
     """On one device."""
 
     def size(leaf: Any) -> int:

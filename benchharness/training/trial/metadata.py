@@ -58,6 +58,7 @@ def describe_run(
     setup: TrialSetup,
     plugins: PluginHashes,
     state: TrainState,
+    pack_width: int | None,
 ) -> Metadata:
     """The metadata of a run that starts now; `stored` is that of the run before."""
     now: Metadata = {
@@ -70,6 +71,8 @@ def describe_run(
         # On a CPU, it decides how sums are split among threads, and so how they round.
         "cores": devices.available_cores() if jax.default_backend() == "cpu" else None,
     }
+    if pack_width:  # It stays if the trial goes on alone, since its times stay those of a lane.
+        now["pack"] = pack_width
     teacher = setup.workload.teacher.fingerprint if setup.workload.teacher else None
     if stored is None:
         return now | {
@@ -94,6 +97,8 @@ def describe_run(
     changed = [key for key in ("versions", "devices") if stored[key] != now[key]]
     if stored.get("cores") and now["cores"] and stored["cores"] != now["cores"]:
         changed.append(f"cores ({now['cores']}, not {stored['cores']})")
+    if int(state.step) and stored.get("pack") != pack_width:
+        changed.append(f"lanes ({pack_width or 1}, not {stored.get('pack', 1)})")
     if changed:
         warnings.warn(
             f"{directory} goes on with other {' and '.join(changed)}, so it may round differently "

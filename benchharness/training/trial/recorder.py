@@ -63,6 +63,7 @@ class Recorder:
     def update_metadata(self, **changes: Any) -> None:
         self.metadata |= changes
         if self._writes:
+            self._measurements.sync()
             self.directory.write_metadata(self.metadata)
 
     def write_init_measurements(self, rows: list[dict[str, Any]]) -> None:
@@ -86,6 +87,7 @@ class Recorder:
         checkpoint = Checkpoint(arrays, dataclasses.asdict(progress))
         if not self._writes:
             return
+        self._measurements.sync()  # A checkpoint vouches for the rows before it.
         if keep and checkpoint.step not in checkpoints_in(self.directory.kept):
             save_checkpoint(self.directory.kept, checkpoint)
         if latest:

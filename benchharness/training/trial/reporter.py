@@ -1,6 +1,5 @@
 """What a report measures: the evaluation's metrics and the callbacks' values."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from benchharness.params.paths import by_path
@@ -8,8 +7,6 @@ from benchharness.training.evaluation.class_check import check_has_two_classes
 from benchharness.training.evaluation.evaluator import Evaluator
 from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
-from benchharness.training.step.state import TrainState
-from benchharness.training.steppers.protocol import Stepper
 from benchharness.training.trial.callbacks import Callbacks
 from benchharness.training.trial.memory import check_evaluation_fits
 from benchharness.training.trial.stopping import Stopping
@@ -37,16 +34,11 @@ class Reporter:
     """
 
     def __init__(self, setup: TrialSetup, directory: Path) -> None:
-        self._evaluator, self._callbacks = Evaluator(setup), Callbacks(setup, directory)
-        for executable in self._evaluator.executables.values():
+        self.evaluator, self.callbacks = Evaluator.of(setup), Callbacks(setup, directory)
+        self.layer_norms = [path[1:] for path in by_path(state_template(setup).tally.layer_norms)]
+        self.columns = [*_OWN_COLUMNS, *self.evaluator.columns, *self.layer_norms]
+        self.callback_prefixes = self.callbacks.prefixes
+        for executable in self.evaluator.executables.values():
             check_evaluation_fits(executable)
-        norms = [path[1:] for path in by_path(state_template(setup).tally.layer_norms)]
-        self.columns = [*_OWN_COLUMNS, *self._evaluator.columns, *norms]
-        self.callback_prefixes = self._callbacks.prefixes
-        check_has_two_classes(setup, self._evaluator.examples, self.columns)
+        check_has_two_classes(setup, self.evaluator.examples, self.columns)
         Stopping(setup.options).check_target(self.columns, self.callback_prefixes)
-
-    def __call__(
-        self, step: int, state: TrainState, stepper: Stepper, between_batches: Callable[[], None]
-    ) -> dict[str, float]:
-        return self._evaluator(state, stepper, between_batches) | self._callbacks(step, state)

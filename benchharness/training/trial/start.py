@@ -6,7 +6,7 @@ import os
 import secrets
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchharness import legacy
 from benchharness.errors import InputError
@@ -32,9 +32,17 @@ from benchharness.training.trial.reporter import Reporter
 from benchharness.training.trial.running import Trial
 from benchharness.training.trial.timetable import Timetable
 
+if TYPE_CHECKING:
+    from benchharness.training.packs.pack import Pack
+
 
 def start_trial(
-    hparams: Any, path: Path, options: RunOptions, monitor: Monitor, resources: contextlib.ExitStack
+    hparams: Any,
+    path: Path,
+    options: RunOptions,
+    monitor: Monitor,
+    resources: contextlib.ExitStack,
+    pack: "Pack | None" = None,
 ) -> Trial | None:
     """The trial, ready for its next step; or None if it has finished."""
     loaded = load_plugins(options.plugin)
@@ -65,7 +73,8 @@ def start_trial(
         checkpoint = read_newest(recorder.directory.checkpoints()) if stored else None
     stepper = stepper_for(setup)
     resources.callback(stepper.close)
-    if num_steps and (executable := stepper.compile()):  # Before the state takes any memory.
+    # Before the state takes any memory. A pack has its own programs, which fit.
+    if num_steps and not pack and (executable := stepper.compile()):
         with processes.failing_together():
             check_step_fits(setup, executable)
     if checkpoint is None:
@@ -89,7 +98,7 @@ def start_trial(
     monitor.loaded(setup.dataset.origin)
     monitor.started(step, timetable.end)
     with processes.failing_together():
-        described = metadata.describe_run(stored, path, setup, plugins, state)
+        described = metadata.describe_run(stored, path, setup, plugins, state, pack and pack.width)
         if stored is None:
             recorder.create(config, described)
         else:
@@ -98,7 +107,10 @@ def start_trial(
         recorder.write_init_measurements(init_rows)
         if options.tensorboard:
             recorder.open_tensorboard(progress.reported_step + 1)
-    return Trial(setup, timetable, stepper, reporter, recorder, monitor, state, progress)
+    parts = setup, timetable, stepper, reporter, recorder, monitor, state, progress
+    trial = pack.trial(*parts) if pack else Trial(*parts)
+    resources.callback(trial.close)
+    return trial
 
 
 def _inspect(recorder: Recorder, config: Config, drawn_seed: int) -> tuple[Config, Metadata | None]:

@@ -1,7 +1,8 @@
 """Loads the dataset of a config, once for a run of trials that share it."""
 
 import contextlib
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 from benchharness import legacy
 from benchharness.datasets.core.dataset import Dataset, Location
@@ -9,35 +10,48 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
 from benchharness.runtime.compiler import key_of
 
-_reusable_datasets: list[dict[Hashable, Dataset]] = []
+T = TypeVar("T")
+
+_reusable: list[dict[str, tuple[Hashable, Any]]] = []
 
 
 @contextlib.contextmanager
 def reusing_datasets() -> Iterator[None]:
-    """Inside, consecutive trials that have the same data load it once."""
-    _reusable_datasets.append({})
+    """Inside, consecutive trials that have the same data load it, and move it to a device, once."""
+    _reusable.append({})
     try:
         yield
     finally:
-        _reusable_datasets.pop()
+        _reusable.pop()
+
+
+def reused(name: str, key: Any, build: Callable[[], T]) -> T:
+    """`build()`, unless the last thing of that name had this key. It goes with its dataset."""
+    last, key = _reusable[-1] if _reusable else {}, key_of(key)
+    if name not in last or last[name][0] != key:
+        last.pop(name, None)
+        last[name] = key, build()
+    return last[name][1]
 
 
 def load_dataset(config: Config, location: Location) -> Dataset:
-    last = _reusable_datasets[-1] if _reusable_datasets else {}
-    key = key_of((config.dataset, config.sizes, config.is_format_1, location))
-    if key not in last:
-        last.clear()
-        try:
-            with legacy.reading(config.is_format_1):
-                dataset = config.dataset(location)
-        except MemoryError as error:
-            raise InputError(
-                f"the dataset {config.dataset.name} does not fit in the host's memory: {error}"
-            ) from error
-        if not isinstance(dataset, Dataset):
-            raise InputError(
-                f"the dataset {config.dataset.name} returned a {type(dataset).__name__}. It must "
-                "return a Dataset: see Dataset.from_arrays."
-            )
-        last[key] = dataset.limited_to(config.sizes)
-    return last[key]
+    key = config.dataset, config.sizes, config.is_format_1, location
+    return reused("dataset", key, lambda: _load(config, location))
+
+
+def _load(config: Config, location: Location) -> Dataset:
+    for earlier in _reusable[-1:]:
+        earlier.clear()
+    try:
+        with legacy.reading(config.is_format_1):
+            dataset = config.dataset(location)
+    except MemoryError as error:
+        raise InputError(
+            f"the dataset {config.dataset.name} does not fit in the host's memory: {error}"
+        ) from error
+    if not isinstance(dataset, Dataset):
+        raise InputError(
+            f"the dataset {config.dataset.name} returned a {type(dataset).__name__}. It must "
+            "return a Dataset: see Dataset.from_arrays."
+        )
+    return dataset.limited_to(config.sizes)

@@ -7,7 +7,6 @@ from typing import Any
 
 import flax.linen as nn
 import jax
-import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 
@@ -20,6 +19,7 @@ from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.params.paths import Tree
 from benchharness.params.roles import Roles
 from benchharness.runtime import compiler, devices
+from benchharness.runtime.jaxprs import uses
 from benchharness.training.workload.network import Network
 from benchharness.training.workload.roles import ModelRoles, find_roles, with_paths_for_roles
 from benchharness.training.workload.teacher import Teacher
@@ -154,12 +154,4 @@ def _trace_model(workload: Workload) -> AbstractModel:
             f"the model {workload.model.name} gives outputs of shape {outputs.shape[1:]}, "
             f"but {workload.dataset_choice.name} needs {spec.output_shape}."
         )
-    return AbstractModel(params, model_state, _has_convolution(traced.jaxpr))
-
-
-def _has_convolution(jaxpr: jax.extend.core.Jaxpr) -> bool:
-    return any(
-        equation.primitive.name == "conv_general_dilated"
-        or any(map(_has_convolution, jax.extend.core.jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
+    return AbstractModel(params, model_state, uses(traced.jaxpr, "conv_general_dilated"))

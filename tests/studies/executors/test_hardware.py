@@ -7,7 +7,7 @@ import pytest
 from benchharness.analysis.results.manifest import read_manifest
 from benchharness.analysis.results.study_results import load_results
 from benchharness.analysis.statistics.fairness import warnings_about
-from benchharness.studies.executors.jobs import run_job
+from benchharness.studies.executors.running import run_batch
 from benchharness.studies.sweep import StudyMonitor
 from tests.analysis.support import plan, results, trial
 from tests.studies.support import planned, run_phases, study_file
@@ -32,7 +32,7 @@ def test_the_gpus_of_slurm_jobs_are_told_apart(tmp_path, monkeypatch, jobs, is_s
         monkeypatch.setenv("SLURM_JOB_GPUS", allocated)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         [job] = study.jobs(phase)
-        run_job(job, StudyMonitor())
+        run_batch([job], StudyMonitor())
         file = job.path / "placement.json"
         file.write_text(json.dumps(json.loads(file.read_text()) | {"began": 0}))
     found = warnings_about(load_results(out, read_manifest(out)))

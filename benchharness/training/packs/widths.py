@@ -1,0 +1,62 @@
+"""Which trials can share a pack, and how many.
+
+A width follows from the device and the model alone, never from how many trials are left, since
+it may change how a lane rounds.
+"""
+
+from collections.abc import Hashable
+from typing import Literal
+
+from benchharness.datasets.core.splits import Arrays
+from benchharness.runtime import compiler, devices, memory
+from benchharness.training.initial_state import state_template
+from benchharness.training.packs import programs
+from benchharness.training.setup import TrialSetup
+from benchharness.training.trial.memory import bytes_of, needed_by
+
+_ON_CPU, _ON_ACCELERATOR = (16, 2**25), (64, 2**30)
+"""For `auto`: the most lanes, and the most bytes of their states. A larger model gains nothing."""
+_SHARE_OF_MEMORY = 0.5
+
+
+def why_alone(setup: TrialSetup) -> str | None:
+    """Why this trial cannot run in a pack, or None."""
+    workload, options = setup.workload, setup.options
+    reasons = {
+        "it takes no steps": lambda: not setup.num_steps,
+        "its optimizer is driven from the host": lambda: setup.config.optimizer.component.bridge,
+        "it runs on several devices": lambda: devices.mesh().size > 1,
+        "its data is streamed": lambda: not isinstance(workload.train_split, Arrays),
+        "a CPU is slow to run convolutions in a pack": lambda: workload.loops_are_slow,
+        "it has a teacher": lambda: workload.training.teacher_checkpoint,
+        "max_train_secs needs its own times": lambda: options.max_train_secs,
+        "it is profiled": lambda: options.profile_steps,
+    }
+    return next((reason for reason, holds in reasons.items() if holds()), None)
+
+
+def program_key(setup: TrialSetup) -> Hashable:
+    """Trials with the same options and the same key can share a pack."""
+    return compiler.key_of((setup.step_spec, setup.config.metrics))
+
+
+def planned_width(setup: TrialSetup, wanted: int | Literal["auto"]) -> int:
+    """Without compiling. `fitting_width` may yet lower it."""
+    state = max(bytes_of(state_template(setup)), 1)
+    if wanted == "auto":
+        lanes, budget = _ON_ACCELERATOR if programs.has_accelerator() else _ON_CPU
+        wanted = min(lanes, budget // state)
+    return max(int(min(wanted, _SHARE_OF_MEMORY * memory.device_bytes() // state)), 1)
+
+
+def fitting_width(setup: TrialSetup, width: int) -> int:
+    """Halves `width` until the compiler's account of the pack's memory fits."""
+    while width > 1:
+        compiled = programs.Programs(setup, width)
+        states = width * bytes_of(state_template(setup))
+        needed = [needed_by(compiled.steps)]
+        needed += [states + needed_by(executable) for executable in compiled.measure.values()]
+        if max(needed) <= _SHARE_OF_MEMORY * memory.device_bytes():
+            break
+        width //= 2
+    return width
