@@ -54,9 +54,12 @@ def is_integer(key: str, built: Hparams) -> bool:
     name, path = (key, []) if key in flat else _split(key)
     value = flat.get(name)
     for part in path:
-        if not isinstance(value, tuple | list | dict):
+        if isinstance(value, dict):
+            value = value[part]
+        elif isinstance(value, tuple | list):
+            value = value[int(part)]
+        else:
             return False
-        value = value[part if isinstance(value, dict) else int(part)]  # type: ignore[call-overload]
     return type(value) is int
 
 

@@ -80,7 +80,7 @@ class Rounds:
     def _add_points(self) -> bool:
         """Adds those of the round that the budget allows. False if a list of points has ended."""
         earlier = [self._finished[index] for index in range(self._first)]
-        history = [run.point.hparams for run in earlier], list(map(score, earlier))
+        history = [dict(run.point.hparams) for run in earlier], list(map(score, earlier))
         basis, size = self.proposer.basis(*history), round_size(self._first)
         affordable = math.floor(self.budget + 1e-9 - self._spent())
         for index in range(len(self.points), self._first + size)[:affordable]:
