@@ -37,7 +37,7 @@ from benchharness.studies.search.overrides import build, is_integer, with_point
 from benchharness.studies.search.presets import fixed_and_searched
 from benchharness.studies.search.proposals import Proposer
 from benchharness.studies.search.rounds import Rounds, stored_points
-from benchharness.studies.search.setting_checks import check_setting
+from benchharness.studies.search.setting_checks import Setting, check_rivals, check_setting
 from benchharness.studies.search.widening import covering
 from benchharness.studies.spec.fields import at
 from benchharness.studies.spec.spaces import Hparams
@@ -68,6 +68,7 @@ _NUM_REPORTS = 100
 class _Search:
     place: str
     """Where the study file defines it."""
+    setting: Setting
     plan: Search
     repeats: list[Rounds]
 
@@ -95,7 +96,7 @@ class Planner:
         stored = read_manifest(directory).workloads if is_study(directory) else ()
         self._stored = {(w.name, s.algorithm): s.repeats for w in stored for s in w.searches}
         self._trials: dict[tuple[str, str], tuple[Hparams, RunOptions]] = {}
-        self._searches: dict[tuple[str, str], _Search] = {}
+        self._searches: dict[str, list[_Search]] = {}
         self._initialized: set[Hashable] = set()
 
     def plan(self) -> Plan:
@@ -125,17 +126,19 @@ class Planner:
             variation=workload.variation,
             searches=(),
         )
-        searches = []
-        for algorithm in self._study.algorithms:
-            if (key := (workload.name, algorithm.name)) not in self._searches:
+        if workload.name not in self._searches:
+            searches = []
+            for algorithm in self._study.algorithms:
                 with at(place := f"{self._study.path.name}: {algorithm.key} on {workload.key}"):
-                    self._searches[key] = _Search(place, *self._search(plan, workload, algorithm))
-            searches.append(self._searches[key].advanced())
-        return dataclasses.replace(plan, searches=tuple(searches))
+                    searches.append(_Search(place, *self._search(plan, workload, algorithm)))
+            check_rivals(workload, [search.setting for search in searches])
+            self._searches[workload.name] = searches
+        advanced = tuple(search.advanced() for search in self._searches[workload.name])
+        return dataclasses.replace(plan, searches=advanced)
 
     def _search(
         self, plan: WorkloadPlan, workload: StudyWorkload, algorithm: Algorithm
-    ) -> tuple[Search, list[Rounds]]:
+    ) -> tuple[Setting, Search, list[Rounds]]:
         study, recipe, name = self._study, workload.hparam_file, algorithm.name
         options = dataclasses.replace(
             workload.options,
@@ -146,7 +149,8 @@ class Planner:
         # Checks the ends of each range too, which this budget may not draw.
         ends = [with_point(recipe, fixed, point) for point in space.extremes()]
         built = [build(recipe, given) for given in ends]
-        check_setting(study, workload, algorithm, space, ends[0], built[0])
+        setting = Setting(algorithm, space, ends[0], built[0])
+        check_setting(study, workload, setting)
         integer_keys = frozenset(key for key in space.dimensions if is_integer(key, built[0]))
         search = Search(
             algorithm=name, folder=folder_name(name), space=space.dimensions, repeats=()
@@ -182,6 +186,8 @@ class Planner:
             return Run(plan, name, "tune", repeat, point, seed, record)
 
         def allows(values: Hparams) -> bool:
+            if any(values[k] == 0 for k in integer_keys if space.dimensions[k].scaling == "log"):
+                return False  # Rounding has left the range's scale.
             try:
                 check_trial(_setup(build(recipe, with_point(recipe, fixed, values)), options))
             except InputError as error:
@@ -191,7 +197,7 @@ class Planner:
         is_checked: list[bool] = []
         stored = dict(enumerate(self._stored.get((workload.name, name), ())))
         is_adaptive = study.search == "adaptive"
-        return search, [
+        repeats = [
             Rounds(
                 Proposer(space, is_adaptive, study.seed, repeat, integer_keys, allows),
                 study.num_trials,
@@ -202,6 +208,7 @@ class Planner:
             )
             for repeat in range(study.num_studies)
         ]
+        return setting, search, repeats
 
     def _check_start_and_reports(self, setup: TrialSetup, target: Target) -> None:
         """The costly checks, which initialize the model and compile its evaluation."""

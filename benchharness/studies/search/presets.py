@@ -8,6 +8,7 @@ from benchharness.bridges.algoperf.hparams import key_in_search_space
 from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.config import FLAT_TABLES, select
+from benchharness.hyperparameters.merging import flatten
 from benchharness.studies.search.overrides import build, join, points_into_list
 from benchharness.studies.spec.auto_spaces import COOLDOWN, RATE, SCHEDULE, WARM_UP, auto_space
 from benchharness.studies.spec.default_spaces import default_space
@@ -24,14 +25,25 @@ def fixed_and_searched(
 ) -> tuple[Hparams, Space]:
     """`set_up` loads the data and the model of built hparams."""
     fixed, space = join(workload.hparam_file, workload.hparams, algorithm.hparams), algorithm.space
-    varied = {workload.variation.key} if workload.variation else set()
+    variation = workload.variation
+    varied = {variation.key} if variation else set()
+    varied_leaves = set(flatten({variation.key: variation.value})) if variation else set()
     if isinstance(space, Preset):
-        fixed, space = _resolve(space, workload, fixed, {*algorithm.hparams, *varied}, set_up)
+        # Stored studies find the trials of `default` by its points, so it does not look inside.
+        held = {*algorithm.hparams, *(varied_leaves if space.name == "auto" else varied)}
+        fixed, space = _resolve(space, workload, fixed, held, set_up)
     elif "optimizer" in fixed and _is_submission(fixed["optimizer"]):
         space = space.renamed(key_in_search_space)
     if clash := varied & {*algorithm.hparams, *space.keys}:
         raise InputError(f"the algorithm sets {clash.pop()}, which is under vary.")
+    if entries := sorted(_entries_of(varied_leaves, space.keys)):
+        raise InputError(f"the algorithm searches {entries[0]}, whose list is under vary.")
     return fixed, space
+
+
+def _entries_of(lists: Collection[str], keys: Collection[str]) -> set[str]:
+    prefixes = tuple(f"{name}." for name in lists)
+    return {key for key in keys if key.startswith(prefixes) and points_into_list(key)}
 
 
 def _is_submission(optimizer: Any) -> bool:
@@ -47,7 +59,10 @@ def _resolve(
 ) -> tuple[Hparams, Space]:
     """`given` are the user's hparams, and the keys in `held` are not searched."""
     names = {key: given[key] for key in (*FLAT_TABLES, "optimizer") if key in given}
-    optimizer = build(workload.hparam_file, names)["optimizer"]
+    usual = build(workload.hparam_file, names)
+    optimizer = usual["optimizer"]
+    if SCHEDULE in preset.dropped:  # The preset then searches only what this schedule has.
+        given = {SCHEDULE: usual["lr_hparams"]["schedule"]} | given
     if preset.name == "default":
         fixed, space = default_space(optimizer, given, held)
     else:
@@ -84,14 +99,14 @@ def _extended(
             f"{suggestion(unknown[0], known)}"
         )
     fixed = {k: v for k, v in fixed.items() if k not in preset.dropped or k in given}
-    if SCHEDULE in {*preset.added, *preset.dropped} and COOLDOWN not in given:
+    if SCHEDULE in preset.added and COOLDOWN not in given:
         fixed.pop(COOLDOWN, None)
     # These have no default that suits the optimizer, so they stay at their usual values.
     for key in {RATE, WARM_UP} & preset.dropped & space.dimensions.keys() - given.keys():
         dimension = space.dimensions[key]
         middle = dimension.feasible_points[1] if dimension.feasible_points else dimension.at(0.5)
         fixed[key] = as_hparam(dimension, space.starts.get(key, middle))
-    gone = {*preset.dropped, *preset.added}
+    gone = {*preset.dropped, *preset.added, *_entries_of(preset.added, space.dimensions)}
     if "l2_decay_factor" in preset.added:
         gone.add("opt_hparams.weight_decay")
     kept = {key: value for key, value in space.dimensions.items() if key not in gone}

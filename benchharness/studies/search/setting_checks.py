@@ -1,26 +1,40 @@
 """Finds the ways in which a study file would make one algorithm's search unfair or misnamed."""
 
+import dataclasses
+import re
 import warnings
+from collections.abc import Iterator, Sequence
 
 from benchharness import legacy, registry
+from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.errors import InputError
 from benchharness.hyperparameters.building import read_recipe
+from benchharness.hyperparameters.config import select
 from benchharness.hyperparameters.merging import flatten
+from benchharness.studies.spec.auto_spaces import SCHEDULE
 from benchharness.studies.spec.spaces import Hparams, Preset, Space
 from benchharness.studies.spec.study_file import Algorithm, Study, StudyWorkload
 
 _DECAY = "opt_hparams.weight_decay"
+_REGULARIZES = re.compile(r"weight_?decay(?!_exclude)|l2_decay_factor|\bwd\b")
 
 
-def check_setting(
-    study: Study,
-    workload: StudyWorkload,
-    algorithm: Algorithm,
-    space: Space,
-    given: Hparams,
-    built: Hparams,
-) -> None:
+@dataclasses.dataclass(frozen=True)
+class Setting:
     """`given` are the overrides of one of the search's points, and `built` all its hparams."""
+
+    algorithm: Algorithm
+    space: Space
+    given: Hparams
+    built: Hparams
+
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.algorithm.space, Preset) and self.algorithm.space.name == "auto"
+
+
+def check_setting(study: Study, workload: StudyWorkload, setting: Setting) -> None:
+    algorithm, space, given, built = setting.algorithm, setting.space, setting.given, setting.built
     _warn_if_not_inherited(workload, algorithm, given, built)
     if "optimizer" not in {*algorithm.hparams, *space.keys}:
         _check_name(algorithm, built["optimizer"])
@@ -45,6 +59,42 @@ def check_setting(
             f"first {study.num_trials} (num_trials) are tried.",
             stacklevel=1,
         )
+
+
+def check_rivals(workload: StudyWorkload, settings: Sequence[Setting]) -> None:
+    """What `auto` gives to some algorithms, another must not lack unless the user chose so."""
+    if not (autos := [setting for setting in settings if setting.is_auto]):
+        return
+    for setting in settings:
+        for what, remedy in _lacking(workload, setting, autos):
+            warnings.warn(
+                f"on {workload.key}, {setting.algorithm.key} runs without the {what} that "
+                f"`search_space: auto` gives to others. To keep the comparison fair, {remedy}.",
+                stacklevel=1,
+            )
+
+
+def _lacking(
+    workload: StudyWorkload, setting: Setting, autos: Sequence[Setting]
+) -> Iterator[tuple[str, str]]:
+    algorithm, built = setting.algorithm, setting.built
+    if select(registry.optimizers, built["optimizer"], "optimizer").bridge == BRIDGE:
+        return  # A submission has its own schedule, clipping and decay.
+    chosen = {*workload.hparams, *algorithm.hparams, *setting.space.keys}
+    if isinstance(algorithm.space, Preset):
+        chosen |= algorithm.space.dropped
+    elif SCHEDULE not in chosen and built["lr_hparams"]["schedule"] == "constant":
+        yield "learning rate schedule", f"set its {SCHEDULE}"
+    is_clipped = "grad_clip" in chosen or built["grad_clip"] or built["adaptive_grad_clip"]
+    if not is_clipped and any(
+        auto.given.get("grad_clip")
+        and "grad_clip" not in {*auto.algorithm.hparams, *auto.space.keys}
+        for auto in autos
+    ):
+        yield "gradient clipping", "set its grad_clip"
+    is_regularized = any(map(_REGULARIZES.search, chosen))
+    if setting.is_auto and not is_regularized and any(_DECAY in auto.space.keys for auto in autos):
+        yield "tuned weight decay", "add its own decay or l2_decay_factor with `extends`"
 
 
 def _warn_if_not_inherited(

@@ -4,6 +4,7 @@ Stored studies find their trials by these values, so a better table needs anothe
 """
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -95,9 +96,16 @@ ROWS = {
 }
 
 _NAMESAKES = {"adamw": "adam", "sgd": "momentum"} | {
-    name: name for name in ("adagrad", "lamb", "lion", "muon", "nadamw", "prodigy")
+    name: name
+    for name in (
+        *("adagrad", "ademamix", "lamb", "lars", "lion", "muon", "nadamw", "prodigy"),
+        *("schedule_free_adamw", "schedule_free_sgd"),
+    )
 }
-"""Another library's optimizer of such a name has the built-in one's rates and weight decays."""
+"""Another library's optimizer of such a name has the built-in one's rates and weight decays.
+
+Any other namesake has only its rates.
+"""
 
 _USUAL_NAMES = {
     **dict.fromkeys(("beta1", "b1", "momentum", "beta"), _FIRST),
@@ -136,7 +144,8 @@ def auto_space(
     ranges = {
         key: value
         for key, value in ranges.items()
-        if not {key, key.rpartition(".")[0]} & {*unused, *held}  # A held list holds its entries.
+        if not {key, re.sub(r"\.\d+$", "", key)}
+        & {*unused, *held}  # A held list holds its entries.
     }
     dimensions = {key: value.dimension for key, value in ranges.items()}
     return settings, Space(dimensions, starts={key: value.start for key, value in ranges.items()})
@@ -166,7 +175,7 @@ def _row_by_names(component: Component, given: Hparams) -> _Row:
         row = ROWS[_NAMESAKES[name]]
         return _Row(row.rate, row.decay, own, schedule=schedule)
     # A second moment suggests Adam's rates. The decay may be coupled, and must then be small.
-    rate = ROWS["adam" if _SECOND in own.values() else "muon"].rate
+    rate = ROWS.get(name, ROWS["adam" if _SECOND in own.values() else "muon"]).rate
     decay = defaults.get("weight_decay")
     is_set = isinstance(decay, float) and decay > 0
     return _Row(rate, decay if is_set else 1e-3, own, schedule=schedule)  # type: ignore[arg-type]

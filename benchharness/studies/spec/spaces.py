@@ -160,12 +160,22 @@ def _read_dimensions(
         elif not isinstance(value, Mapping) or not value:
             raise InputError(
                 f"{place} must have min and max, or feasible_points. It is {value!r:.100}."
+                f"{_hint(value)}"
             )
         elif any(not isinstance(value.get(known, {}), Mapping) for known in _RANGE_KEYS):
             dimensions[_dotted(prefix + name)] = _read_dimension(value, place)
         else:
             dimensions |= _read_dimensions(value, key, f"{prefix}{name}.", may_drop)
     return dimensions
+
+
+def _hint(value: Any) -> str:
+    """What a user may have meant by this in place of a range."""
+    if value in _PRESETS:
+        return f" To start from that space, write `extends: {value}` at the top of search_space."
+    if value is None:
+        return " Only a space with `extends` has keys to drop."
+    return "" if isinstance(value, Mapping) else " A fixed value goes under hparam_overrides."
 
 
 def _read_dimension(entry: Mapping[str, Any], key: str) -> Dimension:

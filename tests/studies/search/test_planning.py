@@ -57,7 +57,7 @@ MISTAKES = {
     },
     "workloads.w.target.mode is above, so the highest": {"w": {"target": {"mode": "above"}}},
     "algorithms.a.optimizer is not a known key. Hparams go under": {"a": {"optimizer": "adam"}},
-    "algorithms.a.search_space (not `default`": {"a": {"search_space": "defualt"}},
+    "algorithms.a.search_space (not `auto` or `default`": {"a": {"search_space": "defualt"}},
     f"algorithms.a.search_space.{RATE} must have min and max": {"a": {"search_space": {RATE: 1}}},
     f"algorithms.a.search_space.{RATE}.min (2.0) must be below": space(min=2, max=1),
     f"{RATE}.min must be above 0 for log": space(min=0, max=1, scaling="log"),
@@ -170,5 +170,9 @@ def test_the_shipped_studies_pass_their_checks(tmp_path, request, name):
             (data / file).symlink_to(request.getfixturevalue("real_data") / file)
         name = shutil.copy(shipped_folder("experiments") / f"{name}.yaml", tmp_path)
     study = read_study(name)
-    expected = len(study.workloads) * len(study.algorithms) * study.num_trials * study.num_studies
-    assert len({job.path for job in planned(name, tmp_path / "out").jobs("tune")}) == expected
+    plan = planned(name, tmp_path / "out")
+    is_adaptive = study.search == "adaptive"
+    known = 4 if is_adaptive else study.num_trials  # The first round, or all.
+    expected = len(study.workloads) * len(study.algorithms) * known * study.num_studies
+    assert len({job.path for job in plan.jobs("tune")}) == expected
+    assert plan.has_rounds_left == is_adaptive

@@ -1,9 +1,11 @@
 """`search_space: auto`, its extensions, and keys that point into lists."""
 
+import warnings
+
 import pytest
 
 import benchharness as bh
-from benchharness.studies.spec.auto_spaces import ROWS, SCHEDULE
+from benchharness.studies.spec.auto_spaces import ROWS, SCHEDULE, auto_space
 from tests.studies.support import RATE, planned, run_phases, study_file
 
 DECAY, WARM_UP = "opt_hparams.weight_decay", "lr_hparams.warmup_steps"
@@ -57,6 +59,7 @@ def test_auto_searches_both_momenta_and_spares_biases_from_decay(tmp_path):
         ("auto", {}, "warmup_stable_decay_warmup", 0.6),
         ("auto", {"lr_hparams.cooldown_fraction": 0.3}, "warmup_stable_decay_warmup", 0.3),
         ("auto", {SCHEDULE: "cosine"}, "cosine", None),
+        ({"extends": "auto", SCHEDULE: None}, {}, "constant", None),
         (
             {"extends": "auto", SCHEDULE: {"feasible_points": ["cosine_warmup"]}},
             {},
@@ -88,6 +91,10 @@ def test_auto_clips_on_text_unless_the_user_says_otherwise(tmp_path):
     assert first_job(tmp_path, "auto", **options).hparams["grad_clip"] == 1
     job = first_job(tmp_path, "auto", overrides={"grad_clip": 3}, **options)
     assert job.hparams["grad_clip"] == 3
+    algorithms = {"a": {"search_space": "auto"}, "b": {"search_space": "default"}}
+    with pytest.warns(UserWarning) as caught:
+        planned(study_file(tmp_path, algorithms=algorithms, **options))
+    assert sum("b runs without the gradient clipping" in str(w.message) for w in caught) == 1
 
 
 @pytest.mark.parametrize(
@@ -140,7 +147,9 @@ def test_a_key_may_point_into_a_list(tmp_path, key):
     [
         ({"extends": "atuo"}, "extends must be one of auto, default.*Did you mean auto"),
         ({"extends": "auto", "opt_hparams.beta_2": None}, "drops opt_hparams.beta_2.*beta2"),
-        ({RATE: None}, "must have min and max"),
+        ({RATE: None}, "must have min and max.*Only a space with `extends`"),
+        ({"extend": "auto"}, "write `extends: auto`"),
+        ({"extends": "auto", RATE: 0.1}, "A fixed value goes under hparam_overrides"),
         ({"hid_sizes.1": {"min": 2, "max": 4}}, r"hid_sizes.1, but \(8,\) has no entry 1"),
         ({WARM_UP: {"min": "2%", "max": 40}}, "both min and max in percent"),
         ({RATE: {"feasible_points": [1], "widen": True}}, "widen needs a range"),
@@ -156,3 +165,80 @@ def test_the_weaker_preset_beside_auto_gives_a_warning(tmp_path):
     algorithms = {"a": {"search_space": "auto"}, "b": {"search_space": "default"}}
     with pytest.warns(UserWarning, match="algorithms.b has `search_space: default`"):
         planned(study_file(tmp_path, algorithms=algorithms, num_trials=1))
+
+
+@pytest.mark.parametrize(
+    ("rival", "lacking", "remedy"),
+    [
+        (
+            {"search_space": [{"l2_decay_factor": 0}]},
+            "learning rate schedule",
+            {SCHEDULE: "constant"},
+        ),
+        (
+            {"hparam_overrides": {"optimizer": "optax.adam"}, "search_space": "auto"},
+            "tuned weight decay",
+            {"l2_decay_factor": None},
+        ),
+    ],
+)
+def test_lacking_what_auto_gives_a_rival_is_pointed_out_unless_chosen(
+    tmp_path, rival, lacking, remedy
+):
+    def plan(b):
+        planned(
+            study_file(tmp_path, algorithms={"a": {"search_space": "auto"}, "b": b}, num_trials=1)
+        )
+
+    with pytest.warns(UserWarning, match=f"algorithms.b runs without the {lacking}"):
+        plan(rival)
+    with warnings.catch_warnings(action="error"):
+        plan(rival | {"hparam_overrides": rival.get("hparam_overrides", {}) | remedy})
+
+
+@pytest.mark.parametrize("name", ["lars", "rmsprop", "adafactor", "fromage", "adabelief"])
+def test_a_namesake_gets_the_built_in_optimizers_rates(name):
+    own, other = (auto_space(each, {}, (), {})[1] for each in (name, f"optax.{name}"))
+    assert own.dimensions[RATE] == other.dimensions[RATE]
+
+
+def test_a_mapping_under_vary_holds_only_its_own_keys(tmp_path):
+    vary = {"vary": {"lr_hparams": [{"warmup_steps": 3}]}}
+    job = first_job(tmp_path, "auto", w=vary, num_trials=1)
+    assert (RATE in job.point.hparams, job.hparams["lr_hparams"]["warmup_steps"]) == (True, 3)
+
+
+def test_a_search_may_not_overwrite_an_entry_of_a_varied_list(tmp_path):
+    with pytest.raises(bh.InputError, match=r"searches hid_sizes\.0, whose list is under vary"):
+        first_job(
+            tmp_path, {"hid_sizes.0": {"min": 3, "max": 5}}, w={"vary": {"hid_sizes": [[16]]}}
+        )
+
+
+@pytest.mark.exhaustive
+def test_a_whole_list_in_extends_replaces_the_search_of_its_entries(tmp_path):
+    pytest.importorskip("torch")
+    space = {"extends": "auto", "opt_hparams.betas": {"feasible_points": [[0.1, 0.2]]}}
+    job = first_job(tmp_path, space, "torch.optim.AdamW", num_trials=1)
+    assert list(job.hparams["opt_hparams"]["betas"]) == [0.1, 0.2]
+
+
+@pytest.mark.exhaustive
+def test_an_integer_on_a_log_scale_widens_no_further_than_1(tmp_path):
+    space = {WARM_UP: {"min": 1, "max": 12, "scaling": "log", "widen": True}}
+    slow = {SCHEDULE: "cosine_warmup", RATE: 0.001}
+    workload = {"num_train_steps": 30}
+    path = file_for(tmp_path, space, overrides=slow, w=workload, num_trials=16, num_seeds=1)
+    run_phases(path, tmp_path / "out")
+    assert min(job.point.hparams[WARM_UP] for job in planned(path).jobs("tune")) == 1
+
+
+def test_an_empty_mapping_holds_nothing_and_a_list_holds_its_entries():
+    whole = auto_space("adam", {}, (), {})[1]
+    assert auto_space("adam", {}, ("opt_hparams", "lr_hparams"), {})[1] == whole
+    pytest.importorskip("torch")
+    assert auto_space("torch.optim.AdamW", {}, ["opt_hparams.betas"], {})[1].keys == {
+        RATE,
+        WARM_UP,
+        DECAY,
+    }
