@@ -1,6 +1,8 @@
 """Formats numbers and lists of names for reports and warnings."""
 
+import collections
 import math
+from collections.abc import Iterable
 from typing import Any
 
 NO_VALUE = "\N{EN DASH}"
@@ -8,6 +10,8 @@ NO_VALUE = "\N{EN DASH}"
 
 def format_value(value: Any) -> str:
     """Floats get three significant digits, or from 1,000 on are rounded to an integer."""
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(format_value, value))}]"
     if not isinstance(value, float):
         return NO_VALUE if value is None else str(value)
     if math.isnan(value):
@@ -33,6 +37,12 @@ def join_some(names: list[str], limit: int = 4) -> str:
     """`a, b, c, d and 7 more`"""
     more = [f"{len(names) - limit} more"] if len(names) > limit else []
     return join_with_and(names[:limit] + more)
+
+
+def join_counted(clauses: Iterable[str], limit: int) -> str:
+    """`a changed (2 times) and b changed`"""
+    counts = collections.Counter(clauses).items()
+    return join_some([text if n == 1 else f"{text} ({n} times)" for text, n in counts], limit)
 
 
 def counted(count: int, noun: str) -> str:

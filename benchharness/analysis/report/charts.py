@@ -184,6 +184,7 @@ def learning_curves(figure: Figure, curves: Curves, metric: str, target: float |
     grid = panels(figure, 1 + has_time, sharey=True)
     for axes, x in zip(grid, _X_LABELS, strict=False):
         draw_curves(axes, curves, x, metric)
+        axes.locator_params("x", nbins=6)  # Small fractions of a second have long labels.
         if target is not None:
             axes.axhline(target, color=GREY, linewidth=0.9, linestyle=(0, (1, 2)))
     use_log_if_wide(grid[0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from benchharness.analysis.formatting import counted, join_some
+from benchharness.analysis.formatting import counted, join_counted, join_some
 from benchharness.analysis.results.ledger import Ledger
 from benchharness.analysis.results.manifest import Manifest
 from benchharness.analysis.statistics.inference import MIN_REPEATS
@@ -17,8 +17,8 @@ def introduction(manifest: Manifest, ledger: Ledger) -> str:
     return " ".join(sentences)
 
 
-def notes(manifest: Manifest, comparisons: Sequence[Comparison]) -> list[str]:
-    found = [_confirmations(manifest)] if manifest.confirmations else []
+def notes(manifest: Manifest, ledger: Ledger, comparisons: Sequence[Comparison]) -> list[str]:
+    found = [_confirmations(manifest, ledger)] if manifest.confirmations else []
     if len(manifest.retest_seeds) < MIN_REPEATS and any(row.test for row in comparisons):
         found.append(
             "These verdicts hold for the selected configurations, and one algorithm may just have "
@@ -41,15 +41,20 @@ def _tuning(manifest: Manifest, ledger: Ledger) -> list[str]:
         ]
     else:
         sentences = [f"Each algorithm's hparams were tuned in up to {budget}."]
-    if manifest.search == "adaptive":
+    searches = (search for workload in manifest.workloads for search in workload.searches)
+    if manifest.search == "adaptive" and any(s.space and s.had_rounds for s in searches):
         sentences.append("The search went in rounds, each guided by the results before it.")
     if manifest.prune:
-        sentences.append("Hopeless trials were stopped early, which left room for more.")
+        sentences.append("Hopeless trials could be stopped early, to leave room for more.")
     return sentences
 
 
+def _reuses_seeds(ledger: Ledger) -> bool:
+    return any(spending.reuses_seeds for spending in ledger.values())
+
+
 def _retest(manifest: Manifest, ledger: Ledger) -> list[str]:
-    is_reused = any(spending.reuses_seeds for spending in ledger.values())
+    is_reused = _reuses_seeds(ledger)
     kind = "seed" if is_reused or manifest.exploratory else "fresh seed"
     sentences = [
         "The best point was then retested: trained again on "
@@ -60,14 +65,18 @@ def _retest(manifest: Manifest, ledger: Ledger) -> list[str]:
     return sentences
 
 
-def _confirmations(manifest: Manifest) -> str:
+def _confirmations(manifest: Manifest, ledger: Ledger) -> str:
     sentences = [f"This study has had {counted(manifest.confirmations, 'confirmation')}."]
     if manifest.exploratory:
         sentences.append("It was edited again after the last one.")
     else:
-        sentences.append("These verdicts come from seeds that no earlier report had used.")
+        sentences.append("The last one drew seeds that no report had used.")
         if manifest.edits:
-            sentences.append(f"Before that, {join_some(list(manifest.edits), 6)}.")
+            sentences.append(f"Before that, {join_counted(manifest.edits, 6)}.")
+        if _reuses_seeds(ledger):
+            sentences.append(
+                "Since then, a selection has changed, and those seeds were used again."
+            )
     if manifest.confirmations > 1:
         sentences.append("Each confirmation is one more chance of a false winner.")
     return " ".join(sentences)

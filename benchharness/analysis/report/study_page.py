@@ -57,7 +57,7 @@ def study_page(results: Results) -> Page:
         title=f"Study: {manifest.name}",
         introduction=protocol_sentences.introduction(manifest, ledger),
         verdicts=verdicts,
-        notes=protocol_sentences.notes(manifest, comparisons),
+        notes=protocol_sentences.notes(manifest, ledger, comparisons),
         warnings=warnings_about(results, ledger),
         sections=[*variation_sections(results), *sections],
         tables=files,
@@ -154,7 +154,8 @@ def _curves(workload: WorkloadResults, which: str) -> tuple[list[Plot], list[Plo
 
 def _progress(workload: WorkloadResults, manifest: Manifest, which: str) -> Plot:
     # Subsets of a search stand for smaller searches only if no trial depended on another.
-    is_random = manifest.search == "halton" and not manifest.prune
+    had_rounds = any(entry.search.had_rounds for entry in workload.entries)  # As with `widen`.
+    is_random = manifest.search == "halton" and not (manifest.prune or had_rounds)
     caption = "The best tuning trial so far, in the order tried, as a mean over any repeats."
     if manifest.prune:
         caption += " A pruned trial counts as the share of its steps that it ran."

@@ -123,7 +123,9 @@ def _resolution(family: Family, key: str) -> PageTable:
     rows = [
         {"Algorithm": name}
         | {
-            f"{key} = {value}": cell(_entry(workload, name))
+            f"{key} = {list(value) if isinstance(value, tuple) else value}": cell(
+                _entry(workload, name)
+            )
             for workload, value in zip(family, _values(family), strict=True)
         }
         for name in study_plots.names_of(family[0])

@@ -1,6 +1,5 @@
 """Puts a workload's verdicts into words. `statistics/verdicts.py` decides them."""
 
-import collections
 import math
 from collections.abc import Collection, Iterator, Sequence
 
@@ -27,22 +26,22 @@ _UNITS = {"final": "", "steps": " steps", "time": " seconds"}
 def describe_verdicts(
     workload: WorkloadResults, comparisons: Sequence[Comparison], candidates: Collection[str]
 ) -> str:
-    """The text is about the candidates, or else about the algorithm with the most wins."""
+    """The text is about the candidates, or else about the best-ranked one that has a win."""
     tested = [row for row in comparisons if not row.withheld]
     reasons = list(dict.fromkeys(row.withheld for row in comparisons if row.withheld))
     if not comparisons:
         return f"There is only {workload.entries[0].name}, and nothing to compare it with."
     if not tested:
         return f"No verdict, because {join_some(reasons)}."
-    wins = collections.Counter(row.verdict for row in tested if row.verdict != UNDECIDED)
+    winners = {row.verdict for row in tested} - {UNDECIDED}
     order = [entry.name for entry in ranked(workload)]
-    subjects = candidates or [max(order, key=lambda name: wins[name])]
+    subjects = candidates or [next((name for name in order if name in winners), order[0])]
     sentences: list[str] = []
     for name in subjects:
         if about := list(_about(workload, name, tested, order)):
             opening = "Further," if sentences else f"Judged by {measure_in_words(workload)},"
             sentences += [opening, *about]
-    if not wins:
+    if not winners:
         sentences.insert(0, "Equivalent." if all(r.equivalent for r in tested) else "Undecided.")
     alike = [
         f"{row.algorithm_a} is equivalent to {row.algorithm_b}"
@@ -125,7 +124,7 @@ def _by_how_much(workload: WorkloadResults, row: Comparison) -> str:
 
 def _without_winner(workload: WorkloadResults, name: str, row: Comparison) -> str:
     if math.isnan(row.difference):
-        text = "one of them diverged on every seed"
+        text = "on every seed, at least one of them diverged"
     elif row.test == "sign":
         text = f"where neither diverged, {_standing(workload, name, row)}"
     else:
@@ -133,6 +132,8 @@ def _without_winner(workload: WorkloadResults, name: str, row: Comparison) -> st
     is_within = row.test != "sign" and abs(row.difference) <= row.margin
     if row.equivalent:
         return f"{text}, within the margin of {format_value(row.margin)}"
+    if is_within and row.p_value < ALPHA:  # Significant, so say why it does not win.
+        text += f", which is less than the margin of {format_value(row.margin)}"
     if not (needed := more_needed(row)):
         return f"{text}, but runs missed the target, which may hide more"
     if row.unadjusted_p_value < ALPHA <= row.p_value:  # Its interval excludes 0.

@@ -79,6 +79,11 @@ class Search:
     open_repeats: tuple[int, ...] = ()
     """The repeats that may get more points, once their present trials have finished."""
 
+    @property
+    def had_rounds(self) -> bool:
+        """Whether some points were planned after others had finished."""
+        return any(len({point.basis for point in points}) > 1 for points in self.repeats)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Variation:

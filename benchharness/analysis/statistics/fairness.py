@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
-from benchharness.analysis.formatting import join_some, join_with_and
+from benchharness.analysis.formatting import join_counted, join_some, join_with_and
 from benchharness.analysis.results.ledger import Ledger, read_ledger, steps_trained
 from benchharness.analysis.results.manifest import Manifest
 from benchharness.analysis.results.records import CRASH_FILE, ENDED, PLACEMENT_FILE, read_json
@@ -48,7 +48,7 @@ def warnings_about(results: Results, ledger: Ledger | None = None) -> list[str]:
 
 def _exploratory(manifest: Manifest) -> str:
     # The first release recorded no edits, and marked only this one.
-    edits = join_some(list(manifest.edits), 6) or "its retest seeds changed"
+    edits = join_counted(manifest.edits, 6) or "its retest seeds changed"
     return (
         f"This study is exploratory: after a report, {edits}. That makes a false winner likelier "
         "than 5%. Run the sweep with --confirm to retest on seeds never used."

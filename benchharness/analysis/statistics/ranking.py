@@ -41,6 +41,8 @@ def groups(names: Sequence[str], comparisons: Sequence[Comparison]) -> dict[str,
     tested = {frozenset((r.algorithm_a, r.algorithm_b)): r for r in comparisons if not r.withheld}
     judged = set().union(*tested)
     names = [name for name in names if name in judged]  # The others rank last.
+    if 2 * len(tested) < len(names) * (len(names) - 1):  # With one seed, only some pairs are.
+        return {}
     stretches: list[range] = []
     for first in range(len(names)):
         end = max(first + 1, stretches[-1].stop if stretches else 0)

@@ -62,8 +62,11 @@ def about_resolution(key: str, family: list[WorkloadResults]) -> Iterator[str]:
     for entries in zip(*(workload.entries for workload in family), strict=True):
         first, *others = map(selected_rate, entries)
         is_same = others and all(other.rate == first.rate for other in others)
-        nearest = [format_value(r) for r in (first.below, first.above) if not math.isnan(r)]
-        if is_same and nearest and not first.above <= _FINE * first.below:
+        # A search in rounds tries other rates at each value.
+        below = float(np.fmax.reduce([each.below for each in (first, *others)]))
+        above = float(np.fmin.reduce([each.above for each in (first, *others)]))
+        nearest = [format_value(rate) for rate in (below, above) if not math.isnan(rate)]
+        if is_same and nearest and not above <= _FINE * below:
             yield (
                 f"{entries[0].name} selected the rate {format_value(first.rate)} at every {key}, "
                 f"but tried none nearer to it than {' and '.join(nearest)}. That is too coarse to "

@@ -23,11 +23,15 @@ def best_so_far(entry: Entry, by_final_value: bool = False) -> tuple[np.ndarray,
 
 
 def halfway_and_final(entry: Entry, cap: float = math.inf) -> tuple[float, float]:
-    """The best objective after half of each search and after all of it, as means over repeats."""
+    """The best objective after half of each search and after all of it, as means over repeats.
+
+    A trial that straddles the middle belongs to the second half, unless it is the first.
+    """
     pairs = []
     for spent, best in (_curve(repeat, False) for repeat in entry.repeats):
         if len(spent):
-            pairs.append(np.minimum([best[spent.searchsorted(spent[-1] / 2)], best[-1]], cap))
+            ended = max(int(spent.searchsorted(spent[-1] / 2 + 1e-9)), 1)
+            pairs.append(np.minimum([best[ended - 1], best[-1]], cap))
     halfway, final = np.mean(pairs, axis=0) if pairs else (math.nan, math.nan)
     return float(halfway), float(final)
 

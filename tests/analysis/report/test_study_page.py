@@ -187,3 +187,62 @@ def test_an_unfinished_algorithm_ranks_last_and_a_candidate_is_always_drawn():
     assert "opt19 loses to 19 algorithms" in page.verdicts["w"]
     assert drawn(page, "curves").legends[0].get_texts()[-1].get_text() == "opt19"
     assert len(drawn(page, "seeds").axes) == 1
+
+
+def in_rounds(manifest):
+    """Each point was planned after the one before it."""
+
+    def search(own):
+        points = tuple(dataclasses.replace(point, basis=point.id) for point in own.repeats[0])
+        return dataclasses.replace(own, repeats=(points,))
+
+    [workload] = manifest.workloads
+    workload = dataclasses.replace(workload, searches=tuple(map(search, workload.searches)))
+    return dataclasses.replace(manifest, workloads=(workload,))
+
+
+def test_rounds_are_claimed_and_random_orders_drawn_only_where_true():
+    assert "rounds" not in page_of(plan(), search="adaptive").introduction
+    assert "rounds" in page_of(in_rounds(plan()), search="adaptive").introduction
+    assert len(drawn(page_of(in_rounds(plan())), "tuning").axes) == 1  # Halton points, widened.
+
+
+def test_an_edit_that_was_made_twice_is_named_once():
+    [warning] = page_of(plan(), exploratory=True, edits=(EDIT, EDIT)).warnings
+    assert f"after a report, {EDIT} (2 times). " in warning
+
+
+def test_a_trial_that_straddles_the_middle_counts_to_the_second_half():
+    page = page_of(plan("a", trials=5), lambda _, point, seed: trial([9, 8, 3, 4, 5][point]))
+    [row] = table(page, "What tuning spent")
+    assert (row["Best halfway"], row["Best"]) == ("8", "3")
+
+
+def test_one_seed_and_a_divergence_give_a_ranking_without_groups():
+    losses = dict(zip("abcdef", ([1], [2], [3], [4], [5], [math.nan]), strict=True))
+    rows = table(page_of(plan("abcdef", seeds=1), retests(**losses)), "Retest on w")
+    assert ([row["Algorithm"] for row in rows], "Groups" in rows[0]) == (list("abcdef"), False)
+
+
+def test_the_verdict_is_about_the_leader_though_a_steadier_rival_has_more_wins():
+    noise = np.array([1, -1] * 3)
+    losses = {"a": 1 + 2 * noise, "b": 2 + noise / 100, "c": 3 - noise / 100, "d": 50 + noise}
+    verdict = page_of(plan("abcd"), retests(**losses)).verdicts["w"]
+    assert "this configuration of a beats d by 49" in verdict
+
+
+def test_a_significant_difference_that_does_not_win_names_the_margin():
+    page = page_of(plan(seeds=3, margin=1.05), retests(a=[1, 2, 3], b=[1.9, 3, 4.1]))
+    assert "ahead by 1 (0.752 to 1.25), which is less than the margin of 1.05" in page.verdicts["w"]
+
+
+def test_a_vary_is_too_coarse_only_if_no_value_tried_nearer_rates():
+    coarse, fine = (
+        varied(with_points(plan("a", trials=3), [{RATE: r} for r in rates]), "width", [(width,)])
+        for rates, width in (((0.01, 0.1, 1), 8), ((0.08, 0.1, 0.12), 64))
+    )
+    both = coarse.workloads + fine.workloads
+    page = page_of(coarse, lambda _, point, seed: trial(abs(point - 1)), workloads=both)
+    assert page.warnings == []
+    assert "width = [64]" in table(page, "The search's resolution")[0]
+    assert drawn(page, "rates").legends[0].get_texts()[0].get_text() == "width = [8]"

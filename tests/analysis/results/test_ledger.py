@@ -93,3 +93,10 @@ def test_pruned_searches_are_equal_in_steps_and_not_in_trials(tmp_path, dropped,
     assert ["120 for a and 240 for b" in text for text in page.warnings] == [True] * warnings
     assert "the steps of 3 full trials" in page.introduction
     assert list(page.tables["trials"].global_step[:4]) == [40, 40, 20, 20]
+
+
+def test_a_confirmations_seeds_are_not_called_unused_after_another_selection(tmp_path):
+    confirmed = dataclasses.replace(PLAN, confirmations=1)
+    assert "used again" not in study_page(results(confirmed, outcome, tmp_path)).notes[0]
+    leave(tmp_path, "a", SEEDS, "p0")
+    assert "used again" in study_page(results(confirmed, outcome, tmp_path)).notes[0]
