@@ -1,6 +1,6 @@
 """Prints every figure of docs/performance.md. Run nothing else meanwhile.
 
-    pip install torch pyhessian
+    pip install torch pyhessian optuna grain
     pip install --no-deps precondition-opt chex toolz
     python benchmarks/all.py [JPEG_DIR]
 
@@ -18,6 +18,7 @@ BENCHMARKS = [
     ["shampoo.py", "eigh", "google"],
     ["torch_bridge.py"],
     ["curvature_speed.py"],
+    *(["packs.py", name] for name in ("tuning", "quickstart", "memory")),
     ["release_check.py"],
     *(["studies.py", name] for name in ("search", "processes", "memory", "report")),
     *(["input_pipeline.py", folder] for folder in sys.argv[1:2]),

@@ -1,8 +1,11 @@
 # benchharness sweep quickstart
 description: Momentum, Adam, Muon and Shampoo on a small MLP, each with the same tuning budget.
 search: adaptive
-num_trials: 16
-num_seeds: 10
+num_trials: 12
+num_studies: 3
+num_seeds: 3
+pack: auto
+keep_checkpoints: selected
 
 workloads:
   digits_mlp:

@@ -1,5 +1,6 @@
 import math
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 import benchharness as bh
 from benchharness.hyperparameters.config import read_config
-from benchharness.training.step.rates import Rates
+from benchharness.training.step.rates import BLOCK, Rates
 from tests.support import hparams
 
 T, B = 100, 0.3
@@ -72,6 +73,14 @@ def rates(schedule, **lr_hparams):
 @pytest.mark.parametrize(("name", "lr_hparams", "formula"), FORMULAS)
 def test_every_step_follows_the_formula(name, lr_hparams, formula):
     np.testing.assert_allclose(rates(name, **lr_hparams), list(map(formula, range(T))), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "lr_hparams", "formula"), FORMULAS)
+def test_a_built_in_schedule_gives_an_array_the_bits_of_single_steps(name, lr_hparams, formula):
+    config = read_config(hparams(lr_hparams={"schedule": name, "base_lr": B} | lr_hparams))
+    schedule = config.schedule(T, **config.schedule.hparams)
+    mapped = jax.vmap(schedule)(np.minimum(np.arange(BLOCK, dtype=np.int32), T - 1))
+    np.testing.assert_array_equal(rates(name, **lr_hparams), np.asarray(mapped, np.float32)[:T])
 
 
 def test_the_t2t_schedule_gives_its_published_value():

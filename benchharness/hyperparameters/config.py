@@ -1,6 +1,7 @@
 """A trial's hparams, checked and assigned to the components that declare them."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ FLAT_TABLES = {
 """The components whose hparams are top-level keys, by the hparam that selects each."""
 
 _STRUCTURE = (*FLAT_TABLES, "optimizer", "opt_hparams", "lr_hparams")
+_schema_of = functools.cache(read_schema)  # Only for our own few classes.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +112,7 @@ def read_config(hparams: Any) -> Config:
     keys = {
         "": _flat_keys(flat),
         "opt_hparams.": {*optimizer.schema, *(opt_hparams if optimizer.adapted.takes_any else ())},
-        "lr_hparams.": {"schedule", *schedule.schema, *read_schema(RateScaling)},
+        "lr_hparams.": {"schedule", *schedule.schema, *_schema_of(RateScaling)},
     }
     selected = f"{values['model']}, {values['dataset']}, {values['initializer']} or the trainer"
     for component in flat.values():
@@ -152,8 +154,8 @@ def nested(values: Mapping[str, Any], key: str) -> dict[str, Any]:
 
 def _flat_keys(components: Mapping[str, Component]) -> set[str]:
     """All valid top-level keys. Raises if two components declare the same one."""
-    owners = dict.fromkeys([*_STRUCTURE, *read_schema(TrainingHparams)], "the trainer")
-    owners |= dict.fromkeys(read_schema(SplitSizes), f"the dataset {components['dataset'].name}")
+    owners = dict.fromkeys([*_STRUCTURE, *_schema_of(TrainingHparams)], "the trainer")
+    owners |= dict.fromkeys(_schema_of(SplitSizes), f"the dataset {components['dataset'].name}")
     for kind, component in components.items():
         owner = f"the {kind} {component.name}"
         for key in component.schema:
@@ -203,4 +205,4 @@ def _choose(component: Component, values: Mapping[str, Any], **options: Any) -> 
 
 
 def _fill(cls: Callable[..., Any], values: Mapping[str, Any], **options: Any) -> Any:
-    return cls(**_own(values, read_schema(cls), "the trainer", **options))
+    return cls(**_own(values, _schema_of(cls), "the trainer", **options))

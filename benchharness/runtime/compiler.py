@@ -60,6 +60,14 @@ class Program:
         return _look_up((self._key, shapes(arguments)), trace)
 
 
+class Keyed:
+    """A frozen dataclass that works out its `key_of` only once."""
+
+    @functools.cached_property
+    def key(self) -> tuple[Any, ...]:
+        return _key_of_fields(self)
+
+
 def cached(function: Callable[..., T], *static: Any) -> T:
     """`function(*static)`, computed once for equal arguments."""
     return _look_up((function, key_of(static)), lambda: function(*static))
@@ -67,6 +75,8 @@ def cached(function: Callable[..., T], *static: Any) -> T:
 
 def key_of(value: Any) -> tuple[Any, ...]:
     """Equal for equal values. Unlike `==`, it tells 1 from 1.0 and True."""
+    if isinstance(value, Keyed):
+        return value.key
     if isinstance(value, float):
         return float, repr(value)
     if isinstance(value, Mapping):
@@ -74,9 +84,13 @@ def key_of(value: Any) -> tuple[Any, ...]:
     if isinstance(value, tuple | list):
         return type(value), *map(key_of, value)
     if dataclasses.is_dataclass(value) and type(value).__eq__ is not object.__eq__:
-        compared = (field.name for field in dataclasses.fields(value) if field.compare)
-        return type(value), *(key_of(getattr(value, name)) for name in compared)
+        return _key_of_fields(value)
     return type(value), value
+
+
+def _key_of_fields(value: Any) -> tuple[Any, ...]:
+    compared = (field.name for field in dataclasses.fields(value) if field.compare)
+    return type(value), *(key_of(getattr(value, name)) for name in compared)
 
 
 def shapes(tree: Tree) -> Hashable:

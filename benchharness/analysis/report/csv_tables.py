@@ -91,6 +91,7 @@ def _trial_row(workload: WorkloadResults, run: Run) -> dict[str, Any]:
         "time_to_target": median_to_target([run], "time"),
         "rng_seed": run.seed,
         "global_step": steps_trained(run),
+        "pack": run.record.metadata.get("pack", 1),
     }
     hparams = {**run.point.hparams, **run.record.hparams}
     return row | {key: value for key, value in hparams.items() if key not in row}

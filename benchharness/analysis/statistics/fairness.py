@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 
-from benchharness.analysis.formatting import join_some, join_with_and
+from benchharness.analysis.formatting import join_counted, join_some, join_with_and
 from benchharness.analysis.results.ledger import Ledger, read_ledger, steps_trained
 from benchharness.analysis.results.manifest import Manifest
 from benchharness.analysis.results.records import CRASH_FILE, ENDED, PLACEMENT_FILE, read_json
@@ -48,7 +48,7 @@ def warnings_about(results: Results, ledger: Ledger | None = None) -> list[str]:
 
 def _exploratory(manifest: Manifest) -> str:
     # The first release recorded no edits, and marked only this one.
-    edits = join_some(list(manifest.edits), 6) or "its retest seeds changed"
+    edits = join_counted(manifest.edits, 6) or "its retest seeds changed"
     return (
         f"This study is exploratory: after a report, {edits}. That makes a false winner likelier "
         "than 5%. Run the sweep with --confirm to retest on seeds never used."
@@ -140,6 +140,12 @@ def _about_measurements(workload: WorkloadResults) -> Iterator[str]:
         # A search over `sam_rho`, say, is judged at the cost of the point that it selected.
         yield from about_passes({e.name: [r.record for r in e.retests or e.runs] for e in entries})
     yield from about_bridges({e.name: [run.record for run in e.runs] for e in entries})
+    is_scored_by_time = target.value is not None and target.objective != "steps"
+    if is_scored_by_time and any("pack" in run.record.metadata for run in done):
+        yield (
+            "tuning trials ran in packs, so their times, and `score`, are only shares of a "
+            "pack's. The retest ran alone: use `retest_score`."
+        )
     if len({str(run.record.metadata.get("devices")) for run in done}) > 1:
         yield "the trials ran on different hardware, so their times are not comparable."
     elif len({run.record.metadata.get("cores") for run in done} - {None}) > 1:
@@ -196,7 +202,8 @@ def _edges(entry: Entry) -> str | None:
 def _shared_hardware(runs: list[Run]) -> bool:
     spans = collections.defaultdict(list)
     for run in runs:
-        if place := read_json(run.record.path / PLACEMENT_FILE):
+        place = read_json(run.record.path / PLACEMENT_FILE)
+        if place and "pack" not in run.record.metadata:
             for gpu in set(place["gpus"].split(",")):
                 spans[place["host"], gpu].append((place["began"], place["ended"]))
     return any(

@@ -132,6 +132,8 @@ class Lane(Trial):
 
     def close(self) -> None:
         self.is_open = False
+        if not any(lane.is_open for lane in self._pack.lanes):
+            self._pack.states = None  # Now, and not when the garbage collector finds the cycle.
 
     def _measure(self) -> Measurement:
         if self.stepper.has_eval_params:

@@ -14,6 +14,7 @@ from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.assembly import assemble
 from benchharness.optimizers.protocol import Optimizer
 from benchharness.params.paths import Tree, by_path
+from benchharness.runtime.compiler import Keyed
 from benchharness.training.options import TrainingMetrics
 from benchharness.training.step import gradients
 from benchharness.training.step.gradients import Gradient
@@ -26,7 +27,7 @@ from benchharness.training.workload.traced_hparams import Floats
 
 
 @dataclasses.dataclass(frozen=True)
-class StepSpec:
+class StepSpec(Keyed):
     """All that is compiled into the step. Trials with equal specs share one executable."""
 
     workload: Workload

@@ -36,7 +36,7 @@ class AbstractModel:
 
 
 @dataclasses.dataclass(frozen=True)
-class Workload:
+class Workload(compiler.Keyed):
     """Equal workloads share compiled programs, so it holds no seed, rate or traced hparam.
 
     Attributes:

@@ -1,0 +1,103 @@
+"""What small trials cost: against release 395100f, a bare JAX script, and Optuna with PyTorch.
+
+    pip install torch optuna grain
+    python benchmarks/packs.py tuning [RUNS]      the tuning phase of 128 trials of Adam
+    python benchmarks/packs.py quickstart [RUNS]  the release's quickstart file, and the present one
+    python benchmarks/packs.py memory [TRIALS]    2000: resident memory as packed trials go by
+
+Each figure is the time of a whole process. `tuning` first warms each side's compilation cache
+with two trials. `quickstart` runs once with an empty cache, and then with the warm one.
+"""
+
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+from measuring import run, show
+from release_check import ROOT, install_release
+
+NUM_TRIALS = 128
+PACKED = {"pack": "auto", "keep_checkpoints": "selected"}
+WORKLOAD = {
+    "hparam_overrides": {"hid_sizes": [64, 64], "batch_size": 64},
+    "num_train_steps": 200,
+    "eval_frequency": 4,
+    "eval_batch_size": 300,
+    "target": {"metric": "valid/error_rate", "value": 0.03, "mode": "below", "objective": "steps"},
+}
+
+
+def study_file(folder: Path, num_trials: int, keys: dict, **changes: int) -> Path:
+    adam = {"hparam_overrides": {"optimizer": "adam"}, "search_space": "default"}
+    study = {"workloads": {"mlp": WORKLOAD | changes}, "algorithms": {"adam": adam}}
+    (path := folder / "study.json").write_text(
+        json.dumps(study | keys | {"num_trials": num_trials})
+    )
+    return path
+
+
+def sweep_seconds(code: Path, cache: Path, *arguments: object) -> float:
+    return run("-m", "benchharness", "sweep", *arguments, cache=cache, PYTHONPATH=str(code)).seconds
+
+
+def tuning(folder: Path, runs: int = 3) -> None:
+    release, script = install_release(folder / "release"), ROOT / "benchmarks" / "plain_search.py"
+
+    def ours(count: int, code: Path = ROOT, keys: dict = PACKED) -> float:
+        return sweep_seconds(
+            code, folder / "cache", study_file(folder, count, keys), "--phase=tune"
+        )
+
+    def plain(count: int, kind: str) -> float:
+        return run(script, kind, count, folder / "jax", cache=folder / "cache").seconds
+
+    others = {
+        "the release": lambda count: ours(count, release, {}),
+        "no new key": lambda count: ours(count, keys={}),
+        "bare JAX": lambda count: plain(count, "jax"),
+        "Optuna with PyTorch": lambda count: plain(count, "torch"),
+    }
+    for side in (ours, *others.values()):
+        side(2)
+    seconds = [[side(NUM_TRIALS) for side in (ours, *others.values())] for _ in range(runs)]
+    for index, name in enumerate(others, 1):
+        show(f"Seconds of {name}, against packs", [(row[index], row[0]) for row in seconds])
+
+
+def quickstart(folder: Path, runs: int = 1) -> None:
+    release = install_release(folder / "release")
+    old = release / "experiments" / "quickstart.yaml"
+    sides = {"release": (release, old), "its file now": (ROOT, old), "now": (ROOT, "quickstart")}
+    for cache in ["empty", *["warm"] * runs]:
+        seconds = {
+            name: sweep_seconds(code, folder / f"cache of {name}", file)
+            for name, (code, file) in sides.items()
+        }
+        for name in ("its file now", "now"):
+            pair = seconds["release"], seconds[name]
+            show(f"Seconds, {cache} cache: the release against {name}", [pair])
+
+
+def memory(folder: Path, count: int = 2000) -> None:
+    from benchharness.studies.sweep import StudyMonitor, SweepOptions, sweep
+
+    sizes = []
+
+    class Watcher(StudyMonitor):
+        def trial_ended(self, label: str, status: str) -> None:
+            sizes.append(psutil.Process().memory_info().rss / 1e6)
+
+    study = study_file(folder, count, PACKED, num_train_steps=20)
+    sweep(study, folder / "out", SweepOptions(phase="tune"), Watcher())
+    for ended in (1, *range(count // 5, count + 1, count // 5)):
+        print(f"after {ended:4} trials: {sizes[ended - 1]:.1f} MB")
+
+
+if __name__ == "__main__":
+    benchmarks = {function.__name__: function for function in (tuning, quickstart, memory)}
+    if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmarks[sys.argv[1]](Path(scratch), *map(int, sys.argv[2:]))

@@ -1,0 +1,227 @@
+"""A lane of a pack is the trial that it would be alone, whatever happens to its neighbours."""
+
+import random
+import signal
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import benchharness as bh
+from benchharness.runtime import memory
+from benchharness.storage.checkpoints import find_checkpoint
+from benchharness.storage.trial import TrialDirectory
+from benchharness.studies.sweep import StudyMonitor, SweepOptions, sweep
+from benchharness.training.packs import programs
+from benchharness.training.trial.monitor import Preempted
+from tests.studies.support import ON_RAY, RATE, STUDY, planned, study_file, with_mishaps
+from tests.support import PLUGINS, assert_same_trial, command, python, repeatable, rows
+
+pytestmark = pytest.mark.slow
+
+RATES = [0.3, 1e30, 0.001, 0.1, 0.03]
+LISTED = {"a": {"search_space": [{RATE: rate} for rate in RATES]}}
+PACKED = {"algorithms": LISTED, "num_trials": len(RATES), "pack": 3}
+
+
+def tuned(path, monitor=None):
+    """The directories of the tuning trials, after they have run."""
+    outcome = sweep(
+        path, path.parent / "out", SweepOptions(phase="tune"), monitor or StudyMonitor()
+    )
+    assert not outcome.crashed, outcome.crash_message
+    return [job.path for job in planned(path).jobs("tune")]
+
+
+def in_new(folder, name):
+    (folder / name).mkdir()
+    return folder / name
+
+
+def about(trial):
+    return TrialDirectory(trial).read_metadata()
+
+
+def assert_lanes_agree(folder, **changes):
+    """With the same trials run alone. Returns the lanes."""
+    alone, packed = (
+        tuned(study_file(in_new(folder, f"pack{width}"), **PACKED | changes | {"pack": width}))
+        for width in (1, 3)
+    )
+    for one, lane in zip(alone, packed, strict=True):
+        assert about(lane).pop("pack") == 3 and "pack" not in about(one)
+        for key in ("status", "stop_reason", "global_step", "passes_per_step"):
+            assert about(lane).get(key) == about(one).get(key)
+        if about(one)["status"] == "done":
+            tables = [pd.DataFrame(repeatable(rows(trial))) for trial in (one, lane)]
+            numbers = [table.replace("", np.nan).astype(float) for table in tables]
+            pd.testing.assert_frame_equal(*numbers, rtol=1e-3, atol=1e-5)
+            ours, theirs = (find_checkpoint(trial).arrays for trial in (lane, one))
+            assert ours.keys() == theirs.keys() and ours["/tally/num_costs"] == 0
+    return packed
+
+
+def assert_same_lanes(expected, found):
+    for one, other in zip(expected, found, strict=True):
+        assert about(one)["status"] == about(other)["status"]
+        if about(one)["status"] == "done":
+            assert_same_trial(one, other)
+
+
+@pytest.fixture(params=["in turn", "vmap"])
+def device(request, monkeypatch):
+    monkeypatch.setattr(programs, "has_accelerator", lambda: request.param == "vmap")
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    return tuned(with_mishaps(tmp_path_factory.mktemp("reference"), **PACKED))
+
+
+def test_lanes_diverge_and_stop_early_one_by_one(tmp_path, device):
+    stopping = {"early_stopping_target_name": "valid/ce_loss", "early_stopping_mode": "below"}
+    workload = stopping | {"early_stopping_target_value": 2.1, "eval_steps": [0]}
+    lanes = assert_lanes_agree(tmp_path, w=workload)
+    assert {about(lane)["stop_reason"] for lane in lanes} == {
+        "diverged",
+        "target",
+        "num_train_steps",
+    }
+
+
+NOISY = {"model": "noisy_net", "dataset": "noisy_arrays", "batch_size": 16}
+KINDS = {
+    "batch norm, dropout and an average": NOISY | {"ema_decay": 0.9},
+    "schedule-free": NOISY | {"optimizer": "schedule_free_adamw"},
+    "shampoo": {"optimizer": "distributed_shampoo", "hid_sizes": [8]},
+    "a key in the state": {"optimizer": "kron", "hid_sizes": [8]},
+    "another library": {"optimizer": "optax.adamw", "hid_sizes": [8]},
+    "a whole-split metric": {"loss": "sigmoid_binary_cross_entropy", "hid_sizes": [8]}
+    | {"metrics": "binary_classification_metrics"},
+}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_state_and_evaluation_can_be_packed(tmp_path, device, kind):
+    workload = STUDY["workloads"]["w"] | {"hparam_overrides": KINDS[kind], "eval_batch_size": 20}
+    workload["training_metrics_config"] = {"enable_param_norms": True}
+    listed = {"a": {"search_space": [{RATE: 0.003}, {RATE: 0.001}]}}
+    plugins = [str(PLUGINS / "noisy.py")]
+    assert_lanes_agree(tmp_path, workloads={"w": workload}, algorithms=listed, plugins=plugins)
+
+
+def test_lanes_may_differ_in_length_and_pass_a_block_of_rates(tmp_path):
+    listed = [{"num_epochs": n, RATE: 0.01, "lr_hparams.schedule": "cosine"} for n in (1.0, 115.0)]
+    workload = {"num_train_steps": None, "eval_frequency": 400}
+    lanes = assert_lanes_agree(tmp_path, w=workload, algorithms={"a": {"search_space": listed}})
+    assert about(lanes[0])["global_step"] < 400 and about(lanes[1])["global_step"] > 1024
+
+
+def test_the_same_lanes_are_pruned(tmp_path):
+    listed = [{RATE: rate} for rate in (0.3, 0.25, 0.2, 0.15, 1e-4, 0.3, 1e-5)]
+    lanes = assert_lanes_agree(
+        tmp_path, algorithms={"a": {"search_space": listed}}, num_trials=7, prune=True
+    )
+    assert [len(rows(lane)) < 3 for lane in lanes] == [False] * 4 + [True, False, True]
+
+
+def test_signals_at_random_moments_change_no_bit(tmp_path, device):
+    class Interrupter(StudyMonitor):
+        def advanced(self, step):
+            self.signal_number = signal.SIGTERM if rng.random() < 0.25 else 0
+
+    rng, path, stops = random.Random(0), study_file(in_new(tmp_path, "stopped"), **PACKED), 0
+    while True:
+        try:
+            lanes = tuned(path, Interrupter())
+            break
+        except Preempted:
+            stops += 1
+    assert stops >= 2
+    assert_same_lanes(tuned(study_file(tmp_path, **PACKED)), lanes)
+
+
+@pytest.mark.exhaustive
+def test_kills_between_the_lanes_of_a_report_change_no_bit(reference, tmp_path):
+    path = with_mishaps(tmp_path, "SIGKILL-4", "SIGKILL-9", "SIGKILL-13", **PACKED)
+    flags = "sweep", path, f"--experiment_dir={tmp_path / 'out'}", "--phase=tune"
+    assert [command(*flags).returncode for _ in range(4)] == [-signal.SIGKILL] * 3 + [0]
+    assert_same_lanes(reference, tuned(path))
+
+
+@pytest.mark.exhaustive
+def test_ray_gives_the_same_lanes_though_a_worker_dies(reference, tmp_path):
+    pytest.importorskip("ray")
+    path = with_mishaps(tmp_path, "SIGKILL-5", **PACKED)
+    flags = "sweep", path, f"--experiment_dir={tmp_path / 'out'}", "--executor=ray", "--phase=tune"
+    result = python("-c", ON_RAY, *flags, env={"HOME": str(tmp_path)})
+    assert result.returncode == 0, result.stderr
+    assert not (tmp_path / "SIGKILL-5").exists()
+    assert_same_lanes(reference, [job.path for job in planned(path).jobs("tune")])
+
+
+def test_a_lane_that_crashes_leaves_the_others_alone(reference, tmp_path, monkeypatch):
+    path = with_mishaps(tmp_path, **PACKED)
+    first = next(planned(path).jobs("tune")).path
+    first.mkdir(parents=True)
+    (first / "measurements.csv").write_text("Not a trial's.")
+    monkeypatch.setattr("benchharness.studies.search.planning._check_can_reuse", lambda *_: None)
+    outcome = sweep(path, tmp_path / "out", SweepOptions(phase="tune"), StudyMonitor())
+    assert [job.path for job in outcome.crashed] == [first]
+    assert_same_lanes(reference[1:], [job.path for job in planned(path).jobs("tune")][1:])
+
+
+def test_the_retest_runs_alone_and_keeps_its_checkpoints_and_packed_times_are_marked(tmp_path):
+    changes = {"pack": "auto", "keep_checkpoints": "selected", "w": {"target": {"value": 2.2}}}
+    outcome = sweep(
+        study_file(tmp_path, **PACKED | changes), tmp_path / "out", SweepOptions(), StudyMonitor()
+    )
+    trials = outcome.report.tables["trials"]
+    saved = [bool(TrialDirectory(tmp_path / path).checkpoints()) for path in trials.trial_dir]
+    assert saved == list(trials.phase == "retest")
+    assert list(trials.pack) == [16] * len(RATES) + [1, 1]
+    assert "ran in packs" in outcome.report.text and "side by side" not in outcome.report.text
+
+
+def test_a_tuning_trial_that_has_saved_once_also_saves_at_its_end(tmp_path):
+    changes = {"keep_checkpoints": "selected", "w": {"checkpoint_steps": [5]}}
+    assert (
+        bh.load_checkpoint(tuned(study_file(tmp_path, **PACKED | changes))[0])["global_step"] == 15
+    )
+
+
+def test_a_pack_that_would_not_fit_is_made_narrower(tmp_path, monkeypatch):
+    monkeypatch.setenv(memory.LIMIT_VARIABLE, "0.0012")
+    lanes = tuned(study_file(tmp_path, **PACKED | {"pack": 64}))
+    [width] = {about(lane)["pack"] for lane in lanes}
+    assert 1 < width < 64
+
+
+def test_trials_that_cannot_be_packed_run_alone_with_a_warning(tmp_path):
+    path = study_file(tmp_path, w={"max_train_secs": 60}, **PACKED)
+    with pytest.warns(UserWarning, match="a on w is not packed: max_train_secs"):
+        assert {job.packing for job in planned(path).jobs("tune")} == {None}
+
+
+def test_packs_do_not_change_which_trials_a_study_has(tmp_path):
+    def paths(**changes):
+        return [job.path for job in planned(study_file(tmp_path, **changes)).jobs("tune")]
+
+    assert paths(pack="auto", keep_checkpoints="selected") == paths()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pack": "atuo"}, "pack must be `auto`, or how many"),
+        ({"pack": True}, "pack must be `auto`, or how many"),
+        ({"pack": 0}, "pack must be `auto`, or how many"),
+        ({"pack": 10**6}, "the limit is 256"),
+        ({"keep_checkpoints": "best"}, "keep_checkpoints must be one of all, selected"),
+        ({"pack": 2, "w": {"target": {"objective": "time", "value": 1}}}, "no time of its own"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, changes, message):
+    with pytest.raises(bh.InputError, match=message):
+        planned(study_file(tmp_path, **changes))
