@@ -43,7 +43,7 @@ def sweep_seconds(code: Path, cache: Path, *arguments: object) -> float:
 
 
 def tuning(folder: Path, runs: int = 3) -> None:
-    release, script = install_release(folder / "release"), ROOT / "benchmarks" / "plain_search.py"
+    release, script = install_release(folder, folder), ROOT / "benchmarks" / "plain_search.py"
 
     def ours(count: int, code: Path = ROOT, keys: dict = PACKED) -> float:
         return sweep_seconds(
@@ -67,8 +67,8 @@ def tuning(folder: Path, runs: int = 3) -> None:
 
 
 def quickstart(folder: Path, runs: int = 1) -> None:
-    release = install_release(folder / "release")
-    old = release / "experiments" / "quickstart.yaml"
+    release = install_release(folder, folder)
+    old = next(release.rglob("quickstart.yaml"))
     sides = {"release": (release, old), "its file now": (ROOT, old), "now": (ROOT, "quickstart")}
     for cache in ["empty", *["warm"] * runs]:
         seconds = {

@@ -3,15 +3,18 @@
 python benchmarks/plain_search.py jax|torch TRIALS CACHE_DIR
 """
 
+import importlib.util
 import itertools
 import sys
+from pathlib import Path
 
 import numpy as np
-from sklearn.datasets import load_digits
 
 SIZES, BATCH, STEPS, EVERY, WARM_UP = (64, 64, 64, 10), 64, 200, 4, 10
-PIXELS, LABELS = load_digits(return_X_y=True)
-PIXELS, TRAIN_SIZE = (PIXELS / 16).astype(np.float32), 1197
+# Read as the harness reads it, without importing scikit-learn.
+_FILE = Path(importlib.util.find_spec("sklearn").origin).parent / "datasets/data/digits.csv.gz"
+_TABLE, TRAIN_SIZE = np.loadtxt(_FILE, delimiter=","), 1197
+PIXELS, LABELS = (_TABLE[:, :-1] / 16).astype(np.float32), _TABLE[:, -1].astype(np.int64)
 EVALUATED = slice(0, 300), slice(1197, 1497), slice(1497, 1797)
 
 

@@ -75,7 +75,9 @@ def test_every_step_follows_the_formula(name, lr_hparams, formula):
     np.testing.assert_allclose(rates(name, **lr_hparams), list(map(formula, range(T))), rtol=1e-5)
 
 
-@pytest.mark.parametrize(("name", "lr_hparams", "formula"), FORMULAS)
+@pytest.mark.parametrize(
+    ("name", "lr_hparams", "formula"), FORMULAS[:14]
+)  # The unscaled built-ins.
 def test_a_built_in_schedule_gives_an_array_the_bits_of_single_steps(name, lr_hparams, formula):
     config = read_config(hparams(lr_hparams={"schedule": name, "base_lr": B} | lr_hparams))
     schedule = config.schedule(T, **config.schedule.hparams)

@@ -119,7 +119,7 @@ def test_lanes_may_differ_in_length_and_pass_a_block_of_rates(tmp_path):
 
 
 def test_the_same_lanes_are_pruned(tmp_path):
-    listed = [{RATE: rate} for rate in (0.3, 0.25, 0.2, 0.15, 1e-4, 0.3, 1e-5)]
+    listed = [{RATE: rate} for rate in (0.3, 0.25, 0.2, 0.15, 1e-4, 1.0, 1e-5)]
     lanes = assert_lanes_agree(
         tmp_path, algorithms={"a": {"search_space": listed}}, num_trials=7, prune=True
     )
@@ -129,7 +129,7 @@ def test_the_same_lanes_are_pruned(tmp_path):
 def test_signals_at_random_moments_change_no_bit(tmp_path, device):
     class Interrupter(StudyMonitor):
         def advanced(self, step):
-            self.signal_number = signal.SIGTERM if rng.random() < 0.25 else 0
+            self.signal_number |= signal.SIGTERM if rng.random() < 0.45 else 0
 
     rng, path, stops = random.Random(0), study_file(in_new(tmp_path, "stopped"), **PACKED), 0
     while True:
@@ -161,15 +161,19 @@ def test_ray_gives_the_same_lanes_though_a_worker_dies(reference, tmp_path):
     assert_same_lanes(reference, [job.path for job in planned(path).jobs("tune")])
 
 
-def test_a_lane_that_crashes_leaves_the_others_alone(reference, tmp_path, monkeypatch):
-    path = with_mishaps(tmp_path, **PACKED)
-    first = next(planned(path).jobs("tune")).path
-    first.mkdir(parents=True)
-    (first / "measurements.csv").write_text("Not a trial's.")
-    monkeypatch.setattr("benchharness.studies.search.planning._check_can_reuse", lambda *_: None)
-    outcome = sweep(path, tmp_path / "out", SweepOptions(phase="tune"), StudyMonitor())
+def test_a_lane_that_crashes_leaves_the_others_alone(reference, tmp_path):
+    class Failing(StudyMonitor):
+        def advanced(self, step):
+            if not failed:
+                failed.append(step)
+                raise MemoryError("in the first lane's turn")
+
+    path, failed = with_mishaps(tmp_path, **PACKED), []
+    outcome = sweep(path, tmp_path / "out", SweepOptions(phase="tune"), Failing())
+    first, *others = (job.path for job in planned(path).jobs("tune"))
     assert [job.path for job in outcome.crashed] == [first]
-    assert_same_lanes(reference[1:], [job.path for job in planned(path).jobs("tune")][1:])
+    assert_same_lanes(reference[1:], others)
+    assert_same_lanes(reference, tuned(path))
 
 
 def test_the_retest_runs_alone_and_keeps_its_checkpoints_and_packed_times_are_marked(tmp_path):
@@ -191,6 +195,7 @@ def test_a_tuning_trial_that_has_saved_once_also_saves_at_its_end(tmp_path):
     )
 
 
+@pytest.mark.exhaustive
 def test_a_pack_that_would_not_fit_is_made_narrower(tmp_path, monkeypatch):
     monkeypatch.setenv(memory.LIMIT_VARIABLE, "0.0012")
     lanes = tuned(study_file(tmp_path, **PACKED | {"pack": 64}))

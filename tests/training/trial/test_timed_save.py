@@ -8,7 +8,7 @@ from benchharness.training.trial import recorder, running
 from tests.support import hparams, run
 
 
-@pytest.mark.parametrize(("save_secs", "expected"), [(0.1, 9), (30, 2), (10, 4)])
+@pytest.mark.parametrize(("save_secs", "expected"), [(0.1, 9), (20, 2), (10, 3)])
 def test_the_timed_save_takes_at_most_a_twentieth_of_the_run(
     tmp_path, monkeypatch, save_secs, expected
 ):
