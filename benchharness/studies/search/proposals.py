@@ -207,9 +207,11 @@ def _in_order(dimension: Dimension) -> tuple[Any, ...]:
 
 
 def _far_behind(scores: Sequence[Score]) -> list[bool]:
-    """Which trials diverged, or ended with a loss a quarter above the best one's."""
+    """Which trials diverged, or ended with a loss or error a quarter above the best one's."""
     has_diverged, *_, lowest = min(scores, default=(1, 0))
-    limit = 1.25 * lowest if lowest > 0 and not has_diverged else math.inf
+    perfect = -1 if -1 < lowest < 0 else 0  # An accuracy, negated.
+    is_known = lowest > perfect and not has_diverged
+    limit = perfect + 1.25 * (lowest - perfect) if is_known else math.inf
     return [bool(score[0] or score[-1] > limit) for score in scores]
 
 

@@ -83,4 +83,6 @@ def _within_sense(dimension: Dimension, position: float) -> float:
         end = float(f"{dimension.at(position):.12g}")
     if dimension.is_percent:
         return min(max(end, 0.01), _MAX_PERCENT)
+    if dimension.at(1) < 1e-12:
+        return min(end, 0.0)
     return max(end, 0.0) if dimension.at(0) > -1e-12 else end

@@ -5,7 +5,9 @@ import warnings
 import pytest
 
 import benchharness as bh
-from benchharness.studies.spec.auto_spaces import ROWS, SCHEDULE, auto_space
+from benchharness.analysis.results.manifest import digest
+from benchharness.hyperparameters.values import to_plain
+from benchharness.studies.spec.auto_spaces import ROWS, SCHEDULE, auto_space, auto_space
 from tests.studies.support import RATE, planned, run_phases, study_file
 
 DECAY, WARM_UP = "opt_hparams.weight_decay", "lr_hparams.warmup_steps"
@@ -24,6 +26,12 @@ def file_for(folder, space, optimizer="adam", overrides=None, **changes):
 
 def first_job(*arguments, **changes):
     return next(planned(file_for(*arguments, **changes)).jobs("tune"))
+
+
+def test_the_spaces_of_auto_never_change():
+    """Stored studies find their trials by them. New optimizers are added at the end."""
+    spaces = [auto_space(name, {}, (), {}) for name in list(ROWS)[:26]]
+    assert digest(to_plain(spaces))[:12] == "047c07dbe22c"
 
 
 def test_every_built_in_optimizer_has_a_row_of_its_own_hparams():

@@ -85,6 +85,20 @@ def test_a_range_so_low_that_its_results_are_only_noise_is_escaped(adaptive):
         assert decades_off(best(searched(space, loss, 16, adaptive=adaptive, seed=seed))) < 0.5
 
 
+def test_an_accuracy_widens_the_rate_as_its_error_does():
+    def error(point):
+        return min(0.05 + 0.2 * decades_off(point), 0.9)
+
+    space = {RATE: {"min": 1e-3, "max": 1, "widen": True, **LOG}}
+    turned = searched(space, lambda point: 1 - error(point), 12, target={"mode": "above"})
+    assert tried(turned) == tried(searched(space, error, 12))
+
+
+def test_a_negative_range_stays_negative():
+    runs = searched({"x": {"min": -2, "max": -1, "widen": True}}, lambda point: -point["x"], 16)
+    assert -1 < max(point["x"] for point in tried(runs)) <= 0
+
+
 def test_a_range_stays_as_it_is_unless_it_may_widen():
     space = SPACE | {RATE: {"min": 1e-6, "max": 1e-3, **LOG}}
     assert max(point[RATE] for point in tried(searched(space, bowl, 12))) <= 1e-3
