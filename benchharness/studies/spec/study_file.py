@@ -125,8 +125,9 @@ def read_study(name_or_path: PathLike) -> Study:
     sources = [*named, *(source for workload in workloads for source in workload.options.plugin)]
     plugins = tuple(dict.fromkeys(_plugin(str(source), base) for source in sources))
     sizes = file.num_trials, file.num_studies, file.num_seeds
-    method = file.search, file.prune, pack, file.keep_checkpoints == "all"
-    return Study(path, file.seed, *sizes, plugins, workloads, algorithms, candidates, *method)
+    contents = plugins, workloads, algorithms, candidates
+    keeps_all = file.keep_checkpoints == "all"
+    return Study(path, file.seed, *sizes, *contents, file.search, file.prune, pack, keeps_all)
 
 
 def _read_pack(pack: Any, workloads: list[StudyWorkload]) -> int | Literal["auto"]:

@@ -1,6 +1,7 @@
 """The programs of a pack. Its states are one state whose arrays have a first axis of lanes."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -76,9 +77,9 @@ def _runs_lanes_at_once(setup: TrialSetup) -> bool:
     """
     if not has_accelerator():
         return False
-    shapes = state_template(setup), data_shapes(setup.workload), argument_shapes(setup)
+    shapes = state_template(setup), data_shapes(setup.workload), argument_shapes(setup), 1
     with jax.set_mesh(devices.mesh()):
-        traced = jax.make_jaxpr(lambda *given: take_steps(setup.step_spec, *given, 1))(*shapes)
+        traced = jax.make_jaxpr(functools.partial(take_steps, setup.step_spec))(*shapes)
     return not uses(traced.jaxpr, "cond")
 
 
@@ -114,7 +115,8 @@ def _readings(states: TrainState) -> jax.Array:
 
 
 def _cleared(state: TrainState, was_reported: jax.Array) -> TrainState:
-    costs = {k: jnp.where(was_reported, v, getattr(state.tally, k)) for k, v in no_costs().items()}
+    costs = no_costs()
+    costs |= {k: jnp.where(was_reported, v, getattr(state.tally, k)) for k, v in costs.items()}
     return dataclasses.replace(state, tally=dataclasses.replace(state.tally, **costs))
 
 

@@ -66,7 +66,7 @@ class Trial:
         self._save_is_due, self._save_secs = False, 0.0
         self._chunk_steps = 1
         self._read: Any = None
-        self._no_costs: dict[str, jax.Array] = {}
+        self._no_costs: dict[str, Any] = {}
 
     def advance(self) -> None:
         """Trains for one chunk, which never passes the next event."""

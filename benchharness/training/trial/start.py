@@ -98,7 +98,8 @@ def start_trial(
     monitor.loaded(setup.dataset.origin)
     monitor.started(step, timetable.end)
     with processes.failing_together():
-        described = metadata.describe_run(stored, path, setup, plugins, state, pack and pack.width)
+        width = pack.width if pack else None
+        described = metadata.describe_run(stored, path, setup, plugins, state, width)
         if stored is None:
             recorder.create(config, described)
         else:
