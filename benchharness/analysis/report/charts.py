@@ -41,6 +41,8 @@ _SETTINGS: Any = {
     "axes.spines.top": False,
     "axes.formatter.useoffset": False,
     "axes.formatter.use_mathtext": False,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "font.size": 10,
     "grid.color": "#e8eaed",
     "pdf.fonttype": 42,
@@ -71,10 +73,13 @@ def render(draw: Callable[[Figure], None]) -> dict[str, bytes]:
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts have more.
         figure = Figure(layout="constrained")
         draw(figure)
+        # The layout is slow. With an engine, `savefig` would also draw everything twice.
+        if engine := figure.get_layout_engine():
+            engine.execute(figure)
+        figure.set_layout_engine(None)
         files = {}
         for kind, date in (("svg", "Date"), ("pdf", "CreationDate")):
             figure.savefig(file := io.BytesIO(), format=kind, metadata={date: None})
-            figure.set_layout_engine("none")  # The layout is slow, so compute it only once.
             files[kind] = file.getvalue()
     return files
 
