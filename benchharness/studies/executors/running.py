@@ -34,8 +34,13 @@ def run_batch(jobs: Sequence[Job], monitor: Monitor) -> None:
         while jobs:
             pack = _pack_for(jobs[0])
             count = pack.width if pack else 1
-            _take_turns([_turns(job, monitor, pack) for job in jobs[:count]])
-            jobs = jobs[count:]
+            lanes, jobs = jobs[:count], jobs[count:]
+            _take_turns([_turns(job, monitor, pack) for job in lanes])
+            if pack and pack.has_failed and len(lanes) > 1:
+                # One lane may be to blame, so each goes on in a pack of its own.
+                for job in lanes:
+                    if job.status() == "crashed":
+                        run_batch([job], monitor)
 
 
 def record_crash(job: Job, cause: str) -> None:

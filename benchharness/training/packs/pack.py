@@ -4,8 +4,9 @@ Each lane is an ordinary trial in the trainer's loop, and their caller gives the
 rotation. The first to ask for steps or for an evaluation has it done for all.
 """
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from benchharness.training.step.rates import BLOCK
 from benchharness.training.step.state import TrainState
 from benchharness.training.steppers.compiled import StepArguments
 from benchharness.training.steppers.feed import Feed
+from benchharness.training.trial.monitor import Preempted
 from benchharness.training.trial.running import Measurement, Trial, next_chunk_steps
 
 
@@ -31,6 +33,8 @@ class Pack:
         self.width = width
         self.lanes: list[Lane] = []
         self.states: Any = None
+        self.has_failed = False
+        """Whether work for all lanes was cut short, after which `states` cannot be used."""
         self._programs, self._evaluator = Programs(setup, width), Evaluator.of(setup)
         self._data = Feed(setup).data(0)
         self._arguments: Tree = None
@@ -41,6 +45,17 @@ class Pack:
         """Takes the arguments of `Trial`."""
         self.lanes.append(Lane(self, len(self.lanes), *parts))
         return self.lanes[-1]
+
+    @contextlib.contextmanager
+    def for_all_lanes(self) -> Iterator[None]:
+        """Goes around `put`, `advance` and `measure`, whose failure is not one lane's alone."""
+        if self.has_failed:
+            raise RuntimeError("the pack failed in another lane's turn.")
+        try:
+            yield
+        except BaseException as error:
+            self.has_failed = not isinstance(error, Preempted)
+            raise
 
     def put(self, index: int, state: TrainState) -> None:
         if self.states is None:  # The lanes that stay empty need a state too.
@@ -116,14 +131,20 @@ class Lane(Trial):
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        self._pack.put(self.index, state)
+        with self._pack.for_all_lanes():
+            self._pack.put(self.index, state)
 
     def advance(self) -> None:
         if self.has_diverged is None:
             self.check_for_signal()
-            self._pack.advance()
+            with self._pack.for_all_lanes():
+                self._pack.advance()
         diverged, self.has_diverged = self.has_diverged, None
         self.after_chunk(bool(diverged))
+
+    def save(self, *, keep: bool = False, latest: bool = True) -> None:
+        if not self._pack.has_failed:
+            super().save(keep=keep, latest=latest)
 
     def finish(self, reason: str) -> None:
         if not self.setup.config.optimizer.component.is_built_in:
@@ -139,7 +160,8 @@ class Lane(Trial):
         if self.stepper.has_eval_params:
             return super()._measure()
         if self.measurement is None:
-            self._pack.measure(self.check_for_signal)
+            with self._pack.for_all_lanes():
+                self._pack.measure(self.check_for_signal)
         assert self.measurement
         return self.measurement
 

@@ -13,6 +13,7 @@ from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.storage.trial import TrialDirectory
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, sweep
 from benchharness.training.packs import programs
+from benchharness.training.packs.pack import Pack
 from benchharness.training.trial.monitor import Preempted
 from tests.studies.support import ON_RAY, RATE, STUDY, planned, study_file, with_mishaps
 from tests.support import PLUGINS, assert_same_trial, command, python, repeatable, rows
@@ -173,6 +174,42 @@ def test_a_lane_that_crashes_leaves_the_others_alone(reference, tmp_path):
     first, *others = (job.path for job in planned(path).jobs("tune"))
     assert [job.path for job in outcome.crashed] == [first]
     assert_same_lanes(reference[1:], others)
+    assert_same_lanes(reference, tuned(path))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("work", ["advance", "measure"])
+def test_a_lane_that_fails_the_whole_program_is_the_only_one_to_crash(
+    reference, tmp_path, monkeypatch, work
+):
+    def failing(pack, *arguments):
+        original(pack, *arguments)
+        if any(lane.recorder.directory.path == guilty and lane.step > 5 for lane in pack.lanes):
+            pack.states = None
+            raise ValueError("from a callback inside the program")
+
+    path, original = with_mishaps(tmp_path, **PACKED), getattr(Pack, work)
+    first, second, guilty, *others = (job.path for job in planned(path).jobs("tune"))
+    monkeypatch.setattr(Pack, work, failing)
+    outcome = sweep(path, tmp_path / "out", SweepOptions(phase="tune"), StudyMonitor())
+    assert [job.path for job in outcome.crashed] == [guilty]
+    assert outcome.crash_message.endswith("from a callback inside the program")
+    assert_same_lanes(reference[:2] + reference[3:], [first, second, *others])
+
+
+def test_a_keyboard_interrupt_during_the_steps_crashes_no_lane(reference, tmp_path, monkeypatch):
+    def interrupted(pack):
+        states = pack.states
+        advance(pack)
+        if pack.lanes[0].step > 5:  # As when it comes before the result is assigned.
+            pack.states = states
+            raise KeyboardInterrupt
+
+    path, advance = with_mishaps(tmp_path, **PACKED), Pack.advance
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(Pack, "advance", interrupted)
+        tuned(path)
+    assert not list(tmp_path.rglob("crash.txt"))
     assert_same_lanes(reference, tuned(path))
 
 
