@@ -85,6 +85,17 @@ def test_a_built_in_schedule_gives_an_array_the_bits_of_single_steps(name, lr_hp
     np.testing.assert_array_equal(rates(name, **lr_hparams), np.asarray(mapped, np.float32)[:T])
 
 
+def test_a_schedule_that_reads_a_file_is_read_again_by_the_next_trial(tmp_path):
+    @bh.registry.schedules.register("rate_in_a_file")
+    def rate_in_a_file(num_steps, *, base_lr: float, file: str):
+        rate = np.loadtxt(file)
+        return lambda step: rate + 0 * step
+
+    for rate in (0.5, 0.25):
+        np.savetxt(tmp_path / "rate", [rate])
+        assert set(rates("rate_in_a_file", file=str(tmp_path / "rate"))) == {rate}
+
+
 def test_the_t2t_schedule_gives_its_published_value():
     schedule = bh.registry.schedules.get("t2t_rsqrt_normalized_decay")
     assert schedule(T, base_lr=0.01, defer_steps=10)(11) == pytest.approx(0.009534625)

@@ -43,14 +43,14 @@ class Rates:
         self._num_steps = max(num_steps, 1)
         self._schedule = config.schedule(self._num_steps, **hparams)
         # Built-in schedules take arrays, which is several times as fast as `vmap`.
-        is_built_in = config.schedule.component.is_built_in
-        self._on_array = self._schedule if is_built_in else jax.vmap(self._schedule)
+        self._is_built_in = config.schedule.component.is_built_in
+        self._on_array = self._schedule if self._is_built_in else jax.vmap(self._schedule)
         self._key = key_of((config.schedule.component.function, hparams, self._num_steps))
         self._whole_run = self.sample(self._num_steps)
 
     def block(self, number: int) -> np.ndarray:
         """The rates of steps `number * BLOCK` on."""
-        if number:
+        if number or not self._is_built_in:  # A user's may read a file or a global variable.
             return self._at(np.arange(BLOCK) + number * BLOCK)
         if self._key not in _first_blocks:
             if len(_first_blocks) >= _MAX_FIRST_BLOCKS:
