@@ -182,7 +182,7 @@ class Planner:
                 num_train_steps=trial.num_steps,
                 examples_per_step=trial.config.training.examples_per_step,
             )
-            _check_can_reuse(path_of(repeat, index, point), trial)
+            _check_can_reuse(path_of(repeat, index, point), trial, workload.target)
             self._trials[workload.name, point.id] = PlannedTrial(hparams, trial.options, packing)
             return point
 
@@ -220,7 +220,8 @@ class Planner:
     def _packing(self, workload: StudyWorkload, name: str, setup: TrialSetup) -> Packing | None:
         if (wanted := self._study.pack) == 1:
             return None
-        if reason := widths.why_alone(setup):
+        is_timed = _is_timed(workload.target)
+        if reason := "its target is a timing" if is_timed else widths.why_alone(setup):
             if wanted != "auto" and (key := (workload.name, name)) not in self._packings:
                 warnings.warn(f"{name} on {workload.name} is not packed: {reason}.", stacklevel=1)
                 self._packings[key] = None
@@ -253,12 +254,21 @@ def _setup(hparams: Hparams, options: RunOptions) -> TrialSetup:
     return setup
 
 
-def _check_can_reuse(path: Path, setup: TrialSetup) -> None:
+def _is_timed(target: Target) -> bool:
+    return target.objective == "time" or target.metric in widths.TIMINGS
+
+
+def _check_can_reuse(path: Path, setup: TrialSetup, target: Target) -> None:
     """A study never opens a finished trial again, so the trainer cannot refuse it."""
     if (directory := TrialDirectory(path)).is_used():
-        plugins = metadata.plugin_hashes([], setup)
+        plugins, stored = metadata.plugin_hashes([], setup), directory.read_metadata()
+        if "pack" in stored and _is_timed(target):
+            raise InputError(
+                f"{path} ran in a pack, so it has no times of its own to be tuned on. Use another "
+                "directory, or a target that is not a timing."
+            )
         try:
-            resuming.check_same_origin(path, directory.read_metadata(), setup, plugins)
+            resuming.check_same_origin(path, stored, setup, plugins)
             resuming.check_same_hparams(path, directory.read_hparams(), setup.config)
         except InputError as error:
             raise InputError(str(error).replace(" or --worker_id", "")) from None

@@ -17,6 +17,8 @@ from benchharness.training.trial.memory import bytes_of, needed_by
 _ON_CPU, _ON_ACCELERATOR = (16, 2**25), (64, 2**30)
 """For `auto`: the most lanes, and the most bytes of their states. A larger model gains nothing."""
 _SHARE_OF_MEMORY = 0.5
+TIMINGS = ("train_time", "eval_time", "train_steps_per_sec", "overall_steps_per_sec")
+"""The columns in which a lane differs from the same trial alone."""
 
 
 def why_alone(setup: TrialSetup) -> str | None:
@@ -30,6 +32,7 @@ def why_alone(setup: TrialSetup) -> str | None:
         "a CPU is slow to run convolutions in a pack": lambda: workload.loops_are_slow,
         "it has a teacher": lambda: workload.training.teacher_checkpoint,
         "max_train_secs needs its own times": lambda: options.max_train_secs,
+        "early stopping needs its own times": lambda: options.early_stopping_target_name in TIMINGS,
         "it is profiled": lambda: options.profile_steps,
     }
     return next((reason for reason, holds in reasons.items() if holds()), None)

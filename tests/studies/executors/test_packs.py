@@ -240,10 +240,26 @@ def test_a_pack_that_would_not_fit_is_made_narrower(tmp_path, monkeypatch):
     assert 1 < width < 64
 
 
-def test_trials_that_cannot_be_packed_run_alone_with_a_warning(tmp_path):
-    path = study_file(tmp_path, w={"max_train_secs": 60}, **PACKED)
-    with pytest.warns(UserWarning, match="a on w is not packed: max_train_secs"):
+UNPACKED = {
+    "max_train_secs": {"max_train_secs": 60},
+    "early stopping": {"early_stopping_target_name": "train_time", "early_stopping_mode": "above"}
+    | {"early_stopping_target_value": 60},
+    "its target": {"target": {"metric": "train_time"}},
+}
+
+
+@pytest.mark.parametrize("reason", UNPACKED)
+def test_trials_that_cannot_be_packed_run_alone_with_a_warning(tmp_path, reason):
+    path = study_file(tmp_path, w=UNPACKED[reason], **PACKED)
+    with pytest.warns(UserWarning, match=f"a on w is not packed: {reason}"):
         assert {job.packing for job in planned(path).jobs("tune")} == {None}
+
+
+def test_the_times_of_stored_lanes_are_not_tuned_on(tmp_path):
+    tuned(study_file(tmp_path, **PACKED))
+    timed = {"pack": None, "w": {"target": {"objective": "time", "value": 2.2}}}
+    with pytest.raises(bh.InputError, match="ran in a pack, so it has no times of its own"):
+        planned(study_file(tmp_path, **PACKED | timed))
 
 
 def test_packs_do_not_change_which_trials_a_study_has(tmp_path):
