@@ -94,6 +94,8 @@ def describe_run(
             f"teacher_checkpoint holds other weights than when {directory} began. Put those "
             "back, or use another directory."
         )
+    if not int(state.step):  # It starts again, so no time of an earlier pack remains.
+        stored = {key: value for key, value in stored.items() if key != "pack"}
     changed = [key for key in ("versions", "devices") if stored[key] != now[key]]
     if stored.get("cores") and now["cores"] and stored["cores"] != now["cores"]:
         changed.append(f"cores ({now['cores']}, not {stored['cores']})")

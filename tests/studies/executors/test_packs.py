@@ -255,11 +255,25 @@ def test_trials_that_cannot_be_packed_run_alone_with_a_warning(tmp_path, reason)
         assert {job.packing for job in planned(path).jobs("tune")} == {None}
 
 
+@pytest.mark.exhaustive
 def test_the_times_of_stored_lanes_are_not_tuned_on(tmp_path):
     tuned(study_file(tmp_path, **PACKED))
     timed = {"pack": None, "w": {"target": {"objective": "time", "value": 2.2}}}
     with pytest.raises(bh.InputError, match="ran in a pack, so it has no times of its own"):
         planned(study_file(tmp_path, **PACKED | timed))
+
+
+@pytest.mark.exhaustive
+def test_a_lane_that_starts_again_alone_is_not_marked_as_packed(tmp_path):
+    class Interrupter(StudyMonitor):
+        def advanced(self, step):
+            raise MemoryError("before any checkpoint")
+
+    sweep(
+        study_file(tmp_path, **PACKED), tmp_path / "out", SweepOptions(phase="tune"), Interrupter()
+    )
+    trials = tuned(study_file(tmp_path, **PACKED | {"pack": None}))
+    assert not any("pack" in about(trial) for trial in trials if about(trial)["status"] == "done")
 
 
 def test_packs_do_not_change_which_trials_a_study_has(tmp_path):
