@@ -14,7 +14,7 @@ from benchharness.errors import InputError
 from benchharness.formats.documents import PathLike, parse_json
 from benchharness.hyperparameters.values import build, convert
 from benchharness.registry.plugins import load_plugins
-from benchharness.storage.checkpoints import read_checkpoint
+from benchharness.storage.checkpoints import no_checkpoints, read_checkpoint
 from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
 from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
@@ -110,7 +110,7 @@ def _chosen_checkpoints(
         kept = {} if path.resolve() == trial.latest.resolve() else checkpoints_in(trial.kept)
         found = kept or dict(list(checkpoints_in(trial.latest).items())[-1:])
     if not found:
-        raise InputError(f"{path} has no checkpoints.")
+        raise no_checkpoints(path)
     chosen = {
         step: checkpoint
         for step, checkpoint in found.items()

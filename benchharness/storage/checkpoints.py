@@ -124,8 +124,15 @@ def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
         return read_checkpoint(trial.checkpoint_at(step))
     newest = read_newest(list(checkpoints_in(path).values())[::-1] or trial.checkpoints())
     if newest is None:
-        raise InputError(f"{path} has no checkpoints.")
+        raise no_checkpoints(path)
     return newest
+
+
+def no_checkpoints(path: Path) -> InputError:
+    message = f"{path} has no checkpoints."
+    if TrialDirectory.containing(path).read_metadata()["status"] == "done":
+        message += " If a study tuned it with `keep_checkpoints: selected`, use a retest trial."
+    return InputError(message)
 
 
 def load_checkpoint(path: PathLike, step: int | None = None) -> dict[str, Any]:

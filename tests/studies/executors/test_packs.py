@@ -221,6 +221,8 @@ def test_the_retest_runs_alone_and_keeps_its_checkpoints_and_packed_times_are_ma
     trials = outcome.report.tables["trials"]
     saved = [bool(TrialDirectory(tmp_path / path).checkpoints()) for path in trials.trial_dir]
     assert saved == list(trials.phase == "retest")
+    with pytest.raises(bh.InputError, match=r"no checkpoints.*use a retest trial"):
+        bh.load_checkpoint(tmp_path / trials.trial_dir[0])
     assert list(trials.pack) == [16] * len(RATES) + [1, 1]
     assert "ran in packs" in outcome.report.text and "side by side" not in outcome.report.text
 
