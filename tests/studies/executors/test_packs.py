@@ -112,7 +112,7 @@ def test_every_kind_of_state_and_evaluation_can_be_packed(tmp_path, device, kind
     assert_lanes_agree(tmp_path, workloads={"w": workload}, algorithms=listed, plugins=plugins)
 
 
-def test_lanes_may_differ_in_length_and_pass_a_block_of_rates(tmp_path):
+def test_packs_of_other_lengths_run_apart_and_pass_a_block_of_rates(tmp_path):
     listed = [{"num_epochs": n, RATE: 0.01, "lr_hparams.schedule": "cosine"} for n in (1.0, 115.0)]
     workload = {"num_train_steps": None, "eval_frequency": 400}
     lanes = assert_lanes_agree(tmp_path, w=workload, algorithms={"a": {"search_space": listed}})
