@@ -13,6 +13,7 @@ from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.storage.trial import TrialDirectory
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, sweep
 from benchharness.training.packs import programs
+from benchharness.training.packs.pack import Pack
 from benchharness.training.trial.monitor import Preempted
 from tests.studies.support import ON_RAY, RATE, STUDY, planned, study_file, with_mishaps
 from tests.support import PLUGINS, assert_same_trial, command, python, repeatable, rows
@@ -111,7 +112,7 @@ def test_every_kind_of_state_and_evaluation_can_be_packed(tmp_path, device, kind
     assert_lanes_agree(tmp_path, workloads={"w": workload}, algorithms=listed, plugins=plugins)
 
 
-def test_lanes_may_differ_in_length_and_pass_a_block_of_rates(tmp_path):
+def test_packs_of_other_lengths_run_apart_and_pass_a_block_of_rates(tmp_path):
     listed = [{"num_epochs": n, RATE: 0.01, "lr_hparams.schedule": "cosine"} for n in (1.0, 115.0)]
     workload = {"num_train_steps": None, "eval_frequency": 400}
     lanes = assert_lanes_agree(tmp_path, w=workload, algorithms={"a": {"search_space": listed}})
@@ -176,6 +177,42 @@ def test_a_lane_that_crashes_leaves_the_others_alone(reference, tmp_path):
     assert_same_lanes(reference, tuned(path))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("work", ["advance", "measure"])
+def test_a_lane_that_fails_the_whole_program_is_the_only_one_to_crash(
+    reference, tmp_path, monkeypatch, work
+):
+    def failing(pack, *arguments):
+        original(pack, *arguments)
+        if any(lane.recorder.directory.path == guilty and lane.step > 5 for lane in pack.lanes):
+            pack.states = None
+            raise ValueError("from a callback inside the program")
+
+    path, original = with_mishaps(tmp_path, **PACKED), getattr(Pack, work)
+    first, second, guilty, *others = (job.path for job in planned(path).jobs("tune"))
+    monkeypatch.setattr(Pack, work, failing)
+    outcome = sweep(path, tmp_path / "out", SweepOptions(phase="tune"), StudyMonitor())
+    assert [job.path for job in outcome.crashed] == [guilty]
+    assert outcome.crash_message.endswith("from a callback inside the program")
+    assert_same_lanes(reference[:2] + reference[3:], [first, second, *others])
+
+
+def test_a_keyboard_interrupt_during_the_steps_crashes_no_lane(reference, tmp_path, monkeypatch):
+    def interrupted(pack):
+        states = pack.states
+        advance(pack)
+        if pack.lanes[0].step > 5:  # As when it comes before the result is assigned.
+            pack.states = states
+            raise KeyboardInterrupt
+
+    path, advance = with_mishaps(tmp_path, **PACKED), Pack.advance
+    with monkeypatch.context() as patches, pytest.raises(KeyboardInterrupt):
+        patches.setattr(Pack, "advance", interrupted)
+        tuned(path)
+    assert not list(tmp_path.rglob("crash.txt"))
+    assert_same_lanes(reference, tuned(path))
+
+
 def test_the_retest_runs_alone_and_keeps_its_checkpoints_and_packed_times_are_marked(tmp_path):
     changes = {"pack": "auto", "keep_checkpoints": "selected", "w": {"target": {"value": 2.2}}}
     outcome = sweep(
@@ -184,6 +221,8 @@ def test_the_retest_runs_alone_and_keeps_its_checkpoints_and_packed_times_are_ma
     trials = outcome.report.tables["trials"]
     saved = [bool(TrialDirectory(tmp_path / path).checkpoints()) for path in trials.trial_dir]
     assert saved == list(trials.phase == "retest")
+    with pytest.raises(bh.InputError, match=r"no checkpoints.*use a retest trial"):
+        bh.load_checkpoint(tmp_path / trials.trial_dir[0])
     assert list(trials.pack) == [16] * len(RATES) + [1, 1]
     assert "ran in packs" in outcome.report.text and "side by side" not in outcome.report.text
 
@@ -203,10 +242,40 @@ def test_a_pack_that_would_not_fit_is_made_narrower(tmp_path, monkeypatch):
     assert 1 < width < 64
 
 
-def test_trials_that_cannot_be_packed_run_alone_with_a_warning(tmp_path):
-    path = study_file(tmp_path, w={"max_train_secs": 60}, **PACKED)
-    with pytest.warns(UserWarning, match="a on w is not packed: max_train_secs"):
+UNPACKED = {
+    "max_train_secs": {"max_train_secs": 60},
+    "early stopping": {"early_stopping_target_name": "train_time", "early_stopping_mode": "above"}
+    | {"early_stopping_target_value": 60},
+    "its target": {"target": {"metric": "train_time"}},
+}
+
+
+@pytest.mark.parametrize("reason", UNPACKED)
+def test_trials_that_cannot_be_packed_run_alone_with_a_warning(tmp_path, reason):
+    path = study_file(tmp_path, w=UNPACKED[reason], **PACKED)
+    with pytest.warns(UserWarning, match=f"a on w is not packed: {reason}"):
         assert {job.packing for job in planned(path).jobs("tune")} == {None}
+
+
+@pytest.mark.exhaustive
+def test_the_times_of_stored_lanes_are_not_tuned_on(tmp_path):
+    tuned(study_file(tmp_path, **PACKED))
+    timed = {"pack": None, "w": {"target": {"objective": "time", "value": 2.2}}}
+    with pytest.raises(bh.InputError, match="ran in a pack, so it has no times of its own"):
+        planned(study_file(tmp_path, **PACKED | timed))
+
+
+@pytest.mark.exhaustive
+def test_a_lane_that_starts_again_alone_is_not_marked_as_packed(tmp_path):
+    class Interrupter(StudyMonitor):
+        def advanced(self, step):
+            raise MemoryError("before any checkpoint")
+
+    sweep(
+        study_file(tmp_path, **PACKED), tmp_path / "out", SweepOptions(phase="tune"), Interrupter()
+    )
+    trials = tuned(study_file(tmp_path, **PACKED | {"pack": None}))
+    assert not any("pack" in about(trial) for trial in trials if about(trial)["status"] == "done")
 
 
 def test_packs_do_not_change_which_trials_a_study_has(tmp_path):
