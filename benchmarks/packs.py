@@ -10,6 +10,7 @@ with two trials. `quickstart` runs once with an empty cache, and then with the w
 """
 
 import json
+import os
 import sys
 import tempfile
 from pathlib import Path
@@ -39,7 +40,8 @@ def study_file(folder: Path, num_trials: int, keys: dict, **changes: int) -> Pat
 
 
 def sweep_seconds(code: Path, cache: Path, *arguments: object) -> float:
-    return run("-m", "benchharness", "sweep", *arguments, cache=cache, PYTHONPATH=str(code)).seconds
+    path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    return run("-m", "benchharness", "sweep", *arguments, cache=cache, PYTHONPATH=path).seconds
 
 
 def tuning(folder: Path, runs: int = 3) -> None:

@@ -100,7 +100,7 @@ def start_side(side: str, code: Path, folders: list[Path], kept: Path, scratch: 
     """The sides share compiled programs, which JAX keys by their content, but no converted data."""
     print(f"Running {len(folders)} cases with {code}", file=sys.stderr, flush=True)
     env = os.environ | {
-        "PYTHONPATH": str(code),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")])),
         "XDG_CACHE_HOME": str(scratch / f"{side}_cache"),
         "JAX_COMPILATION_CACHE_DIR": str(kept / "compiled"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",

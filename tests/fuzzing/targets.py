@@ -18,6 +18,7 @@ from benchharness.datasets.tfds.record_files import TFRecordShards
 from benchharness.datasets.vision.idx import read_idx
 from benchharness.hyperparameters.config import read_config
 from benchharness.storage.files import to_json
+from benchharness.studies.spec.spaces import Preset, Space
 from benchharness.studies.spec.study_file import read_study
 from benchharness.training.step.rates import Rates
 from tests.datasets.written_data import encode, idx_bytes, load, read_all, write
@@ -72,6 +73,7 @@ STUDY = {
         },
         "b": {"search_space": [{"grad_clip": 1}]},
         "c": {"search_space": "default"},
+        "d": {"search_space": {"extends": "auto", "label_smoothing": {"min": 0, "max": 0.2}}},
     },
 }
 
@@ -289,7 +291,10 @@ def study(folder, rng):
     for workload in found.workloads:
         assert workload.name.encode()
         bh.build_hparams(hparam_file=workload.hparam_file, hparam_overrides=workload.hparams)
-    for space in filter(None, (algorithm.space for algorithm in found.algorithms)):
+    for algorithm in found.algorithms:
+        space = algorithm.space
+        if isinstance(space, Preset):  # Its other ranges depend on the optimizer, not on the file.
+            space = Space(space.added)
         for point in json.loads(to_json(space.points(2, found.seed, 0))):
             for key, allowed in space.dimensions.items():
                 assert allowed.feasible_points or allowed.min <= point[key] <= allowed.max

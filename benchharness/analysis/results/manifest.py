@@ -180,7 +180,11 @@ def stored_format(directory: Path) -> int:
 
 
 def write_manifest(directory: Path, manifest: Manifest) -> None:
-    file = directory / FILE_NAME
-    content = to_json(to_plain(manifest)) + "\n"
-    if not file.is_file() or file.read_bytes() != content.encode():
-        write_atomically(file, content)
+    """Leaves the file alone if it has this plan, even in an earlier release's fewer keys."""
+    content = _as_text(manifest)
+    if not is_study(directory) or _as_text(read_manifest(directory)) != content:
+        write_atomically(directory / FILE_NAME, content)
+
+
+def _as_text(manifest: Manifest) -> str:
+    return to_json(to_plain(dataclasses.replace(manifest, num_trials=manifest.budget))) + "\n"
