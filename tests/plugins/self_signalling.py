@@ -15,7 +15,7 @@ def arm(signal_name, phase, at_step):
 
     advance, evaluate, write = (
         compiled.CompiledStepper.advance,
-        evaluator.Evaluator.__call__,
+        evaluator.Evaluator.launch_on,
         checkpoints.write_atomically,
     )
 
@@ -40,7 +40,7 @@ def arm(signal_name, phase, at_step):
     if phase == "training":
         compiled.CompiledStepper.advance = in_training
     elif phase == "evaluation":
-        evaluator.Evaluator.__call__ = in_evaluation
+        evaluator.Evaluator.launch_on = in_evaluation
     else:
         checkpoints.write_atomically = in_save
 
