@@ -7,6 +7,7 @@ rotation. The first to ask for steps or for an evaluation has it done for all.
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -27,23 +28,28 @@ from benchharness.training.trial.running import Measurement, Trial, next_chunk_s
 
 
 class Pack:
-    """`setup` is that of any of its trials. Up to `width` may join, before any takes a step."""
+    """`setup` is that of any of its trials. Up to `width` may join, before any takes a step.
+
+    The lanes are dealt out to groups, whose programs run side by side on a CPU's cores.
+    """
 
     def __init__(self, setup: TrialSetup, width: int) -> None:
         self.width = width
         self.lanes: list[Lane] = []
-        self.states: Any = None
         self.has_failed = False
         """Whether work for all lanes was cut short, after which `states` cannot be used."""
         self._programs, self._evaluator = Programs(setup, width), Evaluator.of(setup)
+        self.states: dict[int, TrainState] = {}
+        """By group."""
         self._data = Feed(setup).data(0)
-        self._arguments: Tree = None
-        self._blocks: list[int] = []
+        self._arguments: dict[int, tuple[list[int], StepArguments]] = {}
         self._chunk_steps = 1
+        self._threads = ThreadPoolExecutor(devices.available_cores())
 
     def trial(self, *parts: Any) -> "Lane":
         """Takes the arguments of `Trial`."""
-        self.lanes.append(Lane(self, len(self.lanes), *parts))
+        index, group = divmod(len(self.lanes), self._programs.num_groups)
+        self.lanes.append(Lane(self, group, index, *parts))
         return self.lanes[-1]
 
     @contextlib.contextmanager
@@ -57,56 +63,88 @@ class Pack:
             self.has_failed = not isinstance(error, Preempted)
             raise
 
-    def put(self, index: int, state: TrainState) -> None:
-        if self.states is None:  # The lanes that stay empty need a state too.
-            self.states = self._programs.spread(state)
-        else:
-            self.states = self._programs.put(self.states, state, np.int32(index))
+    def put(self, group: int, index: int, state: TrainState) -> None:
+        if group in self.states:
+            self.states[group] = self._programs.put(self.states[group], state, np.int32(index))
+        else:  # The lanes that stay empty need a state too.
+            self.states[group] = self._programs.spread(state)
 
     def advance(self) -> None:
         """Trains every open lane for one chunk, which never passes that lane's next event."""
         lanes = [lane for lane in self.lanes if lane.is_open]
-        stops, were_reported = np.zeros(self.width, np.int32), np.zeros(self.width, bool)
+        stops, were_reported = self._table(np.int32), self._table(bool)
         for lane in lanes:
             ends = lane.timetable.next_event(lane.step), (lane.step // BLOCK + 1) * BLOCK
-            stops[lane.index] = min(lane.step + self._chunk_steps, *ends)
-            were_reported[lane.index], lane.was_reported = lane.was_reported, False
-        arguments, began = self._current_arguments(), time.perf_counter()
-        self.states = self._programs.steps(self.states, self._data, arguments, stops, were_reported)
-        steps, diverged = (np.asarray(a).tolist() for a in (self.states.step, self.states.diverged))
+            stops[lane.place] = min(lane.step + self._chunk_steps, *ends)
+            were_reported[lane.place], lane.was_reported = lane.was_reported, False
+        arguments = {group: self._current_arguments(group) for group in self.states}
+        steps, diverged, began = self._table(int), self._table(bool), time.perf_counter()
+
+        def take_steps(group: int) -> TrainState:
+            states = self._programs.steps(
+                self.states[group], self._data, arguments[group], stops[group], were_reported[group]
+            )
+            steps[group], diverged[group] = np.asarray(states.step), np.asarray(states.diverged)
+            return states
+
+        self.states = self.states | self._in_groups(take_steps, lanes)
         seconds = time.perf_counter() - began
-        taken = [steps[lane.index] - lane.step for lane in lanes]
+        taken = [steps.item(lane.place) - lane.step for lane in lanes]
         self._chunk_steps = next_chunk_steps(self._chunk_steps, max(taken), seconds)
         for lane, own in zip(lanes, taken, strict=True):
-            lane.has_diverged, lane.measurement = diverged[lane.index], None
-            lane.took(steps[lane.index], seconds * own / max(sum(taken), 1), len(lanes))
+            lane.has_diverged, lane.measurement = diverged.item(lane.place), None
+            lane.took(lane.step + own, seconds * own / max(sum(taken), 1), len(lanes))
 
     def measure(self, between_batches: Callable[[], None]) -> None:
         """Gives its `measurement` to every lane whose report is due."""
         lanes = [lane for lane in self.lanes if lane.is_open and lane.report_is_due()]
-        is_due, states, began = np.zeros(self.width, bool), self.states, time.perf_counter()
-        is_due[[lane.index for lane in lanes]] = True
+        is_due, began = self._table(bool), time.perf_counter()
+        for lane in lanes:
+            is_due[lane.place] = True
 
-        def measure(split: str, model: Tree, batch: Tree) -> Tree:
-            return self._programs.measure[split](*model, states.step, is_due, *batch)
+        def fetch(group: int) -> Tree:
+            states = self.states[group]
 
-        launched = self._evaluator.launch(models_of(states), measure, between_batches)
-        readings, fetched = jax.device_get((self._programs.readings(states), launched))
+            def measure(split: str, model: Tree, batch: Tree) -> Tree:
+                return self._programs.measure[split](*model, states.step, is_due[group], *batch)
+
+            launched = self._evaluator.launch(models_of(states), measure, between_batches)
+            return jax.device_get((self._programs.readings(states), launched))
+
+        by_group = self._in_groups(fetch, lanes)
         seconds = (time.perf_counter() - began) / len(lanes)
         for lane in lanes:
-            own = [[_of_lane(batch, lane.index) for batch in batches] for batches in fetched]
-            lane.measurement = Measurement(Readings.of(readings[lane.index]), own, seconds)
+            group, index = lane.place
+            readings, fetched = by_group[group]
+            own = [[_of_lane(batch, index) for batch in batches] for batches in fetched]
+            lane.measurement = Measurement(Readings.of(readings[index]), own, seconds)
 
-    def _current_arguments(self) -> StepArguments:
-        if (blocks := [lane.step // BLOCK for lane in self.lanes]) != self._blocks:
+    def close(self) -> None:
+        """Frees the states now, and not when the garbage collector finds the cycle of lanes."""
+        self._threads.shutdown(cancel_futures=True)
+        self.states = {}
+
+    def _table(self, dtype: type) -> np.ndarray:
+        return np.zeros((self._programs.num_groups, self._programs.group_width), dtype)
+
+    def _in_groups(self, work: Callable[[int], Any], lanes: "list[Lane]") -> dict[int, Any]:
+        """Does the work for each group that has one of these lanes."""
+        own, *others = sorted({lane.place[0] for lane in lanes})
+        futures = {group: self._threads.submit(work, group) for group in others}
+        return {own: work(own)} | {group: future.result() for group, future in futures.items()}
+
+    def _current_arguments(self, group: int) -> StepArguments:
+        lanes = self.lanes[group :: self._programs.num_groups]
+        blocks = [lane.step // BLOCK for lane in lanes]
+        if group not in self._arguments or self._arguments[group][0] != blocks:
             own = [
                 StepArguments(lane.setup.seed, lane.setup.floats, lane.setup.rates.block(block))
-                for lane, block in zip(self.lanes, blocks, strict=True)
+                for lane, block in zip(lanes, blocks, strict=True)
             ]
-            own += own[:1] * (self.width - len(own))
-            self._arguments = devices.place(jax.tree.map(lambda *lanes: np.stack(lanes), *own))
-            self._blocks = blocks
-        return self._arguments
+            own += own[:1] * (self._programs.group_width - len(own))
+            stacked = jax.tree.map(lambda *lanes: np.stack(lanes), *own)
+            self._arguments[group] = blocks, devices.place(stacked)
+        return self._arguments[group][1]
 
 
 def _of_lane(batch: Tree, index: int) -> Tree:
@@ -117,8 +155,8 @@ def _of_lane(batch: Tree, index: int) -> Tree:
 class Lane(Trial):
     """A trial whose state is part of its pack's. Its times are its share of the pack's."""
 
-    def __init__(self, pack: Pack, index: int, *parts: Any) -> None:
-        self._pack, self.index = pack, index
+    def __init__(self, pack: Pack, group: int, index: int, *parts: Any) -> None:
+        self._pack, self.place = pack, (group, index)
         self.is_open, self.was_reported = True, False
         self.has_diverged: bool | None = None
         """None until the pack has taken a chunk that this lane has yet to notice."""
@@ -127,12 +165,13 @@ class Lane(Trial):
 
     @property
     def state(self) -> TrainState:
-        return state_of_lane(self._pack.states, self.index, self.was_reported)
+        group, index = self.place
+        return state_of_lane(self._pack.states[group], index, self.was_reported)
 
     @state.setter
     def state(self, state: TrainState) -> None:
         with self._pack.for_all_lanes():
-            self._pack.put(self.index, state)
+            self._pack.put(*self.place, state)
 
     def advance(self) -> None:
         if self.has_diverged is None:
@@ -154,7 +193,7 @@ class Lane(Trial):
     def close(self) -> None:
         self.is_open = False
         if not any(lane.is_open for lane in self._pack.lanes):
-            self._pack.states = None  # Now, and not when the garbage collector finds the cycle.
+            self._pack.close()
 
     def _measure(self) -> Measurement:
         if self.stepper.has_eval_params:

@@ -1,4 +1,4 @@
-"""The programs of a pack. Its states are one state whose arrays have a first axis of lanes."""
+"""The programs of a pack. Each acts on a group of lanes, along the first axis of its arrays."""
 
 import dataclasses
 import functools
@@ -25,11 +25,15 @@ from benchharness.training.steppers.compiled import StepArguments, argument_shap
 from benchharness.training.steppers.feed import data_shapes
 from benchharness.training.workload.description import Workload
 
+LANES_IN_A_GROUP = 8
+"""On a CPU. It does not follow the number of cores, so that neither can a lane's rounding."""
+
 
 class Programs:
     """Building one compiles them all, so that no trial's times include that.
 
     Attributes:
+        num_groups, group_width: Together they have room for `width` lanes.
         steps: `(states, data, arguments, stops, were_reported) -> states`.
         readings: `states ->` each lane's `read_state`.
         measure: By split, `(params, model_state, step, is_due, stored, counts) -> (sums, rows)`.
@@ -38,6 +42,9 @@ class Programs:
     """
 
     def __init__(self, setup: TrialSetup, width: int) -> None:
+        self.num_groups = 1 if has_accelerator() else -(-width // LANES_IN_A_GROUP)
+        self.group_width = width = -(-width // self.num_groups)
+
         def lanes(tree: Tree) -> Tree:
             return jax.tree.map(
                 lambda x: jax.ShapeDtypeStruct((width, *x.shape), x.dtype, sharding=whole), tree

@@ -56,10 +56,10 @@ def fitting_width(setup: TrialSetup, width: int) -> int:
     """Halves `width` until the compiler's account of the pack's memory fits."""
     while width > 1:
         compiled = programs.Programs(setup, width)
-        states = width * bytes_of(state_template(setup))
+        states = compiled.group_width * bytes_of(state_template(setup))
         needed = [needed_by(compiled.steps)]
         needed += [states + needed_by(executable) for executable in compiled.measure.values()]
-        if max(needed) <= _SHARE_OF_MEMORY * memory.device_bytes():
+        if compiled.num_groups * max(needed) <= _SHARE_OF_MEMORY * memory.device_bytes():
             break
         width //= 2
     return width

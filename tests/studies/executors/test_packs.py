@@ -69,9 +69,10 @@ def assert_same_lanes(expected, found):
             assert_same_trial(one, other)
 
 
-@pytest.fixture(params=["in turn", "vmap"])
+@pytest.fixture(params=["in turn, in two groups", "vmap"])
 def device(request, monkeypatch):
     monkeypatch.setattr(programs, "has_accelerator", lambda: request.param == "vmap")
+    monkeypatch.setattr(programs, "LANES_IN_A_GROUP", 2)
 
 
 @pytest.fixture(scope="module")
