@@ -5,6 +5,7 @@ A command is a module of this package with `USAGE`, `define_flags(flags)` and
 `--help` is instant.
 """
 
+import gc
 import importlib
 import os
 import signal
@@ -36,6 +37,7 @@ COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     warnings.showwarning = _show_warning
+    gc.set_threshold(50_000)  # At Python's 700, it scans the libraries' objects again and again.
     sys.exit(run(sys.argv[1:] if argv is None else argv))
 
 

@@ -7,7 +7,7 @@ import pytest
 import benchharness as bh
 from benchharness.analysis.results.manifest import digest
 from benchharness.hyperparameters.values import to_plain
-from benchharness.studies.spec.auto_spaces import ROWS, SCHEDULE, auto_space, auto_space
+from benchharness.studies.spec.auto_spaces import ROWS, SCHEDULE, auto_space
 from tests.studies.support import RATE, planned, run_phases, study_file
 
 DECAY, WARM_UP = "opt_hparams.weight_decay", "lr_hparams.warmup_steps"
