@@ -124,10 +124,21 @@ def read_study(name_or_path: PathLike) -> Study:
     named = [file.plugins] if isinstance(file.plugins, str) else file.plugins
     sources = [*named, *(source for workload in workloads for source in workload.options.plugin)]
     plugins = tuple(dict.fromkeys(_plugin(str(source), base) for source in sources))
-    sizes = file.num_trials, file.num_studies, file.num_seeds
-    contents = plugins, workloads, algorithms, candidates
-    keeps_all = file.keep_checkpoints == "all"
-    return Study(path, file.seed, *sizes, *contents, file.search, file.prune, pack, keeps_all)
+    return Study(
+        path=path,
+        seed=file.seed,
+        num_trials=file.num_trials,
+        num_studies=file.num_studies,
+        num_seeds=file.num_seeds,
+        plugins=plugins,
+        workloads=workloads,
+        algorithms=algorithms,
+        candidates=candidates,
+        search=file.search,
+        prune=file.prune,
+        pack=pack,
+        keeps_all_checkpoints=file.keep_checkpoints == "all",
+    )
 
 
 def _read_pack(pack: Any, workloads: list[StudyWorkload]) -> int | Literal["auto"]:
