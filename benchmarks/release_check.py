@@ -128,7 +128,7 @@ def compare(expected: Findings, found: Findings) -> str | None:
 def run_side(side: str, scratch: Path, folders: list[Path]) -> None:
     import benchharness as bh
 
-    if not Path(bh.__file__).is_relative_to(os.environ["PYTHONPATH"]):
+    if not Path(bh.__file__).is_relative_to(os.environ["PYTHONPATH"].split(os.pathsep)[0]):
         sys.exit(f"The {side} side has imported {bh.__file__}.")
     scratch.mkdir()
     for folder in folders:
