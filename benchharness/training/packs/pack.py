@@ -120,9 +120,9 @@ class Pack:
             lane.measurement = Measurement(Readings.of(readings[index]), own, seconds)
 
     def close(self) -> None:
-        """Frees the states now, and not when the garbage collector finds the cycle of lanes."""
+        """Breaks the cycle with the lanes, which would hold the data until garbage is collected."""
         self._threads.shutdown(cancel_futures=True)
-        self.states = {}
+        self.states, self.lanes = {}, []
 
     def _table(self, dtype: type) -> np.ndarray:
         return np.zeros((self._programs.num_groups, self._programs.group_width), dtype)

@@ -9,9 +9,11 @@ from typing import Literal
 
 from benchharness.datasets.core.splits import Arrays
 from benchharness.runtime import compiler, devices, memory
+from benchharness.training.evaluation.evaluator import Evaluator
 from benchharness.training.initial_state import state_template
 from benchharness.training.packs import programs
 from benchharness.training.setup import TrialSetup
+from benchharness.training.steppers.feed import data_shapes
 from benchharness.training.trial.memory import bytes_of, needed_by
 
 _ON_CPU, _ON_ACCELERATOR = (16, 2**25), (64, 2**30)
@@ -54,12 +56,18 @@ def planned_width(setup: TrialSetup, wanted: int | Literal["auto"]) -> int:
 
 def fitting_width(setup: TrialSetup, width: int) -> int:
     """Halves `width` until the compiler's account of the pack's memory fits."""
+    # All groups read one copy of the training data, and of each split's batch.
+    data = bytes_of(data_shapes(setup.workload))
+    batches = {split: bytes_of(x) for split, x in Evaluator.of(setup).batch_shapes.items()}
+    room = _SHARE_OF_MEMORY * memory.device_bytes() - data - max(batches.values(), default=0)
     while width > 1:
         compiled = programs.Programs(setup, width)
         states = compiled.group_width * bytes_of(state_template(setup))
-        needed = [needed_by(compiled.steps)]
-        needed += [states + needed_by(executable) for executable in compiled.measure.values()]
-        if compiled.num_groups * max(needed) <= _SHARE_OF_MEMORY * memory.device_bytes():
+        needed = [needed_by(compiled.steps) - data]
+        needed += [
+            states + needed_by(compiled.measure[split]) - batches[split] for split in batches
+        ]
+        if compiled.num_groups * max(needed) <= room:
             break
         width //= 2
     return width

@@ -1,7 +1,9 @@
 """A lane of a pack is the trial that it would be alone, whatever happens to its neighbours."""
 
+import gc
 import random
 import signal
+import weakref
 
 import numpy as np
 import pandas as pd
@@ -241,6 +243,29 @@ def test_a_pack_that_would_not_fit_is_made_narrower(tmp_path, monkeypatch):
     lanes = tuned(study_file(tmp_path, **PACKED | {"pack": 64}))
     [width] = {about(lane)["pack"] for lane in lanes}
     assert 1 < width < 64
+
+
+def test_the_data_that_groups_share_counts_once(tmp_path, monkeypatch):
+    # The training split has 0.3 MB, and a pack may take half of the 3 MB.
+    monkeypatch.setenv(memory.LIMIT_VARIABLE, "0.003")
+    monkeypatch.setattr(programs, "LANES_IN_A_GROUP", 2)
+    lanes = tuned(study_file(tmp_path, **PACKED | {"pack": 12}))
+    assert {about(lane)["pack"] for lane in lanes} == {12}
+
+
+def test_a_finished_pack_is_freed_without_the_garbage_collector(tmp_path, monkeypatch):
+    def watched(pack, *arguments):
+        packs.append(weakref.ref(pack))
+        build(pack, *arguments)
+
+    packs, build = [], Pack.__init__
+    monkeypatch.setattr(Pack, "__init__", watched)
+    gc.disable()
+    try:
+        tuned(study_file(tmp_path, **PACKED))
+        assert [pack() for pack in packs] == [None, None]
+    finally:
+        gc.enable()
 
 
 UNPACKED = {
