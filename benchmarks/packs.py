@@ -6,7 +6,7 @@
     python benchmarks/packs.py memory [TRIALS]    2000: resident memory as packed trials go by
 
 Each figure is the time of a whole process. `tuning` first warms each side's compilation cache
-with two trials. `quickstart` runs once with an empty cache, and then with the warm one.
+with two trials. `quickstart` runs once with an empty cache, and then RUNS times with the warm one.
 """
 
 import json
@@ -68,18 +68,21 @@ def tuning(folder: Path, runs: int = 3) -> None:
         show(f"Seconds of {name}, against packs", [(row[index], row[0]) for row in seconds])
 
 
-def quickstart(folder: Path, runs: int = 1) -> None:
+def quickstart(folder: Path, runs: int = 3) -> None:
     release = install_release(folder, folder)
     old = next(release.rglob("quickstart.yaml"))
     sides = {"release": (release, old), "its file now": (ROOT, old), "now": (ROOT, "quickstart")}
-    for cache in ["empty", *["warm"] * runs]:
-        seconds = {
-            name: sweep_seconds(code, folder / f"cache of {name}", file)
-            for name, (code, file) in sides.items()
-        }
+    for cache, count in (("empty", 1), ("warm", runs)):
+        rows = [
+            {
+                name: sweep_seconds(code, folder / f"cache of {name}", file)
+                for name, (code, file) in sides.items()
+            }
+            for _ in range(count)
+        ]
         for name in ("its file now", "now"):
-            pair = seconds["release"], seconds[name]
-            show(f"Seconds, {cache} cache: the release against {name}", [pair])
+            pairs = [(row["release"], row[name]) for row in rows]
+            show(f"Seconds, {cache} cache: the release against {name}", pairs)
 
 
 def memory(folder: Path, count: int = 2000) -> None:
