@@ -43,7 +43,7 @@ def test_a_second_run_compiles_nothing_and_damaged_entries_are_replaced(tmp_path
     entries = files_under(tmp_path / "cache")
     [(cut, whole)], [(flipped, clean)] = (
         [(path, content) for path, (content, _) in entries.items() if name in path.name]
-        for name in ("_steps-", "_measure-")
+        for name in ("_steps-", "_measure_batch-")
     )
     cut.write_bytes(whole[: len(whole) // 2])
     flipped.write_bytes(clean[:-1] + bytes([clean[-1] ^ 1]))
