@@ -49,6 +49,9 @@ class TrainingHparams:
     quantization: Quantization = dataclasses.field(default_factory=Quantization)
     teacher_checkpoint: Path | None = None
     deterministic: bool = True
+    param_shards: PositiveInt | Literal["all"] = 1
+    remat: Literal["none", "layer"] = "none"
+    matmul_precision: Literal["default", "high", "highest"] = "default"
 
     def __post_init__(self) -> None:
         if self.examples_per_step % self.batch_size:

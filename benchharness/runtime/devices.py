@@ -1,9 +1,12 @@
 """The mesh over every device of every process, and moving arrays on and off it."""
 
+import contextlib
 import functools
 import os
-import platform
+import platform as host
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import flax.struct
 import jax
@@ -32,10 +35,36 @@ class Sharded:
     count: int = flax.struct.field(pytree_node=False)
 
 
-@functools.cache
+_chosen: list[Mesh] = []
+
+
 def mesh() -> Mesh:
+    return _chosen[-1] if _chosen else _whole_mesh()
+
+
+@contextlib.contextmanager
+def using(chosen: Sequence[Any]) -> Iterator[None]:
+    """Inside, the mesh has only these devices. They may be absent ones, to compile for."""
+    _chosen.append(_mesh_of(chosen))
+    try:
+        yield
+    finally:
+        _chosen.pop()
+
+
+def platform() -> str:
+    """What programs are compiled for: `cpu`, `gpu` or `tpu`."""
+    return mesh().devices.flat[0].platform
+
+
+@functools.cache
+def _whole_mesh() -> Mesh:
+    return _mesh_of(jax.devices())
+
+
+def _mesh_of(chosen: Sequence[Any]) -> Mesh:
     # In the order of processes, so that each one's rows of a batch are contiguous.
-    ordered = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
+    ordered = sorted(chosen, key=lambda device: (device.process_index, device.id))
     return Mesh(np.array(ordered), (MESH_AXIS,), axis_types=(AxisType.Auto,))
 
 
@@ -93,10 +122,10 @@ def to_host(array: jax.Array) -> np.ndarray:
 
 
 def compiler_options(deterministic: bool, has_batch_norm: bool) -> dict[str, object]:
-    if jax.default_backend() == "gpu":
+    if platform() == "gpu":
         return {"xla_gpu_deterministic_ops": True} if deterministic else {}
     # JAX 0.10 hands sums to YNNPACK, where BatchNorm's take as long as all the convolutions.
-    has_slow_sums = jax.default_backend() == "cpu" and jax.__version_info__[:2] == (0, 10)
+    has_slow_sums = platform() == "cpu" and jax.__version_info__[:2] == (0, 10)
     if has_batch_norm and has_slow_sums and _YNNPACK_OPTION not in os.environ.get("XLA_FLAGS", ""):
         return {_YNNPACK_OPTION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     return {}
@@ -109,7 +138,7 @@ def describe() -> dict[str, object]:
         "kind": first.device_kind,
         "count": mesh().size,
         "processes": jax.process_count(),
-        "processor": cpu_info("model name") or platform.machine(),
+        "processor": cpu_info("model name") or host.machine(),
     }
 
 
