@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from benchharness.errors import InputError
+from benchharness.hyperparameters.bounds import NonNegative
 from benchharness.registry import losses
 
 
@@ -37,6 +38,25 @@ def cross_entropy(outputs: jax.Array, targets: jax.Array) -> jax.Array:
             "--loss and --metrics that suit it. (benchharness list losses)"
         )
     return optax.softmax_cross_entropy(outputs, dense_targets(outputs, targets))
+
+
+@losses.register("token_cross_entropy")
+def token_cross_entropy(
+    outputs: jax.Array, targets: jax.Array, *, z_loss: NonNegative = 0.0
+) -> jax.Array:
+    """Softmax cross-entropy for large vocabularies, with PaLM's z-loss.
+
+    Args:
+        z_loss: Each token's loss gains this times the square of its log-normalizer.
+    """
+    log_normalizer = jax.nn.logsumexp(outputs, axis=-1)
+    if are_labels(outputs, targets):
+        # XLA fuses this comparison into the sum. A look-up's gradient would be a scatter.
+        is_target = targets[..., None] == jnp.arange(outputs.shape[-1])
+        loss = log_normalizer - jnp.where(is_target, outputs, 0).sum(-1)
+    else:
+        loss = cross_entropy(outputs, targets)
+    return loss + z_loss * jnp.square(log_normalizer) if z_loss else loss
 
 
 @losses.register("sigmoid_binary_cross_entropy")

@@ -6,6 +6,7 @@ import jax
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt, Sizes
 from benchharness.models.normalizer_free import Block, positions, scaled_relu, standardized_conv
+from benchharness.models.pooling import max_pool
 from benchharness.models.residual_parts import classify
 from benchharness.models.resnet import BLOCKS_PER_STAGE, Depth, branch_layers
 from benchharness.registry import models
@@ -22,7 +23,7 @@ class NFResNet(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = standardized_conv(self.num_filters, 7, 2, name="stem_conv")(x)
-        x = nn.max_pool(x, (3, 3), (2, 2), "SAME")
+        x = max_pool(x, 3, 2, "SAME")
         for at in positions(self.stage_depths, self.stochastic_depth_rate):
             layers = branch_layers(self.num_layers, self.num_filters * 2**at.stage, at.stride)
             x = Block(at, layers, scaled_relu, name=at.name)(x, train)

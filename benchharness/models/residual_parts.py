@@ -6,6 +6,8 @@ from typing import Any
 import flax.linen as nn
 import jax
 
+from benchharness.models.pooling import max_pool
+
 _HE_FAN_OUT = nn.initializers.variance_scaling(2, "fan_out", "normal")
 
 
@@ -23,7 +25,7 @@ def conv(features: int, size: int, stride: int = 1, *, name: str) -> nn.Conv:
 
 
 def stem_pool(x: jax.Array) -> jax.Array:
-    return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+    return max_pool(x, 3, 2, ((1, 1), (1, 1)))
 
 
 def classify(x: jax.Array, num_classes: int, dropout_rate: float, train: bool) -> jax.Array:

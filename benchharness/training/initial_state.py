@@ -13,7 +13,7 @@ import numpy as np
 from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError, suggestion
 from benchharness.initializers.context import InitContext
-from benchharness.models.torch_resnet import read_torch_resnet
+from benchharness.models.pretrained.importing import import_variables
 from benchharness.optimizers.modifiers import check_start
 from benchharness.params.paths import Tree, by_path, map_with_path
 from benchharness.params.patterns import ROLE_PREFIX, matching
@@ -122,9 +122,9 @@ def _trace_state(spec: StepSpec, floats: Tree) -> TrainState:
 def _from_torch(setup: TrialSetup, file: Path) -> Checkpoint:
     """A file of PyTorch's weights, as a checkpoint at step 0 that holds only the model."""
     model = setup.workload.abstract_model
-    variables = {"params": model.params, **model.model_state}
-    params, batch_stats = read_torch_resnet(file, setup.config.model.name, variables)
-    state = {"step": np.int32(0), "params": params, "model_state": {"batch_stats": batch_stats}}
+    template = {"params": model.params, **model.model_state}
+    variables = import_variables(file, setup.config.model.name, setup.workload.module, template)
+    state = {"step": np.int32(0), "params": variables.pop("params"), "model_state": variables}
     return Checkpoint(by_path(state), {}, file)
 
 

@@ -9,13 +9,14 @@ import flax.linen as nn
 import jax
 from jax import lax
 
+from benchharness.runtime import devices
 from benchharness.runtime.cpu.convolution import convolution
 from benchharness.runtime.layer_override import swapped
 
 
 def intercepting() -> contextlib.AbstractContextManager:
     # Among several devices the batch is divided, and a loop over it would gather it again.
-    helps = jax.default_backend() == "cpu" and jax.device_count() == 1
+    helps = devices.platform() == "cpu" and devices.mesh().size == 1
     return nn.intercept_methods(_call) if helps else contextlib.nullcontext()
 
 

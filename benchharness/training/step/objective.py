@@ -31,16 +31,27 @@ class Objective:
         self, params: Tree, model_state: Tree, batch: Batch, step: Tree, key: jax.Array
     ) -> tuple[jax.Array, Tree]:
         """Returns the objective in training mode, and the model's new state."""
-        network = self.workload.network
-        outputs, model_state = network.apply(params, model_state, batch["inputs"], step, key)
-        return self.of_outputs(outputs, batch) + self.penalty(params), model_state
+        network, teacher = self.workload.network, self.workload.teacher
+        if teacher or not self.workload.loss.component.is_built_in:
+            # A user's loss may relate the positions, so it gets all the outputs at once.
+            outputs, model_state = network.apply(params, model_state, batch["inputs"], step, key)
+            return self.of_outputs(outputs, batch) + self.penalty(params), model_state
+        values, model_state = network.map_outputs(
+            self._losses, params, model_state, batch, step, key
+        )
+        return self._mean(values, batch["weights"]) + self.penalty(params), model_state
 
     def of_outputs(self, outputs: jax.Array, batch: Batch) -> jax.Array:
         """The weighted mean loss, against smoothed targets: the teacher's, if there is one."""
-        weights, loss, teacher = batch["weights"], self.workload.loss, self.workload.teacher
+        teacher = self.workload.teacher
         targets = teacher.targets(batch["inputs"]) if teacher else batch["targets"]
-        values = loss(outputs, self.smoothed(outputs, targets))
-        check_per_example(values, weights, f"the loss {loss.name}")
+        return self._mean(self._losses(outputs, targets), batch["weights"])
+
+    def _losses(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+        return self.workload.loss(outputs, self.smoothed(outputs, targets))
+
+    def _mean(self, values: jax.Array, weights: jax.Array) -> jax.Array:
+        check_per_example(values, weights, f"the loss {self.workload.loss.name}")
         total_weight = weights.sum()
         return weighted_sum(values, weights) / jnp.where(total_weight > 0, total_weight, 1)
 

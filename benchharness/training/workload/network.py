@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import math
+from collections.abc import Callable
 from typing import Any
 
 import flax
@@ -10,12 +12,20 @@ import jax
 import jax.numpy as jnp
 
 from benchharness import legacy
+from benchharness.datasets.core.splits import Batch
 from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.models.slices import map_slices
+from benchharness.models.token_model import TokenModel
 from benchharness.params.paths import Tree
 from benchharness.quantization.interception import Quantizer
 from benchharness.runtime.cpu import layers
 from benchharness.runtime.devices import MESH_AXIS
 from benchharness.runtime.precision import with_sums_in_float32
+from benchharness.training.workload import remat
+
+_LOGITS_PER_SLICE = 2**22
+_MAX_SLICES = 8
+"""Each slice reads the output layer's kernel and adds to its gradient, so more are slower."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +36,9 @@ class Network:
     training: TrainingHparams
     has_cpu_layers: bool = True
     is_format_1: bool = False
+    _blocks: set[remat.ModulePath] = dataclasses.field(
+        default_factory=set, init=False, compare=False
+    )
 
     def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
         """Returns the model's own initial parameters and state."""
@@ -45,7 +58,58 @@ class Network:
         key: jax.Array | None = None,
     ) -> tuple[jax.Array, Tree]:
         """Returns the outputs and the new state. With a dropout `key`, runs in training mode."""
-        train = key is not None
+        with self._recomputing(inputs):
+            outputs, model_state = self._run(
+                params, model_state, inputs, step, key, train=key is not None
+            )
+        return _widened(outputs), model_state
+
+    def map_outputs(
+        self,
+        function: Callable[[jax.Array, jax.Array], Tree],
+        params: Tree,
+        model_state: Tree,
+        batch: Batch,
+        step: Tree,
+        key: jax.Array | None = None,
+    ) -> tuple[Tree, Tree]:
+        """`function(outputs, targets)` and the new state, for a function of each position alone.
+
+        A `TokenModel` computes its logits for a slice of the positions at a time, and again in the
+        backward pass, so that they never exist all at once.
+        """
+        inputs, targets = batch["inputs"], batch["targets"]
+        count = self._num_slices(targets)
+        if count == 1:
+            outputs, model_state = self.apply(params, model_state, inputs, step, key)
+            return function(outputs, targets), model_state
+        with self._recomputing(inputs):
+            features, model_state = self._run(
+                params, model_state, inputs, step, key, train=key is not None, method="features"
+            )
+
+        def of_slice(_: jax.Array, features: jax.Array, targets: jax.Array) -> Tree:
+            logits = self._run(params, model_state, features, step, None, method="logits")[0]
+            return function(_widened(logits), targets)
+
+        return map_slices(of_slice, count, features, targets), model_state
+
+    def _num_slices(self, targets: jax.Array) -> int:
+        # Quantization measures the range of the output layer's inputs over all positions.
+        if not isinstance(self.module, TokenModel) or self.training.quantization.is_on:
+            return 1
+        num_logits = math.prod(targets.shape[:2]) * self.module.vocab_size
+        return min(-(-num_logits // _LOGITS_PER_SLICE), _MAX_SLICES)
+
+    def _run(
+        self,
+        params: Tree,
+        model_state: Tree,
+        inputs: Tree,
+        step: Tree,
+        key: jax.Array | None,
+        **options: Any,
+    ) -> tuple[jax.Array, Tree]:
         quantizer = Quantizer(self.training.quantization, step)
         cpu_layers = layers.intercepting() if self.has_cpu_layers else contextlib.nullcontext()
 
@@ -54,9 +118,9 @@ class Network:
                 return self.module.apply(
                     {"params": self._to_compute_dtype(_on_our_mesh(params)), **model_state},
                     self._to_compute_dtype(inputs),
-                    train=train,
                     rngs=None if key is None else {"dropout": key},
-                    mutable=list(model_state) if train else [],
+                    mutable=[] if key is None else list(model_state),
+                    **options,
                 )
 
         if self.training.model_dtype == "float32":
@@ -64,8 +128,12 @@ class Network:
         else:
             with legacy.reading(self.is_format_1):
                 outputs, changed = with_sums_in_float32(forward)
-        outputs = outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
         return outputs, {**model_state, **changed}
+
+    def _recomputing(self, inputs: Tree) -> contextlib.AbstractContextManager:
+        if self.training.remat == "layer" and not self._blocks:
+            self._blocks.update(remat.find_blocks(lambda: self.init(jax.random.key(0), inputs)[0]))
+        return remat.recomputing(self._blocks)
 
     def _to_compute_dtype(self, tree: Tree) -> Tree:
         """Flax layers compute in the type of their inputs and parameters, so any model follows."""
@@ -75,6 +143,10 @@ class Network:
         return jax.tree.map(
             lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
         )
+
+
+def _widened(outputs: jax.Array) -> jax.Array:
+    return outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
 
 
 def _on_our_mesh(params: Tree) -> Tree:

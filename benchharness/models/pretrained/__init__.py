@@ -1,0 +1,1 @@
+"""Imports published weights into the built-in models."""
