@@ -3,6 +3,7 @@
 The harness takes each value's weighted mean over the split, and adds `num_examples`.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,12 +13,26 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchharness import losses
+from benchharness.errors import InputError
 from benchharness.registry import metrics
 
 WholeSplit = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
 """A metric that needs the whole split: a NumPy function of its outputs, targets and weights."""
 
-Bundle = dict[str, jax.Array | WholeSplit]
+
+@dataclasses.dataclass(frozen=True)
+class OfMeans:
+    """A metric that is a function of means over the split, so that no outputs are kept.
+
+    `names` are metrics of the same bundle, or `amounts` of the batch. If the data lacks one of
+    them, the metric is left out.
+    """
+
+    function: Callable[..., float]
+    names: tuple[str, ...]
+
+
+Bundle = dict[str, jax.Array | WholeSplit | OfMeans]
 
 
 def _labels(outputs: jax.Array, targets: jax.Array) -> jax.Array:
@@ -38,6 +53,28 @@ def top5_classification_metrics(outputs: jax.Array, targets: jax.Array) -> Bundl
     """`error_rate`, `top5_error_rate` and `ce_loss`."""
     top5 = {"top5_error_rate": _outside_top(5, outputs, targets)}
     return classification_metrics(outputs, targets) | top5
+
+
+@metrics.register("language_model_metrics")
+def language_model_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
+    """`error_rate`, `ce_loss` and `perplexity`; and `bits_per_byte`, if the bytes are known."""
+    if not losses.are_labels(outputs, targets):
+        raise InputError(
+            "language_model_metrics needs tokens or classes as targets. Choose --metrics that "
+            "suit this dataset. (benchharness list metrics)"
+        )
+    own = jnp.take_along_axis(outputs, targets[..., None], axis=-1)[..., 0]
+    nats = jax.nn.logsumexp(outputs.astype(jnp.float32), axis=-1) - own
+    return {
+        "error_rate": (outputs.argmax(-1) != targets) | jnp.isnan(nats),
+        "ce_loss": nats,
+        "perplexity": OfMeans(np.exp, ("ce_loss",)),
+        "bits_per_byte": OfMeans(_bits_per_byte, ("ce_loss", "bytes")),
+    }
+
+
+def _bits_per_byte(nats_per_token: float, bytes_per_token: float) -> float:
+    return nats_per_token / bytes_per_token / math.log(2)
 
 
 @metrics.register("binary_classification_metrics")

@@ -1,8 +1,9 @@
-"""Opens the user's files, gzipped or not, with errors that name the file."""
+"""Opens the user's files, plain or compressed with gzip or xz, with errors that name the file."""
 
 import contextlib
 import gzip
 import io
+import lzma
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,17 +11,16 @@ from typing import Any
 
 from benchharness.errors import InputError
 
-_MAGIC = b"\x1f\x8b"
+_UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open}
 _MAX_RATIO = 100
 _ANY_RATIO_UP_TO = 10_000_000
 
 
 class _Unpacked(io.RawIOBase):
-    """A gzip stream that refuses to expand beyond `_MAX_RATIO` times its packed size."""
+    """A stream that refuses to expand beyond `_MAX_RATIO` times its packed size."""
 
-    def __init__(self, packed: io.BufferedReader, path: Path) -> None:
-        self._packed, self._path, self._num_bytes = packed, path, 0
-        self._file = gzip.GzipFile(fileobj=packed)
+    def __init__(self, packed: io.BufferedReader, file: io.BufferedIOBase, path: Path) -> None:
+        self._packed, self._file, self._path, self._num_bytes = packed, file, path, 0
 
     def readable(self) -> bool:
         return True
@@ -42,7 +42,7 @@ def reading(path: object) -> Iterator[None]:
     """Turns a failed read in the block into an `InputError` that names `path`."""
     try:
         yield
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path} is damaged: {error}. Fetch it again.") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
@@ -50,7 +50,8 @@ def reading(path: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
-    """Unpacks the file if its content is gzip. Read errors in the block become `InputError`."""
+    """Unpacks the file if it is gzip or xz. Read errors in the block become `InputError`."""
     with reading(path), path.open("rb") as file:
-        is_gzipped = file.peek(2).startswith(_MAGIC)
-        yield io.BufferedReader(_Unpacked(file, path), 2**16) if is_gzipped else file
+        start = file.peek(6)
+        unpack = next((f for magic, f in _UNPACKERS.items() if start.startswith(magic)), None)
+        yield io.BufferedReader(_Unpacked(file, unpack(file), path), 2**16) if unpack else file

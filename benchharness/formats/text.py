@@ -44,7 +44,7 @@ def read_text(path: Path, max_bytes: int | None = MAX_BYTES) -> str:
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
-    """Streams a file of any size, gzipped or not, with `\\n` as its line ending."""
+    """Streams a file of any size, compressed or not, with `\\n` as its line ending."""
     try:
         with open_bytes(path) as file:
             start = file.peek(1024)[:1024]
@@ -73,7 +73,7 @@ class _Utf8Blocks(io.BufferedIOBase):
         for _ in range(3):  # Do not cut a character in two.
             if b"\x80" <= self._file.peek(1)[:1] < b"\xc0":
                 block += self._file.read(1)
-        if encoding_of(block, _NARROW) == "utf_8":
+        if block.isascii() or encoding_of(block, _NARROW) == "utf_8":
             return block
         return _PIECE.sub(lambda piece: _as_utf8(piece[0]), block)
 

@@ -73,7 +73,7 @@ def test_a_user_without_a_home_folder_has_no_cache(tmp_path, monkeypatch, no_cac
     monkeypatch.setattr(pwd, "getpwuid", {}.__getitem__)
     compilation_cache.enable()
     assert jax.config.jax_compilation_cache_dir is None
-    assert list(converted("test", [], np.dtype("u1"), lambda: [b"ab"]).read([1])) == [98]
+    assert list(converted("test", [tmp_path], np.dtype("u1"), lambda _: [b"ab"]).read([1])) == [98]
 
 
 def test_the_least_recently_used_programs_go_when_it_is_full(tmp_path):

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -33,10 +34,17 @@ TargetKind = Literal["classes", "binary", "values"]
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """The user's `--data_dir`, and whether missing data may be downloaded."""
+    """The user's `--data_dir`, and whether missing data may be downloaded.
+
+    Attributes:
+        kept_files: For a stored trial, the `files` of the dataset that it began with.
+        predates_tokenizers: Internal: whether a release without tokenizers began the trial.
+    """
 
     data_dir: Path | None = None
     download: bool = False
+    kept_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, hash=False)
+    predates_tokenizers: bool = False
 
     def existing(self, dataset: str, expected: str) -> Path:
         """`data_dir`, or an error that says what `dataset` expects to find there."""
@@ -112,6 +120,8 @@ class Dataset:
         prepare: Runs on the device for every batch, for example to turn bytes into floats.
         augment: Runs on the device after `prepare` for training batches, with a random key.
         origin: Which files went into which split. `benchharness train` prints it at the start.
+        files: Contents by file name, such as a trained tokenizer, to keep in the trial's directory.
+            When the trial is resumed or evaluated, they are the location's `kept_files`.
 
     Example:
         >>> import benchharness as bh
@@ -126,11 +136,15 @@ class Dataset:
     prepare: Callable[[Batch], Batch] | None = None
     augment: Callable[[Batch, jax.Array], Batch] | None = None
     origin: str = ""
+    files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         splits = {name: self.splits[name] for name in SPLITS if len(self.splits.get(name, ()))}
         if not splits:
             raise InputError("the dataset has no examples.")
+        for name, content in self.files.items():
+            if not (re.fullmatch(r"\w[\w.-]*", name) and isinstance(content, bytes)):
+                raise InputError(f"a dataset's files map plain file names to bytes: see {name!r}.")
         if self.spec.target_kind == "classes" and self.prepare is None:
             for name, split in splits.items():
                 if isinstance(split, Arrays) and "weights" not in split.arrays:

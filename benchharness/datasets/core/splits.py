@@ -16,7 +16,9 @@ from benchharness.params.paths import Tree
 Batch = dict[str, Any]
 """`inputs` (an array or a tree of them), `targets` and `weights`, with examples on the first axis.
 
-`weights` has the leading axes of `targets`: one for each example, token or label.
+`weights` has the leading axes of `targets`: one for each example, token or label. In evaluation
+there may be `amounts`, a dict of arrays in the shape of `weights`, such as the `bytes` of each
+token. A metric can depend on their means: see `metrics.OfMeans`.
 """
 
 

@@ -1,6 +1,5 @@
 """Criteo's click logs: a label, 13 counts and 26 categories on each line."""
 
-import functools
 import itertools
 import math
 import re
@@ -71,7 +70,7 @@ def criteo1tb(location: Location, *, vocab_sizes: VocabSizes = (1024,) * _CATEGO
     splits: dict[str, Split] = {}
     found = {"train": [root]} if root.is_file() else _logs_in(root)
     for split, paths in found.items():
-        logs = converted("clicks-1", paths, _RECORD, functools.partial(_convert, paths))
+        logs = converted("clicks-1", paths, _RECORD, _convert)
         splits[split] = _Clicks(logs, vocab_sizes)
     spec = DataSpec(
         input_shape=(_COUNTS + _CATEGORIES,),
@@ -113,12 +112,11 @@ def _is_unlabelled(path: Path) -> bool:
     return has_id_for_label or all(len(cells) == _WIDTH - 1 for cells in first)
 
 
-def _convert(paths: list[Path]) -> Iterator[bytes]:
-    for path in paths:
-        with open_rows(path) as (_, rows):
-            records = (_pack(path, row) for row in _body(path, rows))
-            while chunk := b"".join(itertools.islice(records, _ROWS_PER_CHUNK)):
-                yield chunk
+def _convert(path: Path) -> Iterator[bytes]:
+    with open_rows(path) as (_, rows):
+        records = (_pack(path, row) for row in _body(path, rows))
+        while chunk := b"".join(itertools.islice(records, _ROWS_PER_CHUNK)):
+            yield chunk
 
 
 def _body(path: Path, rows: Iterator[NumberedRow]) -> Iterator[NumberedRow]:

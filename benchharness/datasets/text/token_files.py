@@ -1,26 +1,22 @@
-"""Files of tokens: bare, or after the header that llm.c writes."""
+"""Finds the type and the place of the tokens in a file: bare, after llm.c's header, or `.npy`."""
 
-import bisect
-import functools
-import hashlib
-import itertools
 import struct
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from benchharness import legacy
-from benchharness.datasets.core.data_files import FlatFile, cached_bytes
+from benchharness.datasets.core.data_files import cached_bytes
 from benchharness.errors import InputError
 from benchharness.formats.files import reading
 
 TokenDtype = Literal["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"]
 
-_CHUNK = 2**20
-_MAX_VOCABULARY = 2**24
+MAX_VOCABULARY = 2**24
+
+_SAMPLE_BYTES = 2**20
 _UINT16 = np.dtype("<u2")
 _HEADER_BYTES = 1024
 _LLM_C_DTYPES: dict[tuple[int, int], np.dtype] = {
@@ -29,7 +25,7 @@ _LLM_C_DTYPES: dict[tuple[int, int], np.dtype] = {
 }
 """By the header's magic number and version: for GPT-2, and for Llama 3."""
 _CONTAINERS = {
-    b"\x93NUMPY": "a .npy file",
+    b"\x93NUMPY": "a .npy file under another name",
     b"PK\x03\x04": "a ZIP archive",
     b"\x1f\x8b\x08": "gzipped",
     b"\xfd7zXZ": "compressed with xz",
@@ -44,43 +40,55 @@ _CONTAINERS = {
 }
 
 
-class Shards:
-    """The tokens of several files, read as one sequence."""
-
-    def __init__(self, files: Sequence[FlatFile]) -> None:
-        self._files = files
-        self._starts = [0, *itertools.accumulate(map(len, files))]
-        self.content_hash = "+".join(file.content_hash for file in files)
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def read(self, span: range) -> np.ndarray:
-        parts = []
-        while span:
-            number = bisect.bisect_right(self._starts, span.start) - 1
-            count = min(len(span), self._starts[number + 1] - span.start)
-            parts.append(self._files[number].read([span.start - self._starts[number]], count))
-            span = span[count:]
-        return np.concatenate(parts)
+class Layout(NamedTuple):
+    dtype: np.dtype
+    offset: int
+    num_bytes: int
 
 
-def open_tokens(path: Path, token_dtype: TokenDtype | None) -> tuple[FlatFile, int]:
-    """The tokens, and the size of their vocabulary."""
+def layout_of(path: Path, token_dtype: TokenDtype | None) -> Layout:
+    """Refuses a file that is torn, or is not what its name or `token_dtype` says."""
     with reading(path):
         size = path.stat().st_size
-        dtype, offset = _layout(path, size, token_dtype)
-        summarize = functools.partial(_summarize, path, dtype, offset)
-        summary = cached_bytes(f"token-summary-2/{dtype.name}-{offset}", [path], summarize)
-        digest = hashlib.sha256(summary).digest()
-        file = FlatFile(path.open("rb"), dtype, size - offset, digest, path, offset)
-    return file, int.from_bytes(summary[: dtype.itemsize], "little") + 1
+        read = _npy_layout if path.suffix.lower() == ".npy" else _bin_layout
+        dtype, offset = read(path, size, token_dtype)
+    return Layout(dtype, offset, size - offset)
 
 
-def _layout(path: Path, size: int, token_dtype: TokenDtype | None) -> tuple[np.dtype, int]:
+def _npy_layout(path: Path, size: int, token_dtype: TokenDtype | None) -> tuple[np.dtype, int]:
+    try:
+        array = np.lib.format.open_memmap(path, mode="r")
+    except OSError:
+        raise
+    except Exception as error:  # The header is Python source, which fails in many ways.
+        raise InputError(
+            f"{path} is cut short, or is not a .npy array of integers ({error}). Copy it again."
+        ) from None
+    if array.dtype.kind not in "iu" or array.ndim not in (1, 2) or not array.flags.c_contiguous:
+        raise InputError(
+            f"{path} must hold integers, in one sequence or in rows in C order. It has "
+            f"{array.dtype} of shape {array.shape}."
+        )
+    _check_header(path, size, array.dtype, array.offset, array.size, token_dtype)
+    return array.dtype, array.offset
+
+
+def _check_header(
+    path: Path, size: int, dtype: np.dtype, offset: int, count: int, token_dtype: TokenDtype | None
+) -> None:
+    if token_dtype not in (None, dtype.name):
+        raise InputError(f"token_dtype is {token_dtype}, but {path}'s header says {dtype.name}.")
+    if size != offset + count * dtype.itemsize:
+        raise InputError(
+            f"the header of {path} counts {count:,} tokens of {dtype.name}, but the file has "
+            f"{size:,} bytes. Copy it again, and keep shards as separate files."
+        )
+
+
+def _bin_layout(path: Path, size: int, token_dtype: TokenDtype | None) -> tuple[np.dtype, int]:
     """The tokens' dtype, and the byte at which they start."""
     with path.open("rb") as file:
-        start = file.read(_CHUNK)
+        start = file.read(_HEADER_BYTES)
     for prefix, container in _CONTAINERS.items():
         if start.startswith(prefix):
             legacy.refuse(f"{path} is {container}. Save bare tokens, with NumPy's `tofile`.")
@@ -88,15 +96,7 @@ def _layout(path: Path, size: int, token_dtype: TokenDtype | None) -> tuple[np.d
     if (dtype := _LLM_C_DTYPES.get((magic, version))) is not None:
         if legacy.keeps(f"llm.c's header in {path} is read as tokens"):
             return _UINT16, 0
-        if token_dtype not in (None, dtype.name):
-            raise InputError(
-                f"token_dtype is {token_dtype}, but {path}'s header says {dtype.name}."
-            )
-        if size != _HEADER_BYTES + count * dtype.itemsize:
-            raise InputError(
-                f"the header of {path} counts {count:,} tokens of {dtype.name}, but the file has "
-                f"{size:,} bytes. Copy it again, and keep shards as separate files."
-            )
+        _check_header(path, size, dtype, _HEADER_BYTES, count, token_dtype)
         return dtype, _HEADER_BYTES
     is_padded = size > _HEADER_BYTES and not any(start[32:_HEADER_BYTES])
     if is_padded and 2000_00_00 < magic < 2100_00_00:  # llm.c's magic numbers are dates.
@@ -112,34 +112,43 @@ def _layout(path: Path, size: int, token_dtype: TokenDtype | None) -> tuple[np.d
             f"{path} has {amount} bytes, so it is not tokens of {dtype.name}. Set token_dtype."
         )
     if token_dtype is None and start:
-        _check_is_uint16(path, np.frombuffer(start, _UINT16))
+        _check_is_uint16(path)
     return dtype, 0
 
 
-def _check_is_uint16(path: Path, tokens: np.ndarray) -> None:
+def _check_is_uint16(path: Path) -> None:
     advice = "Set token_dtype to the type that it was saved in, even if that is uint16."
+    little_endian = "Save the tokens as little-endian integers, and set token_dtype."
+    match cached_bytes("token-type-1", [path], lambda: _apparent_type(path)):
+        case b"float":
+            legacy.refuse(f"{path} seems to hold floats or big-endian numbers. {little_endian}")
+        case b"wide":
+            legacy.refuse(f"{path} seems to hold tokens of 32 or 64 bits. {advice}")
+        case b"byte":
+            legacy.refuse(f"{path} seems to hold tokens of 8 bits. {advice}")
+        case b"big-endian":
+            legacy.refuse(f"{path} seems to hold big-endian numbers. {little_endian}")
+        case b"uniform":
+            doubt = f"{path} is read as uint16, but uses its whole range, as bytes would."
+            warnings.warn(f"{doubt} {advice}", stacklevel=1)
+
+
+def _apparent_type(path: Path) -> bytes:
+    tokens = np.fromfile(path, _UINT16, _SAMPLE_BYTES // 2)
     if _are_floats(tokens) or (tokens.any() and len(tokens) > 16 and not (tokens & 255).any()):
-        legacy.refuse(
-            f"{path} seems to hold floats or big-endian numbers. Save the tokens as little-endian "
-            "integers, and set token_dtype."
-        )
-    elif _are_halves(tokens):
-        legacy.refuse(f"{path} seems to hold tokens of 32 or 64 bits. {advice}")
-    elif _are_pairs_of_bytes(tokens):
-        legacy.refuse(f"{path} seems to hold tokens of 8 bits. {advice}")
-    elif _are_big_endian(tokens):
-        legacy.refuse(
-            f"{path} seems to hold big-endian numbers. Save the tokens as little-endian integers, "
-            "and set token_dtype."
-        )
-    elif (tokens >= 0xFF00).mean() > 0.002:
-        message = f"{path} is read as uint16, but uses its whole range, as bytes would. {advice}"
-        warnings.warn(message, stacklevel=1)
+        return b"float"
+    if _are_halves(tokens):
+        return b"wide"
+    if _are_pairs_of_bytes(tokens):
+        return b"byte"
+    if _are_big_endian(tokens):
+        return b"big-endian"
+    return b"uniform" if (tokens >= 0xFF00).mean() > 0.002 else b"uint16"
 
 
 def _are_floats(tokens: np.ndarray) -> bool:
     values = tokens[: len(tokens) // 2 * 2].view("<f4")
-    if len(values) < 8 or not ((values >= 0) & (values < _MAX_VOCABULARY)).all():
+    if len(values) < 8 or not ((values >= 0) & (values < MAX_VOCABULARY)).all():
         return False
     return bool((values == values.round()).all() and len(np.unique(values)) > 2)
 
@@ -177,21 +186,3 @@ def _are_pairs_of_bytes(tokens: np.ndarray) -> bool:
         return False
     lows, highs = (np.bincount(b[differ], minlength=256) / differ.sum() for b in (low, high))
     return bool(np.abs(lows - highs).sum() < 0.3 * np.abs(lows - 1 / 256).sum())
-
-
-def _summarize(path: Path, dtype: np.dtype, offset: int) -> bytes:
-    """The largest token, followed by a hash of all."""
-    largest, digest = 0, hashlib.sha256()
-    with path.open("rb") as file:
-        file.seek(offset)
-        while chunk := file.read(_CHUNK):
-            tokens = np.frombuffer(chunk, dtype)
-            smallest, largest = int(tokens.min()), max(largest, int(tokens.max()))
-            if smallest < 0 or largest >= _MAX_VOCABULARY:
-                raise InputError(
-                    f"read as {dtype.name}, {path} has the token "
-                    f"{smallest if smallest < 0 else largest}, but tokens run from 0 to below "
-                    f"{_MAX_VOCABULARY:,}. Is token_dtype right?"
-                )
-            digest.update(chunk)
-    return largest.to_bytes(dtype.itemsize, "little") + digest.digest()

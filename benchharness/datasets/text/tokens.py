@@ -1,46 +1,23 @@
-"""Language modelling on text as bytes, or on files of tokens."""
+"""Language modelling on text, or on files of tokens."""
 
-import functools
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from benchharness.datasets.core.data_files import converted
+from benchharness import legacy
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
-from benchharness.datasets.core.split_names import describe_origin, files_by_split, split_words
-from benchharness.datasets.core.splits import Batch, Split
-from benchharness.datasets.text.token_files import Shards, TokenDtype, open_tokens
+from benchharness.datasets.core.known_specs import KNOWN_SPECS
+from benchharness.datasets.core.split_names import describe_origin
+from benchharness.datasets.text import documents, folders
+from benchharness.datasets.text import tokenizer as tokenizers
+from benchharness.datasets.text.corpus import Corpus
+from benchharness.datasets.text.shards import Shards
+from benchharness.datasets.text.token_files import TokenDtype
+from benchharness.datasets.text.tokenizer import FILE_NAME, Tokenizer, bpe_size
+from benchharness.datasets.text.windows import Span, Windows
 from benchharness.errors import InputError
-from benchharness.formats.text import open_text
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.registry import datasets
-
-_EXPECTED = "a text file, a folder of .txt files, or a folder with train.bin and val.bin"
-_CHUNK = 2**20
-
-
-class _Windows(Split):
-    """Consecutive windows over a span of a file. Every token but the first is a target once."""
-
-    def __init__(self, file: Shards, span: range, length: int) -> None:
-        self._file, self._span, self._length = file, span, length
-
-    def __len__(self) -> int:
-        return -(-(len(self._span) - 1) // self._length)
-
-    def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
-        windows = np.zeros((len(indices), self._length + 1), np.int32)
-        weights = np.zeros((len(indices), self._length), np.float32)
-        for row, start in enumerate((indices * self._length).tolist()):
-            span = self._span[start : start + self._length + 1]
-            windows[row, : len(span)] = self._file.read(span)
-            weights[row, : len(span) - 1] = 1
-        return {"inputs": windows[:, :-1], "targets": windows[:, 1:], "weights": weights}
-
-    def fingerprint(self) -> str:
-        return f"{self._file.content_hash}[{self._span.start}:{self._span.stop}]"
 
 
 @datasets.register("text")
@@ -51,85 +28,125 @@ def text(
     max_eval_target_length: PositiveInt | None = None,
     vocab_size: PositiveInt | None = None,
     token_dtype: TokenDtype | None = None,
+    tokenizer: str | Path = "bytes",
+    end_token: str | None = None,
+    text_column: str = "text",
 ) -> Dataset:
     """Next-token prediction. Without a validation file, the last tenth is held out.
 
-    The vocabulary size is 256 for text, and the largest token plus one for token files. Those
-    are uint16, unless they have llm.c's header or `token_dtype` is set.
+    Args:
+        max_target_length: The tokens in an example.
+        max_eval_target_length: The same for `valid` and `test`, if it differs.
+        vocab_size: By default the tokenizer's, or the largest token plus one for token files.
+        token_dtype: The type of the tokens in a `.bin` without a header. By default, uint16.
+        tokenizer: `bytes`; the path of a `tokenizer.json`; or `bpe:N`, which is trained on the
+            training split and has N tokens.
+        end_token: The token of a `tokenizer.json` that goes between documents, if it has no
+            usual name such as `<|endoftext|>`.
+        text_column: Where JSON Lines and Parquet have their text.
     """
-    root = location.existing("text", _EXPECTED)
-    found, files, needed = _files_in(root), {}, 0
-    for split, paths in found.items():
-        files[split], vocabulary = _load(paths, token_dtype)
-        needed = max(needed, vocabulary)
-    spans = {split: range(len(file)) for split, file in files.items()}
-    if "valid" not in files:
-        files["valid"], edge = files["train"], len(files["train"]) * 9 // 10
-        spans |= {"train": spans["train"][:edge], "valid": spans["train"][edge:]}
-    for split, span in spans.items():
-        if len(span) < 2:
-            raise InputError(f"{root} is too short: its {split} part has under two tokens.")
-    if vocab_size is not None and vocab_size < needed:
-        raise InputError(f"vocab_size is {vocab_size}, but {root} needs at least {needed}.")
-    size, eval_length = vocab_size or needed, max_eval_target_length or max_target_length
-    spec = DataSpec(
-        input_shape=(max_target_length,),
-        output_shape=(max_target_length, size),
-        input_kind="tokens",
-        vocab_sizes=(size,),
-    )
-    lengths = {"train": max_target_length, "valid": eval_length, "test": eval_length}
-    splits = {name: _Windows(files[name], spans[name], lengths[name]) for name in files}
-    return Dataset(spec, splits, origin=describe_origin(found, tenths=["valid"]))
-
-
-def _files_in(root: Path) -> dict[str, list[Path]]:
-    if root.is_file():
-        return {"train": [root]}
-    visible = sorted(path for path in root.iterdir() if path.is_file() and path.name[0] != ".")
-    token_files = [path for path in visible if path.suffix.lower() == ".bin"]
-    texts = [path for path in visible if path.name.lower().endswith((".txt", ".txt.gz"))]
-    found = files_by_split(token_files or texts)
-    if "train" not in found:
-        raise InputError(f"{root} has no training text. data_dir must be {_EXPECTED}.")
-    _warn_of_doubtful_names(root, found)
-    return found
-
-
-def _warn_of_doubtful_names(root: Path, found: dict[str, list[Path]]) -> None:
-    """No list of words knows every name for held-out text."""
-    named = [path for path in found["train"] if split_words(path.name)]
-    others = sorted(set(found["train"]) - set(named))
-    if named and others:
-        warnings.warn(
-            f"{others[0]} is trained on, like {named[0].name}, although its name does not say so. "
-            "If it is held out, put val or test in its name.",
-            stacklevel=1,
+    name, root = str(tokenizer), location.existing("text", folders.EXPECTED)
+    is_old = location.predates_tokenizers or legacy.is_active()
+    corpus = Corpus(folders.files_in(root, keeps_notes=is_old), text_column)
+    first = corpus.paths["train"][0]
+    has_shards = folders.holds_tokens(first)
+    if token_dtype and not has_shards:
+        raise InputError(f"token_dtype is set, but {first} is text. Token files end in .bin.")
+    if has_shards and bpe_size(name):
+        raise InputError(
+            f"tokenizer is {name}, but {first} holds tokens already. Set tokenizer to bytes, "
+            "which leaves them as they are."
         )
-    if found.keys() == {"train"}:
-        for path in sorted(set(root.iterdir()) - set(named)):
-            if path.name[0] != "." and split_words(path.name) - {"train"}:
-                warnings.warn(
-                    f"{path} is not read, so valid is a tenth of train. Held-out text must be a "
-                    f"file of the same kind as {found['train'][0].name}, beside it.",
-                    stacklevel=1,
-                )
-                break
+    chosen = _tokenizer(name, end_token, vocab_size, corpus, location)
+    if chosen:
+        vocab_size = vocab_size or bpe_size(name) or chosen.vocab_size
+    if has_shards:
+        spans, vocab_size = _from_shards(corpus, token_dtype, vocab_size, is_old)
+    elif chosen or _has_documents(corpus, root, is_old):
+        spans = corpus.as_tokens(chosen)
+    else:
+        spans = corpus.as_plain_bytes()
+    for split, span in spans.items():
+        if len(span.positions) < 2:
+            raise InputError(f"{root} is too short: its {split} part has under two tokens.")
+    eval_length = max_eval_target_length or max_target_length
+    lengths = {"train": max_target_length, "valid": eval_length, "test": eval_length}
+    return Dataset(
+        _spec(max_target_length, vocab_size or 256),
+        {split: Windows(span, lengths[split]) for split, span in spans.items()},
+        origin=describe_origin(corpus.paths, tenths=["valid"]),
+        files={FILE_NAME: chosen.content} if chosen else {},
+    )
 
 
-def _load(paths: list[Path], token_dtype: TokenDtype | None) -> tuple[Shards, int]:
-    """The tokens, and the size of their vocabulary."""
-    if paths[0].suffix.lower() == ".bin":
-        files, vocabularies = zip(*(open_tokens(path, token_dtype) for path in paths), strict=True)
-        return Shards(files), max(vocabularies)
-    if token_dtype:
-        raise InputError(f"token_dtype is set, but {paths[0]} is text. Token files end in .bin.")
-    file = converted("text-1", paths, np.dtype("u1"), functools.partial(_as_utf8, paths))
-    return Shards([file]), 256
+def _spec(length: int, vocab_size: int) -> DataSpec:
+    return DataSpec(
+        input_shape=(length,),
+        output_shape=(length, vocab_size),
+        input_kind="tokens",
+        vocab_sizes=(vocab_size,),
+    )
 
 
-def _as_utf8(paths: list[Path]) -> Iterator[bytes]:
-    for path in paths:
-        with open_text(path) as file:
-            while chunk := file.read(_CHUNK):
-                yield chunk.encode()
+def _known_spec(
+    max_target_length: int, vocab_size: int | None, tokenizer: str | Path, **others: Any
+) -> DataSpec | None:
+    size = vocab_size or bpe_size(str(tokenizer))
+    return _spec(max_target_length, size) if size else None
+
+
+KNOWN_SPECS["text"] = _known_spec
+
+
+def _tokenizer(
+    name: str, end_token: str | None, vocab_size: int | None, corpus: Corpus, location: Location
+) -> Tokenizer | None:
+    """None for `bytes`. A stored trial gets the tokenizer that it began with."""
+
+    def check_fits(needed: int) -> None:
+        if vocab_size is not None and vocab_size < needed:
+            raise InputError(
+                f"vocab_size is {vocab_size}, but the tokenizer {name} needs at least {needed}."
+            )
+
+    size = bpe_size(name)
+    if end_token is not None and (size or name == "bytes"):
+        raise InputError(f"end_token is set, but the tokenizer {name} has its own. Remove it.")
+    if name == "bytes":
+        if not folders.holds_tokens(corpus.paths["train"][0]):
+            check_fits(256)
+        return None
+    tokenizers.import_library()
+    check_fits(size or 0)
+    if (content := location.kept_files.get(FILE_NAME)) is None:
+        content = corpus.trained_bpe(size) if size else tokenizers.read_file(name)
+    chosen = Tokenizer.parse(content, name, end_token)
+    check_fits(chosen.vocab_size)
+    return chosen
+
+
+def _from_shards(
+    corpus: Corpus, token_dtype: TokenDtype | None, vocab_size: int | None, is_old: bool
+) -> tuple[dict[str, Span], int]:
+    """The tokens of each split, and the size of their vocabulary."""
+    splits = Shards.open_all(corpus.paths, token_dtype, allows_stubs=is_old)
+    top = max((s for shards in splits.values() for s in shards.files), key=lambda s: s.largest)
+    if vocab_size is not None and vocab_size <= top.largest:
+        raise InputError(
+            f"vocab_size is {vocab_size}, but {top.path} has the token {top.largest}, so it needs "
+            f"at least {top.largest + 1}. Were these tokens made by another tokenizer?"
+        )
+    spans = {split: Span(shards, range(len(shards))) for split, shards in splits.items()}
+    if "valid" not in spans:
+        spans |= spans["train"].with_last_tenth_held_out()
+    return spans, vocab_size or top.largest + 1
+
+
+def _has_documents(corpus: Corpus, root: Path, is_old: bool) -> bool:
+    if root.is_file() and is_old and documents.kind_of(root) == "json":
+        legacy.warn(f"{root} is read as plain text, with its JSON syntax")
+        return False
+    if root.suffix.lower() == ".json" and root.is_file():
+        message = f"{root} is read as plain text. If it is JSON Lines, name it .jsonl."
+        warnings.warn(message, stacklevel=1)
+    return any(documents.has_records(path) for paths in corpus.paths.values() for path in paths)

@@ -16,7 +16,7 @@ from benchharness.datasets.core import batch_order
 from benchharness.datasets.core.splits import Arrays, Batch, Split
 from benchharness.hyperparameters.config import Choice
 from benchharness.losses import weighted_sum
-from benchharness.metrics import WholeSplit
+from benchharness.metrics import OfMeans, WholeSplit
 from benchharness.params.paths import Tree
 from benchharness.runtime import compiler, devices
 from benchharness.runtime.prefetch import prefetched
@@ -24,7 +24,7 @@ from benchharness.training.evaluation.batch_statistics import with_statistics
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.objective import check_per_example
-from benchharness.training.step.state import TrainState
+from benchharness.training.step.state import TrainState, with_shardings
 from benchharness.training.steppers.protocol import Stepper
 from benchharness.training.workload.dataset_loading import reused
 from benchharness.training.workload.description import Workload
@@ -32,7 +32,7 @@ from benchharness.training.workload.description import Workload
 
 @flax.struct.dataclass
 class _Measured:
-    """One batch's sums: of each metric in `means`, then of the weights.
+    """One batch's sums: of each metric in `means`, of the batch's `amounts`, and of the weights.
 
     `rows` has the outputs, targets and weights if a metric needs those of the whole split.
     """
@@ -40,11 +40,14 @@ class _Measured:
     sums: jax.Array
     rows: Tree
     means: tuple[str, ...] = flax.struct.field(pytree_node=False)
+    amounts: tuple[str, ...] = flax.struct.field(pytree_node=False)
+    of_means: tuple[tuple[str, OfMeans], ...] = flax.struct.field(pytree_node=False)
     whole_split: tuple[tuple[str, WholeSplit], ...] = flax.struct.field(pytree_node=False)
 
     @property
     def names(self) -> list[str]:
-        return list(dict.fromkeys([*self.means, *dict(self.whole_split), "num_examples"]))
+        computed = dict(self.of_means) | dict(self.whole_split)
+        return list(dict.fromkeys([*self.means, *computed, "num_examples"]))
 
 
 Launched = list[list[tuple[Any, Tree]]]
@@ -75,7 +78,7 @@ class Evaluator:
             for split in self._indices
         }
         self.executables = {
-            split: program.compile(*compiler.abstract(model, devices.replicated()), *shapes)
+            split: program.compile(*with_shardings(model, workload.layout), *shapes)
             for split, shapes in self.batch_shapes.items()
         }
         self._layouts: dict[str, _Measured] = {
@@ -195,21 +198,29 @@ def measure_batch(
     batch = workload.prepare(stored)
     weights = (batch["weights"].T * counts).T
     outputs, _ = workload.network.apply(params, model_state, batch["inputs"], step)
-    sums, whole_split = {}, []
+    sums, of_means, whole_split = {}, [], []
     for name, values in metrics(outputs, batch["targets"]).items():
-        if callable(values):
+        if isinstance(values, OfMeans):
+            of_means.append((name, values))
+        elif callable(values):
             whole_split.append((name, values))
         else:
             check_per_example(values, weights, f"the metric {name}")
             sums[name] = weighted_sum(values, weights)
     rows = (outputs, batch["targets"], weights) if whole_split else ()
-    return _Measured(jnp.stack([*sums.values(), weights.sum()]), rows, (*sums,), (*whole_split,))
+    amounts = batch.get("amounts", {}) if of_means else {}
+    of_means = [(name, metric) for name, metric in of_means if {*metric.names} <= {*sums, *amounts}]
+    totals = [*sums.values(), *(weighted_sum(a, weights) for a in amounts.values()), weights.sum()]
+    return _Measured(jnp.stack(totals), rows, (*sums,), (*amounts,), (*of_means,), (*whole_split,))
 
 
 def _combine(layout: _Measured, batches: list[tuple[Any, Tree]], count: int) -> dict[str, float]:
     *sums, weight = np.array([sums for sums, _ in batches], np.float64).sum(0).tolist()
     means = [total / weight if weight else math.nan for total in sums]
-    metrics = dict(zip(layout.means, means, strict=True))
+    metrics = dict(zip(layout.means + layout.amounts, means, strict=True))
+    with np.errstate(all="ignore"):  # The perplexity of a diverging model overflows.
+        for name, metric in layout.of_means:
+            metrics[name] = float(metric.function(*(np.float64(metrics[n]) for n in metric.names)))
     metrics["num_examples"] = int(weight) if weight.is_integer() else weight
     parts = zip(*(rows for _, rows in batches), strict=True)
     rows = [np.concatenate(part)[:count] for part in parts]
