@@ -12,7 +12,7 @@ import numpy as np
 from benchharness.hyperparameters.config import Config
 from benchharness.runtime import processes
 from benchharness.storage.checkpoints import Checkpoint, save_checkpoint
-from benchharness.storage.files import write_json
+from benchharness.storage.files import write_atomically, write_json
 from benchharness.storage.lock import DirectoryInUseError, writer_lock
 from benchharness.storage.measurements import MeasurementFile
 from benchharness.storage.tensorboard import EventFile
@@ -39,11 +39,13 @@ class Recorder:
         if self._writes:
             self._resources.enter_context(writer_lock(self.directory.path))
 
-    def create(self, config: Config, metadata: Metadata) -> None:
+    def create(self, config: Config, metadata: Metadata, files: Mapping[str, bytes]) -> None:
         self.lock()
         if self._writes:
             if self.directory.is_used():
                 raise DirectoryInUseError(self.directory.path)
+            for name, content in files.items():
+                write_atomically(self.directory.path / name, content)
             write_json(self.directory.hparams_file, config.to_dict())
         self.update_metadata(**metadata)
 

@@ -101,7 +101,9 @@ def start_trial(
         width = pack.width if pack else None
         described = metadata.describe_run(stored, path, setup, plugins, state, width)
         if stored is None:
-            recorder.create(config, described)
+            if files := setup.dataset.files:
+                described["dataset_files"] = list(files)
+            recorder.create(config, described, files)
         else:
             recorder.rewind(checkpoint, progress)
             recorder.update_metadata(**described)
