@@ -31,6 +31,14 @@ SMALL = {
         "hidden_dims": [8],
         "num_message_passing_steps": 1,
     },
+    "llama": {
+        "dataset": "text",
+        "width": 8,
+        "head_dim": 4,
+        "num_layers": 1,
+        "mlp_dim": 8,
+        "max_target_length": 8,
+    },
     "nf_resnet": {"num_filters": 2, **ONE_BLOCK},
     "nfnet": {"group_width": 8, **ONE_BLOCK},
     "nqm": {"dataset": "nqm_noise", "input_shape": [8]},
@@ -134,7 +142,7 @@ def test_a_model_trains_with_shampoo_resumes_exactly_and_has_curvature(tmp_path,
 
 @pytest.mark.parametrize("model", BUILT_IN)
 def test_a_model_refuses_data_that_does_not_suit_it(tmp_path, model):
-    dataset = "digits" if model in ("transformer", "autoencoder", "nqm") else "text"
+    dataset = "digits" if model in ("llama", "transformer", "autoencoder", "nqm") else "text"
     hps = hparams(model=model, dataset=dataset)
     with pytest.raises(bh.InputError, match=f"the model {model} (takes|needs) .* but this dataset"):
         run(hps, tmp_path / "trial", data_dir=data_for(dataset, tmp_path))

@@ -23,6 +23,7 @@ def mean(values):
     ("name", "terms"),
     [
         ("cross_entropy", -ONE_HOT * np.log(softmax(OUTPUTS, axis=1))),
+        ("token_cross_entropy", -ONE_HOT * np.log(softmax(OUTPUTS, axis=1))),
         ("sigmoid_binary_cross_entropy", -ONE_HOT * np.log(P) - (1 - ONE_HOT) * np.log(1 - P)),
         ("sigmoid_mean_squared_error", (P - ONE_HOT) ** 2),
         ("mean_squared_error", (OUTPUTS - ONE_HOT) ** 2 / 2),

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from benchharness.errors import InputError
+from benchharness.models.dot_product import AttentionForm, attend
 
 TokenNormalizer = Literal["layer_norm", "rms_norm", "none"]
 """No BatchNorm: its statistics would let a position see later ones."""
@@ -37,23 +38,32 @@ class Block(nn.Module):
     normalizer: TokenNormalizer = "layer_norm"
     causal: bool = False
     rotary: bool = False
+    attention_form: AttentionForm = "dense"
 
     @nn.compact
     def __call__(self, x_BxLxD: jax.Array, train: bool) -> jax.Array:
         dropout = nn.Dropout(self.dropout_rate, deterministic=not train)
+        function: Any = _rotary_attention if self.rotary else nn.dot_product_attention
+        is_dense = self.attention_form == "dense"
         attention = nn.MultiHeadDotProductAttention(
             self.num_heads,
             qkv_features=self.qkv_dim,
             dropout_rate=self.attention_dropout_rate,
             broadcast_dropout=False,
             deterministic=not train,
-            attention_fn=_rotary_attention if self.rotary else nn.dot_product_attention,
+            attention_fn=function if is_dense else self._attend,
             name="attention",
         )
-        mask = jnp.tri(x_BxLxD.shape[1], dtype=bool) if self.causal else None
+        mask = jnp.tri(x_BxLxD.shape[1], dtype=bool) if self.causal and is_dense else None
         x_BxLxD += dropout(attention(normalize_tokens(self.normalizer, x_BxLxD), mask=mask))
         hidden = nn.gelu(nn.Dense(self.mlp_dim)(normalize_tokens(self.normalizer, x_BxLxD)))
         return x_BxLxD + dropout(nn.Dense(x_BxLxD.shape[-1])(hidden))
+
+    @nn.nowrap
+    def _attend(self, query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
+        if self.rotary:
+            query, key = _rotated(query), _rotated(key)
+        return attend(query, key, value, self.attention_form, causal=self.causal)
 
 
 # Flax passes only the keywords that the signature names, and the mask must be among them.

@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -70,4 +70,10 @@ def _can_fuse(q_BxLxHxK: jax.Array) -> bool:
     if not _may_fuse.get() or q_BxLxHxK.dtype not in (jnp.bfloat16, jnp.float16):
         return False
     width = q_BxLxHxK.shape[-1]
-    return devices.platform() == "gpu" and width % 8 == 0 and width <= 128
+    return width % 8 == 0 and width <= 128 and _has_kernel(devices.mesh().devices.flat[0])
+
+
+def _has_kernel(device: Any) -> bool:
+    """NVIDIA's GPUs from Ampere on. AMD's give a name, such as gfx942, as their capability."""
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]
+    return major.isdigit() and int(major) >= 8

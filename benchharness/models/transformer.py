@@ -18,6 +18,7 @@ from benchharness.models.attention import (
     normalize_tokens,
     sinusoids,
 )
+from benchharness.models.dot_product import AttentionForm
 from benchharness.registry import models
 
 
@@ -61,6 +62,7 @@ def transformer(
     attention_dropout_rate: BelowOne = 0.0,
     normalizer: TokenNormalizer = "layer_norm",
     positions: Literal["sinusoidal", "rotary"] = "sinusoidal",
+    attention: AttentionForm = "dense",
 ) -> nn.Module:
     """A pre-norm causal transformer, whose output layer is not tied to the embedding."""
     data.require("transformer", "tokens")
@@ -68,8 +70,12 @@ def transformer(
     rotary = positions == "rotary"
     if rotary and qkv_dim // num_heads % 2:
         raise InputError("rotary positions need an even qkv_dim / num_heads.")
+    if attention_dropout_rate and attention != "dense":
+        raise InputError(f"attention_dropout_rate needs attention to be dense, not {attention}.")
     sizes = num_heads, qkv_dim, mlp_dim, dropout_rate, attention_dropout_rate
-    block = functools.partial(Block, *sizes, normalizer, causal=True, rotary=rotary)
+    block = functools.partial(
+        Block, *sizes, normalizer, causal=True, rotary=rotary, attention_form=attention
+    )
     return Transformer(
         data.num_outputs, emb_dim, num_layers, block, dropout_rate, normalizer, not rotary
     )

@@ -11,6 +11,7 @@ from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
 from benchharness.models.attention import Block, check_heads, sinusoids
+from benchharness.models.dot_product import AttentionForm
 from benchharness.models.layers import require_shape
 from benchharness.registry import models
 
@@ -28,6 +29,7 @@ class VisionTransformer(nn.Module):
     posemb: str
     rep_size: int | None
     dropout_rate: float
+    attention: AttentionForm = "dense"
 
     @nn.compact
     def __call__(self, images: jax.Array, train: bool) -> jax.Array:
@@ -47,8 +49,9 @@ class VisionTransformer(nn.Module):
             require_shape(images, self.data.input_shape, "vit with posemb learn")
             x += self.param("pos_embedding", nn.initializers.normal(self.width**-0.5), x.shape[1:])
         x = nn.Dropout(self.dropout_rate, deterministic=not train)(x)
+        sizes = self.num_heads, self.width, 4 * self.width
         for _ in range(self.depth):
-            x = Block(self.num_heads, self.width, 4 * self.width, self.dropout_rate)(x, train)
+            x = Block(*sizes, self.dropout_rate, attention_form=self.attention)(x, train)
         x = nn.LayerNorm()(x)
         x = x[:, 0] if self.pool_type == "tok" else x.mean(1)
         if self.rep_size:
@@ -68,6 +71,7 @@ def vit(
     emb_dim: PositiveInt | None = None,
     num_layers: PositiveInt | None = None,
     num_heads: PositiveInt | None = None,
+    attention: AttentionForm = "dense",
 ) -> nn.Module:
     """A vision transformer. `variant` is a size (Ti, S, B or L) and a patch size, as in S/16.
 
@@ -86,7 +90,7 @@ def vit(
         raise InputError(f"sincos2d needs an emb_dim that is a multiple of 4, not {width}.")
     _check_tiling(data.input_shape, patch_size)
     sizes = patch_size, width, depth, heads
-    return VisionTransformer(data, *sizes, pool_type, posemb, rep_size, dropout_rate)
+    return VisionTransformer(data, *sizes, pool_type, posemb, rep_size, dropout_rate, attention)
 
 
 def _check_tiling(shape: tuple[int, ...], patch_size: int) -> None:
