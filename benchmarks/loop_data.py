@@ -17,7 +17,8 @@ def read_arguments() -> tuple[dict, Examples, list[Examples]]:
     """From `DATA SETTINGS_AS_JSON`: the settings, the training data, and the data to evaluate."""
     source, settings = Path(sys.argv[1]), json.loads(sys.argv[2])
     if source.is_file():
-        text, length = np.fromfile(source, np.uint8).astype("i4"), settings["length"]
+        dtype = np.uint16 if source.suffix == ".bin" else np.uint8
+        text, length = np.fromfile(source, dtype).astype("i4"), settings["length"]
         end = (len(text) - 1) // length * length
         return settings, (text[:end].reshape(-1, length), text[1 : end + 1].reshape(-1, length)), []
     images, labels = _read_idx(source, "train")

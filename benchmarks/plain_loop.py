@@ -1,4 +1,4 @@
-"""The baseline in JAX: a hand-written jitted loop, with momentum, L2 and evaluation.
+"""The baseline in JAX: a hand-written jitted loop, with momentum and L2 or AdamW, and evaluation.
 
 It keeps no checkpoints or measurements, and does not watch for divergence. It prints one JSON
 object. `training_speed.py` runs it.
@@ -23,15 +23,25 @@ class Dense(nn.Module):
         return nn.Dense(10)(nn.relu(nn.Dense(256)(x)))
 
 
-def build_model(name: str, hparams: dict, input_shape: tuple[int, ...]) -> nn.Module:
+def build_model(settings: dict, input_shape: tuple[int, ...]) -> nn.Module:
+    name, hparams, size = settings["model"], settings["model_hparams"], settings["vocab_size"]
     if name == "fully_connected":
         return Dense()
     import benchharness as bh  # Only for the Flax module, so that both sides train the same one.
 
     kind = {"output_shape": (10,)}
-    if name == "transformer":
-        kind = {"output_shape": (*input_shape, 256), "input_kind": "tokens", "vocab_sizes": (256,)}
+    if size:
+        kind = {"output_shape": (*input_shape, size), "input_kind": "tokens"}
     return bh.registry.models.get(name)(bh.DataSpec(input_shape=input_shape, **kind), **hparams)
+
+
+def build_optimizer(settings: dict) -> optax.GradientTransformation:
+    if not (adamw := settings["adamw"]):
+        return optax.sgd(settings["rate"], MOMENTUM)
+    matrices = partial(jax.tree.map, lambda w: w.ndim > 1)
+    decay = {"weight_decay": adamw["weight_decay"], "mask": matrices}
+    update = optax.adamw(settings["rate"], b2=adamw["beta2"], **decay)
+    return optax.chain(optax.clip_by_global_norm(adamw["grad_clip"]), update)
 
 
 def prepared(stored: jax.Array) -> jax.Array:
@@ -40,8 +50,7 @@ def prepared(stored: jax.Array) -> jax.Array:
 
 def main(settings: dict, training: Examples, held_out: list[Examples]) -> None:
     inputs, labels = map(jnp.asarray, training)
-    model = build_model(settings["model"], settings["model_hparams"], inputs.shape[1:])
-    optimizer = optax.sgd(settings["rate"], MOMENTUM)
+    model, optimizer = build_model(settings, inputs.shape[1:]), build_optimizer(settings)
 
     @partial(jax.jit, donate_argnums=0)
     def step(state, inputs, labels, indices):
@@ -51,11 +60,13 @@ def main(settings: dict, training: Examples, held_out: list[Examples]) -> None:
             variables = {"params": params, **stats}
             logits, new = model.apply(variables, prepared(inputs[indices]), True, mutable=[*stats])
             loss = optax.softmax_cross_entropy_with_integer_labels(logits, labels[indices]).mean()
+            if settings["adamw"]:
+                return loss, new
             squares = sum(jnp.sum(w**2) for w in jax.tree.leaves(params) if w.ndim > 1)
             return loss + 0.5 * L2 * squares, new
 
         (cost, stats), grads = jax.value_and_grad(objective, has_aux=True)(params)
-        updates, optimizer_state = optimizer.update(grads, optimizer_state)
+        updates, optimizer_state = optimizer.update(grads, optimizer_state, params)
         return (optax.apply_updates(params, updates), stats, optimizer_state), cost
 
     @jax.jit

@@ -4,11 +4,14 @@ Its data is already in memory as tensors, and its first step is not timed.
 """
 
 import json
+import math
 import time
 
 import torch
 from loop_data import L2, MOMENTUM, Examples, read_arguments, shuffled_batches
 from torch import nn
+
+HEAD_DIM = 64
 
 
 def fully_connected(hid_sizes: list[int]) -> nn.Module:
@@ -75,26 +78,79 @@ class Transformer(nn.Module):
         return self.head(self.blocks(x, mask, is_causal=True))
 
 
-MODELS = {f.__name__.lower(): f for f in (fully_connected, simple_cnn, wide_resnet, Transformer)}
+class LlamaLayer(nn.Module):
+    def __init__(self, width: int, mlp_dim: int) -> None:
+        super().__init__()
+        self.attention_norm, self.mlp_norm = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.gate, self.up = (nn.Linear(width, mlp_dim, bias=False) for _ in range(2))
+        self.down = nn.Linear(mlp_dim, width, bias=False)
+
+    def forward(self, x: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+        q, k, v = self.qkv(self.attention_norm(x)).unflatten(-1, (3, -1, HEAD_DIM)).unbind(2)
+        # Rotating neighbours as complex numbers is PyTorch's cheapest form of the same work.
+        pairs = (torch.view_as_complex(y.unflatten(-1, (-1, 2))) for y in (q, k))
+        q, k = (torch.view_as_real(y * turns).flatten(-2) for y in pairs)
+        heads = (y.transpose(1, 2) for y in (q, k, v))
+        mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        y = self.mlp_norm(x)
+        return x + self.down(nn.functional.silu(self.gate(y)) * self.up(y))
+
+
+class Llama(nn.Module):
+    def __init__(self, width: int, num_layers: int, tie_embeddings: bool, vocab_size: int) -> None:
+        super().__init__()
+        mlp_dim = 64 * math.ceil(8 * width / (3 * 64))
+        self.embed, self.norm = nn.Embedding(vocab_size, width), nn.RMSNorm(width, 1e-5)
+        self.layers = nn.ModuleList(LlamaLayer(width, mlp_dim) for _ in range(num_layers))
+        self.head = nn.Linear(width, vocab_size, bias=False)
+        if tie_embeddings:
+            self.head.weight = self.embed.weight
+        for tensor in self.parameters():
+            if tensor.ndim > 1:
+                nn.init.normal_(tensor, std=0.02)
+        angles = torch.arange(1024)[:, None, None] * 1e4 ** -torch.arange(0, 1, 2 / HEAD_DIM)
+        self.turns = torch.polar(torch.ones_like(angles), angles)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = layer(x, self.turns[: tokens.shape[1]])
+        return self.head(self.norm(x))
+
+
+MODELS = {
+    f.__name__.lower(): f for f in (fully_connected, simple_cnn, wide_resnet, Transformer, Llama)
+}
 
 
 def main(settings: dict, training: Examples) -> None:
-    model = MODELS[settings["model"]](**settings["model_hparams"])
+    adamw = settings["adamw"]
+    vocabulary = {"vocab_size": settings["vocab_size"]} if settings["model"] == "llama" else {}
+    model = MODELS[settings["model"]](**settings["model_hparams"], **vocabulary)
     inputs, labels = torch.tensor(training[0]), torch.tensor(training[1]).long()
     if inputs.dtype == torch.uint8:
         inputs = inputs.permute(0, 3, 1, 2) / 255
         model = model.to(memory_format=torch.channels_last)  # As PyTorch advises for a CPU.
     tensors = list(model.parameters())
+    decay = adamw["weight_decay"] if adamw else L2
     groups = [
-        {"params": [tensor for tensor in tensors if tensor.ndim > 1], "weight_decay": L2},
-        {"params": [tensor for tensor in tensors if tensor.ndim == 1]},
+        {"params": [tensor for tensor in tensors if tensor.ndim > 1], "weight_decay": decay},
+        {"params": [tensor for tensor in tensors if tensor.ndim == 1], "weight_decay": 0},
     ]
-    optimizer = torch.optim.SGD(groups, settings["rate"], MOMENTUM)
+    if adamw:
+        optimizer = torch.optim.AdamW(groups, settings["rate"], (0.9, adamw["beta2"]), fused=True)
+    else:
+        optimizer = torch.optim.SGD(groups, settings["rate"], MOMENTUM)
 
     def step(indices: torch.Tensor) -> None:
         optimizer.zero_grad()
         logits = model(inputs[indices]).flatten(0, -2)
         nn.functional.cross_entropy(logits, labels[indices].flatten()).backward()
+        if adamw:
+            nn.utils.clip_grad_norm_(tensors, adamw["grad_clip"])
         optimizer.step()
 
     batches = torch.tensor(shuffled_batches(settings, len(inputs))).long()
