@@ -41,9 +41,7 @@ def attend(
     batch, length, heads, width = q_BxLxHxK.shape
     scale = width**-0.5 if scale is None else scale
     if form == "auto" and _can_fuse(q_BxLxHxK):
-        return jax.nn.dot_product_attention(
-            q_BxLxHxK, k_BxLxGxK, v_BxLxGxK, scale=scale, is_causal=causal, implementation="cudnn"
-        )
+        return _fused((q_BxLxHxK, k_BxLxGxK, v_BxLxGxK), causal, scale)
     k_BxGxLxK, v_BxGxLxK = k_BxLxGxK.swapaxes(1, 2), v_BxLxGxK.swapaxes(1, 2)
     groups = k_BxGxLxK.shape[1]
 
@@ -64,6 +62,22 @@ def attend(
     if form == "dense" or num_blocks == 1:
         return of_queries(0, q_BxLxHxK)
     return map_slices(of_queries, num_blocks, q_BxLxHxK)
+
+
+def _fused(operands: tuple[jax.Array, ...], causal: bool, scale: float) -> jax.Array:
+    batch, length = operands[0].shape[:2]
+    # JAX gives cuDNN only even lengths. The causal mask already hides an added last position.
+    q, k, v = (jnp.pad(x, ((0, 0), (0, length % 2), (0, 0), (0, 0))) for x in operands)
+    lengths = jnp.full(batch, length, jnp.int32) if length % 2 and not causal else None
+    return jax.nn.dot_product_attention(
+        q,
+        k,
+        v,
+        scale=scale,
+        is_causal=causal,
+        key_value_seq_lengths=lengths,
+        implementation="cudnn",
+    )[:, :length]
 
 
 def _can_fuse(q_BxLxHxK: jax.Array) -> bool:

@@ -68,6 +68,21 @@ def test_cudnn_is_asked_only_where_it_has_a_kernel(monkeypatch, capability, dtyp
     assert asked == (["cudnn"] if is_fused else [])
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_an_odd_length_is_padded_for_cudnn_without_changing_the_result(monkeypatch, causal):
+    own = jax.nn.dot_product_attention
+
+    def only_even(q, k, v, implementation, **options):
+        assert q.shape[1] == k.shape[1] == 6
+        return own(q, k, v, **options)
+
+    monkeypatch.setattr(dot_product, "_can_fuse", lambda q: True)
+    monkeypatch.setattr(jax.nn, "dot_product_attention", only_even)
+    ours = jax.jit(lambda *qkv: attend(*qkv, "auto", causal=causal))(*operands(5))
+    expected = jax.jit(lambda *qkv: own(*qkv, is_causal=causal))(*operands(5))
+    np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("model", ["transformer", "vit"])
 def test_the_older_models_give_the_same_outputs_in_blocks(monkeypatch, model):
     monkeypatch.setattr(dot_product, "_QUERIES_PER_BLOCK", 3)
