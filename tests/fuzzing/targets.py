@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import lzma
 import os
 import struct
 import zlib
@@ -11,6 +12,7 @@ import google_crc32c
 import numpy as np
 import yaml
 from PIL import Image
+from tokenizers import Tokenizer
 
 import benchharness as bh
 from benchharness.analysis.statistics.scoring import read_times, scores
@@ -21,6 +23,9 @@ from benchharness.storage.files import to_json
 from benchharness.studies.spec.spaces import Preset, Space
 from benchharness.studies.spec.study_file import read_study
 from benchharness.training.step.rates import Rates
+from tests.datasets.text.test_documents import DOCUMENTS, as_bytes, json_lines, parquet
+from tests.datasets.text.test_shards import npy
+from tests.datasets.text.test_tokens import all_tokens
 from tests.datasets.written_data import encode, idx_bytes, load, read_all, write
 from tests.datasets.written_workloads import as_text, click_rows
 from tests.fuzzing.damage import damaged_bytes, damaged_file, damaged_values
@@ -234,6 +239,44 @@ def tokens(folder, rng):
     assert (found[0] + found[1], dataset.spec.vocab_sizes) == (expected, (max(expected) + 1,))
 
 
+def npy_tokens(folder, rng):
+    path = write(folder / "a.npy", damaged_bytes(npy(np.arange(200, dtype="<u2")), rng))
+    assert all_tokens(load("text", path)) == np.load(path).ravel().tolist()
+
+
+def json_documents(folder, rng):
+    good = json_lines(DOCUMENTS[:6])
+    if rng.random() < 0.3:
+        path = write(folder / "a.jsonl.xz", damaged_bytes(lzma.compress(good, preset=0), rng))
+        assert all_tokens(load("text", path)) == as_bytes(DOCUMENTS[:6])
+        return
+    content = damaged_file(good, rng)
+    found = bytes(all_tokens(load("text", write(folder / "a.jsonl", content)))).split(b"\xff")
+    for line, text in zip(good.splitlines(), DOCUMENTS, strict=False):
+        if line in unpacked(content).splitlines():
+            assert text.encode() in found
+
+
+def parquet_documents(folder, rng):
+    """With checksums on its pages, a file is refused or gives no other text than was written."""
+    content = damaged_bytes(parquet(DOCUMENTS[:9], write_page_checksum=True), rng)
+    found = all_tokens(load("text", write(folder / "a.parquet", content)))
+    assert found == as_bytes(DOCUMENTS[:9])
+
+
+def tokenizer(folder, rng):
+    model = {"type": "BPE", "vocab": {"a": 0, "b": 1, "ab": 2, "</s>": 3}, "merges": [["a", "b"]]}
+    good = {"version": "1.0", "pre_tokenizer": {"type": "Whitespace"}, "model": model}
+    content = damaged_bytes(json.dumps(good).encode(), rng)
+    if rng.random() < 0.6:
+        content = json.dumps(damaged_values(good, rng)).encode()
+    file, text = write(folder / "tokenizer.json", content), "ab ba abba " * 20
+    dataset = load("text", write(folder / "a.txt", text.encode()), tokenizer=file)
+    expected = Tokenizer.from_buffer(dataset.files["tokenizer.json"]).encode(text).ids
+    assert all_tokens(dataset) == expected
+    assert max(expected) < dataset.spec.num_outputs <= 2**24
+
+
 def table(folder, rng):
     rows = [["x", "colour", "y"], *([i / 4, "rgb"[i % 3], i % 2] for i in range(12))]
     good = as_text(rows, rng.choice("\t,;")).encode()
@@ -301,3 +344,4 @@ def study(folder, rng):
 
 
 TARGETS = [idx, cifar, tfrecord, tfds, clicks, tokens, table, times, recipe, study]
+TARGETS += [npy_tokens, json_documents, parquet_documents, tokenizer]

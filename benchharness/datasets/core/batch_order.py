@@ -4,6 +4,7 @@ The same code runs in NumPy for streamed data and inside the compiled step for d
 Stored trials resume through it, so its results must never change.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -22,11 +23,16 @@ def training_indices(seed: int, start: int, count: int, size: int) -> np.ndarray
     return _permute(offsets, keys, size).astype(np.int64)
 
 
-def traced_training_indices(seed: jax.Array, step: jax.Array, count: int, size: int) -> jax.Array:
+def traced_training_indices(
+    seed: jax.Array, step: jax.Array, count: int, size: int, with_loop: bool = True
+) -> jax.Array:
     """`training_indices(seed, step * count, count, size)`, for sizes below 2^31."""
     epoch, offset = _divmod_product(step.astype(jnp.uint32), count, size)
     later, offsets = jnp.divmod(offset + jnp.arange(count, dtype=jnp.uint32), jnp.uint32(size))
-    return _permute(offsets, _epoch_keys(seed, epoch + later), size).astype(jnp.int32)
+    if with_loop:
+        return _permute(offsets, _epoch_keys(seed, epoch + later), size).astype(jnp.int32)
+    epochs = epoch + jnp.arange(-(-count // size) + 1, dtype=jnp.uint32)
+    return _permute_by_table(offsets, later, _epoch_keys(seed, epochs), size).astype(jnp.int32)
 
 
 def fixed_shuffle(positions: np.ndarray, size: int) -> np.ndarray:
@@ -52,21 +58,26 @@ def _epoch_keys(seed: Any, epochs: Any) -> Any:
     return _mix(_mix(seed + np.uint32(0x9E3779B9)) + epochs)
 
 
-def _permute(offsets: Any, keys: Any, size: int) -> Any:
-    """A Feistel network over a grid just larger than `size`, repeated until inside it."""
+def _grid(size: int) -> tuple[int, int]:
     columns = math.isqrt(size - 1) + 1
-    rows = -(-size // columns)
-    index = offsets.dtype.type
+    return -(-size // columns), columns
 
-    def shuffle(x: Any) -> Any:
-        row, column = (part.astype(np.uint32) for part in divmod(x, index(columns)))
-        for number in range(_ROUNDS):
-            key = _mix(keys + np.uint32(number))
-            # The top bit is dropped so that the sums cannot wrap.
-            row = (row + (_mix(column ^ key) >> 1)) % np.uint32(rows)
-            column = (column + (_mix(~row ^ key) >> 1)) % np.uint32(columns)
-        return row.astype(x.dtype) * index(columns) + column.astype(x.dtype)
 
+def _shuffle(x: Any, keys: Any, size: int) -> Any:
+    """A Feistel network over a grid just larger than `size`."""
+    (rows, columns), index = _grid(size), x.dtype.type
+    row, column = (part.astype(np.uint32) for part in divmod(x, index(columns)))
+    for number in range(_ROUNDS):
+        key = _mix(keys + np.uint32(number))
+        # The top bit is dropped so that the sums cannot wrap.
+        row = (row + (_mix(column ^ key) >> 1)) % np.uint32(rows)
+        column = (column + (_mix(~row ^ key) >> 1)) % np.uint32(columns)
+    return row.astype(x.dtype) * index(columns) + column.astype(x.dtype)
+
+
+def _permute(offsets: Any, keys: Any, size: int) -> Any:
+    """Shuffles again and again, until the result is below `size`."""
+    shuffle = functools.partial(_shuffle, keys=keys, size=size)
     if isinstance(offsets, np.ndarray):
         x = shuffle(offsets)
         while (outside := x >= size).any():
@@ -79,6 +90,27 @@ def _permute(offsets: Any, keys: Any, size: int) -> Any:
 
     start = offsets, jnp.ones(offsets.shape, bool)
     return jax.lax.while_loop(lambda carry: carry[1].any(), walk, start)[0]
+
+
+def _permute_by_table(
+    offsets: jax.Array, epochs: jax.Array, keys: jax.Array, size: int
+) -> jax.Array:
+    """`_permute(offsets, keys[epochs], size)`, in a number of operations that is known beforehand.
+
+    Fewer than sqrt(size) points of the grid lie outside. A table has where each of them leads,
+    and looking the table up in itself doubles the length of the walks that it covers.
+    """
+    x = _shuffle(offsets, keys[epochs], size)
+    if not (outside := math.prod(_grid(size)) - size):
+        return x
+    table = _shuffle(jnp.arange(size, size + outside, dtype=jnp.uint32), keys[:, None], size)
+
+    def followed(points: jax.Array, rows: jax.Array) -> jax.Array:
+        return jnp.where(points >= size, table[rows, jnp.maximum(points, size) - size], points)
+
+    for _ in range((outside - 1).bit_length()):
+        table = followed(table, jnp.arange(len(keys))[:, None])
+    return followed(x, epochs)
 
 
 def _divmod_product(step: jax.Array, count: int, size: int) -> tuple[jax.Array, jax.Array]:

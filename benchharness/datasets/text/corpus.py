@@ -59,7 +59,7 @@ class Corpus:
         else:
             self._check_has_end_token(tokenizer)
             kind, dtype = f"documents-1/{tokenizer.identity}", encoding.record_dtype(tokenizer)
-            convert = functools.partial(self._tokens, tokenizer)  # type: ignore[assignment]
+            convert = functools.partial(self._tokens, tokenizer)
         kind += f"-{self._column_key}"
         spans = {}
         for split, paths in self.paths.items():

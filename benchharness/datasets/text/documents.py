@@ -56,6 +56,7 @@ def read_plain(path: Path) -> Iterator[str]:
 
 
 def _from_json(path: Path, column: str) -> Iterator[str]:
+    record = None
     with open_text(path) as file:
         for number, line in enumerate(file, 1):
             # Joined files keep each one's byte-order mark, and DOS ends a file with \x1a.
@@ -73,6 +74,8 @@ def _from_json(path: Path, column: str) -> Iterator[str]:
                 raise InputError(f'{where} must be an object, such as {{"{column}": "..."}}.')
             _check_has(column, list(record), where)
             yield _checked_text(record[column], column, where)
+    if record is None:
+        raise InputError(f"{path} is empty. Export it again, or move it away.")
 
 
 def _from_parquet(path: Path, column: str) -> Iterator[str]:

@@ -16,6 +16,8 @@ from benchharness.datasets.text.tokenizer import Tokenizer
 from benchharness.errors import InputError
 
 _OVERLAP = 2048
+_MIN_AGREEING = 8
+"""With fewer tokens than this, one of them could reach from the middle to a cut."""
 _BATCH_CHARACTERS = 2**20
 _MAX_SIZE = np.iinfo(np.uint16).max
 
@@ -74,7 +76,8 @@ def _agree(left: _Encoded, right: _Encoded, shift: int, overlap: int) -> bool:
     start, stop = overlap // 4, overlap * 3 // 4
     left_ids, left_ends = left.between(shift + start, shift + stop)
     right_ids, right_ends = right.between(start, stop)
-    return np.array_equal(left_ids, right_ids) and np.array_equal(left_ends - shift, right_ends)
+    equal = np.array_equal(left_ids, right_ids) and np.array_equal(left_ends - shift, right_ends)
+    return equal and len(left_ids) >= _MIN_AGREEING
 
 
 def _records(ids: np.ndarray, sizes: np.ndarray, dtype: np.dtype) -> bytes:

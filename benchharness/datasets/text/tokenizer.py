@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from benchharness.datasets.text.token_files import MAX_VOCABULARY
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.text import read_text
 from benchharness.hyperparameters.values import convert
@@ -53,6 +54,8 @@ class Tokenizer:
         ids = model.get_vocab()
         if not ids:
             raise InputError(f"{name} has no tokens. Train it first.")
+        if max(ids.values()) >= MAX_VOCABULARY:
+            raise InputError(f"{name} has the token {max(ids.values()):,}, which is too large.")
         if end_token is not None and end_token not in ids:
             special = [token.content for token in model.get_added_tokens_decoder().values()]
             raise InputError(

@@ -16,7 +16,7 @@ from benchharness.datasets.core import batch_order
 from benchharness.datasets.core.splits import Arrays, Batch, Split
 from benchharness.hyperparameters.config import Choice
 from benchharness.losses import weighted_sum
-from benchharness.metrics import OfMeans, WholeSplit
+from benchharness.metrics import Bundle, OfMeans, WholeSplit
 from benchharness.params.paths import Tree
 from benchharness.runtime import compiler, devices
 from benchharness.runtime.prefetch import prefetched
@@ -197,9 +197,9 @@ def measure_batch(
 ) -> _Measured:
     batch = workload.prepare(stored)
     weights = (batch["weights"].T * counts).T
-    outputs, _ = workload.network.apply(params, model_state, batch["inputs"], step)
+    bundle, outputs = _bundle_of(workload, metrics, params, model_state, batch, step)
     sums, of_means, whole_split = {}, [], []
-    for name, values in metrics(outputs, batch["targets"]).items():
+    for name, values in bundle.items():
         if isinstance(values, OfMeans):
             of_means.append((name, values))
         elif callable(values):
@@ -212,6 +212,25 @@ def measure_batch(
     of_means = [(name, metric) for name, metric in of_means if {*metric.names} <= {*sums, *amounts}]
     totals = [*sums.values(), *(weighted_sum(a, weights) for a in amounts.values()), weights.sum()]
     return _Measured(jnp.stack(totals), rows, (*sums,), (*amounts,), (*of_means,), (*whole_split,))
+
+
+def _bundle_of(
+    workload: Workload, metrics: Choice, params: Tree, model_state: Tree, batch: Batch, step: Tree
+) -> tuple[Bundle, jax.Array | None]:
+    """The metrics of a batch; and its outputs, at least if a metric needs the whole split's."""
+    network = workload.network
+    if not metrics.component.is_built_in:  # A user's metric may relate the positions.
+        outputs, _ = network.apply(params, model_state, batch["inputs"], step)
+        return metrics(outputs, batch["targets"]), outputs
+    traced: Bundle = {}
+
+    def of_slice(outputs: jax.Array, targets: jax.Array) -> Tree:
+        traced.update(metrics(outputs, targets))
+        arrays = {name: value for name, value in traced.items() if isinstance(value, jax.Array)}
+        return arrays, outputs if any(map(callable, traced.values())) else None
+
+    (arrays, kept), _ = network.map_outputs(of_slice, params, model_state, batch, step)
+    return traced | arrays, kept
 
 
 def _combine(layout: _Measured, batches: list[tuple[Any, Tree]], count: int) -> dict[str, float]:

@@ -16,6 +16,12 @@ def targets(split):
     return batch["targets"][batch["weights"] > 0].tolist()
 
 
+def all_tokens(dataset, *names):
+    """Those of the named splits, or of all, with the first of each."""
+    splits = [dataset.splits[name] for name in names or dataset.splits]
+    return [t for split in splits for t in (int(read_all(split)["inputs"][0, 0]), *targets(split))]
+
+
 def test_the_last_tenth_is_held_out_and_each_byte_is_a_target_once(tmp_path):
     content = TEXT.encode()
     path = write(tmp_path / "a.txt", content)

@@ -1,0 +1,165 @@
+"""Converts a block of a click log with pyarrow and NumPy, to the records that its rows would give.
+
+It never reports an error. What is wrong or irregular is left to the reader of rows, which knows
+the line.
+"""
+
+import contextlib
+import csv
+import functools
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from benchharness.datasets.tabular.cells import MISSING
+from benchharness.datasets.tabular.click_cells import (
+    CATEGORIES,
+    COUNTS,
+    RECORD,
+    read_category,
+    read_count,
+    read_label,
+)
+
+_MAX_PLAIN_CATEGORY = 64
+_MAX_BLOCK = 2**22
+# The default, mimalloc, holds on to tens of megabytes for each thread, and is slower here.
+_HAS_JEMALLOC = "jemalloc" in pa.supported_memory_backends()
+_POOL = pa.jemalloc_memory_pool() if _HAS_JEMALLOC else pa.system_memory_pool()
+_read_count = functools.lru_cache(2**16)(read_count)
+
+
+def records_of(block: str, separator: str, order: Sequence[int], width: int) -> bytes | None:
+    """None unless all rows are records. `order` has the columns that count, among `width`."""
+    if len(block) > _MAX_BLOCK or "\ufeff" in block:
+        return None
+    try:
+        columns = _split(block, separator, width)
+        label, *others = (columns[i] for i in order)
+        counts = pa.concat_arrays(others[:COUNTS], _POOL)
+        categories = pa.concat_arrays(others[COUNTS:], _POOL)
+        unused = [column for i, column in enumerate(columns[:width]) if i not in order]
+        for cells in (label, counts, categories, *unused):
+            _check_is_regular(cells, has_quotes='"' in block)
+        records = np.empty(len(label), RECORD)
+        records["label"] = _each_distinct(read_label, label, np.float32)
+        records["counts"] = _counts(counts).reshape(COUNTS, -1).T
+        records["hashes"] = _hashes(categories).reshape(CATEGORIES, -1).T
+    except (ValueError, pa.ArrowException):
+        return None
+    return records.tobytes()
+
+
+def _split(block: str, separator: str, width: int) -> list[pa.StringArray]:
+    content = (block if block.endswith("\n") else block + "\n").encode()
+    num_columns = max(width, len(_first_row(block, separator)))
+    options = _csv_options(separator, num_columns, has_quotes='"' in block)
+    table = pyarrow.csv.read_csv(pa.py_buffer(content), *options, memory_pool=_POOL)
+    if not table.num_rows:
+        raise ValueError("there are no rows")
+    columns = table.combine_chunks(_POOL).to_batches()[0].columns
+    if any(len(_buffers(column)[1]) for column in columns[width:]):
+        raise ValueError("a row is too long")
+    return columns
+
+
+@functools.lru_cache(16)
+def _csv_options(separator: str, num_columns: int, has_quotes: bool) -> tuple[Any, ...]:
+    names = [str(number) for number in range(num_columns)]
+    types = dict.fromkeys(names, pa.string())
+    return (
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
+        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=has_quotes),
+        pyarrow.csv.ConvertOptions(column_types=types, check_utf8=False, null_values=[]),
+    )
+
+
+def _check_is_regular(cells: pa.StringArray, has_quotes: bool) -> None:
+    """Raises `ValueError` where Python's `csv` might have split otherwise, or refused."""
+    lengths, data = _buffers(cells)
+    if has_quotes and ((data == ord('"')) | (data == ord("\n"))).any():
+        raise ValueError("a quote does not enclose one whole cell")
+    if lengths.max() > csv.field_size_limit():
+        raise ValueError("a cell is too long")
+
+
+def _first_row(block: str, separator: str) -> list[str]:
+    """Spreadsheets end every row with the same number of empty cells."""
+    line = block[: block.find("\n")]
+    return line.split(separator) if '"' not in line and line.count(separator) < 1000 else []
+
+
+def _buffers(cells: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
+    """The length of each cell, and the bytes of all."""
+    _, offsets, data = cells.buffers()
+    starts = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
+    return starts[1:] - starts[:-1], np.frombuffer(data or b"", np.uint8)[starts[0] : starts[-1]]
+
+
+def _each_distinct(read: Callable[[str], float], cells: pa.StringArray, dtype: type) -> np.ndarray:
+    """For any spelling, at the cost of a Python call for each distinct cell."""
+    encoded = pc.dictionary_encode(cells, memory_pool=_POOL)
+    indices: np.ndarray = np.from_dlpack(encoded.indices)
+    values = [read(cell.strip()) for cell in encoded.dictionary.to_pylist()]
+    return np.array(values, np.float64).astype(dtype)[indices]
+
+
+def _counts(cells: pa.StringArray) -> np.ndarray:
+    lengths, data = _buffers(cells)
+    # pyarrow also reads hexadecimal, and drops the sign that -0 has in the stored record.
+    has_minus_zero = ((data[:-1] == ord("-")) & (data[1:] == ord("0"))).any()
+    if data.max(initial=0) <= ord("9") and not has_minus_zero:
+        is_given = pa.py_buffer(np.packbits(lengths > 0, bitorder="little"))
+        given = pa.Array.from_buffers(pa.string(), len(cells), [is_given, *cells.buffers()[1:]])
+        with contextlib.suppress(pa.ArrowInvalid):
+            _, values = given.cast(pa.int32(), memory_pool=_POOL).buffers()
+            counts = np.frombuffer(values, np.int32, len(cells))
+            return np.maximum(counts, 0) * (lengths > 0)
+    return _each_distinct(_read_count, cells, np.float32)
+
+
+def _hashes(cells: pa.StringArray) -> np.ndarray:
+    lengths, data = _buffers(cells)
+    hashes, longest = np.zeros(len(cells), np.uint32), int(lengths.max())
+    if not longest:
+        return hashes
+    if data.min() <= ord(" ") or data.max() > ord("~") or longest > _MAX_PLAIN_CATEGORY:
+        return _each_distinct(read_category, cells, np.uint32)
+    if np.count_nonzero(lengths) * longest == len(data):  # One length, as in Criteo's own logs.
+        hashes[lengths > 0] = _hashes_of_rows(data.reshape(-1, longest))
+        return hashes
+    starts = lengths.cumsum() - lengths
+    for length in (np.flatnonzero(np.bincount(lengths)[1:]) + 1).tolist():
+        chosen, windows = lengths == length, np.lib.stride_tricks.sliding_window_view(data, length)
+        hashes[chosen] = _hashes_of_rows(windows[starts[chosen]])
+    return hashes
+
+
+def _hashes_of_rows(names: np.ndarray) -> np.ndarray:
+    """`read_category` of ASCII. For one length, a CRC is the XOR of a term for each two bytes."""
+    count, length = names.shape
+    pairs = (np.pad(names, [(0, 0), (1, 0)]) if length % 2 else names).view("<u2")
+    crcs = np.full(count, zlib.crc32(bytes(length)), np.uint32)
+    for number, column in enumerate(pairs.T[::-1]):
+        crcs ^= _crc_terms(2 * number).take(column)
+    for name in MISSING:
+        if len(name) == length:
+            is_missing = np.flatnonzero(crcs == zlib.crc32(name.encode()))
+            lowered = np.strings.lower(names[is_missing].view(f"S{length}")[:, 0])
+            crcs[is_missing[lowered == name.encode()]] = 0
+    return crcs
+
+
+@functools.cache
+def _crc_terms(num_after: int) -> np.ndarray:
+    """What each little-endian pair of bytes adds in lower case, if `num_after` bytes follow it."""
+    first, second = (
+        np.array([zlib.crc32(bytes([byte]).lower() + bytes(n)) for byte in range(256)], np.uint32)
+        for n in (num_after + 1, num_after)
+    )
+    return ((second ^ second[0])[:, None] ^ first ^ first[0]).ravel()

@@ -1,0 +1,101 @@
+"""The conversion of click logs beside an earlier commit's, and memory and start-up on token shards.
+
+    python benchmarks/text_and_clicks.py [clicks] [shards] [--commit 9445163]
+
+The logs are generated, in the format and with about the line length of Criteo's. Times are those of
+loading the dataset, without imports.
+"""
+
+import argparse
+import gzip
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from measuring import run, show
+
+ROOT = Path(__file__).resolve().parent.parent
+ROWS, REPEATS = 500_000, 3
+SHARD_TOKENS = 1_000_000
+
+LOAD = """
+import json, pathlib, sys, time
+import numpy as np, psutil, pyarrow.compute, pyarrow.csv
+from benchharness import registry
+from benchharness.datasets.core.dataset import Location
+
+load, process = registry.datasets.get(sys.argv[1]), psutil.Process()
+began, read_before = time.perf_counter(), process.io_counters().read_chars
+cpu_before = time.process_time()
+dataset = load(Location(pathlib.Path(sys.argv[2])))
+result = {"seconds": time.perf_counter() - began, "cpu_seconds": time.process_time() - cpu_before}
+result["fingerprint"] = dataset.fingerprint
+result["bytes_read"] = process.io_counters().read_chars - read_before
+if sys.argv[1] == "text":
+    train, rng = dataset.splits["train"], np.random.default_rng(0)
+    for _ in range(2000):
+        train.read(rng.integers(len(train), size=64), None)
+print(json.dumps(result | {"open_files": process.num_fds()}))
+"""
+
+
+def click_log() -> bytes:
+    rng = np.random.default_rng(0)
+    columns = [rng.choice(["0", "1"], ROWS, p=[0.97, 0.03])]
+    columns += [(rng.lognormal(n / 2, 2, ROWS).astype(int) - 1).astype(str) for n in range(13)]
+    for size in np.geomspace(3, ROWS, 26).astype(int):
+        names = np.array([f"{name:08x}" for name in rng.integers(2**32, size=size)])
+        columns.append(rng.choice(names, ROWS))
+    columns[1:] = [np.where(rng.random(ROWS) < 0.12, "", column) for column in columns[1:]]
+    rows = zip(*(column.tolist() for column in columns), strict=True)
+    return "".join("\t".join(row) + "\n" for row in rows).encode()
+
+
+def clicks(folder: Path, commit: str) -> None:
+    archive = subprocess.check_output(["git", "archive", commit, "benchharness"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    log = click_log()
+    for name, content in {"day_0": log, "day_0.gz": gzip.compress(log, 6)}.items():
+        (folder / name).write_bytes(content)
+        pairs = []
+        for _ in range(REPEATS):
+            ours, theirs = (
+                run("-c", LOAD, "criteo1tb", folder / name, PYTHONPATH=str(code)).result
+                for code in (ROOT, folder)
+            )
+            assert ours["fingerprint"] == theirs["fingerprint"], "the records differ"
+            pairs.append((ours, theirs))
+        for key, unit in {"seconds": "second", "cpu_seconds": "CPU second"}.items():
+            rates = [tuple(ROWS / side[key] for side in pair) for pair in pairs]
+            show(f"{name}, rows a {unit}, against {commit}", rates)
+
+
+def shards(folder: Path, commit: str) -> None:
+    header = np.pad([20240520, 1, SHARD_TOKENS], (0, 253)).astype("<i4").tobytes()
+    rng, peaks = np.random.default_rng(0), []
+    for count in (100, 1000):
+        for number in range(len(list(folder.glob("*.bin"))), count):
+            tokens = rng.integers(50_257, size=SHARD_TOKENS, dtype="<u2")
+            (folder / f"train_{number:06}.bin").write_bytes(header + tokens.tobytes())
+        cache = folder / f"cache_{count}"
+        starts = [run("-c", LOAD, "text", folder, cache=cache) for _ in range(2)]
+        for name, start in zip(("first", "later"), starts, strict=True):
+            print(
+                f"{count} shards of 2 MB, {name} start: {start.result['seconds']:.2f} s, "
+                f"{start.result['bytes_read'] / 1e6:.1f} MB read; after 128,000 windows, "
+                f"{start.result['open_files']} open files, peak {start.peak_megabytes:.0f} MB"
+            )
+        peaks.append(max(start.peak_megabytes for start in starts))
+    show("peak MB at 1,000 shards, against 100", [(peaks[1], peaks[0])])
+
+
+if __name__ == "__main__":
+    measures = {"clicks": clicks, "shards": shards}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(measures), help="clicks, shards or both")
+    parser.add_argument("--commit", default="9445163", help="the code to compare with")
+    flags = parser.parse_args()
+    for name in flags.names:
+        with tempfile.TemporaryDirectory() as scratch:
+            measures[name](Path(scratch), flags.commit)
