@@ -21,22 +21,27 @@ class WideResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        def activated(x: jax.Array) -> jax.Array:
-            normalize = layers.normalizer(self.normalizer, train, self.virtual_batch_size)
-            return layers.activation(self.activation_function)(normalize(x))
-
         x = conv(16, 3, name="stem")(x)
         for group, base_width in enumerate((16, 32, 64)):
             width = base_width * self.channel_multiplier
             for block in range(self.blocks_per_group):
-                name, stride = f"group{group}_block{block}", 2 if group and not block else 1
-                y = activated(x)
-                if x.shape[-1] != width:
-                    x = conv(width, 1, stride, name=f"{name}_projection")(y)
-                y = activated(conv(width, 3, stride, name=f"{name}_conv0")(y))
-                y = nn.Dropout(self.dropout_rate, deterministic=not train)(y)
-                x += conv(width, 3, name=f"{name}_conv1")(y)
-        return classify(activated(x), self.num_classes, 0.0, train)
+                stride = 2 if group and not block else 1
+                x = self._block(x, width, stride, f"group{group}_block{block}", train)
+        return classify(self._activated(x, train), self.num_classes, 0.0, train)
+
+    def _block(self, x: jax.Array, width: int, stride: int, name: str, train: bool) -> jax.Array:
+        """A method, which `remat` can recompute. A submodule would rename the parameters."""
+        y = self._activated(x, train)
+        if x.shape[-1] != width:
+            x = conv(width, 1, stride, name=f"{name}_projection")(y)
+        y = self._activated(conv(width, 3, stride, name=f"{name}_conv0")(y), train)
+        y = nn.Dropout(self.dropout_rate, deterministic=not train)(y)
+        return x + conv(width, 3, name=f"{name}_conv1")(y)
+
+    @nn.nowrap
+    def _activated(self, x: jax.Array, train: bool) -> jax.Array:
+        normalize = layers.normalizer(self.normalizer, train, self.virtual_batch_size)
+        return layers.activation(self.activation_function)(normalize(x))
 
 
 @models.register("wide_resnet", suggests={"l2_decay_factor": 5e-4})

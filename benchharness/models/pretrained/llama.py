@@ -41,7 +41,7 @@ _SUPPORTED = {"model_type": "llama", "hidden_act": "silu", "rope_type": "default
 
 def import_llama(file: WeightsFile, module: Llama, template: Mapping[str, Tree]) -> dict[str, Tree]:
     _check_hparams(module.arch, file.path)
-    head, table = (file.tensors.get(f"{name}.weight") for name in ("lm_head", "embed_tokens"))
+    head, table = file.tensors.get("lm_head.weight"), file.tensors.get("embed_tokens.weight", 0)
     if module.arch.tie_embeddings and head is not None and np.array_equal(head, table):
         del file.tensors["lm_head.weight"]
 

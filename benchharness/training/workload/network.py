@@ -36,9 +36,7 @@ class Network:
     training: TrainingHparams
     has_cpu_layers: bool = True
     is_format_1: bool = False
-    _blocks: set[remat.ModulePath] = dataclasses.field(
-        default_factory=set, init=False, compare=False
-    )
+    _blocks: set[remat.Block] = dataclasses.field(default_factory=set, init=False, compare=False)
 
     def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
         """Returns the model's own initial parameters and state."""

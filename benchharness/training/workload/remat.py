@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -12,75 +12,95 @@ import jax
 from benchharness.errors import InputError
 from benchharness.params.paths import Tree, by_path
 
-ModulePath = tuple[str, ...]
+_Path = tuple[str, ...]
+
+
+class Block(NamedTuple):
+    path: _Path
+    method: str
 
 
 @dataclasses.dataclass(frozen=True)
 class _Call:
-    path: ModulePath
+    """`reached` has the paths of the modules that were called meanwhile."""
+
+    block: Block
     kind: type
-    keeps_shape: bool
+    keeps_rank: bool
+    reached: frozenset[_Path]
 
 
-def find_blocks(init: Callable[[], Tree]) -> frozenset[ModulePath]:
+def find_blocks(init: Callable[[], Tree]) -> frozenset[Block]:
     """The outermost submodules that have layers and repeat. `init` returns the parameters.
 
-    If none repeats, as in a model of depth 1, a block is one that returns its input's shape.
+    Failing that, the methods that do. If nothing repeats, as in a model of depth 1, a block is a
+    submodule that has layers and keeps the rank of its input.
     """
-    calls: list[_Call] = []
-
-    def record(method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
-        result, module = method(*args, **kwargs), context.module
-        if context.method_name == "__call__" and module.scope is not None and module.path:
-            keeps_shape = _first_shape(args) == _first_shape(result)
-            calls.append(_Call(module.path, type(module), keeps_shape))
-        return result
-
-    with nn.intercept_methods(record):
-        tensors = by_path(jax.eval_shape(init))
-    matrices = [tuple(path.split("/")[1:-1]) for path, w in tensors.items() if w.ndim > 1]
-
-    def has_layers(call: _Call) -> bool:
-        """A matrix in a submodule, or several of its own. Under a scan, a bias has two axes too."""
-        inside = [owner for owner in matrices if _is_within(owner, call.path)]
-        is_one_layer = issubclass(call.kind, nn.Dense | nn.DenseGeneral | nn.Conv)
-        return not is_one_layer and inside not in ([], [call.path])
-
-    candidates = list(filter(has_layers, calls))
-    counts = collections.Counter(call.kind for call in candidates)
-    paths = {call.path for call in candidates if counts[call.kind] > 1}
-    paths = paths or {call.path for call in candidates if call.keeps_shape}
-    if not paths:
+    calls = _calls_with_layers(init)
+    of_modules = [call for call in calls if call.block.method == "__call__" and call.block.path]
+    chosen = _repeated(of_modules) or _repeated(calls) or [c for c in of_modules if c.keeps_rank]
+    if not chosen:
         raise InputError(
             "remat is layer, but the model has no blocks to recompute. A block is a Linen "
-            "submodule that has layers of its own, and whose class is used several times. Group "
-            "the layers into blocks, or set remat to none."
+            "submodule or method that has layers of its own, and is used several times. Group the "
+            "layers into blocks, or set remat to none."
         )
-    return frozenset(p for p in paths if not any(_is_within(p, outer) for outer in paths - {p}))
+    inner = {path for call in chosen for path in call.reached - {call.block.path}}
+    return frozenset(call.block for call in chosen if call.block.path not in inner)
 
 
-def recomputing(blocks: Collection[ModulePath]) -> contextlib.AbstractContextManager:
+def recomputing(blocks: Collection[Block]) -> contextlib.AbstractContextManager:
     """In a model that is applied inside, the blocks keep only their inputs for the gradient."""
-    entered: set[ModulePath] = set()
+    is_inside = False
 
     def intercept(method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
-        module = context.module
-        is_call = context.method_name == "__call__" and module.scope is not None
-        if not is_call or module.path not in blocks or module.path in entered:
+        nonlocal is_inside
+        module, name = context.module, context.method_name
+        if is_inside or module.scope is None or (module.path, name) not in blocks:
             return method(*args, **kwargs)
-        entered.add(module.path)
+        is_inside = True
         try:
             # The arguments are closed over, so those that are no arrays, as `train`, stay static.
-            return nn.remat(lambda copy: copy(*args, **kwargs))(module)
+            return nn.remat(lambda copy: getattr(copy, name)(*args, **kwargs))(module)
         finally:
-            entered.remove(module.path)
+            is_inside = False
 
     return nn.intercept_methods(intercept) if blocks else contextlib.nullcontext()
 
 
-def _is_within(path: ModulePath, outer: ModulePath) -> bool:
-    return path[: len(outer)] == outer
+def _calls_with_layers(init: Callable[[], Tree]) -> list[_Call]:
+    calls: list[_Call] = []
+
+    def record(method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
+        start, module = len(calls), context.module
+        result = method(*args, **kwargs)
+        if module.scope is not None and (rank := _first_rank(result)) is not None:
+            reached = frozenset(call.block.path for call in calls[start:])
+            block = Block(module.path, context.method_name)
+            calls.append(_Call(block, type(module), rank == _first_rank(args), reached))
+        return result
+
+    with nn.intercept_methods(record):
+        tensors = by_path(jax.eval_shape(lambda: nn.meta.unbox(init())))
+    matrices: collections.Counter[_Path] = collections.Counter(
+        tuple(path.split("/")[1:-1]) for path, tensor in tensors.items() if tensor.ndim > 1
+    )
+
+    def has_layers(call: _Call) -> bool:
+        """A matrix in a module that it calls, or several of its own."""
+        # Under a scan, a bias has two axes too.
+        if issubclass(call.kind, nn.Dense | nn.DenseGeneral | nn.Conv):
+            return False
+        has_own = call.block.method == "__call__" and matrices[call.block.path] > 1
+        return has_own or any(matrices[path] for path in call.reached - {call.block.path})
+
+    return list(filter(has_layers, calls))
 
 
-def _first_shape(tree: Tree) -> tuple[int, ...] | None:
-    return next((x.shape for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)), None)
+def _repeated(calls: list[_Call]) -> list[_Call]:
+    counts = collections.Counter((call.kind, call.block.method) for call in calls)
+    return [call for call in calls if counts[call.kind, call.block.method] > 1]
+
+
+def _first_rank(tree: Tree) -> int | None:
+    return next((x.ndim for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)), None)

@@ -14,12 +14,16 @@ from benchharness.training.workload.remat import find_blocks
 from tests.support import hparams, run
 
 
+def residual(x, train, activation):
+    hidden = nn.BatchNorm(use_running_average=not train)(nn.Dense(64)(x))
+    hidden = nn.Dropout(0.5, deterministic=not train)(getattr(nn, activation)(hidden))
+    return x + nn.Dense(4)(hidden)
+
+
 class Block(nn.Module):
     @nn.compact
     def __call__(self, x, train, activation="gelu"):
-        hidden = nn.BatchNorm(use_running_average=not train)(nn.Dense(64)(x))
-        hidden = nn.Dropout(0.5, deterministic=not train)(getattr(nn, activation)(hidden))
-        return x + nn.Dense(4)(hidden)
+        return residual(x, train, activation)
 
 
 class Turn(nn.Module):
@@ -40,8 +44,12 @@ class Encoder(nn.Module):
             return nn.scan(Turn, variable_axes=axes, split_rngs=split, length=3)(train)(x, None)[0]
         shared = Block() if self.style == "shared" else None
         for _ in range(3):
-            x = (shared or Block())(x, train, activation="tanh")
+            block = self.block if self.style == "method" else shared or Block()
+            x = block(x, train, activation="tanh")
         return x
+
+    def block(self, x, train, activation):
+        return residual(x, train, activation)
 
 
 class Model(nn.Module):
@@ -54,7 +62,7 @@ class Model(nn.Module):
         return self.head(self.encoder(x, train))
 
 
-@pytest.mark.parametrize("style", ["loop", "shared", "scan"])
+@pytest.mark.parametrize("style", ["loop", "shared", "scan", "method"])
 def test_a_users_blocks_keep_little_and_give_the_same_gradient_and_state(style):
     x, key = np.random.default_rng(0).normal(size=(256, 4)).astype("f4"), jax.random.key(0)
     params, state = jax.jit(Network(Model(style), TrainingHparams()).init)(key, x)
@@ -82,6 +90,8 @@ def test_a_users_blocks_keep_little_and_give_the_same_gradient_and_state(style):
         ("vit", {"num_layers": 2}, "Block_0 Block_1"),
         ("resnet", {"stage_depths": [1, 1]}, "stage1_block1 stage2_block1"),
         ("nfnet", {"stage_depths": [1, 1]}, "stage1_block1 stage2_block1"),
+        ("densenet", {"stage_depths": [2]}, "block1_layer1 block1_layer2"),
+        ("wide_resnet", {"blocks_per_group": 1}, "_block"),
     ],
 )
 def test_the_blocks_of_built_in_models_are_found(model, options, blocks):
@@ -91,7 +101,7 @@ def test_the_blocks_of_built_in_models_are_found(model, options, blocks):
     spec = bh.DataSpec(input_shape=inputs.shape[1:], output_shape=(5,), input_kind=kind)
     network = Network(read_config(hparams(model=model, **options)).model(spec), TrainingHparams())
     found = find_blocks(lambda: network.init(jax.random.key(0), inputs)[0])
-    assert found == {(name,) for name in blocks.split()}
+    assert {"/".join(block.path) or block.method for block in found} == set(blocks.split())
 
 
 def test_a_model_without_blocks_is_refused_before_anything_is_written(tmp_path):
