@@ -28,6 +28,7 @@ COMMANDS = {
     "score": ("score", "Print AlgoPerf scores for a CSV file of times to target"),
     "list": ("listing", "Show the registered names, or one component's hparams"),
     "check": ("check", "Test an optimizer before spending compute on it"),
+    "selftest": ("selftest", "Check resuming, sharding, packing and speed on these devices"),
     "cost": ("cost", "Count a model's parameters, compute and memory"),
     "params": ("params", "List a model's tensors with their roles, as CSV"),
 }
@@ -80,7 +81,7 @@ def _dispatch(argv: Sequence[str]) -> int | None:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<9}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
     return (
         "usage: benchharness COMMAND [FLAGS]\n\n"
         f"Benchmarks optimizers and initializers.\n\n{commands}\n\n"

@@ -2,6 +2,7 @@
 
 from benchharness.cli import shared_flags
 from benchharness.cli.flags import Flags, expect_arguments
+from benchharness.cli.terminal import show_findings
 from benchharness.errors import InputError
 from benchharness.hyperparameters.merging import expand
 
@@ -35,9 +36,4 @@ def run(flags: Flags, arguments: list[str]) -> int:
             "it on digits instead: benchharness train --num_train_steps=100 --experiment_dir=DIR "
             f"""--plugin=FILE --hparam_overrides='{{"optimizer": "{config.optimizer.name}"}}'"""
         )
-    all_passed = True
-    for finding in check_optimizer(config):
-        detail = f": {finding.detail}" if finding.detail else ""
-        print(f"{'ok  ' if finding.passed else 'FAIL'}  {finding.claim}{detail}", flush=True)
-        all_passed &= finding.passed
-    return 0 if all_passed else 1
+    return 0 if show_findings(check_optimizer(config)) else 1

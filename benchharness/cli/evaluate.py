@@ -4,6 +4,7 @@ from pathlib import Path
 
 from benchharness.cli import shared_flags
 from benchharness.cli.flags import Flags, expect_arguments
+from benchharness.cli.terminal import show_devices
 from benchharness.hyperparameters.bounds import Count
 from benchharness.hyperparameters.values import convert
 from benchharness.storage.files import to_json
@@ -26,5 +27,6 @@ def run(flags: Flags, arguments: list[str]) -> None:
 
     process_settings.tune()
     shared_flags.load_plugins_from(flags)
+    show_devices()
     options = flags.given("data_dir", *shared_flags.EVALUATION)
     print(to_json(evaluate_checkpoint(trial, flags["step"], **options)))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchharness.cli import shared_flags
 from benchharness.cli.flags import Flags, expect_arguments
+from benchharness.cli.terminal import show_devices
 from benchharness.errors import InputError
 
 USAGE = "hessian --checkpoint_dir=DIR [FLAGS]"
@@ -30,6 +31,7 @@ def run(flags: Flags, arguments: list[str]) -> None:
 
     process_settings.tune()
     shared_flags.load_plugins_from(flags)
+    show_devices()
     steps = flags["min_global_step"], flags["max_global_step"]
     table = measure_checkpoints(
         flags["checkpoint_dir"], flags["hessian_eval_config"], steps, flags["data_dir"], _show

@@ -44,6 +44,7 @@ def run(flags: Flags, arguments: list[str]) -> int:
             from benchharness.runtime import process_settings
 
             process_settings.tune()
+            monitor.found_devices()
         outcome = sweep(arguments[0], directory, options, monitor)
     if outcome.report:
         print(outcome.report.text)

@@ -1,12 +1,29 @@
 """Shows a trial's progress on stderr, and passes signals on to it."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 from benchharness.cli import signals
 from benchharness.training.trial.monitor import Monitor
+
+
+def show_devices() -> None:
+    from benchharness.runtime import devices
+
+    print(f"devices: {devices.summary()}", file=sys.stderr, flush=True)
+    devices.warn_of_unused_gpu()
+
+
+def show_findings(findings: Iterable[Any]) -> bool:
+    """Prints each as it comes, and returns whether all passed."""
+    all_passed = True
+    for finding in findings:
+        detail = f": {finding.detail}" if finding.detail else ""
+        print(f"{'ok  ' if finding.passed else 'FAIL'}  {finding.claim}{detail}", flush=True)
+        all_passed &= finding.passed
+    return all_passed
 
 
 class TerminalMonitor(Monitor):
@@ -15,6 +32,7 @@ class TerminalMonitor(Monitor):
     def __init__(self) -> None:
         self.directory = Path()
         self.has_started = False
+        self._has_shown_devices = False
         self._end = 0
         self._origins_shown = {""}
         self._bar: Any = None
@@ -30,6 +48,11 @@ class TerminalMonitor(Monitor):
     def restore_terminal(self) -> None:
         if self._bar is not None:
             self._bar.stop()
+
+    def found_devices(self) -> None:
+        if not self._has_shown_devices:
+            self._has_shown_devices = True
+            show_devices()
 
     def loaded(self, origin: str) -> None:
         if origin not in self._origins_shown:  # A study's trials share their data.

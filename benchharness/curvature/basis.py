@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 
 from benchharness.errors import InputError
+from benchharness.runtime import devices
 
 Vector = Any
 """A flat NumPy or JAX array."""
@@ -15,10 +16,13 @@ Vector = Any
 _USABLE_SHARE = 0.7  # The rest is for the products themselves.
 
 
-def fits_on_device(num_vectors: int, size: int, itemsize: int = 4) -> bool:
-    """False if the basis must go to the host. Refuses one that is too large for that too."""
+def fits_on_device(num_vectors: int, size: int, itemsize: int = 4, share: int = 0) -> bool:
+    """False if the basis must go to the host. Refuses one that is too large for that too.
+
+    A device holds `share` numbers of each vector, or by default all `size`.
+    """
     needed = num_vectors * size * itemsize
-    if needed <= _USABLE_SHARE * free_device_bytes():
+    if num_vectors * (share or size) * itemsize <= _USABLE_SHARE * free_device_bytes():
         return True
     if needed > (room := _USABLE_SHARE * psutil.virtual_memory().available):
         raise InputError(
@@ -40,11 +44,12 @@ class Basis:
     """Grows a vector at a time. Vectors on the host visit the device one by one."""
 
     def __init__(self, num_vectors: int, like: Vector) -> None:
-        self._on_device = fits_on_device(num_vectors, like.size, like.dtype.itemsize)
+        share = like.addressable_data(0).size if isinstance(like, jax.Array) else like.size
+        self._on_device = fits_on_device(num_vectors, like.size, like.dtype.itemsize, share)
         self.vectors: list[Vector] = []
 
     def append(self, vector: Vector) -> None:
-        self.vectors.append(vector if self._on_device else np.array(vector))
+        self.vectors.append(vector if self._on_device else on_host(vector))
 
     def remove_from(self, vector: Vector, last: int | None = None) -> Vector:
         """`vector` without its parts along the basis, or along its `last` vectors."""
@@ -58,6 +63,10 @@ class Basis:
     def combine(self, coefficients: np.ndarray) -> Vector:
         terms = (c * v for c, v in zip(coefficients.tolist(), self.vectors, strict=True))
         return sum(terms, 0)
+
+
+def on_host(vector: Vector) -> np.ndarray:
+    return np.array(devices.to_host(vector) if isinstance(vector, jax.Array) else vector)
 
 
 def dot(one: Vector, other: Vector) -> float:

@@ -87,7 +87,8 @@ def measure_checkpoints(
             output.claim()
             for step in sorted(checkpoints.keys() - output.steps()):
                 try:
-                    state = restored_state(setup, read_checkpoint(checkpoints[step]))
+                    checkpoint = read_checkpoint(checkpoints[step], setup.workload.layout)
+                    state = restored_state(setup, checkpoint)
                 except InputError as error:  # The other checkpoints are still worth having.
                     failures.append(str(error))
                     continue

@@ -8,14 +8,13 @@ import numpy as np
 from benchharness.curvature.basis import Vector, dot, norm
 from benchharness.curvature.config import CurvatureConfig
 from benchharness.curvature.landscape import Landscape
-from benchharness.runtime import devices
 
 
 def along_directions(
     landscape: Landscape, config: CurvatureConfig, eigenvectors: list[Vector], rate: float
 ) -> dict[str, Any]:
     """Scalars for each draw, and arrays with a row for each."""
-    eigenvectors = [devices.place(vector) for vector in eigenvectors]
+    eigenvectors = [landscape.place(vector) for vector in eigenvectors]
     distances = np.linspace(config.lower_thresh, config.upper_thresh, config.num_points)
     scalars, arrays = {}, collections.defaultdict(list)
 

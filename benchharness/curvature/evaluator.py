@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchharness.curvature.basis import Vector, fits_on_device, norm
+from benchharness.curvature.basis import Vector, fits_on_device, norm, on_host
 from benchharness.curvature.batches import FixedBatches
 from benchharness.curvature.config import CurvatureConfig
 from benchharness.curvature.directions import along_directions
@@ -32,11 +32,14 @@ class CurvatureEvaluator:
     def __init__(self, setup: TrialSetup, config: CurvatureConfig) -> None:
         self._setup, self._config = _in_float32(setup), config
         workload = self._setup.workload
+        self._layout = workload.layout
         devices.check_batch_size(workload.training.batch_size)
         self._batches = FixedBatches(workload, setup.options, config.num_batches, config.rng_key)
         self._sizes = {path: w.size for path, w in by_path(workload.abstract_model.params).items()}
         size = sum(self._sizes.values())
-        fits_on_device(min(config.num_lanczos_steps, size) + min(config.num_eigens, size), size)
+        [share] = self._layout.of_shape((size,)).shard_shape((size,))
+        num_vectors = min(config.num_lanczos_steps, size) + min(config.num_eigens, size)
+        fits_on_device(num_vectors, size, share=share)
         if config.precondition:
             _check_offers_preconditioner(setup)
         if (bridge := setup.config.optimizer.component.bridge) and (
@@ -99,7 +102,7 @@ class CurvatureEvaluator:
             "tridiag_hess": spectrum.tridiag,
             "top_eigs_hess": values[::-1][:count],
             "bottom_eigs_hess": values[:count],
-            "max_evec_decomp": np.add.reduceat(np.asarray(top_vector, np.float64) ** 2, starts),
+            "max_evec_decomp": np.add.reduceat(on_host(top_vector).astype(float) ** 2, starts),
             "param_paths": np.array(list(self._sizes)),
         }
 
@@ -124,7 +127,7 @@ class CurvatureEvaluator:
         results = {}
         for layer, paths in layers.items():
             inside = [path in paths for path in self._sizes]
-            mask = devices.place(
+            mask = self._layout.place(
                 np.repeat(np.array(inside, np.float32), list(self._sizes.values()))
             )
             block = functools.partial(_masked, matrix, mask)
@@ -143,7 +146,7 @@ class CurvatureEvaluator:
     def _probe(self, number: int) -> jax.Array:
         """Gaussian: random signs can miss an eigenvector of a small, symmetric model altogether."""
         rng = np.random.default_rng([self._config.rng_key, number])
-        return devices.place(rng.standard_normal(sum(self._sizes.values()), np.float32))
+        return self._layout.place(rng.standard_normal(sum(self._sizes.values()), np.float32))
 
     def _rate(self, state: TrainState) -> float:
         """The rate of the last update; at step 0, of the first."""
@@ -158,8 +161,8 @@ def scalars_of(results: Results) -> dict[str, float]:
 
 def _in_float32(setup: TrialSetup) -> TrialSetup:
     """In 16 bits, a product is too coarse to be linear, and Lanczos would report the noise."""
-    training = dataclasses.replace(setup.config.training, model_dtype="float32")
-    return dataclasses.replace(setup, config=dataclasses.replace(setup.config, training=training))
+    config = setup.config.with_training(model_dtype="float32", matmul_precision="default")
+    return dataclasses.replace(setup, config=config)
 
 
 def _check_offers_preconditioner(setup: TrialSetup) -> None:

@@ -85,11 +85,15 @@ class Landscape:
     def __init__(self, setup: TrialSetup, batches: FixedBatches, state: TrainState) -> None:
         self._spec, self._batches, self._state = setup.step_spec, batches, state
         self._workload = setup.workload
-        self._program = functools.partial(Program, compiler_options=setup.workload.compiler_options)
+        self._program = functools.partial(
+            Program, like_params=True, compiler_options=setup.workload.compiler_options
+        )
         # Made once, since deriving the key takes as long as a small product.
         self._add = functools.cache(
             lambda term: self._program(_add_term, setup.workload, term, donate_argnums=0)
         )
+        self.place = setup.workload.layout.place
+        self._ravel = self._program(_ravel)
         self._floats = devices.place(setup.floats)
         model = _Model(state.params, state.model_state, state.step)
         self._fixed = model, {"training": self._floats["training"], "optimizer": {}}
@@ -98,22 +102,26 @@ class Landscape:
 
     def product(self, matrix: str, vector: Vector) -> Vector:
         """With the `hessian` or the `gauss_newton` matrix."""
-        if len(self._batches) == 1:
+        # Linearizing keeps all activations, which is what sharding and remat are there to avoid.
+        is_small = self._workload.layout.shards == 1 and self._workload.training.remat == "none"
+        if len(self._batches) == 1 and is_small:
             return self._program(_apply)(self._linearized(matrix), vector)
-        return _ravel(self._mean(matrix, self.as_tree(vector), self._batches))
+        return self._ravel(self._mean(matrix, self.as_tree(vector), self._batches))
 
     def covariance_product(self, vector: Vector) -> Vector:
         argument = self.as_tree(vector), self._gradient
-        return _ravel(self._mean("covariance", argument, self._batches))
+        return self._ravel(self._mean("covariance", argument, self._batches))
 
     def gradient(self) -> Vector:
-        return _ravel(self._gradient)
+        return self._ravel(self._gradient)
 
     def batch_gradient(self, number: int) -> Vector:
-        return _ravel(self._mean("gradient", self._state.params, [self._batches.whole(number)]))
+        return self._ravel(
+            self._mean("gradient", self._state.params, [self._batches.whole(number)])
+        )
 
     def loss(self, displacement: Vector) -> float:
-        moved = self.as_tree(_ravel(self._state.params) + displacement)
+        moved = self.as_tree(self._ravel(self._state.params) + displacement)
         return float(self._mean("loss", moved, self._batches, zero=np.float32(0)))
 
     def update(self, number: int, rate: float) -> Vector:
@@ -122,12 +130,12 @@ class Landscape:
         grads = self._mean("gradient", self._state.params, batch)
         cost = self._mean("loss", self._state.params, batch, zero=np.float32(0))
         arguments = self._state, self._floats, np.float32(rate), grads, cost, batch[0]
-        return _ravel(self._program(_update, self._spec)(*arguments))
+        return self._ravel(self._program(_update, self._spec)(*arguments))
 
     def precondition(self, vector: Vector) -> Vector:
         """P^(-1/2) `vector`."""
         program = self._program(_precondition, self._spec)
-        return _ravel(program(self._state, self._floats, self.as_tree(vector)))
+        return self._ravel(program(self._state, self._floats, self.as_tree(vector)))
 
     def as_tree(self, vector: Vector) -> Tree:
         return self._program(_unravel)(self._state.params, vector)
@@ -195,7 +203,6 @@ def _apply(linear: Callable[[Vector], Vector], vector: Vector) -> Vector:
     return linear(vector)
 
 
-@jax.jit
 def _ravel(tree: Tree) -> Vector:
     return ravel_pytree(tree)[0]
 

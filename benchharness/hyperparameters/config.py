@@ -94,8 +94,11 @@ class Config:
         }
         return to_plain(hparams)
 
+    def with_training(self, **changes: Any) -> "Config":
+        return dataclasses.replace(self, training=dataclasses.replace(self.training, **changes))
+
     def with_seed(self, seed: int) -> "Config":
-        return dataclasses.replace(self, training=dataclasses.replace(self.training, rng_seed=seed))
+        return self.with_training(rng_seed=seed)
 
 
 def read_config(hparams: Any) -> Config:

@@ -85,6 +85,9 @@ class RateScaling:
     scale_by_batch_size: PositiveInt | None = None
 
 
+LAYOUT = ("param_shards", "remat")
+"""They change only rounding, so a trial may be resumed with others, on other devices."""
+
 RENAMED = {
     "gradient_clipping": "Use grad_clip.",
     "use_shallue_label_smoothing": "Use label_smoothing, which gives (1-a) y + a/K.",

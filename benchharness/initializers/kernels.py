@@ -10,6 +10,7 @@ from benchharness.initializers.context import InitContext
 from benchharness.params.paths import Tree, map_with_path
 from benchharness.params.roles import TensorRole
 from benchharness.runtime.cpu.lapack import use_one_lapack_thread
+from benchharness.runtime.layout import Layout
 
 Draw = Callable[[TensorRole, jax.Array, jax.Array], jax.Array]
 """`(role, matrix, key) -> matrix` for one layer, as fan-in by fan-out."""
@@ -30,8 +31,9 @@ def redraw_kernels(params: Tree, context: InitContext, draw: Draw) -> Tree:
             return tensor
         role = context.roles[path]
         own_keys = jax.random.split(keys[path], role.stack) if role.stack > 1 else [keys[path]]
-        layers = zip(role.to_matrices(tensor), own_keys, strict=True)
+        layers = zip(jnp.unstack(role.to_matrices(tensor)), own_keys, strict=True)
         drawn = jnp.stack([draw(role, matrix, key) for matrix, key in layers])
-        return role.from_matrices(drawn).astype(tensor.dtype)
+        drawn, layout = role.from_matrices(drawn).astype(tensor.dtype), Layout.holding(tensor)
+        return layout.place(drawn) if layout.shards > 1 else drawn  # Only one is ever held whole.
 
     return map_with_path(redraw, params)

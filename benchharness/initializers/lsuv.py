@@ -18,6 +18,8 @@ from benchharness.initializers.kernels import redraw_kernels
 from benchharness.params.paths import Tree, map_with_path
 from benchharness.params.roles import Roles
 from benchharness.registry import initializers
+from benchharness.runtime import devices
+from benchharness.runtime.layout import Layout
 
 _NO_RESPONSE = 1e-3
 
@@ -42,6 +44,8 @@ def lsuv(
         lsuv_max_steps: The most rescalings of one layer.
     """
     context = context.for_tree(params)
+    if Layout.holding(params).shards > 1:  # Ordered callbacks work only on a single device.
+        params = jax.tree.map(lambda tensor: jnp.asarray(devices.to_host(tensor)), params)
     sample = jax.nn.initializers.orthogonal()
     params = redraw_kernels(params, context, lambda _, matrix, key: sample(key, matrix.shape))
     inputs, roles = context.batch(0)["inputs"], context.roles

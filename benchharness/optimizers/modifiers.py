@@ -7,7 +7,6 @@ from collections.abc import Collection
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from benchharness.errors import InputError
@@ -117,8 +116,8 @@ def paths_on_spheres(training: TrainingHparams, roles: Roles) -> Collection[str]
 def check_start(params: Tree, training: TrainingHparams, roles: Roles) -> None:
     """Refuses a layer of norm 0 under `hyperball`."""
     for path in paths_on_spheres(training, roles):
-        layers = roles[path].to_matrices(jax.device_get(by_path(params)[path]))
-        if not np.any(layers, axis=(1, 2)).all():
+        layers = roles[path].to_matrices(by_path(params)[path])
+        if not layers.any(axis=(1, 2)).all():
             raise InputError(
                 f"hyperball keeps the norm of each hidden matrix, so {path}, which starts at zero, "
                 "would never move. Use an initializer that redraws it, such as variance_scaling."

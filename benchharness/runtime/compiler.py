@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 
 from benchharness.params.paths import Tree
-from benchharness.runtime import devices
+from benchharness.runtime.layout import Layout
 
 T = TypeVar("T")
 
@@ -26,38 +26,66 @@ _entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 class Program:
     """`function(*static, *arguments)`, compiled once for each shape of the array arguments.
 
-    Results are replicated, unless `jit_options` has `out_shardings`.
+    It runs on the layout of its arguments and `out_shardings`. Without those, results are
+    replicated, or with `like_params` sharded as parameters are.
     """
 
-    def __init__(self, function: Callable[..., Any], *static: Any, **jit_options: Any) -> None:
+    def __init__(
+        self, function: Callable[..., Any], *static: Any, like_params: bool = False, **options: Any
+    ) -> None:
         self._function = functools.partial(function, *static)
-        self._options = {"out_shardings": devices.replicated(), **jit_options}
-        options, structure = jax.tree.flatten(self._options)
-        self._key = function, key_of(static), structure, *options
+        self._options, self._like_params = options, like_params
+        leaves, structure = jax.tree.flatten(options)
+        self._key = function, key_of(static), like_params, structure, *leaves
 
     def __call__(self, *arguments: Tree) -> Any:
         return self.compile(*arguments)(*arguments)
 
     def check(self, *arguments: Tree) -> Tree:
         """Only traces, and returns the results' shapes. A later `compile` reuses the trace."""
-        return self._entry(arguments)[0].out_info
+        return self._entry(arguments).stage.out_info
 
     def compile(self, *arguments: Tree) -> Any:
         """The executable, for arrays or for their `ShapeDtypeStruct`s."""
         entry = self._entry(arguments)
-        if isinstance(entry[0], jax.stages.Traced):
-            with jax.set_mesh(devices.mesh()):
-                entry[0] = entry[0].lower().compile()
-        return entry[0]
+        if isinstance(entry.stage, jax.stages.Traced):
+            with jax.set_mesh(entry.layout.mesh):
+                entry.stage = entry.stage.lower().compile()
+        return entry.stage
 
-    def _entry(self, arguments: Tree) -> list[Any]:
-        """A list of one: the trace, until the executable replaces it."""
+    def _entry(self, arguments: Tree) -> "_Entry":
+        layout = Layout.holding((arguments, self._options))
+        key: Hashable = self._key, shapes(arguments), layout
+        if layout.shards > 1:
+            arguments = jax.tree.map(functools.partial(_described_on, layout), arguments)
+            key = (
+                key,
+                *(leaf.sharding.shard_shape(leaf.shape) for leaf in jax.tree.leaves(arguments)),
+            )
+        return _look_up(key, lambda: _Entry(layout, self._trace(layout, arguments)))
 
-        def trace() -> list[Any]:
-            with jax.set_mesh(devices.mesh()):
-                return [jax.jit(self._function, **self._options).trace(*arguments)]
+    def _trace(self, layout: Layout, arguments: Tree) -> jax.stages.Traced:
+        function: Callable[..., Any] = self._function
+        options = {"out_shardings": layout.replicated, **self._options}
+        options["out_shardings"] = jax.tree.map(layout.adopted, options["out_shardings"])
+        if self._like_params and layout.shards > 1:
+            options["out_shardings"] = None
+            function = lambda *values: layout.constrain(self._function(*values))  # noqa: E731
+        with jax.set_mesh(layout.mesh):
+            return jax.jit(function, **options).trace(*arguments)
 
-        return _look_up((self._key, shapes(arguments)), trace)
+
+@dataclasses.dataclass
+class _Entry:
+    layout: Layout
+    stage: Any
+    """The trace, until the executable replaces it."""
+
+
+def _described_on(layout: Layout, leaf: Any) -> jax.ShapeDtypeStruct:
+    sharding = getattr(leaf, "sharding", None)
+    on_mesh = isinstance(sharding, jax.sharding.NamedSharding)
+    return abstract(leaf, layout.adopted(sharding) if on_mesh else layout.replicated)
 
 
 class Keyed:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import platform as host
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from benchharness.errors import InputError
 from benchharness.params.paths import Tree
 
 MESH_AXIS = "batch"
-"""The only axis of the mesh. While a step is traced, `jax.sharding.get_abstract_mesh()` has it."""
+"""The axis of the mesh, to which a `Layout` may add a second."""
 
 _YNNPACK_OPTION = "xla_cpu_experimental_ynn_fusion_type"
 
@@ -55,6 +56,11 @@ def using(chosen: Sequence[Any]) -> Iterator[None]:
 def platform() -> str:
     """What programs are compiled for: `cpu`, `gpu` or `tpu`."""
     return mesh().devices.flat[0].platform
+
+
+def loops_wait_for_host() -> bool:
+    """On a GPU, the host tests the condition of a `while_loop` with a traced bound at each turn."""
+    return platform() == "gpu"
 
 
 @functools.cache
@@ -102,12 +108,14 @@ def from_own_rows(tree: Tree, axis: int = 0) -> Tree:
 
 
 def place(tree: Tree, sharding: NamedSharding | None = None) -> Tree:
-    """Global arrays, replicated by default, from values of which every process has a full copy."""
+    """Global arrays, replicated by default, from global ones or from each process's full copy."""
     sharding = sharding or replicated()
     if jax.process_count() == 1:
         return jax.device_put(tree, sharding)
 
     def place_one(value: Tree) -> jax.Array:
+        if isinstance(value, jax.Array) and not value.is_fully_addressable:
+            return jax.device_put(value, sharding)
         whole = np.asarray(value)
         return jax.make_array_from_callback(whole.shape, sharding, lambda index: whole[index])
 
@@ -140,6 +148,27 @@ def describe() -> dict[str, object]:
         "processes": jax.process_count(),
         "processor": cpu_info("model name") or host.machine(),
     }
+
+
+def summary() -> str:
+    """Such as `8 x NVIDIA H100 in 2 processes`."""
+    about = describe()
+    kind = f"CPU ({about['processor']}, {available_cores()} cores)"
+    several = f" in {about['processes']} processes" if jax.process_count() > 1 else ""
+    return f"{about['count']} x {kind if platform() == 'cpu' else about['kind']}{several}"
+
+
+def warn_of_unused_gpu(root: Path = Path("/")) -> None:
+    """Without the CUDA plugin, or with one that fails to load, JAX goes on with the CPU."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    wants_cpu = is_hidden or jax.config.values["jax_platforms"] == "cpu"
+    if platform() == "cpu" and not wants_cpu and any(root.glob("dev/nvidia[0-9]*")):
+        warnings.warn(
+            "this machine has an NVIDIA GPU, but JAX is using the CPU. Install benchharness with "
+            "the extra cuda, and check the driver with nvidia-smi. JAX_PLATFORMS=cpu says that the "
+            "CPU is what you want.",
+            stacklevel=1,
+        )
 
 
 def available_cores() -> int:

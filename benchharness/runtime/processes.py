@@ -94,7 +94,7 @@ def check_same(what: str, value: object) -> None:
 
 
 @contextlib.contextmanager
-def failing_together() -> Iterator[None]:
+def failing_together(what: str = "stopped with an error") -> Iterator[None]:
     """Bad input on one process becomes an error on all. The block must not communicate."""
     try:
         yield
@@ -102,7 +102,7 @@ def failing_together() -> Iterator[None]:
         gather(True)
         raise
     if (failed := gather(False)).any():
-        raise InputError(f"process {failed.argmax()} stopped with an error: see its output.")
+        raise InputError(f"process {failed.argmax()} {what}: see its output.")
 
 
 @contextlib.contextmanager

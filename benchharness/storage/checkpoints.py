@@ -1,24 +1,20 @@
 """Writes and reads checkpoints: an Orbax tree of host arrays, with `progress.json` beside it.
 
 A checkpoint is written under a temporary name and renamed once it is on the disk. A checksum
-detects later damage.
+detects later damage. A sharded checkpoint has its arrays in pieces: see `shards.py`.
 """
 
 import contextlib
 import dataclasses
-import errno
-import importlib
 import json
-import os
-import re
 import shutil
-import tempfile
 import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from flax import traverse_util
 
@@ -26,6 +22,10 @@ from benchharness.errors import InputError
 from benchharness.formats.documents import PathLike
 from benchharness.hyperparameters.values import convert
 from benchharness.params.paths import by_path
+from benchharness.runtime import processes
+from benchharness.runtime.layout import Layout
+from benchharness.storage import shards
+from benchharness.storage.array_folders import cause_of, read_tree, write_tree
 from benchharness.storage.files import WriteError, sync, write_atomically
 from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
 
@@ -36,7 +36,7 @@ _PROGRESS_FILE = "progress.json"
 class Checkpoint:
     """The training state's arrays by path, and the counters that the host keeps."""
 
-    arrays: Mapping[str, np.ndarray]
+    arrays: Mapping[str, Any]
     progress: Mapping[str, Any]
     path: Path | None = None
 
@@ -54,52 +54,82 @@ class Checkpoint:
         return crc
 
 
-def prepare_saving() -> None:
-    """Imports Orbax, which is slow, so that the first save takes no longer than the others."""
-    importlib.import_module("benchharness.storage.orbax_trees")
-
-
 def save_checkpoint(folder: Path, checkpoint: Checkpoint, keep: int | None = None) -> None:
     """Writes `folder/ckpt_STEP`; then, with `keep`, deletes all but that many of the newest."""
-    final, staging = folder / f"ckpt_{checkpoint.step}", folder / ".staging"
-    shutil.rmtree(staging, ignore_errors=True)
+    final = folder / f"ckpt_{checkpoint.step}"
+    clear_staging(final)
     try:
-        staging.mkdir(parents=True)
-        _write(staging / "new", checkpoint)
-        if final.exists():
-            final.rename(staging / "replaced")
-        (staging / "new").rename(final)
-        sync(folder)
-        for old in list(checkpoints_in(folder).values())[:-keep] if keep else []:
-            old.rename(staging / old.name)  # So that none is ever seen half deleted.
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        raise WriteError.about(final, _cause(error)) from error
+        with explaining_failure(final):
+            staging_for(final).parent.mkdir(parents=True)
+            _write(staging_for(final), checkpoint)
+            publish(final, keep)
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
+        clear_staging(final)
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def staging_for(final: Path) -> Path:
+    """Where a checkpoint is written until it is complete."""
+    return final.parent / ".staging" / "new"
+
+
+def clear_staging(final: Path) -> None:
+    shutil.rmtree(staging_for(final).parent, ignore_errors=True)
+
+
+def publish(final: Path, keep: int | None) -> None:
+    """Names the staged checkpoint, and moves those that are no longer wanted beside it."""
+    staged = staging_for(final)
+    if final.exists():
+        final.rename(staged.with_name("replaced"))
+    staged.rename(final)
+    sync(final.parent)
+    for old in list(checkpoints_in(final.parent).values())[:-keep] if keep else []:
+        old.rename(staged.with_name(old.name))  # So that none is ever seen half deleted.
+
+
+@contextlib.contextmanager
+def explaining_failure(final: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+        raise WriteError.about(final, cause_of(error)) from error
+
+
+def describe_sharded(path: Path, progress: Mapping[str, Any], paths: Iterable[str]) -> None:
+    """Completes a checkpoint into which every process has written its pieces."""
+    checksum = _sharded_checksum(progress, paths)
+    recorded = {"progress": progress, "checksum": checksum, "processes": jax.process_count()}
+    write_atomically(path / _PROGRESS_FILE, json.dumps(recorded, indent=2))
+
+
+def read_checkpoint(path: Path, layout: Layout | None = None) -> Checkpoint:
+    """If both it and `layout` are sharded, its arrays go straight to their devices."""
     try:
         recorded = json.loads((path / _PROGRESS_FILE).read_bytes())
-        with _plainly_named(path) as plain, _checkpointer() as checkpointer:
-            arrays = by_path(checkpointer.restore(plain))
-        arrays = {name: np.asarray(array) for name, array in arrays.items()}
-        checkpoint = Checkpoint(arrays, recorded["progress"], path)
-        if checkpoint.checksum() != recorded["checksum"]:
+        if "processes" in recorded:
+            arrays = shards.read_arrays(path, recorded["processes"], layout)
+            checksum = _sharded_checksum(recorded["progress"], arrays)
+        else:
+            arrays = {name: np.asarray(array) for name, array in by_path(read_tree(path)).items()}
+            checksum = Checkpoint(arrays, recorded["progress"]).checksum()
+        if checksum != recorded["checksum"]:
             raise ValueError("its checksum does not match")
-    except (ImportError, MemoryError):
+    except (ImportError, MemoryError, jax.errors.JaxRuntimeError):
         raise
     except Exception as error:  # Orbax and TensorStore raise many kinds, a bare Exception too.
-        raise InputError(f"the checkpoint {path} is damaged: {_cause(error)}.") from error
-    return checkpoint
+        raise InputError(f"the checkpoint {path} is damaged: {cause_of(error)}.") from error
+    return Checkpoint(arrays, recorded["progress"], path)
 
 
-def read_newest(paths: Iterable[Path]) -> Checkpoint | None:
-    """The first undamaged checkpoint of `paths`, with a warning for each damaged one before it."""
+def read_newest(paths: Iterable[Path], layout: Layout | None = None) -> Checkpoint | None:
+    """The first undamaged checkpoint of `paths`, with a warning for each damaged one before it.
+
+    With a `layout`, every process must call this.
+    """
     failures = []
     for path in paths:
         try:
-            checkpoint = read_checkpoint(path)
+            checkpoint = _read_together(path, layout)
         except InputError as error:
             failures.append(error)
             continue
@@ -114,15 +144,24 @@ def read_newest(paths: Iterable[Path]) -> Checkpoint | None:
     return None
 
 
-def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
+def _read_together(path: Path, layout: Layout | None) -> Checkpoint:
+    """Each process reads its own pieces, so only one may see the damage."""
+    damage = f"found the checkpoint {path} damaged"
+    with processes.failing_together(damage) if layout else contextlib.nullcontext():
+        return read_checkpoint(path, layout)
+
+
+def find_checkpoint(
+    path: Path, step: int | None = None, layout: Layout | None = None
+) -> Checkpoint:
     """`path` is a checkpoint, or a trial whose newest checkpoint or the one at `step` is read."""
     if step is None and checkpoint_step(path) is not None and path.exists():
-        return read_checkpoint(path)
+        return _read_together(path, layout)
     trial = TrialDirectory.containing(path)
     trial.read_metadata()
     if step is not None:
-        return read_checkpoint(trial.checkpoint_at(step))
-    newest = read_newest(list(checkpoints_in(path).values())[::-1] or trial.checkpoints())
+        return _read_together(trial.checkpoint_at(step), layout)
+    newest = read_newest(list(checkpoints_in(path).values())[::-1] or trial.checkpoints(), layout)
     if newest is None:
         raise no_checkpoints(path)
     return newest
@@ -169,37 +208,12 @@ def load_checkpoint(path: PathLike, step: int | None = None) -> dict[str, Any]:
 
 
 def _write(path: Path, checkpoint: Checkpoint) -> None:
-    with _plainly_named(path) as plain, _checkpointer() as checkpointer:
-        checkpointer.save(plain, checkpoint.tree())
+    write_tree(path, checkpoint.tree())
     recorded = {"progress": checkpoint.progress, "checksum": checkpoint.checksum()}
     write_atomically(path / _PROGRESS_FILE, json.dumps(recorded, indent=2))
     for written in path.rglob("*"):
         sync(written)
 
 
-@contextlib.contextmanager
-def _plainly_named(path: Path) -> Iterator[Path]:
-    """`path`, through a link if Orbax could misread it: it takes a backslash for a slash."""
-    folder = path.parent.resolve()
-    if re.fullmatch(r"(/\.?[\w-]+)+", str(folder), re.ASCII):
-        yield folder / path.name
-        return
-    with tempfile.TemporaryDirectory() as temporary:
-        (link := Path(temporary, "link")).symlink_to(folder)
-        yield link / path.name
-
-
-def _checkpointer() -> contextlib.AbstractContextManager:
-    from benchharness.storage import orbax_trees  # Orbax is slow to import.
-
-    return orbax_trees.checkpointer()
-
-
-def _cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    if system_error := re.search(r"os_error_code='(\d+)'", str(error)):  # From TensorStore.
-        return os.strerror(int(system_error[1]))
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return os.strerror(error.errno)
-    return str(error).split("\n")[0].split(" [")[0].rstrip(".")[:300] or type(error).__name__
+def _sharded_checksum(progress: Mapping[str, Any], paths: Iterable[str]) -> int:
+    return zlib.crc32(json.dumps([progress, sorted(paths)], sort_keys=True).encode())

@@ -31,6 +31,12 @@ def checkpointer() -> Iterator[ocp.Checkpointer]:
         logger.disabled = was_disabled
 
 
+def only(keys: Iterable[str]) -> ocp.args.PyTreeRestore:
+    """Restores just these keys of a flat tree."""
+    as_numpy = dict.fromkeys(keys, ocp.RestoreArgs(restore_type=np.ndarray))
+    return ocp.args.PyTreeRestore(dict.fromkeys(as_numpy, 0), as_numpy, partial_restore=True)
+
+
 class _WaitingHandler(ocp.type_handlers.NumpyHandler):
     """Writes and reads what `NumpyHandler` does, but waits for every array before it raises.
 

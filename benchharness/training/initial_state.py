@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 
 from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError, suggestion
@@ -20,6 +21,7 @@ from benchharness.params.patterns import ROLE_PREFIX, matching
 from benchharness.params.roles import Roles
 from benchharness.quantization.activation_bounds import with_bounds_for
 from benchharness.runtime import compiler, devices
+from benchharness.runtime.layout import Layout
 from benchharness.storage.checkpoints import Checkpoint, find_checkpoint
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step import batches
@@ -45,8 +47,8 @@ def state_at_step_0(setup: TrialSetup, params: Tree, model_state: Tree) -> Train
         out_shardings=shardings_of(state_template(setup)),
         compiler_options=setup.workload.compiler_options,
     )
-    arguments = params, model_state, setup.floats, setup.rates.typical(), setup.seed
-    return program(*devices.place(arguments))
+    numbers = setup.floats, setup.rates.typical(), setup.seed
+    return program(*setup.workload.layout.place((params, model_state)), *devices.place(numbers))
 
 
 def restored_state(setup: TrialSetup, checkpoint: Checkpoint) -> TrainState:
@@ -63,8 +65,10 @@ def restored_state(setup: TrialSetup, checkpoint: Checkpoint) -> TrainState:
 
 def external_state(setup: TrialSetup, path: Path) -> TrainState:
     """Continues another trial from its step. The model must fit; other parts may start anew."""
-    template = state_template(setup)
-    checkpoint = _from_torch(setup, path) if path.is_file() else find_checkpoint(path)
+    template, layout = state_template(setup), setup.workload.layout
+    checkpoint = (
+        _from_torch(setup, path) if path.is_file() else find_checkpoint(path, layout=layout)
+    )
     checkpoint = dataclasses.replace(
         checkpoint, arrays=with_bounds_for(template, checkpoint.arrays)
     )
@@ -88,7 +92,8 @@ def external_state(setup: TrialSetup, path: Path) -> TrainState:
 def initialize(setup: TrialSetup) -> tuple[Tree, Tree, list[InitRow]]:
     """The model's own variables, rescaled, then given to the initializer.
 
-    Each process does this alone on one device, so the result is the same on any mesh.
+    Each process does this alone on one device, unless the parameters are sharded. Random draws
+    do not depend on the layout.
     """
     config, workload = setup.config, setup.workload
     own_params, model_state = compiler.cached(_compile_init, workload)(setup.seed, workload.example)
@@ -112,11 +117,11 @@ def initialize(setup: TrialSetup) -> tuple[Tree, Tree, list[InitRow]]:
 
 def _trace_state(spec: StepSpec, floats: Tree) -> TrainState:
     model, build = spec.workload.abstract_model, functools.partial(fresh_state, spec)
-    with jax.set_mesh(devices.mesh()):
+    with jax.set_mesh(spec.workload.layout.mesh):
         state = jax.eval_shape(
             build, model.params, model.model_state, floats, np.float32(1), np.uint32(0)
         )
-    return with_shardings(state)
+    return with_shardings(state, spec.workload.layout)
 
 
 def _from_torch(setup: TrialSetup, file: Path) -> Checkpoint:
@@ -144,7 +149,13 @@ def _compile_init(workload: Workload) -> Any:
 
     # On a CPU, random draws then compile in a third of the time, and run about as fast.
     options: Any = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else {}
-    return jax.jit(init).lower(np.uint32(0), workload.example).compile(options)
+    model, layout = workload.abstract_model, workload.layout
+    shardings = layout.shardings((model.params, model.model_state)) if layout.shards > 1 else None
+    return (
+        jax.jit(init, out_shardings=shardings)
+        .lower(np.uint32(0), workload.example)
+        .compile(options)
+    )
 
 
 def _rescaled(params: Tree, given: Mapping[str, float], paths: Roles) -> Tree:
@@ -191,4 +202,6 @@ def _context(setup: TrialSetup, model_state: Tree, rows: list[InitRow]) -> InitC
 
 
 def _norm(array: jax.Array) -> float:
+    if Layout.holding(array).shards > 1:
+        return float(optax.tree.norm(array))
     return float(np.linalg.norm(np.asarray(array, np.float64).ravel()))

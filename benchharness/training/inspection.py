@@ -1,15 +1,24 @@
 """The cost and the parameters of a config's model, found by tracing it."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import pandas as pd
 
 from benchharness.datasets.core.dataset import Dataset, Location
-from benchharness.datasets.core.known_specs import KNOWN_SPECS
-from benchharness.datasets.synthetic import fake
+from benchharness.datasets.core.known_specs import stand_in
+from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
 from benchharness.optimizers.assembly import group_names
 from benchharness.quantization.cost import products_in, summarize
+from benchharness.runtime import devices
+from benchharness.runtime.absent_devices import absent_devices, find_gpu
+from benchharness.training.initial_state import state_template
+from benchharness.training.options import RunOptions
+from benchharness.training.setup import TrialSetup
+from benchharness.training.steppers.compiled import compile_step
+from benchharness.training.trial.memory import bytes_of, needed_by
 from benchharness.training.workload.dataset_loading import load_dataset
 from benchharness.training.workload.description import Workload
 from benchharness.training.workload.roles import warn_of_doubts
@@ -17,7 +26,8 @@ from benchharness.training.workload.roles import warn_of_doubts
 
 def model_cost(config: Config, location: Location) -> dict[str, int | float]:
     """The cost of one example in evaluation mode. Published datasets need not be on the disk."""
-    dataset = _stand_in(config) or load_dataset(config, location)
+    dataset = _dataset(config, location)
+    config = config.with_training(param_shards=1, remat="none")
     # The CPU's faster layers skip some multiplications and add others.
     workload = Workload.of(config, dataset, has_cpu_layers=False)
     params, model_state = workload.abstract_model.params, workload.abstract_model.model_state
@@ -28,9 +38,32 @@ def model_cost(config: Config, location: Location) -> dict[str, int | float]:
     )
 
 
+def device_cost(config: Config, location: Location, device: str, count: int) -> dict[str, Any]:
+    """The memory of a training step on `count` absent devices, by the compiler's own account."""
+    gpu = find_gpu(device)
+    with devices.using(absent_devices(gpu, count)):
+        setup = setup_for_compiling(config, location)
+        needed = needed_by(compile_step(setup))
+        return {
+            "bytes_per_device": needed,
+            "state_bytes_per_device": bytes_of(state_template(setup)),
+            "fits": needed <= gpu.memory_bytes,
+        }
+
+
+def setup_for_compiling(config: Config, location: Location) -> TrialSetup:
+    if bridge := config.optimizer.component.bridge:
+        raise InputError(
+            f"the update of {config.optimizer.name}, which is written for {bridge}, is not part "
+            "of the compiled step, so its memory cannot be counted. Try an optax optimizer."
+        )
+    devices.check_batch_size(config.training.batch_size)
+    return TrialSetup(config, _dataset(config, location), RunOptions(num_train_steps=1))
+
+
 def parameter_table(config: Config, location: Location) -> pd.DataFrame:
     """The table of roles, with the group in which the config's optimizer trains each tensor."""
-    workload = Workload.of(config, _stand_in(config) or load_dataset(config, location))
+    workload = Workload.of(config.with_training(param_shards=1), _dataset(config, location))
     warn_of_doubts(workload.model_roles, config)
     params = workload.abstract_model.params
     groups = group_names(config.optimizer, config.training, workload.roles, params)
@@ -43,9 +76,5 @@ def parameter_table(config: Config, location: Location) -> pd.DataFrame:
     )
 
 
-def _stand_in(config: Config) -> Dataset | None:
-    if config.dataset.name not in KNOWN_SPECS:
-        return None
-    spec = KNOWN_SPECS[config.dataset.name](**config.dataset.hparams)
-    constant = fake(Location(), input_shape=spec.input_shape)
-    return Dataset(spec, constant.splits, constant.prepare)
+def _dataset(config: Config, location: Location) -> Dataset:
+    return stand_in(config.dataset.name, config.dataset.hparams) or load_dataset(config, location)

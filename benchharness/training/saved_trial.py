@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.datasets.core.dataset import Location
-from benchharness.hyperparameters.config import read_config
+from benchharness.hyperparameters.config import Config, read_config
+from benchharness.runtime import devices
 from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.evaluation.evaluator import Evaluator
@@ -34,15 +35,22 @@ def load_setup(path: Path, **options: Any) -> TrialSetup:
     merged = read_options(inherited | {k: v for k, v in options.items() if v is not None})
     config = read_config(directory.read_hparams())
     config = dataclasses.replace(config, is_format_1=directory.is_format_1())
+    config = _for_these_devices(config)
     dataset = load_dataset(config, Location(merged.data_dir, merged.download))
     if dataset.fingerprint != metadata["data_fingerprint"]:
         warnings.warn(f"{directory.path} was trained on other data than this.", stacklevel=1)
     return TrialSetup(config, dataset, merged)
 
 
+def _for_these_devices(config: Config) -> Config:
+    shards = config.training.param_shards
+    divides = shards == "all" or devices.mesh().size % shards == 0
+    return config if divides else config.with_training(param_shards="all")
+
+
 def evaluate_checkpoint(path: Path, step: int | None = None, **options: Any) -> dict[str, float]:
-    checkpoint = find_checkpoint(path, step)
     setup = load_setup(path, **options)
+    checkpoint = find_checkpoint(path, step, setup.workload.layout)
     state, stepper = restored_state(setup, checkpoint), stepper_for(setup)
     stepper.start(state, checkpoint.arrays)
     metrics = Evaluator(setup)(stepper.before_evaluation(state) or state, stepper)

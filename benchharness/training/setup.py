@@ -12,6 +12,7 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.runtime import devices
+from benchharness.runtime.layout import Layout
 from benchharness.training.options import RunOptions
 from benchharness.training.step.rates import Rates
 from benchharness.training.step.update import StepSpec
@@ -34,6 +35,7 @@ class TrialSetup:
     def for_training(cls, config: Config, options: RunOptions) -> "TrialSetup":
         """Loads the data, and fills in `options.num_train_steps`."""
         devices.check_batch_size(config.training.batch_size)
+        check_layout(config)
         dataset = load_dataset(config, Location(options.data_dir, options.download))
         steps = num_train_steps(options, config.training, dataset.spec.train_size)
         return cls(config, dataset, dataclasses.replace(options, num_train_steps=steps))
@@ -62,6 +64,15 @@ class TrialSetup:
     def step_spec(self) -> StepSpec:
         optimizer = traced_hparams.static_optimizer(self.config)
         return StepSpec(self.workload, optimizer, self.options.training_metrics_config)
+
+
+def check_layout(config: Config) -> None:
+    bridge = config.optimizer.component.bridge
+    if Layout.of(config.training.param_shards).shards > 1 and bridge:
+        raise InputError(
+            f"{config.optimizer.name} is written for {bridge} and places its own state, so it "
+            "cannot be sharded. Set param_shards to 1, or write the optimizer for optax."
+        )
 
 
 def num_train_steps(options: RunOptions, training: TrainingHparams, train_size: int) -> int:

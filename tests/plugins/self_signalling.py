@@ -3,7 +3,7 @@
 import os
 import signal
 
-from benchharness.storage import checkpoints
+from benchharness.storage import checkpoints, shards
 from benchharness.training.evaluation import evaluator
 from benchharness.training.steppers import compiled
 
@@ -37,7 +37,20 @@ def arm(signal_name, phase, at_step):
         send_if(f'"reported_step": {at_step},' in content)
         write(path, content)
 
-    if phase == "training":
+    def in_pieces(folder, tree):  # Of a sharded checkpoint, only some pieces are written.
+        if saving == [at_step]:
+            write_tree(folder, dict(list(tree.items())[:3]))
+            send_if(True)
+        write_tree(folder, tree)
+
+    def noting_step(arrays):
+        saving[:] = [int(arrays["/step"])]
+        return own_pieces(arrays)
+
+    saving, write_tree, own_pieces = [], shards.write_tree, shards.own_pieces
+    if phase == "pieces":
+        shards.write_tree, shards.own_pieces = in_pieces, noting_step
+    elif phase == "training":
         compiled.CompiledStepper.advance = in_training
     elif phase == "evaluation":
         evaluator.Evaluator.launch_on = in_evaluation

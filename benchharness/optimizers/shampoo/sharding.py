@@ -1,6 +1,7 @@
 """Shards stacks of matrices across the devices of the current mesh, if there is one."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -8,8 +9,10 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from benchharness.params.paths import Tree
+from benchharness.runtime import devices
 from benchharness.runtime.cpu.lapack import use_one_lapack_thread
 from benchharness.runtime.devices import MESH_AXIS, Sharded
+from benchharness.runtime.layout import SHARD_AXIS, Layout
 
 Stack = jax.Array | Sharded
 """A stack of matrices in the optimizer's state, either replicated or sharded."""
@@ -20,7 +23,7 @@ def map_rows(function: Callable[..., Tree], *stacks: jax.Array) -> Tree:
 
     On CPU, a program with several large batched decompositions can hang, and a loop is as fast.
     """
-    if jax.default_backend() != "cpu":
+    if devices.platform() != "cpu":
         return jax.vmap(function)(*stacks)
     use_one_lapack_thread()
     return jax.lax.map(lambda rows: function(*rows), stacks)
@@ -30,24 +33,25 @@ def map_sharded(function: Callable[..., Tree], *stacks: jax.Array) -> Tree:
     """Like `map_rows`, with the rows sharded across devices."""
     if _num_devices() == 1:
         return map_rows(function, *stacks)
-    rows = PartitionSpec(MESH_AXIS)
+    rows = _rows()
     mapped = jax.shard_map(
         functools.partial(map_rows, function),
         in_specs=rows,
         out_specs=rows,
-        axis_names={MESH_AXIS},
+        axis_names=set(_axes()),
         check_vma=False,
     )
     return jax.tree.map(lambda result: result[: len(stacks[0])], mapped(*map(_padded, stacks)))
 
 
 def replicated(tree: Tree) -> Tree:
-    """Replicates `tree`, so that XLA does not shard later results."""
-    return _placed(tree, PartitionSpec())
+    """Replicates `tree`, so that XLA does not shard later results, unless the layout does."""
+    layout = Layout.tracing()
+    return layout.constrain(tree) if layout.shards > 1 else _placed(tree, PartitionSpec())
 
 
 def sharded(stack: jax.Array) -> Sharded:
-    return Sharded(_placed(_padded(stack), PartitionSpec(MESH_AXIS)), len(stack))
+    return Sharded(_placed(_padded(stack), _rows()), len(stack))
 
 
 def rows_of(stack: Stack) -> jax.Array:
@@ -68,12 +72,21 @@ def stored_like(stack: Stack, rows: jax.Array) -> Stack:
     if not isinstance(stack, Sharded):
         return replicated(rows)
     rows = _padded(rows, len(stack.value))
-    return Sharded(_placed(rows, PartitionSpec(MESH_AXIS)), stack.count)
+    return Sharded(_placed(rows, _rows()), stack.count)
+
+
+def _axes() -> tuple[str, ...]:
+    """Those of a trial's mesh. A user's own mesh may have others."""
+    automatic = jax.sharding.get_abstract_mesh().auto_axes
+    return tuple(axis for axis in (MESH_AXIS, SHARD_AXIS) if axis in automatic)
+
+
+def _rows() -> PartitionSpec:
+    return PartitionSpec(_axes())
 
 
 def _num_devices() -> int:
-    mesh = jax.sharding.get_abstract_mesh()
-    return mesh.shape[MESH_AXIS] if MESH_AXIS in mesh.auto_axes else 1
+    return math.prod(jax.sharding.get_abstract_mesh().shape[axis] for axis in _axes())
 
 
 def _placed(tree: Tree, spec: PartitionSpec) -> Tree:

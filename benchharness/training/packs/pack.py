@@ -78,12 +78,17 @@ class Pack:
             stops[lane.place] = min(lane.step + self._chunk_steps, *ends)
             were_reported[lane.place], lane.was_reported = lane.was_reported, False
         arguments = {group: self._current_arguments(group) for group in self.states}
+        longest = max(stops.item(lane.place) - lane.step for lane in lanes)
+        num_calls = longest if devices.loops_wait_for_host() else 1
         steps, diverged, began = self._table(int), self._table(bool), time.perf_counter()
 
         def take_steps(group: int) -> TrainState:
-            states = self._programs.steps(
-                self.states[group], self._data, arguments[group], stops[group], were_reported[group]
-            )
+            states, clears = self.states[group], were_reported[group]
+            for _ in range(num_calls):
+                states = self._programs.steps(
+                    states, self._data, arguments[group], stops[group], clears
+                )
+                clears = np.zeros_like(clears)
             steps[group], diverged[group] = np.asarray(states.step), np.asarray(states.diverged)
             return states
 
@@ -181,9 +186,9 @@ class Lane(Trial):
         diverged, self.has_diverged = self.has_diverged, None
         self.after_chunk(bool(diverged))
 
-    def save(self, *, keep: bool = False, latest: bool = True) -> None:
+    def save(self, *, keep: bool = False, latest: bool = True, wait: bool = True) -> None:
         if not self._pack.has_failed:
-            super().save(keep=keep, latest=latest)
+            super().save(keep=keep, latest=latest, wait=wait)
 
     def finish(self, reason: str) -> None:
         if not self.setup.config.optimizer.component.is_built_in:

@@ -74,7 +74,7 @@ def state_of_lane(states: TrainState, lane: int, was_reported: bool) -> TrainSta
 
 
 def has_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
+    return devices.platform() != "cpu"
 
 
 def _runs_lanes_at_once(setup: TrialSetup) -> bool:

@@ -34,11 +34,12 @@ def read_step(workload: Workload, seed: Tree, step: int) -> Batch:
 def gather_step(workload: Workload, arrays: Batch, seed: jax.Array, step: jax.Array) -> Batch:
     """Like `read_step`, for a training split whose `arrays` are on the device."""
     training = workload.training
+    sizes = training.examples_per_step, len(workload.train_split)
     indices = batch_order.traced_training_indices(
-        seed, step, training.examples_per_step, len(workload.train_split)
+        seed, step, *sizes, with_loop=not devices.loops_wait_for_host()
     ).reshape(training.batches_per_step, training.batch_size)
     stored = jax.tree.map(lambda array: jnp.take(array, indices, 0, mode="clip"), arrays)
-    return jax.lax.with_sharding_constraint(stored, devices.sharded(axis=1))
+    return jax.lax.with_sharding_constraint(stored, workload.layout.rows(axis=1))
 
 
 def augmented(workload: Workload, stored: Batch, seed: Tree, step: Tree, part: Tree = 0) -> Batch:

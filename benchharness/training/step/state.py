@@ -12,7 +12,11 @@ import numpy as np
 from benchharness.errors import InputError
 from benchharness.params.paths import Tree, by_path
 from benchharness.runtime import devices
+from benchharness.runtime.compiler import Program
 from benchharness.runtime.devices import Sharded
+from benchharness.runtime.layout import Layout
+
+Array = np.ndarray | jax.Array
 
 
 @flax.struct.dataclass
@@ -67,15 +71,15 @@ class Progress:
     reports_since_best: int = 0
 
 
-def with_shardings(state: Tree) -> Tree:
-    """The shapes of `state` on the mesh: replicated, except for `Sharded` optimizer state."""
+def with_shardings(state: Tree, layout: Layout | None = None) -> Tree:
+    """The shapes of `state`, laid out by the layout's rule but for `Sharded` optimizer state."""
+    layout = layout or Layout.of(1)
 
     def describe(leaf: Any, sharding: Any = None) -> Any:
         if isinstance(leaf, Sharded):
-            return Sharded(describe(leaf.value, devices.sharded()), leaf.count)
-        return jax.ShapeDtypeStruct(
-            leaf.shape, leaf.dtype, sharding=sharding or devices.replicated()
-        )
+            return Sharded(describe(leaf.value, layout.rows()), leaf.count)
+        sharding = sharding or layout.of_shape(() if _is_key(leaf) else leaf.shape)
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
     return jax.tree.map(describe, state, is_leaf=_is_sharded)
 
@@ -97,14 +101,27 @@ def to_arrays(state: Tree) -> dict[str, np.ndarray]:
     return {path: array for path, array in arrays.items() if array.size}
 
 
-def from_arrays(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = "") -> Tree:
+def to_device_arrays(state: Tree) -> dict[str, jax.Array]:
+    """Like `to_arrays`, but they stay where they are."""
+
+    def plain(leaf: Any) -> jax.Array:
+        if isinstance(leaf, Sharded):
+            return Program(_resized, leaf.count, like_params=True)(leaf.value)
+        return jax.random.key_data(leaf) if _is_key(leaf) else leaf
+
+    arrays = by_path(jax.tree.map(plain, state, is_leaf=_is_sharded))
+    return {path: array for path, array in arrays.items() if array.size}
+
+
+def from_arrays(template: Tree, arrays: Mapping[str, Array], prefix: str = "") -> Tree:
     """The inverse of `to_arrays`, for the part of the state at `prefix`.
 
     `template` gives the shapes and shardings. An `InputError` says where the arrays do not fit.
     """
     unused = {path for path in arrays if path.startswith(prefix + "/")}
+    layout = Layout.holding(template)
 
-    def take(path: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def take(path: str, shape: tuple[int, ...], dtype: Any) -> Array:
         if 0 in shape:
             return np.zeros(shape, dtype)
         if path not in arrays:
@@ -116,14 +133,15 @@ def from_arrays(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = 
 
     def restore(path: str, leaf: Any) -> Any:
         if isinstance(leaf, Sharded):
-            padded = np.zeros(leaf.value.shape, leaf.value.dtype)
-            padded[: leaf.count] = take(path, (leaf.count, *padded.shape[1:]), padded.dtype)
-            return Sharded(devices.place(padded, devices.sharded()), leaf.count)
+            height, *others = leaf.value.shape
+            rows = take(path, (leaf.count, *others), leaf.value.dtype)
+            pad = Program(_resized, height, out_shardings=leaf.value.sharding)
+            return Sharded(pad(layout.place(rows)), leaf.count)
         if _is_key(leaf):
             words = jax.eval_shape(jax.random.key_data, leaf)
-            stored = devices.place(take(path, words.shape, words.dtype))
+            stored = devices.place(take(path, words.shape, words.dtype), layout.replicated)
             return jax.random.wrap_key_data(stored, impl=_key_impl(leaf))
-        return devices.place(take(path, leaf.shape, leaf.dtype))
+        return layout.place(take(path, leaf.shape, leaf.dtype))
 
     paths = list(by_path(jax.tree.map(lambda _: 0, template, is_leaf=_is_sharded)))
     paths = [""] if paths == ["/"] else paths  # The part is one bare array.
@@ -132,6 +150,11 @@ def from_arrays(template: Tree, arrays: Mapping[str, np.ndarray], prefix: str = 
     if unused:
         raise InputError(f"it has an extra {min(unused)}")
     return jax.tree.unflatten(structure, restored)
+
+
+def _resized(height: int, stack: jax.Array) -> jax.Array:
+    """Without its last rows, or with rows of zeros after them."""
+    return jnp.pad(stack[:height], [(0, max(height - len(stack), 0))] + [(0, 0)] * (stack.ndim - 1))
 
 
 def _is_sharded(node: Any) -> bool:

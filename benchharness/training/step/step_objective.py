@@ -40,7 +40,8 @@ class StepObjective:
         def of_part(params: Tree, model_state: Tree, part: Any) -> tuple[Gradient, jax.Array]:
             cost, batch = self._on_part(model_state, part)
             gradient = gradients.differentiate(cost, params, self.state.loss_scale)
-            return gradient, batch["weights"].sum()
+            grads = self.objective.workload.layout.constrain(gradient.grads)
+            return gradient._replace(grads=grads), batch["weights"].sum()
 
         return self._accumulate(of_part, params)
 

@@ -14,6 +14,7 @@ from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.assembly import assemble
 from benchharness.optimizers.protocol import Optimizer
 from benchharness.params.paths import Tree, by_path
+from benchharness.runtime import matmul
 from benchharness.runtime.compiler import Keyed
 from benchharness.training.options import TrainingMetrics
 from benchharness.training.step import gradients
@@ -80,9 +81,10 @@ def train_step(
     """`stored` has the step's batches along its first axis. A non-finite step freezes the state."""
     objective = StepObjective(Objective.of(spec.workload, floats), state, stored, seed)
     gradient = objective.step_gradient()
-    updates, optimizer_state = spec.build_optimizer(floats, rate, seed).update(
-        gradient.grads, state.optimizer_state, state.params, **objective.extra_args(gradient)
-    )
+    with matmul.computing_in(spec.workload.training.matmul_precision):
+        updates, optimizer_state = spec.build_optimizer(floats, rate, seed).update(
+            gradient.grads, state.optimizer_state, state.params, **objective.extra_args(gradient)
+        )
     _check_state_fits(state.optimizer_state, optimizer_state, spec.optimizer.name)
     params = optax.apply_updates(state.params, updates)
     return after_update(spec, state, gradient, updates, params, optimizer_state, rate, floats)

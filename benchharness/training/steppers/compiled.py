@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from benchharness.datasets.core.splits import Arrays, Batch
 from benchharness.errors import InputError
@@ -48,8 +49,7 @@ class CompiledStepper(Stepper):
         _check_follows_schedule(self.setup)
 
     def compile(self) -> Any:
-        program, arguments = _program(self.setup)
-        self._executable = program.compile(*arguments)
+        self._executable = compile_step(self.setup)
         self._feed, self._block = Feed(self.setup), 0
         self._arguments = devices.place(
             StepArguments(self.setup.seed, self.setup.floats, self._feed.rates(0))
@@ -66,7 +66,8 @@ class CompiledStepper(Stepper):
             state = self._executable(state, self._feed.data(step), self._arguments, np.int32(stop))
         else:
             for number in range(step, stop):
-                state = self._executable(state, self._feed.data(number), self._arguments)
+                data = self._feed.data(number, is_idle=state.step.is_ready)
+                state = self._executable(state, data, self._arguments)
         self._optimizer_state = state.optimizer_state
         return state
 
@@ -105,7 +106,13 @@ class CompiledStepper(Stepper):
         spec, options = self.setup.step_spec, self.setup.workload.compiler_options
         if spec.build_optimizer(self.setup.floats, 1.0).eval_params is None:
             return None
-        return compiler.Program(_eval_params, spec, compiler_options=options)
+        return compiler.Program(_eval_params, spec, like_params=True, compiler_options=options)
+
+
+def compile_step(setup: TrialSetup) -> Any:
+    """Needs only shapes, so the devices may be absent ones."""
+    program, arguments = _program(setup)
+    return program.compile(*arguments)
 
 
 def argument_shapes(setup: TrialSetup) -> StepArguments:
@@ -129,17 +136,24 @@ def _program(setup: TrialSetup) -> tuple[compiler.Program, list[Tree]]:
 
 
 def _loops_on_device(workload: Workload) -> bool:
-    return isinstance(workload.train_split, Arrays) and not workload.loops_are_slow
+    is_slow = workload.loops_are_slow or devices.loops_wait_for_host()
+    return isinstance(workload.train_split, Arrays) and not is_slow
 
 
 def take_steps(
     spec: StepSpec, state: TrainState, arrays: Batch, arguments: StepArguments, stop: jax.Array
 ) -> TrainState:
-    return jax.lax.while_loop(
-        lambda state: (state.step < stop) & ~state.diverged,
-        lambda state: _step(spec, state, arrays, arguments),
-        state,
-    )
+    """Where a loop would wait for the host, it takes at most one, and must be called again."""
+
+    def goes_on(state: TrainState) -> jax.Array:
+        return (state.step < stop) & ~state.diverged
+
+    def step(state: TrainState) -> TrainState:
+        return _step(spec, state, arrays, arguments)
+
+    if devices.loops_wait_for_host():
+        return optax.tree.where(goes_on(state), step(state), state)
+    return jax.lax.while_loop(goes_on, step, state)
 
 
 def _step(spec: StepSpec, state: TrainState, data: Batch, arguments: StepArguments) -> TrainState:

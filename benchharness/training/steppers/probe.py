@@ -11,7 +11,7 @@ import optax
 
 from benchharness.optimizers.extra_args import extra_args
 from benchharness.params.paths import Tree
-from benchharness.runtime import compiler, devices
+from benchharness.runtime import compiler
 from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.update import StepSpec
@@ -47,7 +47,7 @@ def _trace(spec: StepSpec, structure: Tree, leaves: list[Tree]) -> Probe:
         return spec.build_optimizer(floats, rate).update(params, state, params, **extra)
 
     one = np.float32(1)
-    with jax.set_mesh(devices.mesh()):
+    with jax.set_mesh(spec.workload.layout.mesh):
         jaxpr = jax.make_jaxpr(update)(one, one, *jax.tree.unflatten(structure, leaves)).jaxpr
     return Probe(_depends_on_first_input(jaxpr), _count_passes(jaxpr))
 

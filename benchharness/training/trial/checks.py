@@ -6,7 +6,11 @@ import jax.extend.core
 from benchharness.errors import InputError
 from benchharness.training.setup import TrialSetup
 from benchharness.training.steppers.protocol import stepper_for
-from benchharness.training.trial.memory import check_examples_fit, check_fits_by_shapes
+from benchharness.training.trial.memory import (
+    check_examples_fit,
+    check_fits_by_shapes,
+    warn_of_unsharded_state,
+)
 from benchharness.training.trial.timetable import Timetable
 from benchharness.training.workload.roles import warn_of_doubts
 
@@ -17,6 +21,7 @@ def check_trial(setup: TrialSetup) -> None:
     check_examples_fit(setup)
     try:
         warn_of_doubts(setup.workload.model_roles, setup.config)
+        warn_of_unsharded_state(setup)
         check_fits_by_shapes(setup)
         if setup.num_steps:
             Timetable(setup.num_steps, setup.options)

@@ -5,6 +5,7 @@ The checks count only what the trial certainly needs, so none refuses one that w
 
 import functools
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -16,8 +17,10 @@ from benchharness.registry.signature import REQUIRED
 from benchharness.runtime import devices, memory
 from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
+from benchharness.training.step.state import with_shardings
 
 _LARGE_EXAMPLE = 2**24
+_WORTH_SHARDING = 1e7
 
 
 class TooLargeError(InputError):
@@ -38,10 +41,13 @@ def check_examples_fit(setup: TrialSetup) -> None:
 def check_fits_by_shapes(setup: TrialSetup) -> None:
     """Takes no longer for a huge model or batch, whose step may be too large even to trace."""
     workload, training = setup.workload, setup.config.training
-    params = bytes_of(workload.abstract_model.params)
-    _check(params, "its parameters", _model_advice(setup))
+    params = bytes_of(with_shardings(workload.abstract_model.params, workload.layout))
+    state_advice = _model_advice(setup)
+    if workload.layout.shards < devices.mesh().size:
+        state_advice += " Or divide the state among the devices, with param_shards: all."
+    _check(params, "its parameters", state_advice)
     state = bytes_of(state_template(setup))
-    _check(state, "its parameters and optimizer state", _model_advice(setup))
+    _check(state, "its parameters and optimizer state", state_advice)
     if setup.num_steps:
         batches = bytes_of(workload.example) * training.examples_per_step // devices.mesh().size
         key = "total_accumulated_batch_size" if training.batches_per_step > 1 else "batch_size"
@@ -50,11 +56,27 @@ def check_fits_by_shapes(setup: TrialSetup) -> None:
         _check(state + batches, "its state and one step's data", f"{advice} {_model_advice(setup)}")
 
 
+def warn_of_unsharded_state(setup: TrialSetup) -> None:
+    if (shards := setup.workload.layout.shards) == 1:
+        return
+    state = by_path(state_template(setup))
+    whole = {path: leaf for path, leaf in state.items() if leaf.sharding.is_fully_replicated}
+    if bytes_of(whole) > max(bytes_of(state) / 2, _WORTH_SHARDING):
+        path = max(whole, key=lambda path: whole[path].size)
+        warnings.warn(
+            f"{_gigabytes(bytes_of(whole))} of the state stays replicated, as no axis divides into "
+            f"{shards} shards. The largest such tensor is {path}, of shape {whole[path].shape}.",
+            stacklevel=1,
+        )
+
+
 def check_step_fits(setup: TrialSetup, executable: Any) -> None:
     advice = (
         f"Lower batch_size ({setup.config.training.batch_size:,}): total_accumulated_batch_size "
         f"can keep the examples of a step. {_model_advice(setup)}"
     )
+    if setup.config.training.remat == "none":
+        advice += " For a model made of blocks, remat: layer keeps fewer activations."
     _check_executable(executable, "a step", advice)
 
 

@@ -17,7 +17,7 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.values import to_plain
 from benchharness.params.paths import Tree
 from benchharness.registry.plugins import Plugin, plugins_defining
-from benchharness.runtime import devices
+from benchharness.runtime import devices, matmul
 from benchharness.storage.trial import FORMAT_VERSION, Metadata
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.rates import Rates
@@ -61,6 +61,7 @@ def describe_run(
     pack_width: int | None,
 ) -> Metadata:
     """The metadata of a run that starts now; `stored` is that of the run before."""
+    training = setup.config.training
     now: Metadata = {
         "status": "incomplete",
         "stop_reason": None,
@@ -69,7 +70,9 @@ def describe_run(
         "versions": _versions(setup.config.optimizer.component.bridge),
         "devices": devices.describe(),
         # On a CPU, it decides how sums are split among threads, and so how they round.
-        "cores": devices.available_cores() if jax.default_backend() == "cpu" else None,
+        "cores": devices.available_cores() if devices.platform() == "cpu" else None,
+        "layout": {"param_shards": setup.workload.layout.shards, "remat": training.remat},
+        "matmul_precision": matmul.format_in_use(training.matmul_precision),
     }
     if pack_width:  # It stays if the trial goes on alone, since its times stay those of a lane.
         now["pack"] = pack_width
@@ -97,6 +100,10 @@ def describe_run(
     if not int(state.step):  # It starts again, so no time of an earlier pack remains.
         stored = {key: value for key, value in stored.items() if key != "pack"}
     changed = [key for key in ("versions", "devices") if stored[key] != now[key]]
+    before = stored.get("layout", {"param_shards": 1, "remat": "none"})
+    changed += [key for key, value in now["layout"].items() if before[key] != value]
+    if stored.get("matmul_precision", now["matmul_precision"]) != now["matmul_precision"]:
+        changed.append("matmul_precision")
     if stored.get("cores") and now["cores"] and stored["cores"] != now["cores"]:
         changed.append(f"cores ({now['cores']}, not {stored['cores']})")
     if int(state.step) and stored.get("pack") != pack_width:

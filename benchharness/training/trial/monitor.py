@@ -16,6 +16,9 @@ class Monitor:
 
     signal_number = 0
 
+    def found_devices(self) -> None:
+        """The processes have joined, so JAX may be asked for its devices."""
+
     def loaded(self, origin: str) -> None:
         """Which files went into which split, or "". It comes just before `started`."""
 

@@ -1,4 +1,4 @@
-"""Everything that a running trial writes. Only the first process touches the disk."""
+"""Everything that a running trial writes. Only the first process does, but for shards."""
 
 import contextlib
 import dataclasses
@@ -11,6 +11,7 @@ import numpy as np
 
 from benchharness.hyperparameters.config import Config
 from benchharness.runtime import processes
+from benchharness.storage.background_save import BackgroundSave
 from benchharness.storage.checkpoints import Checkpoint, save_checkpoint
 from benchharness.storage.files import write_atomically, write_json
 from benchharness.storage.lock import DirectoryInUseError, writer_lock
@@ -33,6 +34,7 @@ class Recorder:
         self._measurements = MeasurementFile(directory.measurements_file)
         self._tensorboard: EventFile | None = None
         self._profiling = False
+        self._saving: BackgroundSave | None = None
         resources.callback(self.profile, False)
 
     def lock(self) -> None:
@@ -94,6 +96,34 @@ class Recorder:
             save_checkpoint(self.directory.kept, checkpoint)
         if latest:
             save_checkpoint(self.directory.latest, checkpoint, keep=_NUM_LATEST)
+
+    def start_saving(
+        self, arrays: Mapping[str, jax.Array], progress: Progress, *, keep: bool, latest: bool
+    ) -> None:
+        """Like `save`, for sharded arrays. Every process must call this, then `finish_saving`."""
+        self.finish_saving()
+        if self._writes:
+            self._measurements.sync()
+        is_kept = int(arrays["/step"]) in checkpoints_in(self.directory.kept)
+        counters = dataclasses.asdict(progress)
+        if keep and not processes.from_first(is_kept):
+            self._saving = BackgroundSave(self.directory.kept, arrays, counters)
+        if latest:
+            self.finish_saving()
+            self._saving = BackgroundSave(self.directory.latest, arrays, counters, _NUM_LATEST)
+
+    @property
+    def is_saving(self) -> bool:
+        return self._saving is not None
+
+    def finish_saving(self, wait: bool = True) -> None:
+        if self._saving and (wait or self._saving.is_written()):
+            saving, self._saving = self._saving, None
+            saving.finish()
+
+    def abandon_saving(self) -> None:
+        if self._saving:
+            self._saving.abandon()
 
     def profile(self, on: bool) -> None:
         if self._writes and on != self._profiling:

@@ -7,6 +7,7 @@ from typing import Any
 from benchharness.errors import InputError, TrainingDivergedError
 from benchharness.hyperparameters.config import Config, read_config
 from benchharness.hyperparameters.merging import flatten
+from benchharness.hyperparameters.schema import LAYOUT
 from benchharness.hyperparameters.values import to_plain
 from benchharness.storage.trial import Metadata
 from benchharness.training.options import RunOptions
@@ -23,7 +24,7 @@ def check_same_hparams(directory: Path, stored: Mapping[str, Any], config: Confi
     except InputError as error:
         raise InputError(f"{directory} holds a trial with other hparams: {error}") from None
     there, here = flatten(stored), flatten(config.to_dict())
-    keys = [key for key in here | there if there.get(key) != here.get(key)]
+    keys = [key for key in here | there if there.get(key) != here.get(key) and key not in LAYOUT]
     keys.sort(key=lambda key: not (key in here and key in there))
     if keys:
         changes = "; ".join(

@@ -11,12 +11,12 @@ import numpy as np
 from benchharness.errors import TrainingDivergedError
 from benchharness.runtime import processes
 from benchharness.runtime.compiler import Program
-from benchharness.storage.checkpoints import prepare_saving
+from benchharness.storage.array_folders import prepare_saving
 from benchharness.training.evaluation.evaluator import Launched
 from benchharness.training.evaluation.readings import Readings, no_costs, read_state
 from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
-from benchharness.training.step.state import Progress, TrainState, to_arrays
+from benchharness.training.step.state import Progress, TrainState, to_arrays, to_device_arrays
 from benchharness.training.steppers.protocol import Stepper
 from benchharness.training.trial.monitor import Monitor, Preempted
 from benchharness.training.trial.recorder import Recorder
@@ -91,7 +91,8 @@ class Trial:
         """
         slow = num_savers * self._save_secs * (1 / _SHARE_FOR_SAVING - 1)
         wait = max(self._options.checkpoint_frequency_secs or math.inf, slow)
-        is_due = time.perf_counter() - self._saved_at >= wait
+        self.recorder.finish_saving(wait=False)
+        is_due = time.perf_counter() - self._saved_at >= wait and not self.recorder.is_saving
         seconds, is_due = processes.gather(seconds, is_due)[0].tolist()
         self.step, self._save_is_due = step, bool(is_due)
         self.progress.train_time += seconds
@@ -155,21 +156,29 @@ class Trial:
         ending = ending and not (spares_last_save and not self.recorder.directory.checkpoints())
         keep, latest = self.step in self._options.checkpoint_steps, self._save_is_due or ending
         if keep or latest:
-            self.save(keep=keep, latest=latest)
+            self.save(keep=keep, latest=latest, wait=ending)
 
-    def save(self, *, keep: bool = False, latest: bool = True) -> None:
+    def save(self, *, keep: bool = False, latest: bool = True, wait: bool = True) -> None:
+        """Without `wait`, sharded state is written while training goes on."""
         position = self.step, self.progress.reported_step
         latest &= position != self._saved
         if keep or latest:
             prepare_saving()
             began = time.perf_counter()
-            arrays = to_arrays(self.state) | self.stepper.own_arrays()
-            self.recorder.save(arrays, self.progress, keep=keep, latest=latest)
+            if self.setup.workload.layout.shards > 1:
+                sharded = to_device_arrays(self.state)
+                self.recorder.start_saving(sharded, self.progress, keep=keep, latest=latest)
+            else:
+                arrays = to_arrays(self.state) | self.stepper.own_arrays()
+                self.recorder.save(arrays, self.progress, keep=keep, latest=latest)
             self._save_secs = (time.perf_counter() - began) / (keep + latest)
         if latest:
             self._saved, self._saved_at, self._save_is_due = position, time.perf_counter(), False
+        if wait:
+            self.recorder.finish_saving()
 
     def finish(self, reason: str) -> None:
+        self.recorder.finish_saving()
         costs: dict[str, Any] = {"passes_per_step": self.stepper.passes_per_step()}
         if arrays := self.stepper.own_arrays():
             costs["optimizer_state_bytes"] = sum(array.nbytes for array in arrays.values())
@@ -180,6 +189,7 @@ class Trial:
 
     def close(self) -> None:
         """Its loop has ended, in whatever way."""
+        self.recorder.abandon_saving()
 
     def check_for_signal(self) -> None:
         if number := int(processes.gather(self.monitor.signal_number).max()):
@@ -204,6 +214,7 @@ class Trial:
         self.state = dataclasses.replace(self.state, tally=tally)
 
     def _diverged(self, subject: str, step: int) -> TrainingDivergedError:
+        self.recorder.finish_saving()
         self.recorder.update_metadata(status="diverged", stop_reason="diverged", global_step=step)
         processes.gather(0)
         return TrainingDivergedError(

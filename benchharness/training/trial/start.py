@@ -51,6 +51,7 @@ def start_trial(
     choose_callbacks(options.callback_configs)  # Checked now, since loading data can take long.
     peers = options.coordinator_address, options.num_processes, options.process_id
     processes.join(*peers, detect_cluster=options.distributed)
+    monitor.found_devices()
     drawn_seed = processes.from_first(secrets.randbelow(2**31))
     recorder = Recorder(TrialDirectory(path), resources)
 
@@ -70,7 +71,9 @@ def start_trial(
 
     with processes.failing_together():
         check_trial(setup)
-        checkpoint = read_newest(recorder.directory.checkpoints()) if stored else None
+    saved = recorder.directory.checkpoints() if stored else []
+    processes.check_same("the checkpoint to resume from", [path.name for path in saved])
+    checkpoint = read_newest(saved, setup.workload.layout)
     stepper = stepper_for(setup)
     resources.callback(stepper.close)
     # Before the state takes any memory. A pack has its own programs, which fit.
@@ -83,7 +86,6 @@ def start_trial(
         state, init_rows = initial_state.restored_state(setup, checkpoint), []
         progress = Progress(**checkpoint.progress)
     step = int(state.step)
-    processes.check_same("the checkpoint to resume from", step)
     if 0 < num_steps < step:  # Only a trial that began at another's checkpoint can be.
         raise InputError(
             f"{checkpoint.path if checkpoint else _origin(options, stored)} is at step {step}, "

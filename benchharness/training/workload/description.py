@@ -20,6 +20,7 @@ from benchharness.params.paths import Tree
 from benchharness.params.roles import Roles
 from benchharness.runtime import compiler, devices
 from benchharness.runtime.jaxprs import uses
+from benchharness.runtime.layout import Layout
 from benchharness.training.workload.network import Network
 from benchharness.training.workload.roles import ModelRoles, find_roles, with_paths_for_roles
 from benchharness.training.workload.teacher import Teacher
@@ -50,6 +51,7 @@ class Workload(compiler.Keyed):
     has_cpu_layers: bool
     is_format_1: bool
     contents: Hashable
+    layout: Layout
     dataset: Dataset = dataclasses.field(compare=False)
 
     @classmethod
@@ -63,8 +65,9 @@ class Workload(compiler.Keyed):
         teacher = object() if config.training.teacher_checkpoint else None
         contents = dataset.spec, dataset.fingerprint, teacher
         choices = config.model, config.dataset, config.loss
-        training = static_training(config)
-        return cls(*choices, training, has_cpu_layers, config.is_format_1, contents, dataset)
+        training, layout = static_training(config), Layout.of(config.training.param_shards)
+        flags = has_cpu_layers, config.is_format_1
+        return cls(*choices, training, *flags, contents, layout, dataset)
 
     @functools.cached_property
     def module(self) -> nn.Module:
@@ -124,7 +127,7 @@ class Workload(compiler.Keyed):
     @property
     def loops_are_slow(self) -> bool:
         """On CPU, XLA takes a far slower path for a convolution's gradient inside a loop."""
-        return self.abstract_model.has_convolution and jax.default_backend() == "cpu"
+        return self.abstract_model.has_convolution and devices.platform() == "cpu"
 
     @property
     def compiler_options(self) -> dict[str, Any]:

@@ -18,8 +18,10 @@ from benchharness.models.slices import map_slices
 from benchharness.models.token_model import TokenModel
 from benchharness.params.paths import Tree
 from benchharness.quantization.interception import Quantizer
+from benchharness.runtime import matmul
 from benchharness.runtime.cpu import layers
 from benchharness.runtime.devices import MESH_AXIS
+from benchharness.runtime.layout import Layout
 from benchharness.runtime.precision import with_sums_in_float32
 from benchharness.training.workload import remat
 
@@ -112,7 +114,13 @@ class Network:
         cpu_layers = layers.intercepting() if self.has_cpu_layers else contextlib.nullcontext()
 
         def forward() -> tuple[jax.Array, Tree]:
-            with cpu_layers, quantizer.intercepting(), _without_nnx_sharding():
+            with (
+                matmul.computing_in(self.training.matmul_precision),
+                Layout.tracing().dividing_activations(inputs),
+                cpu_layers,
+                quantizer.intercepting(),
+                _without_nnx_sharding(),
+            ):
                 return self.module.apply(
                     {"params": self._to_compute_dtype(_on_our_mesh(params)), **model_state},
                     self._to_compute_dtype(inputs),

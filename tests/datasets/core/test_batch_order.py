@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -32,6 +34,15 @@ def test_the_device_and_the_host_agree_also_past_32_bits(size, count, step):
     traced = jax.jit(traced_training_indices, static_argnums=(2, 3))
     on_device = traced(np.uint32(2**32 - 5), np.int32(step), count, size)
     np.testing.assert_array_equal(on_device, training_indices(2**32 - 5, step * count, count, size))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 7, 16, 17, 1197, 50_000])
+def test_the_form_without_a_loop_gives_the_same_order(size):
+    traced = functools.partial(traced_training_indices, count=300, size=size, with_loop=False)
+    steps = np.arange(200, dtype=np.int32)
+    assert "while" not in str(jax.make_jaxpr(traced)(np.uint32(9), steps[0]))
+    found = jax.jit(jax.vmap(traced, (None, 0)))(np.uint32(9), steps)
+    np.testing.assert_array_equal(found.ravel(), training_indices(9, 0, 60_000, size))
 
 
 def test_positions_and_neighbours_are_uniform_over_epochs():

@@ -1,5 +1,6 @@
 """A lane of a pack is the trial that it would be alone, whatever happens to its neighbours."""
 
+import collections
 import gc
 import random
 import signal
@@ -10,7 +11,7 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
-from benchharness.runtime import memory
+from benchharness.runtime import compiler, devices, memory
 from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.storage.trial import TrialDirectory
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, sweep
@@ -74,6 +75,8 @@ def assert_same_lanes(expected, found):
 @pytest.fixture(params=["in turn, in two groups", "vmap"])
 def device(request, monkeypatch):
     monkeypatch.setattr(programs, "has_accelerator", lambda: request.param == "vmap")
+    monkeypatch.setattr(devices, "loops_wait_for_host", lambda: request.param == "vmap")
+    monkeypatch.setattr(compiler, "_entries", collections.OrderedDict())
     monkeypatch.setattr(programs, "LANES_IN_A_GROUP", 2)
 
 

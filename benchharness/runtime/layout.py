@@ -1,0 +1,130 @@
+"""Where a trial's tensors lie: a mesh, and a rule from a tensor's shape to its sharding.
+
+The rule sees only shapes, so it serves any model and any optimizer: state that is shaped like a
+parameter lies like it.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import flax.linen as nn
+import jax
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from benchharness.errors import InputError
+from benchharness.params.paths import Tree
+from benchharness.runtime import devices
+
+SHARD_AXIS = "param_shards"
+_LONG_VECTOR = 2**14
+"""A shorter one stays replicated: gathering it would cost more than its memory is worth."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """With sharded parameters, the mesh is replicas by shards. Batches are divided over both."""
+
+    mesh: Mesh | AbstractMesh
+
+    @classmethod
+    def of(cls, param_shards: int | Literal["all"]) -> "Layout":
+        whole = devices.mesh()
+        shards = whole.size if param_shards == "all" else param_shards
+        if whole.size % shards:
+            fitting = [str(n) for n in range(1, whole.size + 1) if whole.size % n == 0]
+            raise InputError(
+                f"param_shards is {shards}, which does not divide the number of devices "
+                f"({whole.size}). Use {', '.join(fitting)} or all."
+            )
+        return cls(_in_two_axes(whole, shards) if shards > 1 else whole)
+
+    @classmethod
+    def holding(cls, tree: Tree) -> "Layout":
+        """That of the arrays or shardings in `tree`."""
+        for leaf in jax.tree.leaves(tree):
+            mesh = getattr(getattr(leaf, "sharding", leaf), "mesh", None)
+            if isinstance(mesh, Mesh) and SHARD_AXIS in mesh.axis_names:
+                return cls(mesh)
+        return cls(devices.mesh())
+
+    @classmethod
+    def tracing(cls) -> "Layout":
+        """That of the program being traced."""
+        return cls(jax.sharding.get_abstract_mesh())
+
+    @property
+    def shards(self) -> int:
+        return self.mesh.shape.get(SHARD_AXIS, 1)
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return NamedSharding(self.mesh, PartitionSpec())
+
+    def rows(self, axis: int = 0) -> NamedSharding:
+        """Divided among all devices along `axis`, as a batch is."""
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.mesh.axis_names))
+
+    def of_shape(self, shape: tuple[int, ...]) -> NamedSharding:
+        """Sharded along the longest axis that divides evenly, or else replicated."""
+        is_small = sum(size > 1 for size in shape) < 2 and math.prod(shape) < _LONG_VECTOR
+        axes = [axis for axis, size in enumerate(shape) if size % self.shards == 0]
+        if self.shards == 1 or is_small or not axes or 0 in shape:
+            return self.replicated
+        longest = max(axes, key=lambda axis: shape[axis])
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * longest, SHARD_AXIS))
+
+    def shardings(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: self.of_shape(leaf.shape), tree)
+
+    def place(self, tree: Tree) -> Tree:
+        return jax.tree.map(lambda leaf: devices.place(leaf, self.of_shape(leaf.shape)), tree)
+
+    def constrain(self, tree: Tree) -> Tree:
+        """Inside a program: lays out `tree` by the rule."""
+        if self.shards == 1:
+            return tree
+        return jax.lax.with_sharding_constraint(tree, self.shardings(tree))
+
+    def dividing_activations(self, inputs: Tree) -> contextlib.AbstractContextManager:
+        """Keeps the output of each Linen module divided by examples.
+
+        XLA then gathers each weight where it is used, as FSDP does. Left to itself, it would pass
+        the weights' sharding on to the activations, and move those, which are far larger.
+        """
+        if self.shards == 1:
+            return contextlib.nullcontext()
+        batch_size = len(jax.tree.leaves(inputs)[0])
+
+        def divided(x: Any) -> Any:
+            has_rows = isinstance(x, jax.Array) and x.ndim > 1 and len(x) == batch_size
+            if not has_rows or batch_size % self.mesh.size:
+                return x
+            return jax.lax.with_sharding_constraint(x, self.rows())
+
+        def call(method: Callable[..., Tree], args: Any, kwargs: Any, context: Any) -> Tree:
+            outputs = method(*args, **kwargs)
+            return jax.tree.map(divided, outputs) if context.method_name == "__call__" else outputs
+
+        return nn.intercept_methods(call)
+
+    def adopted(self, sharding: Any) -> Any:
+        """A sharding on the plain mesh, as the same one on this mesh."""
+        if (
+            self.shards == 1
+            or not isinstance(sharding, NamedSharding)
+            or sharding.mesh == self.mesh
+        ):
+            return sharding
+        names = (name and self.mesh.axis_names for name in sharding.spec)
+        return NamedSharding(self.mesh, PartitionSpec(*names))
+
+
+@functools.cache
+def _in_two_axes(whole: Mesh, shards: int) -> Mesh:
+    # Neighbouring devices, which have the fastest links, share one copy of the state.
+    grid = whole.devices.reshape(-1, shards)
+    return Mesh(grid, (devices.MESH_AXIS, SHARD_AXIS), axis_types=(AxisType.Auto,) * 2)

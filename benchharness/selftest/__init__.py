@@ -1,0 +1,1 @@
+"""Checks the harness on the devices that it finds, with generated data."""

@@ -1,0 +1,84 @@
+"""Compiles training steps for H100s that are not here, and prints what the compiler says of them.
+
+    pip install '.[cuda]'
+    JAX_PLATFORMS=cpu python benchmarks/h100.py llama|optimizers|recipes
+
+Nothing is run. `recipes` writes small files for the datasets whose shapes come from their data.
+"""
+
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import benchharness as bh
+from benchharness.datasets.core.dataset import Location
+from benchharness.hyperparameters.building import recipe_names
+from benchharness.hyperparameters.config import read_config
+from benchharness.runtime import devices
+from benchharness.runtime.absent_devices import GPUS, absent_devices
+from benchharness.training.initial_state import state_template
+from benchharness.training.inspection import setup_for_compiling
+from benchharness.training.steppers.compiled import compile_step
+from benchharness.training.trial.memory import bytes_of, needed_by
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.datasets.written_workloads import as_text, click_rows, molecule_rows
+
+MUON = {"optimizer": "muon"}
+# By default it would leave the MLP's matrices, which are longer than 4,096, to Adam.
+SOAP = {"optimizer": "soap", "opt_hparams.skip_preconditioning_dim_size_gt": 16384}
+TABLE = [["a", "b", "label", "target"], *([i % 7, i % 5, i % 3, i / 9] for i in range(200))]
+FILES = {
+    "criteo1tb": as_text(click_rows(400), "\t"),
+    "molecules": as_text(molecule_rows(400)),
+    "table": as_text(TABLE),
+}
+
+
+def show(recipe: str, count: int, overrides: dict | None = None) -> None:
+    config = read_config(bh.build_hparams(hparam_file=recipe, hparam_overrides=overrides or {}))
+    began = time.perf_counter()
+    with tempfile.TemporaryDirectory() as name, devices.using(absent_devices(GPUS["h100"], count)):
+        file = Path(name, "data.csv")
+        file.write_text(FILES.get(config.dataset.name, ""))
+        setup = setup_for_compiling(config, Location(file))
+        executable, state = compile_step(setup), bytes_of(state_template(setup))
+    text = executable.as_text()
+    scatters = len(re.findall(r"[ -]scatter\(", text)) - text.count("reduce-scatter(")
+    fused = text.count('custom_call_target="__cudnn$fmha')
+    loops = [line for line in text.splitlines() if " while(" in line]
+    print(
+        f"{recipe}, {config.optimizer.name}, {count} H100, batch {config.training.batch_size}: "
+        f"{needed_by(executable) / 1e9:.2f} GB a device, {state / 1e9:.3f} of it state; "
+        f"{fused} fused attention kernels, "
+        f"{scatters} scatters, {sum('known_trip_count' not in line for line in loops)} loops of "
+        f"unknown length; compiled in {time.perf_counter() - began:.0f} s",
+        flush=True,
+    )
+
+
+def llama() -> None:
+    for recipe in ("llama_1b", "llama_7b"):
+        show(recipe, 8)
+        show(recipe, 64, {"batch_size": 256})
+
+
+def optimizers() -> None:
+    for recipe in ("llama_1b", "llama_7b"):
+        show(recipe, 8, MUON)
+        show(recipe, 8, SOAP)
+
+
+def recipes() -> None:
+    for recipe in sys.argv[2:] or sorted(set(recipe_names()) - {"llama_1b", "llama_7b"}):
+        # These molecules have the shapes of molpcba's, and need no TFDS folder.
+        show(recipe, 1, {"dataset": "molecules"} if recipe == "gnn_ogbg_molpcba" else {})
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (llama, optimizers, recipes)}
+    if len(sys.argv) < 2 or sys.argv[1] not in parts:
+        sys.exit(__doc__)
+    parts[sys.argv[1]]()
