@@ -12,7 +12,6 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 
 from benchharness.params.paths import Tree
 from benchharness.runtime.layout import Layout
@@ -129,8 +128,12 @@ def shapes(tree: Tree) -> Hashable:
 def abstract(tree: Tree, sharding: jax.sharding.Sharding | None = None) -> Tree:
     """The shapes and dtypes that the arrays of `tree` have on a device."""
     return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, jnp.result_type(x.dtype), sharding=sharding), tree
+        lambda x: jax.ShapeDtypeStruct(x.shape, _on_device(x.dtype), sharding=sharding), tree
     )
+
+
+def _on_device(dtype: Any) -> Any:
+    return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
 def _look_up(key: Hashable, build: Callable[[], T]) -> T:

@@ -14,6 +14,7 @@ import optax
 from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError, suggestion
 from benchharness.initializers.context import InitContext
+from benchharness.models.dot_product import unfused
 from benchharness.models.pretrained.importing import import_variables
 from benchharness.optimizers.modifiers import check_start
 from benchharness.params.paths import Tree, by_path, map_with_path
@@ -99,7 +100,8 @@ def initialize(setup: TrialSetup) -> tuple[Tree, Tree, list[InitRow]]:
     own_params, model_state = compiler.cached(_compile_init, workload)(setup.seed, workload.example)
     params = _rescaled(own_params, config.training.layer_rescale_factors, workload.roles)
     rows: list[InitRow] = []
-    params = config.initializer(params, _context(setup, model_state, rows))
+    with unfused():  # MetaInit takes second derivatives.
+        params = config.initializer(params, _context(setup, model_state, rows))
     if compiler.shapes(params) != compiler.shapes(own_params):
         raise InputError(
             f"the initializer {config.initializer.name} must return parameters with the same "

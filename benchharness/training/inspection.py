@@ -10,6 +10,7 @@ from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.datasets.core.known_specs import stand_in
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
+from benchharness.models.dot_product import unfused
 from benchharness.optimizers.assembly import group_names
 from benchharness.quantization.cost import products_in, summarize
 from benchharness.runtime import devices
@@ -32,7 +33,8 @@ def model_cost(config: Config, location: Location) -> dict[str, int | float]:
     workload = Workload.of(config, dataset, has_cpu_layers=False)
     params, model_state = workload.abstract_model.params, workload.abstract_model.model_state
     inputs = workload.abstract_inputs
-    traced = jax.make_jaxpr(workload.network.apply)(params, model_state, inputs, jnp.int32(0))
+    with unfused():
+        traced = jax.make_jaxpr(workload.network.apply)(params, model_state, inputs, jnp.int32(0))
     return summarize(
         list(products_in(traced.jaxpr)), params, workload.network.training.quantization
     )

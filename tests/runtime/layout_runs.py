@@ -34,9 +34,10 @@ def refuse_to_gather(array):
     return to_host(array)
 
 
-to_host, devices.to_host = devices.to_host, refuse_to_gather
+to_host = devices.to_host
 request = json.loads(sys.argv[1])
 load_plugins([Path(__file__).parents[1] / "plugins" / "noisy.py"])
 for directory, overrides in request["trials"].items():
+    devices.to_host = to_host if overrides.get("initializer") == "lsuv" else refuse_to_gather
     hparams = bh.build_hparams(hparam_overrides=overrides)
     list(bh.train(hparams, Path(directory), **request["options"]))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from benchharness.datasets.core.splits import Batch
+from benchharness.models.dot_product import unfused
 from benchharness.optimizers.extra_args import ExtraArgs, extra_args, refusing
 from benchharness.optimizers.protocol import is_off
 from benchharness.params.paths import Tree, map_with_path
@@ -46,6 +47,7 @@ class StepObjective:
         return self._accumulate(of_part, params)
 
     def value(self, params: Tree) -> jax.Array:
+        """An optimizer may differentiate it twice."""
         is_accumulated = self.objective.training.batches_per_step > 1
 
         def of_part(_: Tree, model_state: Tree, part: Any) -> tuple[Gradient, jax.Array]:
@@ -54,7 +56,8 @@ class StepObjective:
             value, model_state = (jax.checkpoint(cost) if is_accumulated else cost)(params)
             return Gradient(value, (), model_state), batch["weights"].sum()
 
-        return self._accumulate(of_part, ()).cost
+        with unfused():
+            return self._accumulate(of_part, ()).cost
 
     def extra_args(self, here: Gradient) -> ExtraArgs:
         extra = extra_args(here.cost, here.grads, self.value, lambda at: self.gradient(at).grads)
