@@ -3,7 +3,7 @@
     python benchmarks/text_and_clicks.py [clicks] [shards] [--commit 9445163]
 
 The logs are generated, in the format and with about the line length of Criteo's. Times are those of
-loading the dataset, without imports.
+loading the dataset, without imports. Needs Linux.
 """
 
 import argparse
@@ -36,7 +36,9 @@ if sys.argv[1] == "text":
     train, rng = dataset.splits["train"], np.random.default_rng(0)
     for _ in range(2000):
         train.read(rng.integers(len(train), size=64), None)
-print(json.dumps(result | {"open_files": process.num_fds()}))
+# Unlike ru_maxrss, this does not start at the size of the parent.
+peak = pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+print(json.dumps(result | {"open_files": process.num_fds(), "peak": int(peak) / 1024}))
 """
 
 
@@ -79,14 +81,14 @@ def shards(folder: Path, commit: str) -> None:
             tokens = rng.integers(50_257, size=SHARD_TOKENS, dtype="<u2")
             (folder / f"train_{number:06}.bin").write_bytes(header + tokens.tobytes())
         cache = folder / f"cache_{count}"
-        starts = [run("-c", LOAD, "text", folder, cache=cache) for _ in range(2)]
+        starts = [run("-c", LOAD, "text", folder, cache=cache).result for _ in range(2)]
         for name, start in zip(("first", "later"), starts, strict=True):
             print(
-                f"{count} shards of 2 MB, {name} start: {start.result['seconds']:.2f} s, "
-                f"{start.result['bytes_read'] / 1e6:.1f} MB read; after 128,000 windows, "
-                f"{start.result['open_files']} open files, peak {start.peak_megabytes:.0f} MB"
+                f"{count} shards of 2 MB, {name} start: {start['seconds']:.2f} s, "
+                f"{start['bytes_read'] / 1e6:.1f} MB read; after 128,000 windows, "
+                f"{start['open_files']} open files, peak {start['peak']:.0f} MB"
             )
-        peaks.append(max(start.peak_megabytes for start in starts))
+        peaks.append(max(start["peak"] for start in starts))
     show("peak MB at 1,000 shards, against 100", [(peaks[1], peaks[0])])
 
 

@@ -70,10 +70,12 @@ class _Utf8Blocks(io.BufferedIOBase):
 
     def read1(self, size: int = -1) -> bytes:
         block = self._file.read(_BLOCK_BYTES)
+        if block.isascii():
+            return block
         for _ in range(3):  # Do not cut a character in two.
             if b"\x80" <= self._file.peek(1)[:1] < b"\xc0":
                 block += self._file.read(1)
-        if block.isascii() or encoding_of(block, _NARROW) == "utf_8":
+        if encoding_of(block, _NARROW) == "utf_8":
             return block
         return _PIECE.sub(lambda piece: _as_utf8(piece[0]), block)
 
