@@ -26,6 +26,7 @@ COMMANDS = {
     "sweep": ("sweep", "Run or resume a study, and report its verdict"),
     "report": ("report", "Write the report of a study, or of plain trials"),
     "score": ("score", "Print AlgoPerf scores for a CSV file of times to target"),
+    "speedup": ("speedup", "Print speed-ups over a baseline for a CSV file of final losses"),
     "list": ("listing", "Show the registered names, or one component's hparams"),
     "check": ("check", "Test an optimizer before spending compute on it"),
     "selftest": ("selftest", "Check resuming, sharding, packing and speed on these devices"),

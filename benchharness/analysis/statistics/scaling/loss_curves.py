@@ -1,0 +1,110 @@
+"""The baseline's final loss as a function of its data: a power law, or an interpolation."""
+
+import dataclasses
+import math
+
+import numpy as np
+from scipy import interpolate, optimize, special
+
+from benchharness.analysis.statistics.scaling.noise import Means
+from benchharness.analysis.statistics.inference import ALPHA
+
+MIN_BUDGETS_TO_FIT = 4
+_REACH = math.log(1000)
+"""A curve extends this far beyond the budgets, in log D. Further out, the answer is 0 or inf."""
+_GRID_SIZE = 2001
+_EXPONENTS = (0.005, 5.0)
+_MAX_MISS = 0.05
+"""Stands in for the noise if there are no seeds, as a share of the range of the losses."""
+
+
+@dataclasses.dataclass(frozen=True)
+class LossCurve:
+    """A loss that never rises, tabulated over log D."""
+
+    log_data: np.ndarray
+    losses: np.ndarray
+    weights: np.ndarray
+    """The derivative of each loss with respect to the mean loss at each budget."""
+    exponent: float = math.nan
+    """B of the power law, or NaN for an interpolation."""
+
+    def reaches(self, loss: float) -> float:
+        """The log D at which the curve first gets to `loss`."""
+        if not self.losses[0] > loss >= self.losses[-1]:
+            return -math.inf if loss >= self.losses[0] else math.inf
+        return self.crossing(self.losses - loss, int(np.argmax(self.losses <= loss)))
+
+    def crossing(self, values: np.ndarray, index: int) -> float:
+        """The log D at which `values` are 0, between `index` and the entry before it."""
+        before, after = values[index - 1 : index + 1]
+        low, high = self.log_data[index - 1 : index + 1]
+        return float(low + (high - low) * before / (before - after))
+
+
+def fit_curves(data: np.ndarray, means: Means) -> list[LossCurve]:
+    """The curve that gives the estimate, then any that bounds the error of interpolating.
+
+    An interpolation in log D is exact for a power law with B near 0, and one in 1/D for B = 1.
+    Any law in between lies between the two.
+
+    Args:
+        data: Two or more amounts, ascending.
+        means: The losses at those amounts.
+    """
+    x = np.log(data)
+    grid = np.union1d(np.linspace(x[0] - _REACH, x[-1] + _REACH, _GRID_SIZE), x)
+    if len(x) >= MIN_BUDGETS_TO_FIT and (law := _power_law(x, means, grid)):
+        return [law]
+    axes = (x, grid), (-np.exp(x[0] - x), -np.exp(x[0] - grid))
+    return [LossCurve(grid, *_interpolation(known, means.values, at)) for known, at in axes]
+
+
+def _power_law(x: np.ndarray, means: Means, grid: np.ndarray) -> LossCurve | None:
+    """The least-squares fit of a D^-B + c, or None if it misses the means."""
+
+    def solve(exponent: float) -> tuple[np.ndarray, np.ndarray]:
+        design = np.column_stack([np.exp(-exponent * (x - x[0])), np.ones(len(x))])
+        coefficients = np.linalg.lstsq(design, means.values)[0]
+        return coefficients, means.values - design @ coefficients
+
+    def jacobian(at: np.ndarray) -> np.ndarray:
+        power = np.exp(-exponent * (at - x[0]))
+        return np.column_stack([power, (at - x[0]) * power, np.ones(len(at))])
+
+    # a and c are linear, so only B is searched, which needs no starting point.
+    exponent = optimize.minimize_scalar(
+        lambda exponent: np.sum(solve(exponent)[1] ** 2), bounds=_EXPONENTS, options={"xatol": 1e-9}
+    ).x
+    (a, c), residuals = solve(exponent)
+    if a <= 0 or np.isclose(exponent, _EXPONENTS, rtol=1e-3).any():
+        return None
+    inverse = np.linalg.pinv(jacobian(x))
+    if _misses(residuals, np.eye(len(x)) - jacobian(x) @ inverse, means):
+        return None
+    return LossCurve(grid, a * jacobian(grid)[:, 0] + c, jacobian(grid) @ inverse, float(exponent))
+
+
+def _misses(residuals: np.ndarray, projection: np.ndarray, means: Means) -> bool:
+    """An F-test for lack of fit. `projection` takes the means to the residuals."""
+    miss = abs(residuals).max() / np.ptp(means.values)
+    if not means.has_noise or miss < 1e-6:
+        return bool(miss > _MAX_MISS)
+    freedom = len(residuals) - 3
+    critical = special.fdtri(freedom, freedom * (means.counts.min() - 1), 1 - ALPHA)
+    return bool(residuals @ residuals > critical * np.trace(projection @ means.covariance))
+
+
+def _interpolation(
+    known: np.ndarray, losses: np.ndarray, at: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Monotone cubic values, continued along the outer chords, and their derivatives."""
+    step = 1e-6 * np.ptp(losses)
+    nudged = np.column_stack([losses, losses[:, None] + step * np.eye(len(losses))])
+    # Where more data did not help, the baseline could have used less.
+    best = np.minimum.accumulate(nudged)
+    inside = np.clip(at, known[0], known[-1])
+    slopes = np.diff(best, axis=0) / np.diff(known)[:, None]
+    beyond = (at - inside)[:, None] * slopes[np.where(at < known[0], 0, -1)]
+    values = interpolate.PchipInterpolator(known, best)(inside) + beyond
+    return values[:, 0], (values[:, 1:] - values[:, :1]) / step
