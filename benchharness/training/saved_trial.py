@@ -5,7 +5,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from benchharness.datasets.core.dataset import Location
 from benchharness.hyperparameters.config import Config, read_config
 from benchharness.runtime import devices
 from benchharness.storage.checkpoints import find_checkpoint
@@ -15,7 +14,7 @@ from benchharness.training.initial_state import restored_state
 from benchharness.training.options import read_options
 from benchharness.training.setup import TrialSetup
 from benchharness.training.steppers.protocol import stepper_for
-from benchharness.training.workload.dataset_loading import load_dataset
+from benchharness.training.workload.dataset_loading import load_dataset, location_of
 
 _INHERITED = (
     "num_train_steps",
@@ -36,7 +35,7 @@ def load_setup(path: Path, **options: Any) -> TrialSetup:
     config = read_config(directory.read_hparams())
     config = dataclasses.replace(config, is_format_1=directory.is_format_1())
     config = _for_these_devices(config)
-    dataset = load_dataset(config, Location(merged.data_dir, merged.download))
+    dataset = load_dataset(config, location_of(merged, directory))
     if dataset.fingerprint != metadata["data_fingerprint"]:
         warnings.warn(f"{directory.path} was trained on other data than this.", stacklevel=1)
     return TrialSetup(config, dataset, merged)

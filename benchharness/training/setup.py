@@ -7,17 +7,18 @@ from fractions import Fraction
 
 import numpy as np
 
-from benchharness.datasets.core.dataset import Dataset, Location
+from benchharness.datasets.core.dataset import Dataset
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.runtime import devices
 from benchharness.runtime.layout import Layout
+from benchharness.storage.trial import TrialDirectory
 from benchharness.training.options import RunOptions
 from benchharness.training.step.rates import Rates
 from benchharness.training.step.update import StepSpec
 from benchharness.training.workload import traced_hparams
-from benchharness.training.workload.dataset_loading import load_dataset
+from benchharness.training.workload.dataset_loading import load_dataset, location_of
 from benchharness.training.workload.description import Workload
 
 _DEFAULT_STEPS = 1000
@@ -32,11 +33,13 @@ class TrialSetup:
     options: RunOptions
 
     @classmethod
-    def for_training(cls, config: Config, options: RunOptions) -> "TrialSetup":
+    def for_training(
+        cls, config: Config, options: RunOptions, stored: TrialDirectory | None = None
+    ) -> "TrialSetup":
         """Loads the data, and fills in `options.num_train_steps`."""
         devices.check_batch_size(config.training.batch_size)
         check_layout(config)
-        dataset = load_dataset(config, Location(options.data_dir, options.download))
+        dataset = load_dataset(config, location_of(options, stored))
         steps = num_train_steps(options, config.training, dataset.spec.train_size)
         return cls(config, dataset, dataclasses.replace(options, num_train_steps=steps))
 

@@ -57,7 +57,7 @@ def start_trial(
 
     with processes.failing_together():
         config, stored = _inspect(recorder, config, drawn_seed)
-        setup = TrialSetup.for_training(config, options)
+        setup = TrialSetup.for_training(config, options, recorder.directory if stored else None)
         options, num_steps = setup.options, setup.num_steps
         plugins = metadata.plugin_hashes(loaded, setup)
         if stored is not None:

@@ -7,8 +7,11 @@ from typing import Any, TypeVar
 from benchharness import legacy
 from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.errors import InputError
+from benchharness.formats.files import reading
 from benchharness.hyperparameters.config import Config
 from benchharness.runtime.compiler import key_of
+from benchharness.storage.trial import TrialDirectory
+from benchharness.training.options import RunOptions
 
 T = TypeVar("T")
 
@@ -32,6 +35,19 @@ def reused(name: str, key: Any, build: Callable[[], T]) -> T:
         last.pop(name, None)
         last[name] = key, build()
     return last[name][1]
+
+
+def location_of(options: RunOptions, stored: TrialDirectory | None) -> Location:
+    """Where the data is; for a stored trial, with what it kept of its dataset."""
+    if stored is None:
+        return Location(options.data_dir, options.download)
+    kept = {}
+    for name in stored.read_metadata().get("dataset_files", ()):
+        with reading(stored.path / name):
+            kept[name] = (stored.path / name).read_bytes()
+    hparams = stored.read_hparams()
+    predates_tokenizers = hparams["dataset"] == "text" and "tokenizer" not in hparams
+    return Location(options.data_dir, options.download, kept, predates_tokenizers)
 
 
 def load_dataset(config: Config, location: Location) -> Dataset:
