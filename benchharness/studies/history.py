@@ -52,6 +52,8 @@ def _edits(before: Manifest, now: Manifest) -> Iterator[str]:
         yield "the retest's seeds changed"
     if now.candidates != before.candidates:
         yield "the candidate changed"
+    if before.baseline and now.baseline != before.baseline:
+        yield "the baseline changed"
     if now.prune != before.prune:
         yield f"pruning was turned {'on' if now.prune else 'off'}"
     yield from (f"{a} was added" for a in now.algorithms if a not in before.algorithms)
@@ -85,6 +87,11 @@ def _workload_edits(before: WorkloadPlan, now: WorkloadPlan) -> Iterator[str]:
     for key, value in vars(before.target).items():
         if vars(now.target)[key] != value:
             yield f"target.{key} of {now.name} changed"
+    if now.tuned_at != before.tuned_at:
+        yield f"tune_at changed for {now.name}"
+        return
+    if now.tuned_at and before.cell == now.cell:
+        return  # Its points follow the tuned scale's, whose edits count there.
     old = {search.algorithm: search for search in before.searches}
     kinds = {s.algorithm: _change(old[s.algorithm], s) for s in now.searches if s.algorithm in old}
     if changed := [name for name, kind in kinds.items() if kind == "changed"]:

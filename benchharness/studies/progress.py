@@ -50,8 +50,9 @@ class Progress:
         unplanned = 0
         if self._phase == "tune" and self._shards == 1:
             unplanned = sum(
-                max(manifest.budget - len(search.repeats[repeat]), 0)
-                for search in searches
+                max(manifest.trials_of(workload) - len(search.repeats[repeat]), 0)
+                for workload in manifest.workloads
+                for search in workload.searches
                 for repeat in search.open_repeats
             )
         retests = len(searches) * sum(map(len, manifest.retest_seeds))

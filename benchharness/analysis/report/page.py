@@ -13,6 +13,8 @@ from benchharness.analysis.formatting import NO_VALUE
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+POWER_LAW = "L = a D^-B + c"
+
 
 @dataclasses.dataclass(frozen=True)
 class Plot:
@@ -48,10 +50,17 @@ class Page:
     """Written beside the page, as CSV files of these names."""
     summaries: list[PageTable]
     """Written beside the page, as LaTeX."""
+    headlines: dict[str, str] = dataclasses.field(default_factory=dict)
+    """They come before the verdicts."""
+    lead: list[Section] = dataclasses.field(default_factory=list)
+    """The evidence for the headlines, which comes before the verdicts too."""
+    methods: str = ""
+    paper_table: PageTable | None = None
 
     @property
     def plots(self) -> list[Plot]:
-        return [b for section in self.sections for b in section.blocks if isinstance(b, Plot)]
+        sections = (*self.lead, *self.sections)
+        return [b for section in sections for b in section.blocks if isinstance(b, Plot)]
 
 
 def to_html(page: Page, pictures: Mapping[str, bytes]) -> str:
@@ -65,18 +74,30 @@ def to_html(page: Page, pictures: Mapping[str, bytes]) -> str:
 
 
 def to_latex(tables: Iterable[PageTable]) -> str:
-    lines = [r"% Needs \usepackage{booktabs} and \usepackage[T1]{fontenc}."]
-    for table in tables:
-        header, *rows = (
-            " & ".join(f"{{{_latex(cell)}}}" for cell in cells) + r" \\"
-            for cells in (table.rows[0], *(row.values() for row in table.rows))
-        )
-        lines += [r"\begin{table}", r"\centering\small", rf"\caption{{{_latex(table.title)}}}"]
-        lines += [rf"\begin{{tabular}}{{l{'r' * (len(table.rows[0]) - 1)}}}", r"\toprule", header]
-        lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}"]
+    return _PREAMBLE + "".join(_latex_table(table, table.title, 1) for table in tables)
+
+
+def paper_to_latex(methods: str, table: PageTable) -> str:
+    labels = list(table.rows[0]).index("Algorithm") + 1
+    text = _latex(methods).replace(_latex(POWER_LAW), "$L = a D^{-B} + c$")
+    paragraph = rf"\paragraph{{Methods.}} {text}"
+    return f"{_PREAMBLE}{paragraph}\n\n{_latex_table(table, table.caption, labels)}"
+
+
+def _latex_table(table: PageTable, caption: str, num_labels: int) -> str:
+    """The first `num_labels` columns are set to the left, and the others to the right."""
+    header, *rows = (
+        " & ".join(f"{{{_latex(cell)}}}" for cell in cells) + r" \\"
+        for cells in (table.rows[0], *(row.values() for row in table.rows))
+    )
+    columns = ("l" * num_labels).ljust(len(table.rows[0]), "r")
+    lines = [r"\begin{table}", r"\centering\small", rf"\caption{{{_latex(caption)}}}"]
+    lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header]
+    lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}"]
     return "\n".join(lines) + "\n"
 
 
+_PREAMBLE = "% Needs \\usepackage{booktabs} and \\usepackage[T1]{fontenc}.\n"
 _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -86,6 +107,8 @@ _LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "|": r"\textbar{}",
     "\n": " ",
     NO_VALUE: "--",
+    "\N{DAGGER}": r"\dag{}",
+    "\N{INFINITY}": r"$\infty$",
 }
 
 

@@ -20,8 +20,9 @@ def introduction(manifest: Manifest, ledger: Ledger) -> str:
 def notes(manifest: Manifest, ledger: Ledger, comparisons: Sequence[Comparison]) -> list[str]:
     found = [_confirmations(manifest, ledger)] if manifest.confirmations else []
     if len(manifest.retest_seeds) < MIN_REPEATS and any(row.test for row in comparisons):
+        what = "speed-ups and verdicts" if manifest.baseline else "verdicts"
         found.append(
-            "These verdicts hold for the selected configurations, and one algorithm may just have "
+            f"These {what} hold for the selected configurations, and one algorithm may just have "
             "been luckier in its search. To judge the algorithms themselves, set num_studies to "
             f"{MIN_REPEATS} or more."
         )
@@ -44,6 +45,11 @@ def _tuning(manifest: Manifest, ledger: Ledger) -> list[str]:
     searches = (search for workload in manifest.workloads for search in workload.searches)
     if manifest.search == "adaptive" and any(s.space and s.had_rounds for s in searches):
         sentences.append("The search went in rounds, each guided by the results before it.")
+    if scales := list(dict.fromkeys(filter(None, (w.tuned_at for w in manifest.workloads)))):
+        sentences.append(
+            f"Scales that were not searched took the best point at {join_some(scales)}, and "
+            "checked half and twice its learning rate."
+        )
     if manifest.prune:
         sentences.append("Hopeless trials could be stopped early, to leave room for more.")
     return sentences

@@ -7,21 +7,31 @@ from typing import Any
 import pandas as pd
 
 from benchharness.analysis.report import (
+    batch_size_section,
     charts,
     csv_tables,
     page_tables,
     protocol_sentences,
+    speedup_section,
     study_plots,
     tuning_plots,
 )
+from benchharness.analysis.report.methods import methods, unit_of_noise
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
+from benchharness.analysis.report.paper_table import paper_table
 from benchharness.analysis.report.variations import variation_sections
 from benchharness.analysis.report.verdict_sentences import describe_verdicts
 from benchharness.analysis.results.ledger import Ledger, read_ledger
 from benchharness.analysis.results.manifest import Manifest
 from benchharness.analysis.results.study_results import Results, WorkloadResults
 from benchharness.analysis.statistics import ranking, scoring
+from benchharness.analysis.statistics.edges import is_rate
 from benchharness.analysis.statistics.fairness import warnings_about
+from benchharness.analysis.statistics.scaling.critical_batch import critical_batches
+from benchharness.analysis.statistics.scaling.study_speedups import (
+    scalings_of,
+    warnings_about_speedups,
+)
 from benchharness.analysis.statistics.verdicts import Comparison, compare
 
 _MAX_PAIRS = 10
@@ -39,7 +49,8 @@ def study_page(results: Results) -> Page:
             entry.name: csv_tables.summary_row(workload, entry, ledger[name, entry.name])
             for entry in workload.entries
         }
-        verdicts[name] = describe_verdicts(workload, pairs, manifest.candidates)
+        if not workload.plan.is_baseline_only:
+            verdicts[name] = describe_verdicts(workload, pairs, manifest.candidates)
         summary, section = _evidence(workload, manifest, ledger, pairs, rows)
         summaries.append(summary)
         sections.append(section)
@@ -53,15 +64,31 @@ def study_page(results: Results) -> Page:
     if (scores := csv_tables.scores_table(results)) is not None:
         files["scores"] = scores
         sections.append(_scores(results, scores))
+    scalings, lead, warnings = scalings_of(results), [], warnings_about(results, ledger)
+    headlines: dict[str, str] = {}
+    files |= speedup_section.csv_tables(scalings)
+    for scaling in scalings:
+        headlines |= speedup_section.headlines(scaling, manifest.candidates)
+        lead.append(speedup_section.section(scaling, manifest.candidates, unit_of_noise(results)))
+        warnings += warnings_about_speedups(scaling)
+    if batches := critical_batches(results):
+        files["critical_batch_sizes"] = batch_size_section.csv_table(batches)
+    for name, fits in batches.items():
+        headlines[f"Critical batch size on {name}"] = batch_size_section.headline(fits)
+        lead.append(batch_size_section.section(name, fits))
     return Page(
         title=f"Study: {manifest.name}",
         introduction=protocol_sentences.introduction(manifest, ledger),
         verdicts=verdicts,
         notes=protocol_sentences.notes(manifest, ledger, comparisons),
-        warnings=warnings_about(results, ledger),
+        warnings=warnings,
         sections=[*variation_sections(results), *sections],
         tables=files,
         summaries=summaries,
+        headlines=headlines,
+        lead=lead,
+        methods=methods(results, ledger, scalings),
+        paper_table=paper_table(results, summary_rows, scalings),
     )
 
 
@@ -102,7 +129,8 @@ def _evidence(
     if has_dropped or (workload.searched_keys and is_tuned):
         blocks.append(page_tables.tuning(workload, ledger))
     if workload.searched_keys and is_tuned:
-        blocks += [_progress(drawn, manifest, which), page_tables.selected(workload)]
+        blocks += [] if workload.plan.tuned_at else [_progress(drawn, manifest, which)]
+        blocks += [page_tables.selected(workload)]
         blocks += [_tried(drawn, which)] if drawn.searched_keys else []
     return summary, Section(workload.plan.name, [*blocks, *sharpness])
 
@@ -169,7 +197,10 @@ def _progress(workload: WorkloadResults, manifest: Manifest, which: str) -> Plot
 def _tried(workload: WorkloadResults, which: str) -> Plot:
     keys = page_tables.most_searched(workload, _MAX_HPARAM_PANELS)
     caption = f"Each mark is a tuning trial's final value. {tuning_plots.MARKS}"
-    if len(keys) < len(workload.searched_keys):
+    if tuned_at := workload.plan.tuned_at:
+        keys = list(filter(is_rate, workload.searched_keys))
+        caption += f" The middle rate and all other hparams were selected at {tuned_at}."
+    elif len(keys) < len(workload.searched_keys):
         caption += f" These are the {len(keys)} most searched hparams; trials.csv has all."
     draw = partial(tuning_plots.metric_against_hparams, workload=workload, keys=keys)
     return Plot(f"{workload.plan.folder}-hparams", "What tuning tried", caption + which, draw)

@@ -53,6 +53,8 @@ def steps_trained(run: Run) -> int:
 
 def _spending(folder: Path, entry: Entry, retest_seeds: set[int]) -> Spending:
     planned = {run.record.path.name for run in entry.runs}
+    if entry.runs:  # In joined studies, each has its own directory.
+        folder = entry.runs[0].record.path.parent
     others = {
         path: int(match[1])
         for path in (folder.iterdir() if folder.is_dir() else ())

@@ -27,6 +27,8 @@ FIRST_RETEST_SEED = 2**30
 """Every tuning seed is lower, so a trial's folder tells its phase."""
 UNDECIDED = "undecided"
 """The verdict that names no winner, so no algorithm may be called that."""
+NEIGHBOURS = (1.0, 0.5, 2.0)
+"""With `tune_at`, the factors on the transferred rate that the other scales try."""
 
 Folder = Annotated[
     str, Check("a folder's name", lambda name: bool(re.fullmatch(r"[\w-]+", name, re.ASCII)))
@@ -95,13 +97,41 @@ class Variation:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Cell:
+    """Marks a workload as one of the `scales` and `budgets` of another."""
+
+    workload: str
+    scale: str = ""
+    hparams: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """What the scale sets."""
+    budget: int | None = None
+    is_baseline_only: bool = False
+    tuned_at: str | None = None
+    """The scale that the points come from, unless they are searched here."""
+
+    @property
+    def name(self) -> str:
+        steps = f"{self.budget} steps" if self.budget else ""
+        return f"{self.workload} ({', '.join(filter(None, (self.scale, steps)))})"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class WorkloadPlan:
     name: str
     folder: Folder
     target: Target
     max_train_secs: Positive | None = None
     variation: Variation | None = None
+    cell: Cell | None = None
     searches: tuple[Search, ...]
+
+    @property
+    def is_baseline_only(self) -> bool:
+        return bool(self.cell and self.cell.is_baseline_only)
+
+    @property
+    def tuned_at(self) -> str | None:
+        return self.cell.tuned_at if self.cell else None
 
     def trial_folder(self, search: Search, point: Point, seed: int) -> Path:
         return Path("trials", self.folder, search.folder, f"{point.id}-{seed}")
@@ -114,6 +144,7 @@ class Manifest:
     tuning_seeds: tuple[tuple[int, ...], ...]
     retest_seeds: tuple[tuple[int, ...], ...]
     candidates: tuple[str, ...] = ()
+    baseline: str | None = None
     search: Literal["halton", "adaptive"] = "halton"
     prune: bool = False
     num_trials: int | None = None
@@ -132,7 +163,12 @@ class Manifest:
 
     @property
     def algorithms(self) -> list[str]:
-        return [search.algorithm for search in self.workloads[0].searches]
+        fullest = max(self.workloads, key=lambda workload: len(workload.searches))
+        return [search.algorithm for search in fullest.searches]
+
+    def trials_of(self, workload: WorkloadPlan) -> int:
+        """The budget of one search on this workload."""
+        return len(NEIGHBOURS) if workload.tuned_at else self.budget
 
 
 def folder_name(name: str) -> str:
@@ -187,4 +223,9 @@ def write_manifest(directory: Path, manifest: Manifest) -> None:
 
 
 def _as_text(manifest: Manifest) -> str:
-    return to_json(to_plain(dataclasses.replace(manifest, num_trials=manifest.budget))) + "\n"
+    content = to_plain(dataclasses.replace(manifest, num_trials=manifest.budget))
+    # Earlier releases refuse these keys, and can still read a study that does not use them.
+    for owner, key in [(content, "baseline"), *((each, "cell") for each in content["workloads"])]:
+        if owner[key] is None:
+            del owner[key]
+    return to_json(content) + "\n"

@@ -24,8 +24,8 @@ def warnings_about(results: Results, ledger: Ledger | None = None) -> list[str]:
     for workload in results.workloads:
         for warning in (
             *_about_dropped_trials(workload, manifest, ledger),
-            *_about_entries(workload.entries),
-            *_about_budgets(workload.entries, manifest),
+            *_about_entries(workload),
+            *_about_budgets(workload.entries, manifest.trials_of(workload.plan)),
             *_about_patience(workload),
             *_about_measurements(workload),
         ):
@@ -76,7 +76,7 @@ def _about_dropped_trials(
     spent = {entry.name: ledger[workload.plan.name, entry.name] for entry in workload.entries}
     if manifest.prune:
         # A search that prunes may end up to one trial short of its steps.
-        longest = max(run.point.num_train_steps for run in workload.runs)
+        longest = max((run.point.num_train_steps for run in workload.runs), default=1)
         steps = [own.dropped_steps for own in spent.values()]
         is_unequal = max(steps) - min(steps) >= longest * len(manifest.retest_seeds)
         unit, totals = "steps", {name: own.steps for name, own in spent.items()}
@@ -90,13 +90,11 @@ def _about_dropped_trials(
         )
 
 
-def _about_budgets(entries: list[Entry], manifest: Manifest) -> Iterator[str]:
+def _about_budgets(entries: list[Entry], allowed: int) -> Iterator[str]:
     def trials(entry: Entry) -> int:
         """A search that prunes fits more trials into the same budget. An open one will use it."""
         return sum(
-            manifest.budget
-            if number in entry.search.open_repeats
-            else min(len(points), manifest.budget)
+            allowed if number in entry.search.open_repeats else min(len(points), allowed)
             for number, points in enumerate(entry.search.repeats)
         )
 
@@ -108,7 +106,7 @@ def _about_budgets(entries: list[Entry], manifest: Manifest) -> Iterator[str]:
         ),
     }
     for unit, budget in budgets.items():
-        amounts = {entry.name: budget(entry) for entry in entries}
+        amounts = {entry.name: budget(entry) for entry in entries if entry.tuning}
         if len(set(amounts.values())) > 1:
             yield f"the budgets differ in {unit}: {_for_each(amounts)}."
 
@@ -163,8 +161,9 @@ def _first_step(run: Run) -> int:
     return int(run.record.reports["global_step"].iat[0])
 
 
-def _about_entries(entries: list[Entry]) -> Iterator[str]:
-    for about in (_crashes, _divergence, _edges):
+def _about_entries(workload: WorkloadResults) -> Iterator[str]:
+    entries = workload.entries
+    for about in (_crashes, _divergence, _transfer if workload.plan.tuned_at else _edges):
         found = {entry.name: warning for entry in entries if (warning := about(entry))}
         if len(found) <= _MAX_ALIKE:
             yield from found.values()
@@ -196,6 +195,16 @@ def _edges(entry: Entry) -> str | None:
     return (
         f"the best point of {entry.name} lies at the edge of those tried "
         f"({'; '.join(map(str, edges))}). A wider range might suit it better."
+    )
+
+
+def _transfer(entry: Entry) -> str | None:
+    if not (edges := edges_of(entry)):
+        return None
+    which = "higher" if edges[0].side > 0 else "lower"
+    return (
+        f"the best rate of {entry.name} lies at the edge of those checked, {which} than the "
+        "transferred one. It may be undertuned here: remove tune_at to search every scale."
     )
 
 

@@ -42,6 +42,7 @@ def study_times(results: Results, phase: str) -> pd.DataFrame:
             }
             for workload in results.workloads
             if (target := workload.plan.target).value is not None
+            if not workload.plan.is_baseline_only
         }
     )
 

@@ -169,6 +169,8 @@ def _why_fragile(pair: Pair, row: Comparison, loser: Entry, edges: list[str]) ->
     reasons = []
     if edges:
         reasons.append(f"had its best {join_with_and(edges)} at the edge of those tried")
+    if pair.workload.plan.tuned_at:  # Three rates have no second half.
+        return f"{loser.name} {reasons[0]}" if reasons else ""
     gap = objective_sign(pair.workload) * (row.difference if loser is pair.a else -row.difference)
     halfway, final = halfway_and_final(loser, math.inf if math.isnan(row.budget) else row.budget)
     if math.isinf(halfway):

@@ -38,6 +38,12 @@ def fixed_and_searched(
         raise InputError(f"the algorithm sets {clash.pop()}, which is under vary.")
     if entries := sorted(_entries_of(varied_leaves, space.keys)):
         raise InputError(f"the algorithm searches {entries[0]}, whose list is under vary.")
+    scaled, own = workload.cell.hparams if workload.cell else {}, {*algorithm.hparams, *space.keys}
+    if lost := sorted(own.intersection(scaled) | _entries_of(scaled, own)):
+        raise InputError(
+            f"the algorithm sets or searches {lost[0]}, which would override the scale's. Remove "
+            "it from either."
+        )
     return fixed, space
 
 

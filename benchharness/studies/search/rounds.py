@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from benchharness.analysis.results.manifest import Point
 from benchharness.analysis.results.records import FINISHED
-from benchharness.analysis.results.study_results import Run
+from benchharness.analysis.results.study_results import Run, select
 from benchharness.studies.search import pruning
 from benchharness.studies.search.proposals import Proposer, Score, round_size
 from benchharness.studies.spec.auto_spaces import RATE
@@ -61,6 +61,15 @@ class Rounds:
                     return
                 self._first, self._round = len(self.points), None
             self.is_open = self._add_points()
+
+    def has_finished(self) -> bool:
+        self._read_finished()
+        return not self.is_open and len(self._finished) == len(self.points)
+
+    def best(self) -> Point | None:
+        """The selected point of a search that has finished. None if all diverged."""
+        run = select([run for _, run in sorted(self._finished.items())])
+        return run.point if run else None
 
     def _read_finished(self) -> None:
         for index, point in enumerate(self.points):

@@ -5,6 +5,8 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from benchharness import legacy, registry
 from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.errors import InputError
@@ -15,6 +17,7 @@ from benchharness.studies.spec.auto_spaces import SCHEDULE
 from benchharness.studies.spec.spaces import Hparams, Preset, Space
 from benchharness.studies.spec.study_file import Algorithm, Study, StudyWorkload
 
+_MAX_RATE_LEFT = 0.25
 _DECAY = "opt_hparams.weight_decay"
 _REGULARIZES = re.compile(r"weight_?decay(?!_exclude)|l2_decay_factor|\bwd\b")
 
@@ -74,6 +77,22 @@ def check_rivals(workload: StudyWorkload, settings: Sequence[Setting]) -> None:
             )
 
 
+def check_schedule_ends(workload: StudyWorkload, name: str, rates: Sequence[np.ndarray]) -> None:
+    """Under `budgets`, a decay of a fixed length would be cut short in the shorter runs.
+
+    Args:
+        rates: Evenly spread over the run, for the shortest budget and a longer one.
+    """
+    short, long = (run[-1] / run.max() if run.max() else 0.0 for run in rates)
+    if short > long + _MAX_RATE_LEFT:
+        warnings.warn(
+            f"on {workload.key}, the rate of {name} ends at {short:.0%} of its peak in the "
+            f"shortest budget and at {long:.0%} in a longer one, which handicaps the short runs. "
+            "Give the schedule's lengths as percentages.",
+            stacklevel=1,
+        )
+
+
 def _lacking(
     workload: StudyWorkload, setting: Setting, autos: Sequence[Setting]
 ) -> Iterator[tuple[str, str]]:
@@ -108,6 +127,8 @@ def _warn_if_not_inherited(
     wanted = {_DECAY} if (recipe | workload.hparams).get(_DECAY) and not is_regularized else set()
     if workload.variation:
         wanted |= {workload.variation.key} & workload.hparams.keys()
+    if workload.cell:
+        wanted |= workload.cell.hparams.keys()
     for key in sorted(wanted - given.keys()):
         warnings.warn(
             f"{algorithm.key} runs without the {key} of {workload.key}, since it has another "

@@ -1,10 +1,12 @@
 """Reads the parts of a study file, so that every error names the key at fault."""
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from benchharness.analysis.results.manifest import UNDECIDED
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import parse_json
 from benchharness.hyperparameters.merging import expand, flatten
@@ -12,6 +14,17 @@ from benchharness.hyperparameters.values import convert, convert_all
 from benchharness.registry.signature import read_schema
 
 T = TypeVar("T")
+
+
+class Reference(NamedTuple):
+    """A path in a study file."""
+
+    key: str
+    written: str
+    path: Path
+
+
+_references: contextvars.ContextVar[list[Reference]] = contextvars.ContextVar("references")
 
 
 @contextlib.contextmanager
@@ -44,8 +57,38 @@ def read_layer(entry: Any, key: str, base: Path) -> dict[str, Any]:
     if layer.get("teacher_checkpoint") is not None:
         teacher = relative_to(base, layer["teacher_checkpoint"], f"{key}.teacher_checkpoint")
         layer["teacher_checkpoint"] = str(teacher.resolve())
+    if str(layer.get("tokenizer")).lower().endswith(".json"):
+        layer["tokenizer"] = str(
+            relative_to(base, layer["tokenizer"], f"{key}.tokenizer").resolve()
+        )
     return {name: value for name, value in layer.items() if value != {}}
 
 
+def read_names(entries: Any, key: str) -> Mapping[str, Any]:
+    if not isinstance(entries, Mapping) or not entries:
+        raise InputError(f"{key} must map one or more names to their settings.")
+    for name in entries:
+        if not isinstance(name, str):
+            raise InputError(f"{key} has the name {name!r}, which is not text. Put it in quotes.")
+        if not (name.strip() and name.isprintable() and len(name) <= 100) or name == UNDECIDED:
+            raise InputError(
+                f"{key} has the name {name!r:.120}. A name has 1 to 100 printable characters, and "
+                f"is not {UNDECIDED!r}."
+            )
+    return entries
+
+
 def relative_to(base: Path, path: Any, key: str) -> Path:
-    return base / convert(path, Path, key)
+    full = base / convert(path, Path, key)
+    _references.get([]).append(Reference(key, str(path), full))
+    return full
+
+
+@contextlib.contextmanager
+def noting_references() -> Iterator[list[Reference]]:
+    """Yields a list that gets every path given to `relative_to`."""
+    token = _references.set([])
+    try:
+        yield _references.get()
+    finally:
+        _references.reset(token)

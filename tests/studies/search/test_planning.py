@@ -173,6 +173,8 @@ def test_the_shipped_studies_pass_their_checks(tmp_path, request, name):
     plan = planned(name, tmp_path / "out")
     is_adaptive = study.search == "adaptive"
     known = 4 if is_adaptive else study.num_trials  # The first round, or all.
-    expected = len(study.workloads) * len(study.algorithms) * known * study.num_studies
+    extra = sum(bool(w.cell and w.cell.is_baseline_only) for w in study.workloads)
+    searches = (len(study.workloads) - extra) * len(study.algorithms) + extra
+    expected = searches * known * study.num_studies
     assert len({job.path for job in plan.jobs("tune")}) == expected
     assert plan.has_rounds_left == is_adaptive

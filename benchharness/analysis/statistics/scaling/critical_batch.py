@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import optimize, special
 
-from benchharness.analysis.results.study_results import Entry, WorkloadResults
-from benchharness.analysis.statistics.scaling.noise import Means, Sample, sample_of
+from benchharness.analysis.results.study_results import Entry, Results
 from benchharness.analysis.statistics.inference import ALPHA
+from benchharness.analysis.statistics.rate_transfer import families
+from benchharness.analysis.statistics.scaling.noise import Means, Sample, sample_of
 
 MIN_SIZES = 3
 _KEYS = ("batch_size", "total_accumulated_batch_size")
@@ -31,11 +32,19 @@ class CriticalBatch:
         return not (math.isnan(self.value) or min(self.steps) <= self.value <= max(self.steps))
 
 
-def varies_batch_size(key: str, family: Sequence[WorkloadResults]) -> bool:
-    return key in _KEYS and family[0].plan.target.objective == "steps"
+def critical_batches(results: Results) -> dict[str, dict[str, CriticalBatch]]:
+    """By workload and algorithm, for each `vary` over the batch size with the objective `steps`."""
+    return {
+        name: {
+            entries[0].name: fit_critical_batch(_steps_by_size(entries))
+            for entries in zip(*(workload.entries for workload in family), strict=True)
+        }
+        for (name, key), family in families(results).items()
+        if key in _KEYS and family[0].plan.target.objective == "steps"
+    }
 
 
-def steps_by_size(entries: Sequence[Entry]) -> dict[int, Sample]:
+def _steps_by_size(entries: Sequence[Entry]) -> dict[int, Sample]:
     """Leaves out a size at which any retest missed the target, since its mean is unknown."""
     found = {}
     for entry in entries:

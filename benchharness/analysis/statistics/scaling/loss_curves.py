@@ -6,13 +6,13 @@ import math
 import numpy as np
 from scipy import interpolate, optimize, special
 
-from benchharness.analysis.statistics.scaling.noise import Means
 from benchharness.analysis.statistics.inference import ALPHA
+from benchharness.analysis.statistics.scaling.noise import Means
 
 MIN_BUDGETS_TO_FIT = 4
 _REACH = math.log(1000)
 """A curve extends this far beyond the budgets, in log D. Further out, the answer is 0 or inf."""
-_GRID_SIZE = 2001
+_GRID_SIZE = 801
 _EXPONENTS = (0.005, 5.0)
 _MAX_MISS = 0.05
 """Stands in for the noise if there are no seeds, as a share of the range of the losses."""
@@ -45,44 +45,58 @@ class LossCurve:
 def fit_curves(data: np.ndarray, means: Means) -> list[LossCurve]:
     """The curve that gives the estimate, then any that bounds the error of interpolating.
 
-    An interpolation in log D is exact for a power law with B near 0, and one in 1/D for B = 1.
-    Any law in between lies between the two.
-
     Args:
         data: Two or more amounts, ascending.
         means: The losses at those amounts.
     """
     x = np.log(data)
     grid = np.union1d(np.linspace(x[0] - _REACH, x[-1] + _REACH, _GRID_SIZE), x)
-    if len(x) >= MIN_BUDGETS_TO_FIT and (law := _power_law(x, means, grid)):
+    exponent = _best_exponent(x, means.values)
+    if len(x) >= MIN_BUDGETS_TO_FIT and (law := _power_law(x, means, exponent, grid)):
         return [law]
-    axes = (x, grid), (-np.exp(x[0] - x), -np.exp(x[0] - grid))
-    return [LossCurve(grid, *_interpolation(known, means.values, at)) for known, at in axes]
+    losses, weights = _interpolation(x, means.values, grid)
+    # Interpolating in D^-B is exact for a power law, so the gap between the two estimates the
+    # error, and twice the gap bounds it. Two budgets show no B, and 1 is above the usual ones.
+    bend, safety = (exponent or 1, 2) if len(x) > 2 else (1, 1)
+    known, at = (-np.exp(bend * (x[0] - each)) for each in (x, grid))
+    bent_losses, bent_weights = _interpolation(known, means.values, at)
+    bound = np.minimum.accumulate(losses + safety * (bent_losses - losses))
+    return [LossCurve(grid, losses, weights), LossCurve(grid, bound, bent_weights)]
 
 
-def _power_law(x: np.ndarray, means: Means, grid: np.ndarray) -> LossCurve | None:
-    """The least-squares fit of a D^-B + c, or None if it misses the means."""
+def _linear_fit(x: np.ndarray, losses: np.ndarray, exponent: float) -> tuple[np.ndarray, ...]:
+    """a and c of a D^-B + c, with D in units of the first budget, and the residuals."""
+    design = np.column_stack([np.exp(-exponent * (x - x[0])), np.ones(len(x))])
+    coefficients = np.linalg.lstsq(design, losses)[0]
+    return coefficients, losses - design @ coefficients
 
-    def solve(exponent: float) -> tuple[np.ndarray, np.ndarray]:
-        design = np.column_stack([np.exp(-exponent * (x - x[0])), np.ones(len(x))])
-        coefficients = np.linalg.lstsq(design, means.values)[0]
-        return coefficients, means.values - design @ coefficients
+
+def _best_exponent(x: np.ndarray, losses: np.ndarray) -> float | None:
+    """B by least squares, which needs no starting point. None if the losses do not bend so."""
+    exponent = optimize.minimize_scalar(
+        lambda exponent: np.sum(_linear_fit(x, losses, exponent)[1] ** 2),
+        bounds=_EXPONENTS,
+        options={"xatol": 1e-9},
+    ).x
+    return None if np.isclose(exponent, _EXPONENTS, rtol=1e-3).any() else float(exponent)
+
+
+def _power_law(
+    x: np.ndarray, means: Means, exponent: float | None, grid: np.ndarray
+) -> LossCurve | None:
+    """None if the law rises, or misses the means."""
+    if exponent is None:
+        return None
 
     def jacobian(at: np.ndarray) -> np.ndarray:
         power = np.exp(-exponent * (at - x[0]))
         return np.column_stack([power, (at - x[0]) * power, np.ones(len(at))])
 
-    # a and c are linear, so only B is searched, which needs no starting point.
-    exponent = optimize.minimize_scalar(
-        lambda exponent: np.sum(solve(exponent)[1] ** 2), bounds=_EXPONENTS, options={"xatol": 1e-9}
-    ).x
-    (a, c), residuals = solve(exponent)
-    if a <= 0 or np.isclose(exponent, _EXPONENTS, rtol=1e-3).any():
-        return None
+    (a, c), residuals = _linear_fit(x, means.values, exponent)
     inverse = np.linalg.pinv(jacobian(x))
-    if _misses(residuals, np.eye(len(x)) - jacobian(x) @ inverse, means):
+    if a <= 0 or _misses(residuals, np.eye(len(x)) - jacobian(x) @ inverse, means):
         return None
-    return LossCurve(grid, a * jacobian(grid)[:, 0] + c, jacobian(grid) @ inverse, float(exponent))
+    return LossCurve(grid, a * jacobian(grid)[:, 0] + c, jacobian(grid) @ inverse, exponent)
 
 
 def _misses(residuals: np.ndarray, projection: np.ndarray, means: Means) -> bool:

@@ -19,7 +19,8 @@ def read_losses(path: Path) -> pd.DataFrame:
     """The columns algorithm, scale, budget, loss and seed, which is empty if the file has none."""
     sheet = read_results_sheet(path, _MAX_CELLS)
     names = {key: sheet.find(key, "`benchharness speedup`") for key in (*_KEYS, "loss")}
-    names |= {"seed": name for name in sheet.columns if column_key(name) == "seed"}
+    if "seed" in map(column_key, sheet.columns):
+        names["seed"] = sheet.find("seed", "`benchharness speedup`")
     if not sheet.lines:
         raise InputError(f"{path} has no rows below its header.")
     table = pd.DataFrame({"seed": ""} | {key: sheet.columns[name] for key, name in names.items()})
@@ -62,7 +63,7 @@ def speedups_of(table: pd.DataFrame, baseline: str) -> pd.DataFrame:
     samples: dict[tuple[str, str, float], dict[str, float]] = {}
     for algorithm, scale, budget, seed, loss in table[[*_KEYS, "seed", "loss"]].to_numpy():
         samples.setdefault((algorithm, scale, budget), {})[seed] = loss
-    cells = {key: Losses(key[2], {**sample}) for key, sample in samples.items()}
+    cells = {key: Losses(key[2], sample) for key, sample in samples.items()}
     baselines = {
         scale: Baseline([own for key, own in cells.items() if key[:2] == (baseline, scale)])
         for scale in table["scale"].unique()

@@ -1,15 +1,15 @@
 """The noise of a weighted sum of means, whose seeds or repeats may be shared."""
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Self
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
 
 from benchharness.analysis.statistics.inference import ALPHA, MIN_REPEATS
 
-Sample = Mapping[Hashable, float]
+Sample = Mapping[Any, float]
 """Independent values, each under its seed or repeat."""
 
 

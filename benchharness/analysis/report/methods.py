@@ -1,0 +1,189 @@
+"""The methods paragraph: the protocol of a study, with its numbers, as a paper would give it."""
+
+import collections
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from benchharness.analysis.formatting import counted, format_value, join_with_and
+from benchharness.analysis.report.page import POWER_LAW
+from benchharness.analysis.results.dimension import Dimension
+from benchharness.analysis.results.ledger import Ledger
+from benchharness.analysis.results.manifest import NEIGHBOURS
+from benchharness.analysis.results.study_results import Results, Run, WorkloadResults
+from benchharness.analysis.statistics.inference import ALPHA, MIN_REPEATS
+from benchharness.analysis.statistics.scaling.study_speedups import Scaling
+
+_SCALINGS = {"linear": "", "log": ", log scale", "one_minus_log": ", log scale in 1 - x"}
+
+
+def unit_of_noise(results: Results) -> str:
+    """`3 repeats` or `10 seeds`"""
+    seeds = results.manifest.retest_seeds
+    if len(seeds) >= MIN_REPEATS:
+        return counted(len(seeds), "repeat")
+    return counted(sum(map(len, seeds)), "seed")
+
+
+def methods(results: Results, ledger: Ledger, scalings: Sequence[Scaling]) -> str:
+    families = collections.defaultdict(list)
+    for workload in results.workloads:
+        plan = workload.plan
+        origin = plan.cell or plan.variation
+        families[origin.workload if origin else plan.name].append(workload)
+    names = join_with_and(results.manifest.algorithms)
+    return " ".join(
+        [
+            f"We compared {names} on {counted(len(families), 'workload')}.",
+            *(text for name, family in families.items() for text in _workload(name, family)),
+            *_tuning(results, ledger),
+            *_spaces(results),
+            *_tests(results),
+            *_speedups(scalings),
+            *_environment(results),
+        ]
+    )
+
+
+def _listed(values: Iterable[Any]) -> str:
+    distinct = dict.fromkeys(value for value in values if value is not None)
+    return join_with_and([f"{v:,}" if isinstance(v, int) else format_value(v) for v in distinct])
+
+
+def _workload(name: str, family: Sequence[WorkloadResults]) -> Iterator[str]:
+    runs = [run for each in family if not each.plan.is_baseline_only for run in each.runs]
+    plans, target = [each.plan for each in family], family[0].plan.target
+    model, data = (_listed(r.record.hparams.get(key) for r in runs) for key in ("model", "dataset"))
+    what = f"the model {model} on the dataset {data}" if model and data else "its model"
+    text = (
+        f"The workload {name} trains {what} for {_listed(r.point.num_train_steps for r in runs)} "
+        f"steps of {_listed(sorted(r.point.examples_per_step for r in runs))} examples"
+    )
+    if extra := _listed(p.cell.budget for p in plans if p.cell and p.is_baseline_only):
+        text += f", and the baseline also for {extra} steps"
+    if limit := _listed(plan.max_train_secs for plan in plans):
+        text += f", or at most {limit} seconds"
+    yield f"{text}."
+    scales: dict[tuple[str, str], list[Run]] = collections.defaultdict(list)
+    for each in family:
+        if (cell := each.plan.cell) and cell.scale:
+            settings = [f"{key} = {format_value(value)}" for key, value in cell.hparams.items()]
+            scales[cell.scale, ", ".join(settings)] += each.runs
+    described = [
+        f"{scale} ({'; '.join(filter(None, [settings, _size(own)])) or 'as given'})"
+        for (scale, settings), own in scales.items()
+    ]
+    if described:
+        yield f"Its scales are {join_with_and(described)}."
+    elif size := _size(runs):
+        yield f"The model has {size}."
+    if variations := [plan.variation for plan in plans if plan.variation]:
+        values = _listed(str(variation.value) for variation in variations)
+        yield f"It was tuned anew at {variations[0].key} = {values}."
+    goal = f"the final {target.metric}"
+    verdict = f", and results are the final {family[0].metric}"
+    if target.objective != "final":
+        unit = "steps" if target.objective == "steps" else "seconds"
+        goal, verdict = f"the {unit} to a {target.metric} of {target.value:g}", ""
+    margin = "a tenth of the standard deviation over seeds"
+    margin = margin if target.margin is None else f"{target.margin:g}"
+    yield f"Points were selected by {goal}{verdict}. A winner must lead by more than {margin}."
+    if tuned_at := _listed(plan.tuned_at for plan in plans):
+        yield (
+            f"Each budget was tuned at {tuned_at} only. At the other scales, every algorithm tried "
+            f"its selected point at {_listed(sorted(NEIGHBOURS))} times the learning rate, and "
+            "kept the best."
+        )
+
+
+def _size(runs: Sequence[Run]) -> str:
+    sizes = sorted({run.record.metadata.get("num_params", 0) for run in runs} - {0})
+    ends = " to ".join(dict.fromkeys(f"{size:,}" for size in sizes[:1] + sizes[-1:]))
+    return ends and f"{ends} parameters"
+
+
+def _tuning(results: Results, ledger: Ledger) -> Iterator[str]:
+    manifest = results.manifest
+    how = {
+        "halton": "quasi-random (Halton) search",
+        "adaptive": "Bayesian optimization with a Gaussian process",
+    }[manifest.search]
+    budget = f"up to {counted(manifest.budget, 'trial')}"
+    if manifest.prune:
+        budget = f"the steps of {counted(manifest.budget, 'full trial')}, with pruning"
+    has_budgets = any(w.cell and w.cell.budget for w in manifest.workloads)
+    where = " at each budget, as a whole run with its own schedule," if has_budgets else ""
+    yield f"Each algorithm was tuned{where} by {how} in {budget}."
+    seeds = counted(len(manifest.retest_seeds[0]), "other seed")
+    yield f"The selected point was trained again on {seeds}, the same for all algorithms."
+    if (repeats := len(manifest.retest_seeds)) > 1:
+        yield f"Tuning and retest were done {repeats} times independently."
+    spent = collections.defaultdict(list)
+    for (_, name), spending in ledger.items():
+        spent[name].append(spending)
+    each = [
+        f"{counted(sum(s.trials for s in own), 'trial')} "
+        f"({sum(s.steps for s in own):,} steps) for {name}"
+        for name, own in spent.items()
+    ]
+    yield f"In all, with any earlier versions of the study, tuning took {join_with_and(each)}."
+    if manifest.exploratory:
+        yield "The study was changed after results had been seen, so it is exploratory."
+    if manifest.confirmations:
+        yield f"The retest was redrawn on new seeds {counted(manifest.confirmations, 'time')}."
+
+
+def _spaces(results: Results) -> Iterator[str]:
+    ranges: dict[str, dict[str, list[Dimension]]] = collections.defaultdict(dict)
+    for workload in results.manifest.workloads:
+        for search in () if workload.tuned_at else workload.searches:
+            points = [point.hparams for repeat in search.repeats for point in repeat]
+            for key in dict.fromkeys(key for point in points for key in point):
+                listed = Dimension(feasible_points=tuple(p[key] for p in points if key in p))
+                ranges[search.algorithm].setdefault(key, []).append(search.space.get(key, listed))
+    for name in results.manifest.algorithms:
+        searched = [f"{key} ({_range(dimensions)})" for key, dimensions in ranges[name].items()]
+        yield f"For {name} we searched {join_with_and(searched) or 'no hparams'}."
+
+
+def _range(dimensions: Sequence[Dimension]) -> str:
+    """The widest that any search made it."""
+    if listed := [value for each in dimensions for value in each.feasible_points]:
+        return ", ".join(dict.fromkeys(map(str, listed)))
+    ends = [end for each in dimensions for end in (each.min, each.max) if end is not None]
+    unit = "%" if dimensions[0].is_percent else ""
+    return f"{min(ends):.3g}{unit} to {max(ends):.3g}{unit}{_SCALINGS[dimensions[0].scaling]}"
+
+
+def _tests(results: Results) -> Iterator[str]:
+    yield (
+        f"Intervals are {1 - ALPHA:.0%} t-intervals over {unit_of_noise(results)}. Pairs were "
+        f"compared by two-sided paired t-tests at {ALPHA:.0%} with Holm's correction within each "
+        "workload, or by sign tests where final values were lost to divergence."
+    )
+    retests = [run for run in results.runs if run.phase == "retest"]
+    diverged = sum(run.status == "diverged" for run in retests)
+    yield f"Of {counted(len(retests), 'retest run')}, {diverged or 'none'} diverged."
+
+
+def _speedups(scalings: Sequence[Scaling]) -> Iterator[str]:
+    if not scalings:
+        return
+    yield (
+        f"The speed-up is the number of examples that {scalings[0].baseline} needs to reach an "
+        "algorithm's final result, divided by the number that the algorithm used. It is read from "
+        f"a least-squares fit of {POWER_LAW} to the baseline's results, or, with fewer than four "
+        "budgets or a significant lack of fit, from a monotone interpolation in log D. Its "
+        "interval is Fieller's, and includes the noise of both sides."
+    )
+    if any(len(scaling.scales) > 1 for scaling in scalings):
+        yield "The trend is a t-test of the slope of the log speed-up across scales."
+
+
+def _environment(results: Results) -> Iterator[str]:
+    metadata = [run.record.metadata for run in results.runs]
+    devices = [each["devices"] for each in metadata if "devices" in each]
+    hardware = _listed(f"{d.get('count')} x {d.get('processor') or d.get('kind')}" for d in devices)
+    versions = [each["versions"] for each in metadata if "versions" in each]
+    ours, jax = (_listed(each.get(name) for each in versions) for name in ("benchharness", "jax"))
+    if hardware and ours:
+        yield f"Trials ran on {hardware}, with benchharness {ours} and JAX {jax}."

@@ -1,0 +1,163 @@
+"""What a study's page says of its speed-ups: the headlines, the tables and the plots' captions."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import pandas as pd
+
+from benchharness.analysis.formatting import NO_VALUE, format_value, join_with_and
+from benchharness.analysis.report import charts, speedup_plots
+from benchharness.analysis.report.page import PageTable, Plot, Section
+from benchharness.analysis.results.manifest import folder_name
+from benchharness.analysis.statistics.inference import ALPHA
+from benchharness.analysis.statistics.scaling.study_speedups import Measurement, Scale, Scaling
+from benchharness.analysis.statistics.scaling.trend import Trend
+
+_MAX_HEADLINES = 4
+EXTRAPOLATED = "\N{DAGGER}"
+
+
+def csv_tables(scalings: Sequence[Scaling]) -> dict[str, pd.DataFrame]:
+    speedups = [
+        {
+            "workload": scaling.name,
+            "scale": m.cell.scale,
+            "budget": m.budget,
+            "algorithm": m.algorithm,
+            "speedup": m.speedup.value,
+            "ci_low": m.speedup.ci_low,
+            "ci_high": m.speedup.ci_high,
+            "speedup_by_time": m.speedup_by_time,
+            "extrapolated": m.speedup.extrapolated,
+        }
+        for scaling in scalings
+        for m in scaling.measurements
+    ]
+    trends = [
+        {"workload": scaling.name, "algorithm": name} | vars(trend)
+        for scaling in scalings
+        for name, trend in scaling.trends().items()
+    ]
+    tables = {"speedups": speedups, "trends": trends}
+    return {name: pd.DataFrame(rows) for name, rows in tables.items() if rows}
+
+
+def headlines(scaling: Scaling, candidates: Sequence[str]) -> dict[str, str]:
+    """For the leading algorithms, the speed-up at the largest budget, and its trend."""
+    budget, trends, found = scaling.budgets[-1], scaling.trends(), {}
+    for name in _leading(scaling, candidates, _MAX_HEADLINES):
+        measurements = [scale.at(name, budget) for scale in scaling.scales]
+        if all(m.withheld for m in measurements):
+            text = f"None, because {measurements[0].withheld}."
+        else:
+            text = f"{join_with_and(list(map(_in_words, measurements)))}, after {budget:,} steps."
+            if name in trends:
+                text += f" {_describe_trend(scaling, trends[name])}"
+        found[f"Speed-up of {name} over {scaling.baseline} on {scaling.name}"] = text
+    return found
+
+
+def section(scaling: Scaling, candidates: Sequence[str], unit: str) -> Section:
+    """`unit` is what the intervals are over."""
+    blocks: list[Plot | PageTable] = []
+    folder, shown = folder_name(scaling.name), _leading(scaling, candidates, charts.MAX_LINES - 1)
+    names = [name for name in scaling.algorithms if name in (*shown, scaling.baseline)]
+    which = f" Only {len(shown)} leading rivals are drawn." if shown != scaling.rivals else ""
+    if any(not m.withheld and m.algorithm in shown for m in scaling.measurements):
+        caption = (
+            f"The data that {scaling.baseline} needs to reach the same final {scaling.metric}, "
+            f"over the data that the algorithm used, with 95% intervals over {unit}. A hollow mark "
+            "is extrapolated, and an arrowhead means that the interval goes on."
+        )
+        draw = partial(speedup_plots.speedups, scaling=scaling, names=names)
+        blocks.append(Plot(f"{folder}-speedup", "Speed-up", caption + which, draw))
+    if scaling.rivals:
+        blocks.append(_table(scaling))
+    if any(m.losses for m in scaling.measurements):
+        caption = (
+            f"Each mark is the mean of whole runs. The line is the curve of {scaling.baseline}, "
+            "dotted where it is extrapolated. A mark's speed-up is its horizontal distance from it."
+        )
+        draw = partial(speedup_plots.losses, scaling=scaling, names=names)
+        blocks.append(Plot(f"{folder}-budgets", "What more data buys", caption + which, draw))
+    return Section(f"Speed-up on {scaling.name}", blocks)
+
+
+def format_factor(value: float, low: float = math.nan, high: float = math.nan) -> str:
+    """`1.40 (1.31 to 1.52)`"""
+
+    def write(number: float) -> str:
+        text = f"{number:.2f}" if 0.1 <= number < 100 else format_value(number)
+        return text.replace("inf", "\N{INFINITY}")
+
+    return write(value) + ("" if math.isnan(low) else f" ({write(low)} to {write(high)})")
+
+
+def format_speedup(measurement: Measurement) -> str:
+    speedup = measurement.speedup
+    text = format_factor(speedup.value, speedup.ci_low, speedup.ci_high)
+    return text + EXTRAPOLATED if speedup.extrapolated else text
+
+
+def describe_curve(scale: Scale) -> str:
+    if not scale.baseline.curves:
+        return NO_VALUE
+    exponent = scale.baseline.curves[0].exponent
+    return "interpolated" if math.isnan(exponent) else f"power law, B = {exponent:.2f}"
+
+
+def _leading(scaling: Scaling, candidates: Sequence[str], count: int) -> list[str]:
+    """Any candidates and the fastest at the largest scale and budget, in the study's order."""
+
+    def rank(name: str) -> tuple[bool, float]:
+        measurement = scaling.scales[-1].at(name, scaling.budgets[-1])
+        return name not in candidates, 1 if measurement.withheld else -measurement.speedup.value
+
+    kept = sorted(scaling.rivals, key=rank)[:count]
+    return [name for name in scaling.rivals if name in kept]
+
+
+def _in_words(measurement: Measurement) -> str:
+    text = "none" if measurement.withheld else format_speedup(measurement)
+    text = text.replace(EXTRAPOLATED, " by extrapolation")
+    return f"{text} at {measurement.cell.scale}" if measurement.cell.scale else text
+
+
+def _describe_trend(scaling: Scaling, trend: Trend) -> str:
+    if not trend.budgets:
+        return "The trend is not tested: no budget is within the baseline's range at every scale."
+    if math.isnan(trend.p_value):
+        return "The trend is not tested: that needs two or more seeds."
+    size = (
+        f"from {scaling.scales[0].name} to {scaling.scales[-1].name} it changes by a factor of "
+        f"{format_factor(trend.factor, trend.ci_low, trend.ci_high)}, p = {trend.p_value:.2g}"
+    )
+    if trend.p_value >= ALPHA:
+        return f"No trend with scale is shown: {size}."
+    return f"It {'grows' if trend.factor > 1 else 'shrinks'} with scale: {size}."
+
+
+def _table(scaling: Scaling) -> PageTable:
+    rows = [
+        ({"Scale": scale.name} if scale.name else {})
+        | {
+            "Steps": f"{m.budget:,}",
+            "Algorithm": m.algorithm,
+            "Speed-up": f"withheld: {m.withheld}" if m.withheld else format_speedup(m),
+            "By time": format_factor(m.speedup_by_time),
+            "Baseline's curve": describe_curve(scale),
+        }
+        for scale in scaling.scales
+        for m in scale.measurements
+        if m.algorithm != scaling.baseline
+    ]
+    caption = (
+        f"Above 1, the algorithm needs less than {scaling.baseline}. By time also counts what a "
+        "step costs on this hardware."
+    )
+    if any(m.speedup.extrapolated for m in scaling.measurements):
+        caption += (
+            f" {EXTRAPOLATED} marks a result outside the baseline's range: it is extrapolated."
+        )
+    return PageTable("Every scale and budget", caption, rows)

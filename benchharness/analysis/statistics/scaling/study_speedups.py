@@ -1,0 +1,195 @@
+"""A study's speed-ups: its retests, arranged by workload, scale and budget."""
+
+import collections
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+
+from benchharness.analysis.formatting import join_some
+from benchharness.analysis.results.manifest import Cell
+from benchharness.analysis.results.study_results import Entry, Results, Run, WorkloadResults
+from benchharness.analysis.statistics import inference
+from benchharness.analysis.statistics.scaling.noise import sample_of
+from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses, Speedup
+from benchharness.analysis.statistics.scaling.trend import Trend, trend_of
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """One algorithm at one scale and budget."""
+
+    cell: Cell
+    algorithm: str
+    losses: Losses | None
+    speedup: Speedup
+    speedup_by_time: float
+    withheld: str
+    num_diverged: int
+
+    @property
+    def budget(self) -> int:
+        return self.cell.budget or 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Scale:
+    name: str
+    num_params: int | None
+    baseline: Baseline
+    measurements: list[Measurement]
+
+    def at(self, algorithm: str, budget: int) -> Measurement:
+        return next(m for m in self.measurements if (m.algorithm, m.budget) == (algorithm, budget))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    """One workload of the study file, at all its scales and budgets."""
+
+    name: str
+    metric: str
+    sign: int
+    baseline: str
+    algorithms: list[str]
+    budgets: list[int]
+    """Those of every algorithm."""
+    scales: list[Scale]
+    """From small to large."""
+
+    @property
+    def rivals(self) -> list[str]:
+        return [name for name in self.algorithms if name != self.baseline]
+
+    @property
+    def measurements(self) -> list[Measurement]:
+        return [measurement for scale in self.scales for measurement in scale.measurements]
+
+    @property
+    def sizes(self) -> list[int]:
+        """The scales' parameter counts, or empty if those do not tell them apart."""
+        sizes = [scale.num_params for scale in self.scales if scale.num_params]
+        return sizes if len(set(sizes)) == len(self.scales) else []
+
+    def trends(self) -> dict[str, Trend]:
+        """By rival, with p-values corrected for their number. Empty with one scale."""
+        if len(self.scales) < 2:
+            return {}
+        positions = [math.log(size) for size in self.sizes] or range(len(self.scales))
+        found = [
+            trend_of(
+                positions, {b: [s.at(name, b).speedup for s in self.scales] for b in self.budgets}
+            )
+            for name in self.rivals
+        ]
+        adjusted = inference.holm([trend.p_value for trend in found])
+        return {
+            name: dataclasses.replace(trend, p_value=p)
+            for name, trend, p in zip(self.rivals, found, adjusted, strict=True)
+        }
+
+
+def scalings_of(results: Results) -> list[Scaling]:
+    if (baseline := results.manifest.baseline) is None:
+        return []
+    grids: dict[str, dict[str, list[tuple[Cell, WorkloadResults]]]] = collections.defaultdict(dict)
+    for workload in results.workloads:
+        if (cell := workload.plan.cell) and cell.budget:
+            grids[cell.workload].setdefault(cell.scale, []).append((cell, workload))
+    found = []
+    for name, grid in grids.items():
+        if len(first := next(iter(grid.values()))) < 2:
+            continue
+        scales = [_scale(scale, cells, baseline) for scale, cells in grid.items()]
+        if all(scale.num_params for scale in scales):
+            scales.sort(key=lambda scale: scale.num_params or 0)
+        budgets = [cell.budget or 0 for cell, _ in first if not cell.is_baseline_only]
+        metric, sign = first[0][1].metric, first[0][1].plan.target.sign
+        algorithms = results.manifest.algorithms
+        found.append(Scaling(name, metric, sign, baseline, algorithms, budgets, scales))
+    return found
+
+
+def _scale(name: str, cells: Sequence[tuple[Cell, WorkloadResults]], baseline: str) -> Scale:
+    own = [next(e for e in workload.entries if e.name == baseline) for _, workload in cells]
+    points = [_losses(workload, entry) for (_, workload), entry in zip(cells, own, strict=True)]
+    # A curve through only some of the budgets could be a weaker baseline.
+    gaps = [_why_none(entry) for entry, point in zip(own, points, strict=True) if not point]
+    curve = Baseline([] if gaps else [point for point in points if point])
+    fault = "" if curve.curves else f"more data did not improve {baseline}"
+    measurements = []
+    for (cell, workload), reference in zip(cells, own, strict=True):
+        for entry in workload.entries:
+            losses = _losses(workload, entry)
+            withheld = gaps[0] if gaps else fault
+            diverged = sum(run.status == "diverged" for run in entry.retests)
+            # Leaving out diverged runs flatters an algorithm, which only the baseline may be.
+            if not losses or (entry is not reference and diverged):
+                withheld = _why_none(entry)
+            speedup, by_time = Speedup(), math.nan
+            if losses and not withheld:
+                speedup = curve.speedup_of(losses)
+                by_time = (
+                    speedup.value * _seconds_per_example(reference) / _seconds_per_example(entry)
+                )
+            measurements.append(
+                Measurement(cell, entry.name, losses, speedup, by_time, withheld, diverged)
+            )
+    sizes = (run.record.metadata.get("num_params") for entry in own for run in entry.runs)
+    return Scale(name, next(filter(None, sizes), None), curve, measurements)
+
+
+def _why_none(entry: Entry) -> str:
+    return entry.why_withheld or f"retest runs of {entry.name} diverged"
+
+
+def _done(entry: Entry) -> list[Run]:
+    return [run for run in entry.retests if run.status == "done"]
+
+
+def _examples(run: Run) -> int:
+    return run.point.num_train_steps * run.point.examples_per_step
+
+
+def _losses(workload: WorkloadResults, entry: Entry) -> Losses | None:
+    if entry.why_withheld or not _done(entry):
+        return None
+    sign = workload.plan.target.sign
+    finals = [
+        {run.seed: sign * run.final(workload.metric) for run in r.retests if run.status == "done"}
+        for r in entry.repeats
+    ]
+    return Losses(statistics.fmean(map(_examples, _done(entry))), sample_of(finals))
+
+
+def _seconds_per_example(entry: Entry) -> float:
+    speeds = (run.record.last("train_time") / _examples(run) for run in _done(entry))
+    return statistics.median(speeds) or math.nan
+
+
+def warnings_about_speedups(scaling: Scaling) -> Iterator[str]:
+    name, baseline = scaling.name, scaling.baseline
+    if reasons := list(dict.fromkeys(m.withheld for m in scaling.measurements if m.withheld)):
+        yield f"{name}: some speed-ups are missing, because {join_some(reasons)}."
+    outside = [m.speedup for m in scaling.measurements if m.speedup.extrapolated]
+    for which, count in (
+        ("better than any of {}'s. Add larger", sum(s.value > 1 for s in outside)),
+        ("worse than any of {}'s. Add smaller", sum(s.value <= 1 for s in outside)),
+    ):
+        if count:
+            yield (
+                f"{name}: {count} of the speed-ups are extrapolated, from results "
+                f"{which.format(baseline)} baseline_budgets."
+            )
+    for scale in scaling.scales:
+        place = f"{name} ({scale.name})" if scale.name else name
+        if scale.baseline.curves and not scale.baseline.always_improves:
+            yield (
+                f"{place}: {baseline} does not improve with every budget. If it overfits or is "
+                "undertuned there, the speed-ups are too high."
+            )
+        if any(m.num_diverged and not m.withheld for m in scale.measurements):
+            yield f"{place}: the curve of {baseline} leaves out its retest runs that diverged."
+        counts = {len(point.sample) for point in scale.baseline.points}
+        if counts == {1}:
+            yield f"{place}: an interval for the speed-up needs num_seeds of 2 or more."

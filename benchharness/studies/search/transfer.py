@@ -1,0 +1,54 @@
+"""`tune_at`: takes the point selected at one scale to another, with the neighbours of its rate."""
+
+import dataclasses
+from collections.abc import Callable
+
+from benchharness.analysis.results.manifest import NEIGHBOURS, Point
+from benchharness.analysis.statistics.edges import is_rate
+from benchharness.errors import InputError
+from benchharness.hyperparameters.merging import flatten
+from benchharness.studies.search.rounds import Rounds
+from benchharness.studies.spec.auto_spaces import RATE
+from benchharness.studies.spec.spaces import Hparams
+
+
+@dataclasses.dataclass
+class Transfer:
+    """One repeat of a search. It stands in for `Rounds`, and has a single round.
+
+    Attributes:
+        source: The same repeat and budget, at the scale that is tuned.
+        make_point: Checks the hparams of the trial with this index.
+        build: All the hparams of a point.
+    """
+
+    source: Rounds
+    make_point: Callable[[int, Hparams], Point]
+    build: Callable[[Hparams], Hparams]
+    points: list[Point] = dataclasses.field(default_factory=list)
+    is_open: bool = True
+
+    def check(self) -> None:
+        """Tries a point of the source here, so that a mistake shows before the first trial."""
+        self.make_point(0, self._with_rate(dict(self.source.points[0].hparams), 1))
+
+    def advance(self) -> None:
+        if self.is_open and self.source.has_finished():
+            self.is_open = False
+            if best := self.source.best():
+                tried = (self._with_rate(dict(best.hparams), factor) for factor in NEIGHBOURS)
+                self.points = [self.make_point(index, point) for index, point in enumerate(tried)]
+
+    def _with_rate(self, point: Hparams, factor: float) -> Hparams:
+        """A rate that was not searched is varied too, so that all algorithms are treated alike."""
+        built = flatten(self.build(point))
+        # An AlgoPerf submission has its own rate, and ignores the schedule's.
+        own = {key: value for key, value in built.items() if key.startswith("opt_hparams.")}
+        for hparams in (point, own, {RATE: built.get(RATE)}):
+            rates = {k: v for k, v in hparams.items() if is_rate(k) and isinstance(v, int | float)}
+            if rates:
+                return point | {key: factor * rate for key, rate in rates.items()}
+        raise InputError(
+            f"tune_at checks the neighbours of the learning rate, but there is no {RATE}. Use a "
+            "schedule that has one, or remove tune_at."
+        )

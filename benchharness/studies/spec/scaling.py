@@ -1,0 +1,93 @@
+"""Reads a workload's `scales`, `budgets`, `baseline_budgets` and `tune_at`."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchharness.analysis.results.manifest import Cell, Target
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.bounds import PositiveInt
+from benchharness.hyperparameters.values import convert
+from benchharness.studies.spec.fields import read_layer, read_names
+
+KEYS = ("scales", "budgets", "baseline_budgets", "tune_at")
+_END_A_RUN = ("num_train_steps", "max_train_secs", "early_stopping_target_name")
+
+
+def read_cells(
+    name: str, key: str, settings: Mapping[str, Any], target: Target, base: Path
+) -> list[Cell]:
+    """One for each scale and budget. Empty if the workload has neither."""
+    scales = {}
+    if "scales" in settings:
+        for scale, entry in read_names(settings["scales"], f"{key}.scales").items():
+            scales[scale] = read_layer(
+                {} if entry is None else entry, f"{key}.scales.{scale}", base
+            )
+    tune_at = settings.get("tune_at")
+    if tune_at is not None and (tune_at := convert(tune_at, str, f"{key}.tune_at")) not in scales:
+        raise InputError(
+            f"{key}.tune_at is {tune_at}, which is not one of {key}.scales."
+            f"{suggestion(tune_at, scales)}"
+        )
+    shared, extra = (_read_budgets(settings, key, kind) for kind in KEYS[1:3])
+    if extra and not shared:
+        raise InputError(f"{key}.baseline_budgets adds to {key}.budgets, which is missing.")
+    if both := set(shared) & set(extra):
+        raise InputError(f"{key}.baseline_budgets has {min(both)}, which budgets already has.")
+    if shared:
+        _check_whole_runs(key, settings, target)
+    elif not scales:
+        return []
+    budgets: Sequence[int | None] = sorted(shared + extra) or [None]
+    return [
+        Cell(
+            workload=name,
+            scale=scale,
+            hparams=hparams,
+            budget=budget,
+            is_baseline_only=budget in extra,
+            tuned_at=None if scale == tune_at else tune_at,
+        )
+        for scale, hparams in (scales or {"": {}}).items()
+        for budget in budgets
+    ]
+
+
+def _read_budgets(settings: Mapping[str, Any], key: str, kind: str) -> tuple[int, ...]:
+    budgets = convert(settings.get(kind, ()), tuple[PositiveInt, ...], f"{key}.{kind}")
+    if kind == "budgets" and kind in settings and not budgets:
+        raise InputError(f"{key}.budgets must list one or more numbers of steps.")
+    if len(set(budgets)) < len(budgets):
+        raise InputError(f"{key}.{kind} has {max(budgets, key=budgets.count)} twice.")
+    return budgets
+
+
+def _check_whole_runs(key: str, settings: Mapping[str, Any], target: Target) -> None:
+    for option in _END_A_RUN:
+        if option in settings:
+            raise InputError(f"{key} has budgets, which say when its runs end. Remove {option}.")
+    if target.objective != "final":
+        raise InputError(
+            f"{key}.budgets compares final values, so target.objective must be `final`, not "
+            f"`{target.objective}`."
+        )
+
+
+def check_baseline(baseline: str | None, cells: Sequence[Cell]) -> None:
+    extra = [cell for cell in cells if cell.is_baseline_only]
+    if baseline is None and extra:
+        raise InputError(
+            f"{extra[0].workload} has baseline_budgets, but the study names no baseline. Add "
+            "`baseline: NAME` at the top of the file."
+        )
+    budgets = {(cell.workload, cell.budget) for cell in cells}
+    has_curve = len(budgets) > len({workload for workload, _ in budgets})
+    if baseline is None and has_curve:
+        warnings.warn("the study names no `baseline`, so it gives no speed-up.", stacklevel=1)
+    if baseline is not None and not has_curve:
+        warnings.warn(
+            f"no workload gives {baseline} two or more `budgets`, so there is no speed-up over it.",
+            stacklevel=1,
+        )
