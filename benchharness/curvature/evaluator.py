@@ -30,7 +30,7 @@ class CurvatureEvaluator:
     """Its constructor refuses a config that cannot be measured, before any work."""
 
     def __init__(self, setup: TrialSetup, config: CurvatureConfig) -> None:
-        self._setup, self._config = _in_float32(setup), config
+        self._setup, self._config = in_float32(setup), config
         workload = self._setup.workload
         self._layout = workload.layout
         devices.check_batch_size(workload.training.batch_size)
@@ -159,7 +159,7 @@ def scalars_of(results: Results) -> dict[str, float]:
     return {key: value for key, value in results.items() if isinstance(value, float)}
 
 
-def _in_float32(setup: TrialSetup) -> TrialSetup:
+def in_float32(setup: TrialSetup) -> TrialSetup:
     """In 16 bits, a product is too coarse to be linear, and Lanczos would report the noise."""
     config = setup.config.with_training(model_dtype="float32", matmul_precision="default")
     return dataclasses.replace(setup, config=config)

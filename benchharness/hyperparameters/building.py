@@ -110,6 +110,10 @@ def _over_defaults(from_user: list[dict[str, Any]]) -> dict[str, Any]:
     ]
     if suggests := select(registry.optimizers, chosen["optimizer"], "optimizer").adapted.suggests:
         suggested.append(dict(suggests(chosen)))
+    # A suggested base is for muP alone, and a part of it would not suit the user's own.
+    scales = _stack([_DEFAULTS, *suggested, *from_user]).get("parameterization", "standard")
+    if scales == "standard" or chosen.get("base_hparams"):
+        suggested = [{k: v for k, v in one.items() if k != "base_hparams"} for one in suggested]
     merged = _stack([_DEFAULTS, *suggested, *from_user])
     _drop_suggested_decay(merged, from_user)
     return merged

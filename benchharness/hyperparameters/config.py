@@ -140,7 +140,27 @@ def read_config(hparams: Any) -> Config:
             "l2_decay_factor and opt_hparams.weight_decay are both set, which would decay the "
             "weights twice. Set one of them to 0."
         )
+    base_model(config.model, config.training)
     return config
+
+
+def base_model(model: Choice, training: TrainingHparams) -> Choice:
+    """The model with `base_hparams` in place of its own."""
+    name, schema, given = model.name, model.component.schema, training.base_hparams
+    if training.parameterization != "standard" and not given:
+        raise InputError(
+            f"the parameterization {training.parameterization} needs base_hparams: the hparams of "
+            f"{name} at the size that the rates were tuned for. (benchharness list models {name})"
+        )
+    if not given:
+        return model
+    see = f"benchharness list models {name}"
+    hparams = {**model.hparams, **given}
+    return model.replace(
+        **convert_all(
+            hparams, schema, f"the model {name}", prefix="base_hparams.", help_command=see
+        )
+    )
 
 
 def select(table: Registry, name: Any, key: str) -> Component:

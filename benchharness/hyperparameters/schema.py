@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import (
@@ -52,6 +52,9 @@ class TrainingHparams:
     param_shards: PositiveInt | Literal["all"] = 1
     remat: Literal["none", "layer"] = "none"
     matmul_precision: Literal["default", "high", "highest"] = "default"
+    parameterization: Literal["standard", "mup", "completep"] = "standard"
+    base_hparams: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    mup_weight_decay: Literal["constant", "inverse_width"] = "constant"
 
     def __post_init__(self) -> None:
         if self.examples_per_step % self.batch_size:
@@ -92,6 +95,7 @@ RENAMED = {
     "gradient_clipping": "Use grad_clip.",
     "use_shallue_label_smoothing": "Use label_smoothing, which gives (1-a) y + a/K.",
     "decode": "Leave it out: models are trained and evaluated on whole sequences, never decoded.",
+    "parametrization": "Use parameterization.",
     "learning_rate": "Use lr_hparams.base_lr.",
     "lr": "Use lr_hparams.base_lr.",
     "initial_value": "Use lr_hparams.base_lr.",

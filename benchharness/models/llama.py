@@ -141,7 +141,12 @@ class Llama(TokenModel):
 
 @models.register(
     "llama",
-    suggests={"loss": "token_cross_entropy", "optimizer": "adam", "lr_hparams.base_lr": 1e-3},
+    suggests={
+        "loss": "token_cross_entropy",
+        "optimizer": "adam",
+        "lr_hparams.base_lr": 1e-3,
+        "base_hparams": {"width": 256, "num_layers": 4, "num_kv_heads": None, "mlp_dim": None},
+    },
 )
 def llama(
     data: DataSpec,

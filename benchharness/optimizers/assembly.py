@@ -3,8 +3,8 @@
 import collections
 import contextlib
 import inspect
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -13,6 +13,7 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.clipping import clipped
+from benchharness.optimizers.factors import Factors, with_factors
 from benchharness.optimizers.foreign import blaming_optimizer, guarded
 from benchharness.optimizers.groups import Group, grouped
 from benchharness.optimizers.modifiers import modified, modifiers_in_use, paths_on_spheres
@@ -27,12 +28,20 @@ _NEGLIGIBLE_DECAY = 1e-30
 """Not 0, for which an optimizer may leave out a part of its state."""
 
 
+class GroupKind(NamedTuple):
+    """The multipliers of a parameter group's learning rate and weight decay."""
+
+    rate: float = 1.0
+    decay: float = 1.0
+
+
 def assemble(
     choice: Choice,
     learning_rate: Rate,
     training: TrainingHparams,
     roles: Roles,
     key: Callable[[], jax.Array] = lambda: jax.random.key(0),
+    factors: Mapping[str, Factors] | None = None,
 ) -> Optimizer:
     """Runs during tracing, so the learning rate and non-zero float hparams may be tracers."""
     frozen = matching(training.frozen_params, roles, "frozen_params")
@@ -43,7 +52,8 @@ def assemble(
                 f"the cautious options must tell the weight decay from the rest of a step, and "
                 f"{choice.name} applies both in place. Use cautious with a weight_decay of 0."
             )
-        return clipped(as_optimizer(optax.identity()), training, roles, frozen)
+        only_scales = with_factors(as_optimizer(optax.identity()), factors or {})
+        return clipped(only_scales, training, roles, frozen)
     # Prefer a mask to a second group, which would split sums over tensors such as Prodigy's.
     # An optimizer without `decay_mask` gets a second group whose weight decay is 0.
     undecayed = _undecayed(choice, training, roles)
@@ -51,9 +61,9 @@ def assemble(
     if takes_mask := bool(undecayed and _asks_for(choice, "decay_mask")):
         supplied["decay_mask"] = mask_of(roles.keys() - undecayed)
 
-    def build(multiplier: float, decay_off: bool) -> Optimizer:
+    def build(multiplier: float, decay: float) -> Optimizer:
         rate = learning_rate if multiplier == 1 else scaled(learning_rate, multiplier)
-        own = choice.replace(weight_decay=0.0) if decay_off else choice
+        own = _with_decay_scaled(choice, decay)
         optimizer = _build(own, rate, roles, **supplied)
         if not modifiers_in_use(training):
             return optimizer
@@ -61,23 +71,31 @@ def assemble(
         without_decay = _build(twin, rate, roles, **supplied) if twin else None
         return modified(optimizer, without_decay, rate, training, roles)
 
-    members = parameter_groups(choice, training, roles, split_by_decay=not takes_mask)
-    groups = [Group(paths, build(*kind), kind[0]) for kind, paths in members.items()]
-    is_plain = not frozen and list(members) == [(1.0, False)]
-    return clipped(groups[0].optimizer if is_plain else grouped(groups), training, roles, frozen)
+    members = parameter_groups(choice, training, roles, not takes_mask, factors)
+    groups = [Group(paths, build(*kind), kind.rate) for kind, paths in members.items()]
+    is_plain = not frozen and list(members) == [GroupKind()]
+    whole = groups[0].optimizer if is_plain else grouped(groups)
+    return clipped(with_factors(whole, factors or {}), training, roles, frozen)
 
 
 def parameter_groups(
-    choice: Choice, training: TrainingHparams, roles: Roles, split_by_decay: bool = True
-) -> dict[tuple[float, bool], list[str]]:
-    """The trained paths, by the multiplier of their rate and by whether their decay is off."""
+    choice: Choice,
+    training: TrainingHparams,
+    roles: Roles,
+    split_by_decay: bool = True,
+    factors: Mapping[str, Factors] | None = None,
+) -> dict[GroupKind, list[str]]:
+    """The trained paths, by the multipliers of their rate and their decay."""
     frozen = matching(training.frozen_params, roles, "frozen_params")
     undecayed = _undecayed(choice, training, roles) if split_by_decay else ()
     multipliers = first_matches(training.lr_multipliers, roles, "lr_multipliers")
+    has_decay = _active_decays(choice) or _rest_decays(choice)
     members = collections.defaultdict(list)
     for path in roles:
         if path not in frozen:
-            members[multipliers.get(path, 1.0), path in undecayed].append(path)
+            own = factors[path] if factors else Factors()
+            decay = 0.0 if path in undecayed else own.weight_decay if has_decay else 1.0
+            members[GroupKind(multipliers.get(path, 1.0) * own.rate, decay)].append(path)
     if not members:
         raise InputError("frozen_params matches every parameter, which leaves nothing to train.")
     return members
@@ -139,6 +157,13 @@ def _rest_decays(choice: Choice) -> bool:
 def _active_decays(choice: Choice) -> list[str]:
     keys = ["weight_decay", *(["adam_weight_decay"] if choice.component.is_built_in else [])]
     return [key for key in keys if not is_off(choice.hparams.get(key))]
+
+
+def _with_decay_scaled(choice: Choice, factor: float) -> Choice:
+    if factor == 0:
+        return choice.replace(weight_decay=0.0)
+    decays = _active_decays(choice) if factor != 1 else []
+    return choice.replace(**{key: factor * choice.hparams[key] for key in decays})
 
 
 def _without_decay(choice: Choice, training: TrainingHparams) -> Choice | None:

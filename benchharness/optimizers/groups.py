@@ -12,7 +12,8 @@ from benchharness.params.paths import Tree, by_path, map_with_path
 
 _SEVERAL_GROUPS = (
     "several parameter groups, since each would search as if the others stood still. Remove "
-    "lr_multipliers, and weight_decay_exclude unless the optimizer takes a mask."
+    "lr_multipliers, and weight_decay_exclude unless the optimizer takes a mask, and use the "
+    "parameterization standard."
 )
 
 

@@ -35,6 +35,7 @@ class TensorRole:
         factors: Internal: the axes in order, each with the part that it plays.
         is_kernel: Internal: whether initializers redraw it.
         bias_of: Internal: for a bias, the path of the kernel whose product it is added to.
+        is_tied: Internal: whether an embedding is also used as a kernel.
     """
 
     role: Role
@@ -42,6 +43,7 @@ class TensorRole:
     factors: tuple[Factor, ...]
     is_kernel: bool
     bias_of: str | None = None
+    is_tied: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
     def with_parts(cls, role: Role, shape: Sequence[int], parts: Sequence[Part]) -> "TensorRole":
@@ -97,7 +99,8 @@ class TensorRole:
         if not is_matrix or self.role not in (*PRODUCT_ROLES, "embedding"):
             for i in own:
                 factors[i] = factors[i]._replace(part="in" if is_matrix and i < own[-1] else "out")
-        return TensorRole(role, self.shape, tuple(factors), role in PRODUCT_ROLES, self.bias_of)
+        is_kernel, is_tied = role in PRODUCT_ROLES, self.is_tied and role == "embedding"
+        return TensorRole(role, self.shape, tuple(factors), is_kernel, self.bias_of, is_tied)
 
     def _sizes(self, *parts: Part) -> tuple[int, ...]:
         return tuple(factor.size for factor in self.factors if factor.part in parts)

@@ -6,7 +6,7 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 from benchharness.errors import InputError, suggestion
 from benchharness.registry import plugins
@@ -14,6 +14,7 @@ from benchharness.registry.signature import REQUIRED, Schema, read_schema
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Derivation = Callable[[Callable[..., Any]], Callable[..., Any] | None]
+Family = Literal["sgd", "adam", "muon", "soap"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Component:
     suggests: Mapping[str, Any]
     traceable: bool
     adapt: Callable[[Callable[..., Any]], Adapted] = Adapted
+    family: Family | None = None
 
     @functools.cached_property
     def adapted(self) -> Adapted:
@@ -93,7 +95,12 @@ class Registry:
         self._from_libraries: dict[str, Component] = {}
 
     def register(
-        self, name: str, *, suggests: Mapping[str, Any] | None = None, traceable: bool = False
+        self,
+        name: str,
+        *,
+        suggests: Mapping[str, Any] | None = None,
+        traceable: bool = False,
+        family: Family | None = None,
     ) -> Callable[[Function], Function]:
         """Returns a decorator that registers a function, and leaves it unchanged.
 
@@ -105,6 +112,8 @@ class Registry:
             suggests: For a model or dataset, hparams that apply unless the user sets others.
             traceable: For an optimizer, whether its float hparams may be JAX tracers. Trials that
                 differ only in those hparams then share one compiled step.
+            family: For an optimizer, the rule of muP that it follows: `sgd`, `adam`, `muon` or
+                `soap`. Without one, it is refused under muP.
 
         Raises:
             InputError: If a different function already has that name.
@@ -119,6 +128,10 @@ class Registry:
         """
         if not isinstance(name, str):
             raise InputError(f'register needs a name: @{self.plural}.register("my_name").')
+        if family not in (None, *get_args(Family)):
+            raise InputError(
+                f"the family of {name} must be one of {', '.join(get_args(Family))}, not {family!r}."
+            )
 
         def add(function: Function) -> Function:
             if not _is_built_in(function):
@@ -128,7 +141,7 @@ class Registry:
             if taken and not _same_definition(taken.function, function):
                 raise InputError(f"the {self.kind} {name!r} is already registered. Rename yours.")
             self._components[name] = Component(
-                name, function, suggests or {}, traceable, self._adapt
+                name, function, suggests or {}, traceable, self._adapt, family
             )
             for suffix, derive in self._derivations.items():
                 if variant := derive(function):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,9 +14,11 @@ import optax
 
 from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.config import Choice, base_model
 from benchharness.initializers.context import InitContext
 from benchharness.models.dot_product import unfused
 from benchharness.models.pretrained.importing import import_variables
+from benchharness.mup.initialization import Drawn, depth_factors, initial_factors
 from benchharness.optimizers.modifiers import check_start
 from benchharness.params.paths import Tree, by_path, map_with_path
 from benchharness.params.patterns import ROLE_PREFIX, matching
@@ -91,7 +94,7 @@ def external_state(setup: TrialSetup, path: Path) -> TrainState:
 
 
 def initialize(setup: TrialSetup) -> tuple[Tree, Tree, list[InitRow]]:
-    """The model's own variables, rescaled, then given to the initializer.
+    """The model's own variables, rescaled, given to the initializer, and scaled for muP.
 
     Each process does this alone on one device, unless the parameters are sharded. Random draws
     do not depend on the layout.
@@ -107,6 +110,7 @@ def initialize(setup: TrialSetup) -> tuple[Tree, Tree, list[InitRow]]:
             f"the initializer {config.initializer.name} must return parameters with the same "
             "structure, shapes and dtypes as it was given."
         )
+    params = _rescaled(params, _mup_factors(setup, params), workload.roles)
     check_start(params, config.training, workload.roles)
     if params is not own_params:
         before, after = by_path(own_params), by_path(params)
@@ -115,6 +119,36 @@ def initialize(setup: TrialSetup) -> tuple[Tree, Tree, list[InitRow]]:
             for path in before
         ]
     return params, model_state, rows
+
+
+def _mup_factors(setup: TrialSetup, params: Tree) -> dict[str, float]:
+    """Initializes the base model in the same way, to see how large its tensors start."""
+    config, scaling, factors = setup.config, setup.workload.scaling, {}
+
+    def drawn(model: Choice, **changes: Any) -> dict[str, Drawn]:
+        plain = config.with_training(parameterization="standard", base_hparams={}, **changes)
+        other = dataclasses.replace(setup, config=dataclasses.replace(plain, model=model))
+        return _sizes(initialize(other)[0], other.workload.roles)
+
+    if scaling.narrow is None:
+        return {}
+    if any(own.tensor.layer_shape != own.base.layer_shape for own in scaling.ratios.values()):
+        own = _sizes(params, setup.workload.roles)
+        factors = initial_factors(scaling.ratios, own, drawn(scaling.narrow))
+    if deeper := [path for path, own in scaling.ratios.items() if own.depth != 1]:
+        # These may name layers that the base lacks.
+        unnamed: Any = {"layer_rescale_factors": {}, "param_roles": (), "l2_decay_params": ()}
+        base = drawn(base_model(config.model, config.training), **unnamed)
+        by_depth = depth_factors(drawn(scaling.narrow, **unnamed), base)
+        factors |= {path: factors.get(path, 1.0) * by_depth.get(path, 1.0) for path in deeper}
+    return {path: factor for path, factor in factors.items() if factor != 1}
+
+
+def _sizes(params: Tree, roles: Roles) -> dict[str, Drawn]:
+    return {
+        path: Drawn(roles[path].layer_shape, _norm(tensor) / math.sqrt(tensor.size or 1))
+        for path, tensor in by_path(params).items()
+    }
 
 
 def _trace_state(spec: StepSpec, floats: Tree) -> TrainState:

@@ -11,7 +11,10 @@ from benchharness.datasets.core.known_specs import stand_in
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
 from benchharness.models.dot_product import unfused
+from benchharness.mup.ratios import Ratios
+from benchharness.mup.rules import optimizer_factors
 from benchharness.optimizers.assembly import group_names
+from benchharness.optimizers.factors import Factors
 from benchharness.quantization.cost import products_in, summarize
 from benchharness.runtime import devices
 from benchharness.runtime.absent_devices import absent_devices, find_gpu
@@ -73,9 +76,28 @@ def parameter_table(config: Config, location: Location) -> pd.DataFrame:
         (path, row.shape, row.role, row.fan_in, row.fan_out, row.stack, groups[path])
         for path, row in workload.roles.items()
     ]
-    return pd.DataFrame(
+    table = pd.DataFrame(
         rows, columns=["path", "shape", "role", "fan_in", "fan_out", "stack", "group"]
     )
+    ratios = workload.scaling.ratios
+    factors = optimizer_factors(config.optimizer, config.training, ratios)
+    scaled = {path: _scaling_columns(ratios[path], own) for path, own in factors.items()}
+    return (
+        table.join(pd.DataFrame.from_dict(scaled, orient="index"), on="path") if scaled else table
+    )
+
+
+def _scaling_columns(ratios: Ratios, factors: Factors) -> dict[str, float]:
+    columns = {
+        "fan_in_ratio": ratios.fan_in,
+        "fan_out_ratio": ratios.fan_out,
+        "depth_ratio": ratios.depth,
+        "init_std_factor": ratios.initial_std,
+        "lr_factor": factors.rate,
+        "epsilon_factor": factors.epsilon,
+        "weight_decay_factor": factors.weight_decay,
+    }
+    return {name: float(f"{value:.6g}") for name, value in columns.items()}
 
 
 def _dataset(config: Config, location: Location) -> Dataset:

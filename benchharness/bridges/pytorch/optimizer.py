@@ -16,13 +16,14 @@ from benchharness.bridges.pytorch.layout import Tensors, torch_names
 from benchharness.errors import InputError, blaming
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.optimizers.assembly import parameter_groups
+from benchharness.optimizers.assembly import GroupKind, parameter_groups
+from benchharness.optimizers.factors import Factors
 from benchharness.params.roles import Roles
 
 Gradient = tuple[Any, Tensors]
 """The loss, and the gradient in PyTorch's layout."""
 
-_Groups = dict[tuple[float, bool], list[str]]
+_Groups = dict[GroupKind, list[str]]
 
 
 class TorchOptimizer:
@@ -31,15 +32,24 @@ class TorchOptimizer:
     Args:
         tensors: The parameters to start from, which are copied.
         rate: A typical learning rate, to build the class with.
+        factors: Those of muP. The gradients already have that of epsilon.
     """
 
     def __init__(
-        self, choice: Choice, training: TrainingHparams, roles: Roles, tensors: Tensors, rate: float
+        self,
+        choice: Choice,
+        training: TrainingHparams,
+        roles: Roles,
+        tensors: Tensors,
+        rate: float,
+        factors: Mapping[str, Factors] | None = None,
     ) -> None:
+        if training.parameterization != "standard" and not factors:
+            raise InputError(f"{choice.name} was not given the factors of muP.")
         self._chosen: TorchClass = choice(rate)
         self._culprit, self._seed = f"the optimizer {choice.name}", training.rng_seed
         self._roles, self._rate = roles, float(rate) or 1.0
-        self._groups = parameter_groups(choice, training, roles)
+        self._groups = parameter_groups(choice, training, roles, factors=factors)
         trained = {path for paths in self._groups.values() for path in paths}
         self._params = {
             path: [torch.nn.Parameter(_to_torch(layer).clone()) for layer in tensors[path]]
@@ -178,38 +188,42 @@ class TorchOptimizer:
             bridge, rest_rate = chosen.bridge, rate * chosen.bridge.rest_lr_ratio
             flag = str(bridge.group_flag)
             rest = {**(bridge.rest_hparams or {}), flag: False, "lr": rest_rate}
-            first = self._param_groups(groups, rate, {flag: True, "lr": rate})
-            first += self._param_groups(unflagged, rest_rate, rest)
-        elif list(groups) != [(1.0, False)]:
-            first = self._param_groups(groups, rate, {})
+            first = self._param_groups(chosen, groups, rate, {flag: True, "lr": rate})
+            first += self._param_groups(chosen, unflagged, rest_rate, rest)
+        elif list(groups) != [GroupKind()]:
+            first = self._param_groups(chosen, groups, rate, {})
         if chosen.first_parameter in ("model", "named_parameters", "named_params"):
             if isinstance(first[0], dict):
                 raise InputError(
-                    f"{self._culprit} makes its own parameter groups, so lr_multipliers and "
-                    "weight_decay_exclude cannot apply."
+                    f"{self._culprit} makes its own parameter groups, so lr_multipliers, "
+                    "weight_decay_exclude and muP cannot apply."
                 )
             first = _as_module(names)
             first = first if chosen.first_parameter == "model" else first.named_parameters()
         with_rate = {chosen.rate_name: rate} if chosen.rate_name else {}
         optimizer = chosen.cls(first, **with_rate, **chosen.arguments)
-        if {decay_off for _, decay_off in groups} == {True, False} and (
+        if len({kind.decay for kind in groups}) > 1 and (
             chosen.hparams.get("weight_decay")
             and not any(group.get("weight_decay") for group in optimizer.param_groups)
         ):
             raise InputError(
                 f"{self._culprit} does not keep weight_decay in its parameter groups, so "
-                "weight_decay_exclude and hyperball cannot exempt a tensor from it."
+                "weight_decay_exclude and hyperball cannot exempt a tensor from it, nor muP "
+                "scale it."
             )
         for group in optimizer.param_groups:
             group.setdefault("param_names", [names.get(param, "") for param in group["params"]])
         return optimizer
 
-    def _param_groups(self, groups: _Groups, rate: float, options: dict[str, Any]) -> list[Any]:
+    def _param_groups(
+        self, chosen: TorchClass, groups: _Groups, rate: float, options: dict[str, Any]
+    ) -> list[Any]:
+        decay = options.get("weight_decay", chosen.hparams.get("weight_decay")) or 0.0
         return [
             {"params": [param for path in paths for param in self._params[path]], **options}
             | ({"lr": rate * multiplier} if multiplier != 1 else {})
-            | ({"weight_decay": 0.0} if decay_off else {})
-            for (multiplier, decay_off), paths in groups.items()
+            | ({"weight_decay": decay * decay_factor} if decay_factor != 1 else {})
+            for (multiplier, decay_factor), paths in groups.items()
         ]
 
     def _flatten(self, tensors: Tensors) -> list[torch.Tensor]:

@@ -26,6 +26,8 @@ from benchharness.params.patterns import Mask
 from benchharness.params.roles import TensorRole
 from benchharness.registry import optimizers
 
+ADAM_ROLES: tuple[Role, ...] = ("embedding", "head")
+
 _ADAM_RMS = 0.2
 """The typical root mean square of AdamW's steps (Liu et al. 2025)."""
 
@@ -44,7 +46,7 @@ def muon(
     epsilon: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
     adam_weight_decay: NonNegative | None = None,
-    adam_roles: tuple[Role, ...] = ("embedding", "head"),
+    adam_roles: tuple[Role, ...] = ADAM_ROLES,
     coefficients: Literal["standard", "polar_express"] = "standard",
     scaling: Literal["aspect", "rms"] = "aspect",
     bias_correction: bool = True,
@@ -79,7 +81,7 @@ def muon(
 
     def uncorrected(role: TensorRole, grad: jax.Array, mean: jax.Array, _: jax.Array) -> Tree:
         direction, mean = _momentum(grad, mean, momentum, nesterov)
-        return _shape_factor(role, scaling) * orthogonalized(direction, quintics), mean
+        return shape_factor(role, scaling) * orthogonalized(direction, quintics), mean
 
     if bias_correction:
         step = _on_matrices(
@@ -126,7 +128,7 @@ def normuon(
     adam_beta1: BelowOne = 0.9,
     adam_beta2: BelowOne = 0.95,
     adam_weight_decay: NonNegative | None = None,
-    adam_roles: tuple[Role, ...] = ("embedding", "head"),
+    adam_roles: tuple[Role, ...] = ADAM_ROLES,
 ) -> optax.GradientTransformation:
     """Muon with a second moment for each output unit (Li et al. 2025).
 
@@ -158,7 +160,7 @@ def normuon(
         nu = beta2 * state.nu + (1 - beta2) * jnp.mean(orthogonal**2, axis=-2, keepdims=True)
         step = orthogonal / (jnp.sqrt(nu) + epsilon)
         step *= norms(orthogonal) / (norms(step) + epsilon)
-        return _shape_factor(role, "aspect") * step, NorMuonState(mu, nu)
+        return shape_factor(role, "aspect") * step, NorMuonState(mu, nu)
 
     hidden = optax.chain(
         per_stack(init, update),
@@ -189,7 +191,7 @@ def _momentum(
     return (decay * mean + (1 - decay) * grad if nesterov else mean), mean
 
 
-def _shape_factor(tensor: TensorRole, scaling: str) -> float:
+def shape_factor(tensor: TensorRole, scaling: str) -> float:
     if scaling == "rms":
         return _ADAM_RMS * math.sqrt(max(tensor.fan_in, tensor.fan_out))
     return math.sqrt(max(1, tensor.fan_out / tensor.fan_in))

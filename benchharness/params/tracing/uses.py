@@ -57,6 +57,7 @@ def role_of(shape: Shape, uses: Sequence[Use], is_last_product: bool) -> TensorR
     if not uses:
         return TensorRole.with_parts("other", shape, ["out"] * len(shape))
     kind = max(use.kind for use in uses)
+    is_tied = kind == Kind.LOOKED_UP and any(use.kind == Kind.PRODUCT for use in uses)
     uses = [use for use in uses if use.kind == kind]
     role, first = _ROLES[kind], uses[0]
     if kind == Kind.PRODUCT and is_last_product:
@@ -65,7 +66,7 @@ def role_of(shape: Shape, uses: Sequence[Use], is_last_product: bool) -> TensorR
         role = "input"
     stack = first.view.stack | ({piece for piece, _ in first.view.picks} - _fused(uses))
     factors = _factors(shape, first.parts | dict.fromkeys(stack, "stack"))
-    found = TensorRole(role, shape, factors, role in PRODUCT_ROLES, first.bias_of)
+    found = TensorRole(role, shape, factors, role in PRODUCT_ROLES, first.bias_of, is_tied)
     return (
         dataclasses.replace(found, role="other").as_role(role) if kind == Kind.POSITIONS else found
     )

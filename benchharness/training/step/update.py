@@ -1,6 +1,7 @@
 """One update, as a pure function of the state."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,7 +12,9 @@ from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.mup.rules import optimizer_factors
 from benchharness.optimizers.assembly import assemble
+from benchharness.optimizers.factors import Factors
 from benchharness.optimizers.protocol import Optimizer
 from benchharness.params.paths import Tree, by_path
 from benchharness.runtime import matmul
@@ -35,13 +38,17 @@ class StepSpec(Keyed):
     optimizer: Choice
     metrics: TrainingMetrics
 
+    @functools.cached_property
+    def factors(self) -> dict[str, Factors]:
+        workload = self.workload
+        return optimizer_factors(self.optimizer, workload.training, workload.scaling.ratios)
+
     def build_optimizer(self, floats: Floats, rate: Any, seed: Any = 0) -> Optimizer:
         """Behind a bridge it only clips, and the stepper does the rest."""
         training = Objective.of(self.workload, floats).training
         choice = self.optimizer.replace(**floats["optimizer"])
-        return assemble(
-            choice, rate, training, self.workload.roles, lambda: key_for(Purpose.OPTIMIZER, seed)
-        )
+        key = functools.partial(key_for, Purpose.OPTIMIZER, seed)
+        return assemble(choice, rate, training, self.workload.roles, key, self.factors)
 
 
 def fresh_state(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
@@ -23,6 +24,7 @@ from benchharness.runtime.jaxprs import uses
 from benchharness.runtime.layout import Layout
 from benchharness.training.workload.network import Network
 from benchharness.training.workload.roles import ModelRoles, find_roles, with_paths_for_roles
+from benchharness.training.workload.scaling import Scaling, find_scaling
 from benchharness.training.workload.teacher import Teacher
 from benchharness.training.workload.traced_hparams import static_training
 
@@ -91,7 +93,17 @@ class Workload(compiler.Keyed):
     @functools.cached_property
     def network(self) -> Network:
         training = with_paths_for_roles(self.training, lambda: self.roles)
-        return Network(self.module, training, self.has_cpu_layers, self.is_format_1)
+        flags = self.has_cpu_layers, self.is_format_1
+        return Network(self.module, training, *flags, self.scaling.multipliers)
+
+    @functools.cached_property
+    def scaling(self) -> Scaling:
+        if self.training.parameterization == "standard":
+            return Scaling()
+        scaling = compiler.cached(_find_scaling, self)
+        for doubt in scaling.doubts:
+            warnings.warn(doubt, stacklevel=1)
+        return scaling
 
     @functools.cached_property
     def abstract_model(self) -> AbstractModel:
@@ -143,6 +155,11 @@ class Workload(compiler.Keyed):
 
 def _find_roles(workload: Workload) -> ModelRoles:
     return find_roles(workload.module, workload.abstract_inputs, workload.training.param_roles)
+
+
+def _find_scaling(workload: Workload) -> Scaling:
+    spec, inputs = workload.dataset.spec, workload.abstract_inputs
+    return find_scaling(workload.model, workload.training, spec, inputs)
 
 
 def _trace_model(workload: Workload) -> AbstractModel:

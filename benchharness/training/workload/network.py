@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import flax
@@ -16,6 +16,7 @@ from benchharness.datasets.core.splits import Batch
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.models.slices import map_slices
 from benchharness.models.token_model import TokenModel
+from benchharness.mup.multipliers import Site, multiplying
 from benchharness.params.paths import Tree
 from benchharness.quantization.interception import Quantizer
 from benchharness.runtime import matmul
@@ -38,6 +39,7 @@ class Network:
     training: TrainingHparams
     has_cpu_layers: bool = True
     is_format_1: bool = False
+    multipliers: Mapping[Site, float] = dataclasses.field(default_factory=dict)
     _blocks: set[remat.Block] = dataclasses.field(default_factory=set, init=False, compare=False)
 
     def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
@@ -117,6 +119,7 @@ class Network:
             with (
                 matmul.computing_in(self.training.matmul_precision),
                 Layout.tracing().dividing_activations(inputs),
+                multiplying(self.multipliers),
                 cpu_layers,
                 quantizer.intercepting(),
                 _without_nnx_sharding(),

@@ -14,6 +14,7 @@ from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.workload.network import Network
 from benchharness.training.workload.roles import find_roles, with_paths_for_roles
+from benchharness.training.workload.scaling import find_scaling
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +37,8 @@ class Teacher:
             training = with_paths_for_roles(
                 config.training, lambda: find_roles(module, inputs, rules).traced
             )
-            network = Network(module, training, is_format_1=is_format_1)
+            multipliers = find_scaling(config.model, training, data, inputs).multipliers
+            network = Network(module, training, is_format_1=is_format_1, multipliers=multipliers)
             params, model_state = jax.eval_shape(network.init, jax.random.key(0), inputs)
             template = {"params": params, "model_state": model_state}
             for name, wanted in by_path(template).items():

@@ -1,0 +1,105 @@
+"""A model's forward pass as a flat graph, in which the outputs of its modules are marked."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.ad_checkpoint import checkpoint_name
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
+
+from benchharness.mup.multipliers import Site, mapping_outputs
+from benchharness.params.paths import Tree, by_path
+
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """A value. Sets of nodes are integers, in which each node has its own `bit`.
+
+    Attributes:
+        ancestors: Itself and all that it is computed from.
+        behind_product: Those ancestors that reach it through a product with parameters.
+        has_data: Whether it depends on the inputs.
+        repeats: How often it is computed, by the scans around it.
+        site: The method whose output it marks.
+        summed: For a product of two activations over examples and heads, the length of its sums.
+    """
+
+    operation: str
+    operands: Sequence["Node"]
+    bit: int
+    ancestors: int
+    behind_product: int
+    has_data: bool
+    repeats: int
+    site: Site | None = None
+    summed: int | None = None
+
+
+class Dataflow:
+    """Traces `forward(params, state, inputs)`. The body of a scan appears once."""
+
+    def __init__(
+        self, forward: Callable[[Tree, Tree, Tree], Tree], params: Tree, state: Tree, inputs: Tree
+    ) -> None:
+        self.nodes: list[Node] = []
+        self._sites: dict[str, Site] = {}
+        with mapping_outputs(self._marked):
+            jaxpr = jax.make_jaxpr(lambda *values: forward(*values))(params, state, inputs).jaxpr
+        self.params = {path: self._add("parameter") for path in by_path(params)}
+        self._parameter_bits = sum(node.bit for node in self.params.values())
+        self._constant = self._add("constant")
+        constants = [self._constant] * len(jax.tree.leaves(state))
+        data = [self._add("input") for _ in jax.tree.leaves(inputs)]
+        self._run(jaxpr, [*self.params.values(), *constants, *data], 1)
+
+    def _marked(self, site: Site, output: jax.Array) -> jax.Array:
+        self._sites[repr(site)] = site
+        return checkpoint_name(output, repr(site))
+
+    def _run(self, jaxpr: Jaxpr, arguments: Sequence[Node], repeats: int) -> list[Node]:
+        values: dict[Any, Node] = dict(zip(jaxpr.invars, arguments, strict=True))
+
+        def read(variable: Any) -> Node:
+            is_known = not isinstance(variable, Literal) and variable in values
+            return values[variable] if is_known else self._constant
+
+        for equation in jaxpr.eqns:
+            name, operands = equation.primitive.name, list(map(read, equation.invars))
+            counts = len(operands), len(equation.outvars)
+            bodies = jaxprs_in_params(equation.params)
+            body = next((b for b in bodies if (len(b.invars), len(b.outvars)) == counts), None)
+            if body and not name.startswith(("scatter", "reduce")):
+                turns = equation.params["length"] if name == "scan" else 1
+                results = self._run(body, operands, repeats * turns)
+            else:
+                site = self._sites.get(equation.params["name"]) if name == "name" else None
+                summed = _summed(equation) if all(node.has_data for node in operands) else None
+                results = [self._add(name, operands, repeats, site, summed)] * counts[1]
+            values.update(zip(equation.outvars, results, strict=True))
+        return list(map(read, jaxpr.outvars))
+
+    def _add(
+        self, operation: str, operands: Sequence[Node] = (), repeats: int = 1, *marks: Any
+    ) -> Node:
+        bit, ancestors, behind = 1 << len(self.nodes), 0, 0
+        for operand in operands:
+            ancestors |= operand.ancestors
+            behind |= operand.behind_product
+        if operation in PRODUCTS and ancestors & self._parameter_bits:
+            behind = ancestors
+        has_data = operation == "input" or any(operand.has_data for operand in operands)
+        node = Node(operation, operands, bit, ancestors | bit, behind, has_data, repeats, *marks)
+        self.nodes.append(node)
+        return node
+
+
+def _summed(equation: Any) -> int | None:
+    if equation.primitive.name != "dot_general":
+        return None
+    (summed, _), (batched, _) = equation.params["dimension_numbers"]
+    shape = equation.invars[0].aval.shape
+    return math.prod(shape[axis] for axis in summed) if batched else None
