@@ -20,7 +20,7 @@ from measuring import TRAIN, run
 import benchharness as bh
 from benchharness.analysis.report.writing import write_report
 from benchharness.analysis.results.manifest import write_manifest
-from benchharness.studies.sweep import StudyMonitor, SweepOptions, dry_run, sweep
+from benchharness.studies.sweep import StudyMonitor, SweepOptions, check_study, sweep
 
 NUM_STEPS, EVAL_FREQUENCY = 500, 5
 TUNE = SweepOptions(phase="tune")
@@ -100,7 +100,7 @@ def report(folder: Path, count: int = 2000) -> None:
     real = next((folder / "one").rglob("hparams.json")).parent
     write_report([folder / "one"])  # So that no timing includes imports.
     for size in (count // 10, count):
-        plan = dry_run(study_file(folder, size), out := folder / str(size), SweepOptions())
+        plan = check_study(study_file(folder, size), out := folder / str(size), SweepOptions())
         for phase in ("tune", "retest"):
             for job in plan.jobs(phase):
                 shutil.copytree(real, job.path, ignore=shutil.ignore_patterns("latest"))

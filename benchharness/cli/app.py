@@ -25,10 +25,13 @@ COMMANDS = {
     "hessian": ("hessian", "Measure the curvature at a trial's checkpoints"),
     "sweep": ("sweep", "Run or resume a study, and report its verdict"),
     "report": ("report", "Write the report of a study, or of plain trials"),
+    "explain": ("explain", "Replay a study's selected runs, and report how they differ"),
+    "export": ("export", "Write a study as one archive, without checkpoints"),
     "score": ("score", "Print AlgoPerf scores for a CSV file of times to target"),
     "speedup": ("speedup", "Print speed-ups over a baseline for a CSV file of final losses"),
     "list": ("listing", "Show the registered names, or one component's hparams"),
     "check": ("check", "Test an optimizer before spending compute on it"),
+    "coord_check": ("coord_check", "Test whether activations keep their size as a model grows"),
     "selftest": ("selftest", "Check resuming, sharding, packing and speed on these devices"),
     "cost": ("cost", "Count a model's parameters, compute and memory"),
     "params": ("params", "List a model's tensors with their roles, as CSV"),
@@ -82,7 +85,7 @@ def _dispatch(argv: Sequence[str]) -> int | None:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<10}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:<13}{summary}" for name, (_, summary) in COMMANDS.items())
     return (
         "usage: benchharness COMMAND [FLAGS]\n\n"
         f"Benchmarks optimizers and initializers.\n\n{commands}\n\n"

@@ -62,5 +62,9 @@ def define_plugin_flag(flags: Flags) -> None:
     flags.add("plugin", description, tuple[str, ...])
 
 
+def define_tracker_flag(flags: Flags) -> None:
+    flags.add("tracker", "Also send the reports to wandb or mlflow. Repeatable.", tuple[str, ...])
+
+
 def load_plugins_from(flags: Flags) -> None:
     load_plugins(flags["plugin"] or ())

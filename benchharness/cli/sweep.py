@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from benchharness.cli import shared_flags
 from benchharness.cli.flags import Flags, expect_arguments
 from benchharness.registry.signature import read_schema
 from benchharness.storage.files import to_json
@@ -21,21 +22,21 @@ def define_flags(flags: Flags) -> None:
     flags.add("shard", "I/N, with I from 0: run one of N shares of the phase's trials.")
     flags.add("allow_code_change", "Keep earlier trials although a plugin has changed.", bool)
     flags.add("confirm", "Retest the present selection again, on seeds never used.", bool)
+    shared_flags.define_tracker_flag(flags)
 
 
 def run(flags: Flags, arguments: list[str]) -> int:
     expect_arguments(arguments, USAGE, 1, 1)
     from benchharness.cli.study_progress import StudyProgress
     from benchharness.studies.spec.fields import read_fields
-    from benchharness.studies.sweep import SweepOptions, dry_run, sweep
+    from benchharness.studies.sweep import SweepOptions, check_study, describe_job, sweep
 
     options = read_fields(SweepOptions, flags.given(*read_schema(SweepOptions)), "")
     directory = flags["experiment_dir"] or Path("runs", Path(arguments[0]).stem)
     if flags["dry_run"]:
-        plan = dry_run(arguments[0], directory, options)
+        plan = check_study(arguments[0], directory, options)
         for job in plan.jobs("tune"):
-            about = {"workload": job.workload, "algorithm": job.algorithm, "hparams": job.hparams}
-            print(to_json(about | {"trial_dir": str(job.path)}, indent=None))
+            print(to_json(describe_job(job), indent=None))
         if plan.has_rounds_left:
             print("Later rounds depend on the results of these trials.", file=sys.stderr)
         return 0

@@ -43,6 +43,7 @@ def define_flags(flags: Flags) -> None:
         "JSON that turns on enable_gradient_norms, enable_update_norms or enable_param_norms.",
     )
     flags.add("tensorboard", "Also write the reports for TensorBoard.", bool)
+    shared_flags.define_tracker_flag(flags)
     flags.add("profile_steps", "START,STOP: the steps to trace with JAX's profiler.")
     shared_flags.define_data_flag(flags)
     flags.add("download", "Allow fetching the dataset from the network.", bool)

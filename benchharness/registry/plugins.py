@@ -10,7 +10,7 @@ import inspect
 import sys
 import traceback
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,18 @@ class Plugin:
     imports: tuple[OwnModule, ...]
 
 
+@dataclasses.dataclass(frozen=True)
+class SourceFile:
+    """A file of the user's code, which Python finds at `import_path` from beside `plugin_file`.
+
+    For a plugin that is named as a module, the path is from the working directory instead.
+    """
+
+    plugin_file: Path | None
+    import_path: Path
+    content: bytes
+
+
 _loaded: dict[str, Plugin] = {}
 _in_memory: set[tuple[OwnModule, ...]] = set()
 """The `imports` of each plugin whose modules are still in `sys.modules`."""
@@ -55,6 +67,21 @@ _entry_points_loaded = False
 def load_plugins(sources: Iterable[PathLike]) -> list[Plugin]:
     """Imports each `.py` file or module. It runs again if it or what it imports has changed."""
     return [_load(str(source)) for source in sources]
+
+
+def source_files(sources: Iterable[str]) -> Iterator[SourceFile]:
+    """The plugins' own code, without that of installed packages."""
+    for source in sources:
+        plugin, file = _load(source), Path(source).expanduser() if is_file(source) else None
+        modules = {module.name: module.path for module in plugin.imports}
+        if file:
+            yield SourceFile(file, Path(file.name), file.read_bytes())
+        else:
+            package = source.partition(".")[0]
+            modules |= own_modules(n for n in [*sys.modules] if n.partition(".")[0] == package)
+        for name, path in modules.items():
+            depth = name.count(".") + 1 + (path.name == "__init__.py")
+            yield SourceFile(file, Path(*path.parts[-depth:]), path.read_bytes())
 
 
 def load_missing_plugins(sources: Iterable[str]) -> None:

@@ -90,8 +90,6 @@ def _workload_edits(before: WorkloadPlan, now: WorkloadPlan) -> Iterator[str]:
     if now.tuned_at != before.tuned_at:
         yield f"tune_at changed for {now.name}"
         return
-    if now.tuned_at and before.cell == now.cell:
-        return  # Its points follow the tuned scale's, whose edits count there.
     old = {search.algorithm: search for search in before.searches}
     kinds = {s.algorithm: _change(old[s.algorithm], s) for s in now.searches if s.algorithm in old}
     if changed := [name for name, kind in kinds.items() if kind == "changed"]:

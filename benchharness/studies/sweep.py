@@ -25,13 +25,15 @@ from benchharness.hyperparameters.bounds import NonNegative, Positive
 from benchharness.hyperparameters.values import convert
 from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
+from benchharness.storage.trackers.protocol import TrackerName
 from benchharness.studies.executors.jobs import Job, Plan
 from benchharness.studies.executors.local import Executor, InProcess
 from benchharness.studies.executors.ray_executor import OnRay
 from benchharness.studies.history import History
 from benchharness.studies.progress import Progress, StudyMonitor
+from benchharness.studies.provenance.source import keep_source
 from benchharness.studies.spec.fields import read_fields
-from benchharness.studies.spec.study_file import read_study
+from benchharness.studies.spec.study_file import Study, StudySource, read_study
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,6 +48,7 @@ class SweepOptions:
     shard: str | None = None
     allow_code_change: bool = False
     confirm: bool = False
+    tracker: tuple[TrackerName, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("ray_address", "cpus_per_trial", "gpus_per_trial"):
@@ -85,15 +88,18 @@ class Outcome:
         )
 
 
-def run_study(study: PathLike, experiment_dir: PathLike, **options: Any) -> pd.DataFrame | None:
+def run_study(
+    study: StudySource, experiment_dir: PathLike, *, dry_run: bool = False, **options: Any
+) -> pd.DataFrame | None:
     """Runs or resumes a study, writes its report, and returns the table `summary.csv`.
 
     A trial that crashes gives a warning. A shard, or the phase `tune`, reports nothing and returns
     None.
 
     Args:
-        study: A YAML or JSON file, or the name of a shipped study.
+        study: A YAML or JSON file, the name of a shipped study, or a dict with a file's keys.
         experiment_dir: The study's own directory.
+        dry_run: Only check the study, and return a table of the tuning trials planned so far.
         **options: The flags of `benchharness sweep` from `executor` on.
 
     Raises:
@@ -114,23 +120,34 @@ def run_study(study: PathLike, experiment_dir: PathLike, **options: Any) -> pd.D
         [['digits', 'baseline', 1]]
     """
     directory = convert(experiment_dir, Path, "experiment_dir")
-    outcome = sweep(study, directory, read_fields(SweepOptions, options, ""), StudyMonitor())
+    if isinstance(options.get("tracker"), str):
+        options["tracker"] = [options["tracker"]]
+    checked = read_fields(SweepOptions, options, "")
+    if convert(dry_run, bool, "dry_run"):
+        return pd.DataFrame(map(describe_job, check_study(study, directory, checked).jobs("tune")))
+    outcome = sweep(study, directory, checked, StudyMonitor())
     if outcome.crashed:
         warnings.warn(outcome.crash_message, stacklevel=2)
     return outcome.report.tables["summary"] if outcome.report else None
 
 
-def dry_run(study: PathLike, directory: Path, options: SweepOptions) -> Plan:
+def describe_job(job: Job) -> dict[str, Any]:
+    about = {"workload": job.workload, "algorithm": job.algorithm, "hparams": job.hparams}
+    return about | {"trial_dir": str(job.path)}
+
+
+def check_study(study: StudySource, directory: Path, options: SweepOptions) -> Plan:
     with contextlib.ExitStack() as resources:
-        return _prepare(study, directory, options, StudyMonitor(), resources)[1]
+        return _prepare(_read(study, options), directory, options, StudyMonitor(), resources)[1]
 
 
 def sweep(
-    study: PathLike, directory: Path, options: SweepOptions, monitor: StudyMonitor
+    source: StudySource, directory: Path, options: SweepOptions, monitor: StudyMonitor
 ) -> Outcome:
     check_writable(directory)  # Before the trials are checked, which can take minutes.
     (index, count), crashed = options.shard_numbers, list[Job]()
     with contextlib.ExitStack() as resources:
+        study = _read(source, options)
         executor, plan, replan = _prepare(study, directory, options, monitor, resources)
         if options.phase == "retest":
             _check_tuning_ended(plan)
@@ -138,6 +155,7 @@ def sweep(
         if options.shard:
             resources.enter_context(writer_lock(directory / ".shards" / f"{index}-of-{count}"))
         manifests.write_manifest(directory, plan.manifest)
+        keep_source(directory, study, plan.code)
         workloads = {workload.name: workload for workload in plan.manifest.workloads}
         for phase in [options.phase] if options.phase else ["tune", "retest"]:
             progress = Progress(monitor, phase, count, retest_follows=not options.phase)
@@ -162,15 +180,25 @@ def sweep(
         return Outcome(crashed, report, plan.has_rounds_left)
 
 
+def _read(source: StudySource, options: SweepOptions) -> Study:
+    """The study, with the sweep's trackers added to each workload's own."""
+    study, workloads = read_study(source), []
+    for workload in study.workloads:
+        trackers = (*workload.options.tracker, *options.tracker)
+        tracked = dataclasses.replace(workload.options, tracker=trackers)
+        workloads.append(dataclasses.replace(workload, options=tracked))
+    return dataclasses.replace(study, workloads=workloads)
+
+
 def _prepare(
-    name_or_path: PathLike,
+    study: Study,
     directory: Path,
     options: SweepOptions,
     monitor: StudyMonitor,
     resources: contextlib.ExitStack,
 ) -> tuple[Executor, Plan, Callable[[], Plan]]:
     """The executor, the plan so far, and a function that plans the next round."""
-    study, before = read_study(name_or_path), _earlier_manifest(directory)
+    before = _earlier_manifest(directory)
     is_reported = before is not None and (directory / REPORT_FILE).exists()
     if options.confirm and not is_reported:
         raise InputError(f"{directory} has no report to confirm. Run the sweep without --confirm.")

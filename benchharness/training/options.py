@@ -12,6 +12,7 @@ from benchharness.formats.locations import refuse_url
 from benchharness.hyperparameters.bounds import Check, Count, NonNegative, Positive, PositiveInt
 from benchharness.hyperparameters.values import convert_all
 from benchharness.registry.signature import read_schema
+from benchharness.storage.trackers.protocol import TrackerName, check_installed
 
 Step = Annotated[int, Check("from 0 to 2^31 - 1", lambda step: 0 <= step < 2**31)]
 CountOrAutomatic = Annotated[int, Check("at least 0, or -1 for automatic", lambda n: n >= -1)]
@@ -48,6 +49,7 @@ class RunOptions:
     callback_configs: tuple[Mapping[str, Any], ...] = ()
     training_metrics_config: TrainingMetrics = dataclasses.field(default_factory=TrainingMetrics)
     tensorboard: bool = False
+    tracker: tuple[TrackerName, ...] = ()
     profile_steps: tuple[Step, ...] = ()
     data_dir: Path | None = None
     download: bool = False
@@ -76,6 +78,7 @@ class RunOptions:
                 "early stopping needs early_stopping_target_name, early_stopping_mode, and "
                 "early_stopping_target_value or early_stopping_patience."
             )
+        check_installed(self.tracker)
         profiled = self.profile_steps
         if profiled and (len(profiled) != 2 or profiled[0] >= profiled[1]):
             raise InputError("profile_steps must be two steps, START,STOP, with START below STOP.")
@@ -95,8 +98,9 @@ def read_options(keywords: Mapping[str, Any]) -> RunOptions:
             given[key] = sorted(given[key])
         elif isinstance(given.get(key), int):
             given[key] = [given[key]]
-    if isinstance(given.get("plugin"), str | os.PathLike):
-        given["plugin"] = [given["plugin"]]
+    for key in ("plugin", "tracker"):
+        if isinstance(given.get(key), str | os.PathLike):
+            given[key] = [given[key]]
     if "data_dir" not in given and (default := os.environ.get("TFDS_DATA_DIR")):
         try:
             refuse_url(default, "TFDS_DATA_DIR")

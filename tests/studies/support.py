@@ -6,7 +6,7 @@ import json
 import pandas as pd
 
 from benchharness.hyperparameters.merging import merge
-from benchharness.studies.sweep import StudyMonitor, SweepOptions, dry_run, sweep
+from benchharness.studies.sweep import StudyMonitor, SweepOptions, check_study, sweep
 from tests.support import PLUGINS, assert_same_trial
 
 RATE = "lr_hparams.base_lr"
@@ -41,7 +41,7 @@ def study_file(folder, **changes):
 
 
 def planned(path, directory=None):
-    return dry_run(path, directory or path.parent / "out", SweepOptions())
+    return check_study(path, directory or path.parent / "out", SweepOptions())
 
 
 class Counter(StudyMonitor):

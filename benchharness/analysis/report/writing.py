@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchharness.analysis.report.page import to_html, to_latex
+from benchharness.analysis.report.page import paper_to_latex, to_html, to_latex
+from benchharness.analysis.results.joining import join_studies
 from benchharness.analysis.results.loading import studies_of, trial_paths
 from benchharness.analysis.results.manifest import is_study, read_manifest
 from benchharness.analysis.results.records import read_record
-from benchharness.analysis.results.study_results import check_has_target, load_results
+from benchharness.analysis.results.study_results import Results, check_has_target, load_results
 from benchharness.errors import InputError
 from benchharness.formats.sheets import to_csv
 from benchharness.storage.files import check_writable, write_atomically
@@ -29,18 +30,19 @@ class WrittenReport:
 def write_report(directories: Sequence[Path], output: Path | None = None) -> WrittenReport:
     # These import matplotlib.
     from benchharness.analysis.report.charts import render
+    from benchharness.analysis.report.explanation_section import add_explanations
     from benchharness.analysis.report.study_page import study_page
     from benchharness.analysis.report.trials_page import trials_page
 
     first = directories[0]
     output = output or (first.parent if first.is_file() else first)
     if any(map(is_study, directories)):
-        if len(directories) > 1:
-            raise InputError("a study has a report of its own. Name its directory alone.")
-        results = load_results(first, read_manifest(first))
+        results, warnings = _load_studies(directories)
         for run in results.runs:
             check_has_target(run.workload, run.record)
         page = study_page(results)
+        add_explanations(page, results)
+        page.warnings[:0] = warnings
     else:
         paths = trial_paths(directories)
         page = trials_page([read_record(path) for path in paths])
@@ -58,12 +60,22 @@ def write_report(directories: Sequence[Path], output: Path | None = None) -> Wri
         "summary.tex": to_latex(page.summaries),
         REPORT_FILE: to_html(page, {name: formats["svg"] for name, formats in pictures.items()}),
     }
+    if page.paper_table:
+        files["paper.tex"] = paper_to_latex(page.methods, page.paper_table)
     _prepare_folder(output, list(files))
     for name, content in files.items():
         write_atomically(output / name, content)
-    lines = [f"{name}: {sentence}" for name, sentence in page.verdicts.items()]
+    lines = [f"{name}: {sentence}" for name, sentence in (page.headlines | page.verdicts).items()]
     lines += [*page.notes, *(f"Warning: {warning}" for warning in page.warnings)]
     return WrittenReport(page.tables, "\n".join([*lines, str(output / REPORT_FILE)]))
+
+
+def _load_studies(directories: Sequence[Path]) -> tuple[Results, list[str]]:
+    """One study, or several joined, with any warnings about the join."""
+    if plain := [directory for directory in directories if not is_study(directory)]:
+        raise InputError(f"{plain[0]} is no study, and a study can be joined only with studies.")
+    studies = [load_results(directory, read_manifest(directory)) for directory in directories]
+    return join_studies(studies) if len(studies) > 1 else (studies[0], [])
 
 
 def _prepare_folder(output: Path, names: list[str]) -> None:

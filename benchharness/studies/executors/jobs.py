@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from benchharness.analysis.results.manifest import Manifest, Point, Target, digest
 from benchharness.analysis.results.records import read_record, read_status
 from benchharness.analysis.results.study_results import load_results, pruned_at
+from benchharness.registry.plugins import SourceFile
 from benchharness.training.options import RunOptions
 
 
@@ -71,6 +72,7 @@ class Plan:
     trials: Mapping[tuple[str, str], PlannedTrial]
     """By the workload's name and the point's id."""
     keeps_all_checkpoints: bool = True
+    code: tuple[SourceFile, ...] = ()
 
     @property
     def has_rounds_left(self) -> bool:

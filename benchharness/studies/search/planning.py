@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +29,7 @@ from benchharness.hyperparameters.building import read_recipe
 from benchharness.hyperparameters.config import read_config
 from benchharness.hyperparameters.merging import flatten
 from benchharness.hyperparameters.values import to_plain
-from benchharness.registry.plugins import load_plugins
+from benchharness.registry.plugins import load_plugins, source_files
 from benchharness.runtime.compiler import key_of
 from benchharness.storage.trial import TrialDirectory
 from benchharness.studies.executors.jobs import Packing, Plan, PlannedTrial
@@ -38,7 +38,13 @@ from benchharness.studies.search.overrides import build, is_integer, with_point
 from benchharness.studies.search.presets import fixed_and_searched
 from benchharness.studies.search.proposals import Proposer
 from benchharness.studies.search.rounds import Rounds, stored_points
-from benchharness.studies.search.setting_checks import Setting, check_rivals, check_setting
+from benchharness.studies.search.setting_checks import (
+    Setting,
+    check_rivals,
+    check_schedule_ends,
+    check_setting,
+)
+from benchharness.studies.search.transfer import Transfer
 from benchharness.studies.search.widening import covering
 from benchharness.studies.spec.fields import at
 from benchharness.studies.spec.spaces import Hparams
@@ -47,6 +53,7 @@ from benchharness.training import initial_state
 from benchharness.training.options import RunOptions
 from benchharness.training.packs import widths
 from benchharness.training.setup import TrialSetup
+from benchharness.training.step.rates import Rates
 from benchharness.training.trial import metadata, resuming
 from benchharness.training.trial.checks import check_trial
 from benchharness.training.trial.memory import TooLargeError
@@ -62,6 +69,7 @@ _INCIDENTAL = {
     "num_tf_data_map_parallel_calls",
     "num_tf_data_prefetches",
     "tensorboard",
+    "tracker",
 }
 _NUM_REPORTS = 100
 
@@ -72,7 +80,7 @@ class _Search:
     """Where the study file defines it."""
     setting: Setting
     plan: Search
-    repeats: list[Rounds]
+    repeats: Sequence[Rounds | Transfer]
 
     def advanced(self) -> Search:
         with at(self.place):
@@ -93,6 +101,7 @@ class Planner:
     def __init__(self, study: Study, directory: Path, allow_code_change: bool) -> None:
         with at(f"{study.path.name}: plugins"):
             load_plugins(study.plugins)
+        self._code = tuple(source_files(study.plugins))
         self._study, self._directory, self._allow_code_change = study, directory, allow_code_change
         self._is_format_1 = stored_format(directory) == 1
         stored = read_manifest(directory).workloads if is_study(directory) else ()
@@ -105,7 +114,10 @@ class Planner:
     def plan(self) -> Plan:
         study = self._study
         with legacy.reading(self._is_format_1):
-            workloads = tuple(map(self._workload, study.workloads))
+            # A scale that takes its points from another is planned after it.
+            order = sorted(study.workloads, key=lambda w: bool(w.cell and w.cell.tuned_at))
+            planned = {workload.name: self._workload(workload) for workload in order}
+        workloads = tuple(planned[workload.name] for workload in study.workloads)
         lengths = (len(points) for w in workloads for s in w.searches for points in s.repeats)
         manifest = Manifest(
             format_version=1 if self._is_format_1 else FORMAT_VERSION,
@@ -113,14 +125,14 @@ class Planner:
             tuning_seeds=seeds.tuning_seeds(study, max(study.num_trials, *lengths)),
             retest_seeds=seeds.retest_seeds(study),
             candidates=study.candidates,
+            baseline=study.baseline,
             search=study.search,
             prune=study.prune,
             num_trials=study.num_trials,
             workloads=workloads,
         )
-        return Plan(
-            self._directory, manifest, study.plugins, self._trials, study.keeps_all_checkpoints
-        )
+        keeps_all = study.keeps_all_checkpoints
+        return Plan(self._directory, manifest, study.plugins, self._trials, keeps_all, self._code)
 
     def _workload(self, workload: StudyWorkload) -> WorkloadPlan:
         plan = WorkloadPlan(
@@ -129,11 +141,14 @@ class Planner:
             target=workload.target,
             max_train_secs=workload.options.max_train_secs,
             variation=workload.variation,
+            cell=workload.cell,
             searches=(),
         )
         if workload.name not in self._searches:
             searches = []
             for algorithm in self._study.algorithms:
+                if plan.is_baseline_only and algorithm.name != self._study.baseline:
+                    continue
                 with at(place := f"{self._study.path.name}: {algorithm.key} on {workload.key}"):
                     searches.append(_Search(place, *self._search(plan, workload, algorithm)))
             check_rivals(workload, [search.setting for search in searches])
@@ -143,7 +158,7 @@ class Planner:
 
     def _search(
         self, plan: WorkloadPlan, workload: StudyWorkload, algorithm: Algorithm
-    ) -> tuple[Setting, Search, list[Rounds]]:
+    ) -> tuple[Setting, Search, Sequence[Rounds | Transfer]]:
         study, recipe, name = self._study, workload.hparam_file, algorithm.name
         options = dataclasses.replace(
             workload.options,
@@ -156,6 +171,8 @@ class Planner:
         built = [build(recipe, given) for given in ends]
         setting = Setting(algorithm, space, ends[0], built[0])
         check_setting(study, workload, setting)
+        if workload.cell:
+            _check_cell(study, workload, name, built, options)
         integer_keys = frozenset(key for key in space.dimensions if is_integer(key, built[0]))
         search = Search(
             algorithm=name, folder=folder_name(name), space=space.dimensions, repeats=()
@@ -202,6 +219,17 @@ class Planner:
             return True
 
         is_checked: list[bool] = []
+        if sources := self._sources(workload, name):
+            transfers = [
+                Transfer(
+                    source,
+                    functools.partial(make_point, repeat),
+                    lambda values: build(recipe, with_point(recipe, fixed, values)),
+                )
+                for repeat, source in enumerate(sources)
+            ]
+            transfers[0].check()
+            return setting, dataclasses.replace(search, space={}), transfers
         stored = dict(enumerate(self._stored.get((workload.name, name), ())))
         is_adaptive = study.search == "adaptive"
         repeats = [
@@ -216,6 +244,14 @@ class Planner:
             for repeat in range(study.num_studies)
         ]
         return setting, search, repeats
+
+    def _sources(self, workload: StudyWorkload, algorithm: str) -> list[Rounds]:
+        """With `tune_at`, the repeats of the search whose selections this scale takes over."""
+        if not (workload.cell and workload.cell.tuned_at):
+            return []
+        tuned = dataclasses.replace(workload.cell, scale=workload.cell.tuned_at)
+        [search] = (s for s in self._searches[tuned.name] if s.plan.algorithm == algorithm)
+        return [rounds for rounds in search.repeats if isinstance(rounds, Rounds)]
 
     def _packing(self, workload: StudyWorkload, name: str, setup: TrialSetup) -> Packing | None:
         if (wanted := self._study.pack) == 1:
@@ -252,6 +288,28 @@ def _setup(hparams: Hparams, options: RunOptions) -> TrialSetup:
         options = dataclasses.replace(setup.options, eval_frequency=frequency)
         setup = dataclasses.replace(setup, options=options)
     return setup
+
+
+def _check_cell(
+    study: Study, workload: StudyWorkload, name: str, ends: list[Hparams], options: RunOptions
+) -> None:
+    """`ends` are the hparams at the ends of the search space."""
+    cell, setups = workload.cell, [_setup(hparams, options) for hparams in ends]
+    assert cell is not None
+    for setup in setups:  # One trial may be too large, but not a whole scale.
+        try:
+            check_trial(setup)
+            break
+        except TooLargeError:
+            if setup is setups[-1]:
+                raise
+    cells = (other.cell for other in study.workloads if other.cell)
+    shortest = min(other.budget or 0 for other in cells if other.workload == cell.workload)
+    if cell.budget and cell.budget > shortest:
+        short = Rates(setups[0].config, shortest, setups[0].dataset.spec.train_size)
+        check_schedule_ends(
+            workload, name, [short.sample(shortest), setups[0].rates.sample(cell.budget)]
+        )
 
 
 def _is_timed(target: Target) -> bool:

@@ -3,11 +3,11 @@
 import collections
 import dataclasses
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from benchharness.analysis.results.manifest import UNDECIDED, Target, Variation
+from benchharness.analysis.results.manifest import Cell, Target, Variation
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import PathLike, load_document, shipped_folder
 from benchharness.hyperparameters.bounds import Count, PositiveInt
@@ -16,7 +16,16 @@ from benchharness.hyperparameters.values import convert
 from benchharness.registry.plugins import is_file
 from benchharness.registry.signature import read_schema
 from benchharness.storage.files import to_json
-from benchharness.studies.spec.fields import at, read_fields, read_layer, relative_to
+from benchharness.studies.spec import scaling
+from benchharness.studies.spec.fields import (
+    Reference,
+    at,
+    noting_references,
+    read_fields,
+    read_layer,
+    read_names,
+    relative_to,
+)
 from benchharness.studies.spec.spaces import Preset, Space, read_space
 from benchharness.training.options import RunOptions, read_options
 
@@ -43,6 +52,7 @@ class _File:
     pack: Any = None
     keep_checkpoints: Literal["all", "selected"] = "all"
     candidate: str | None = None
+    baseline: str | None = None
     plugins: tuple[str, ...] | str = ()
     initializers: tuple[Any, ...] = ()
     workloads: Any
@@ -59,6 +69,7 @@ class StudyWorkload:
     options: RunOptions
     target: Target
     variation: Variation | None
+    cell: Cell | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,19 +95,40 @@ class Study:
     prune: bool
     pack: int | Literal["auto"]
     keeps_all_checkpoints: bool
+    baseline: str | None
+    document: Any = None
+    is_file: bool = True
+    references: Sequence[Reference] = ()
 
 
-def read_study(name_or_path: PathLike) -> Study:
-    path = _locate(convert(name_or_path, Path, "the study")).absolute()
-    document, base = load_document(path), path.parent
+StudySource = PathLike | Mapping[str, Any]
+
+
+def read_study(given: StudySource) -> Study:
+    """The paths in a mapping are relative to the working directory."""
+    if isinstance(given, Mapping):
+        path, document = Path("study.yaml").absolute(), given
+    else:
+        path = _locate(convert(given, Path, "the study")).absolute()
+        document = load_document(path)
+    with noting_references() as references:
+        study = _read(path, document)
+    is_file, references = not isinstance(given, Mapping), list(dict.fromkeys(references))
+    return dataclasses.replace(study, document=document, is_file=is_file, references=references)
+
+
+def _read(path: Path, document: Any) -> Study:
+    base = path.parent
     with at(path.name):
         file = read_fields(_File, document, "")
         workloads: list[StudyWorkload] = []
-        for name, entry in _named(file.workloads, "workloads").items():
+        for name, entry in read_names(file.workloads, "workloads").items():
             for workload in _read_workloads(name, entry, base):
                 workloads.append(workload)
-                _limit(len(workloads), "workloads, counting each value under vary")
-        entries = _named(file.algorithms, "algorithms")
+                _limit(
+                    len(workloads), "workloads, counting each value under vary, scale and budget"
+                )
+        entries = read_names(file.algorithms, "algorithms")
         _limit(
             len(entries) * max(len(file.initializers), 1),
             "algorithms, counting each with each initializer",
@@ -120,7 +152,9 @@ def read_study(name_or_path: PathLike) -> Study:
                 f"num_trials is {file.num_trials:,}, and the limit of `search: adaptive` is "
                 f"{_MAX_ADAPTIVE_TRIALS:,}."
             )
-        candidates, pack = _candidates(file.candidate, crossed), _read_pack(file.pack, workloads)
+        candidates = _algorithms_named(file.candidate, crossed, "candidate")
+        baseline, pack = _baseline(file.baseline, crossed), _read_pack(file.pack, workloads)
+        scaling.check_baseline(baseline, [each.cell for each in workloads if each.cell])
     named = [file.plugins] if isinstance(file.plugins, str) else file.plugins
     sources = [*named, *(source for workload in workloads for source in workload.options.plugin)]
     plugins = tuple(dict.fromkeys(_plugin(str(source), base) for source in sources))
@@ -138,6 +172,7 @@ def read_study(name_or_path: PathLike) -> Study:
         prune=file.prune,
         pack=pack,
         keeps_all_checkpoints=file.keep_checkpoints == "all",
+        baseline=baseline,
     )
 
 
@@ -163,7 +198,16 @@ def _limit(count: int, what: str) -> None:
         raise InputError(f"a study may have up to {_MAX_ENTRIES:,} {what}.")
 
 
-def _candidates(name: str | None, crossed: dict[str, list[Algorithm]]) -> tuple[str, ...]:
+def _baseline(name: str | None, crossed: dict[str, list[Algorithm]]) -> str | None:
+    names = _algorithms_named(name, crossed, "baseline")
+    if len(names) > 1:
+        raise InputError(f"baseline {name} has several initializers. Name one, as in {names[0]}.")
+    return names[0] if names else None
+
+
+def _algorithms_named(
+    name: str | None, crossed: dict[str, list[Algorithm]], key: str
+) -> tuple[str, ...]:
     """`name` is an algorithm, meaning its pairing with every initializer, or one pairing."""
     if name is None:
         return ()
@@ -171,7 +215,7 @@ def _candidates(name: str | None, crossed: dict[str, list[Algorithm]]) -> tuple[
     for choice, algorithms in choices.items():
         if unicodedata.normalize("NFC", choice) == unicodedata.normalize("NFC", name):
             return tuple(algorithm.name for algorithm in algorithms)
-    raise InputError(f"candidate {name} is not one of the algorithms.{suggestion(name, choices)}")
+    raise InputError(f"{key} {name} is not one of the algorithms.{suggestion(name, choices)}")
 
 
 def _locate(path: Path) -> Path:
@@ -188,20 +232,6 @@ def _plugin(source: str, base: Path) -> str:
     return str(relative_to(base, source, "plugins")) if is_file(source) else source
 
 
-def _named(entries: Any, key: str) -> Mapping[str, Any]:
-    if not isinstance(entries, Mapping) or not entries:
-        raise InputError(f"{key} must map one or more names to their settings.")
-    for name in entries:
-        if not isinstance(name, str):
-            raise InputError(f"{key} has the name {name!r}, which is not text. Put it in quotes.")
-        if not (name.strip() and name.isprintable() and len(name) <= 100) or name == UNDECIDED:
-            raise InputError(
-                f"{key} has the name {name!r:.120}. A name has 1 to 100 printable characters, and "
-                f"is not {UNDECIDED!r}."
-            )
-    return entries
-
-
 def _refuse_repeated(names: list[str], key: str) -> None:
     if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
         raise InputError(f"{key} has {repeated[0]} twice.")
@@ -215,7 +245,7 @@ def _settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any]:
             # Do not suggest `initializer` for `optimizer`, or `eval_batch_size` for `batch_size`.
             is_hparam = name == "optimizer" or name in TrainingHparams.__dataclass_fields__
             hint = "" if is_hparam else suggestion(name, known)
-            if name in ("search", "prune", "num_trials"):
+            if name in ("search", "prune", "num_trials", "baseline"):
                 hint = " It goes at the top of the file, since it is the same for all algorithms."
             hint = hint or " Hparams go under hparam_overrides."
             raise InputError(f"{key}.{name} is not a known key.{hint}")
@@ -224,10 +254,11 @@ def _settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any]:
 
 def _read_workloads(name: str, entry: Any, base: Path) -> Iterator[StudyWorkload]:
     key = f"workloads.{name}"
-    settings = _settings(entry, (*_KEYWORDS, "hparam_overrides", "target", "vary"), key)
+    known = (*_KEYWORDS, "hparam_overrides", "target", "vary", *scaling.KEYS)
+    settings = _settings(entry, known, key)
     target = _read_target(settings.get("target"), f"{key}.target")
     if "vary" not in settings:
-        yield _workload(name, key, settings, target, None, base)
+        yield from _cells(name, key, settings, target, None, base)
         return
     vary = convert(settings["vary"], Mapping[str, tuple[Any, ...]], f"{key}.vary")
     if len(vary) != 1 or not all(vary.values()):
@@ -237,7 +268,31 @@ def _read_workloads(name: str, entry: Any, base: Path) -> Iterator[StudyWorkload
         variation = Variation(workload=name, key=varied, value=value)
         label = f"{name} ({varied}={_as_text(value)})"
         changed = settings | {varied: value} if varied in _KEYWORDS else settings
-        yield _workload(label, key, changed, target, variation, base)
+        yield from _cells(label, key, changed, target, variation, base)
+
+
+def _cells(
+    name: str,
+    key: str,
+    settings: dict[str, Any],
+    target: Target,
+    variation: Variation | None,
+    base: Path,
+) -> Iterator[StudyWorkload]:
+    """The workload at each of its scales and budgets, or else as it is."""
+    if not (cells := scaling.read_cells(name, key, settings, target, base)):
+        yield _workload(name, key, settings, target, variation, base)
+    for cell in cells:
+        place, varied = f"{key}.scales.{cell.scale}" if cell.scale else key, None
+        if variation:
+            if variation.key in cell.hparams:
+                raise InputError(f"{place} sets {variation.key}, which is under vary.")
+            family = dataclasses.replace(cell, workload=variation.workload).name
+            varied = dataclasses.replace(variation, workload=family)
+        length = {"num_train_steps": cell.budget} if cell.budget else {}
+        workload = _workload(cell.name, key, settings | length, target, varied, base)
+        hparams = workload.hparams | dict(cell.hparams)
+        yield dataclasses.replace(workload, key=place, hparams=hparams, cell=cell)
 
 
 def _workload(

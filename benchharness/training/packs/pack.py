@@ -178,7 +178,8 @@ class Lane(Trial):
         with self._pack.for_all_lanes():
             self._pack.put(*self.place, state)
 
-    def advance(self) -> None:
+    def advance(self, at_most: int = 2**31) -> None:
+        """The pack decides how far."""
         if self.has_diverged is None:
             self.check_for_signal()
             with self._pack.for_all_lanes():

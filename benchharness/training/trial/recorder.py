@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import secrets
 import shutil
 from collections.abc import Mapping
 from typing import Any
@@ -10,14 +11,18 @@ import jax
 import numpy as np
 
 from benchharness.hyperparameters.config import Config
+from benchharness.hyperparameters.merging import flatten
 from benchharness.runtime import processes
 from benchharness.storage.background_save import BackgroundSave
 from benchharness.storage.checkpoints import Checkpoint, save_checkpoint
 from benchharness.storage.files import write_atomically, write_json
 from benchharness.storage.lock import DirectoryInUseError, writer_lock
 from benchharness.storage.measurements import MeasurementFile
-from benchharness.storage.tensorboard import EventFile
+from benchharness.storage.trackers.background import InBackground
+from benchharness.storage.trackers.protocol import TrackedTrial, Tracker
+from benchharness.storage.trackers.tensorboard import EventFile
 from benchharness.storage.trial import Metadata, TrialDirectory, checkpoint_step, checkpoints_in
+from benchharness.training.options import RunOptions
 from benchharness.training.step.state import Progress
 
 _NUM_LATEST = 2
@@ -32,7 +37,7 @@ class Recorder:
         self._resources = resources
         self._writes = processes.is_first()
         self._measurements = MeasurementFile(directory.measurements_file)
-        self._tensorboard: EventFile | None = None
+        self._trackers: list[Tracker] = []
         self._profiling = False
         self._saving: BackgroundSave | None = None
         resources.callback(self.profile, False)
@@ -74,16 +79,27 @@ class Recorder:
         if self._writes and rows:
             MeasurementFile(self.directory.init_measurements_file).replace(rows)
 
-    def open_tensorboard(self, first_step: int) -> None:
-        if self._writes:
-            self._tensorboard = EventFile(self.directory.path / "tensorboard", first_step)
-            self._resources.callback(self._tensorboard.close)
+    def open_trackers(self, options: RunOptions, config: Config, first_step: int) -> None:
+        if not self._writes:
+            return
+        if options.tensorboard:
+            self._add_tracker(EventFile(self.directory.path / "tensorboard", first_step))
+        for name in dict.fromkeys(options.tracker):
+            if "tracker_id" not in self.metadata:
+                self.update_metadata(tracker_id=secrets.token_hex(8))
+            key, hparams = self.metadata["tracker_id"], flatten(config.to_dict())
+            earlier = (
+                {column: float(cell or "nan") for column, cell in row.items()}
+                for row in self._measurements.rows()
+            )
+            trial = TrackedTrial(self.directory.path, key, hparams)
+            self._add_tracker(InBackground(name, trial, earlier))
 
     def record(self, report: Mapping[str, float]) -> None:
         if self._writes:
             self._measurements.append(report)
-        if self._tensorboard is not None:
-            self._tensorboard.append(report)
+        for tracker in self._trackers:
+            tracker.append(report)
 
     def save(
         self, arrays: Mapping[str, np.ndarray], progress: Progress, *, keep: bool, latest: bool
@@ -132,3 +148,7 @@ class Recorder:
                 jax.profiler.start_trace(self.directory.path / "profile")
             else:
                 jax.profiler.stop_trace()
+
+    def _add_tracker(self, tracker: Tracker) -> None:
+        self._trackers.append(tracker)
+        self._resources.callback(tracker.close)

@@ -34,12 +34,16 @@ def check_same_hparams(directory: Path, stored: Mapping[str, Any], config: Confi
 
 
 def check_same_origin(
-    directory: Path, stored: Metadata, setup: TrialSetup, plugins: PluginHashes
+    directory: Path,
+    stored: Metadata,
+    setup: TrialSetup,
+    plugins: PluginHashes,
+    advice: str = _ADVICE,
 ) -> None:
     """Refuses other data, other code or another checkpoint to start from."""
     options = setup.options
     if stored["data_fingerprint"] != setup.dataset.fingerprint:
-        raise InputError(f"{directory} holds a trial that was trained on other data. {_ADVICE}")
+        raise InputError(f"{directory} holds a trial that was trained on other data. {advice}")
     changed = [f"plugin {name}" for name in _changed_plugins(stored["plugins"], plugins.sources)]
     changed += [
         f"module {name}, which a plugin imports,"

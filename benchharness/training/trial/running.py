@@ -68,12 +68,12 @@ class Trial:
         self._read: Any = None
         self._no_costs: dict[str, Any] = {}
 
-    def advance(self) -> None:
+    def advance(self, at_most: int = 2**31) -> None:
         """Trains for one chunk, which never passes the next event."""
         self.check_for_signal()
         if profiled := self._options.profile_steps:
             self.recorder.profile(profiled[0] <= self.step < profiled[1])
-        count = min(self._chunk_steps, self.timetable.next_event(self.step) - self.step)
+        count = min(self._chunk_steps, self.timetable.next_event(self.step) - self.step, at_most)
         self.stepper.train_time, began = self.progress.train_time, time.perf_counter()
         self.state = self.stepper.advance(self.state, self.step, count)
         step, diverged = int(np.asarray(self.state.step)), bool(np.asarray(self.state.diverged))

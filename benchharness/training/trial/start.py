@@ -110,8 +110,7 @@ def start_trial(
             recorder.rewind(checkpoint, progress)
             recorder.update_metadata(**described)
         recorder.write_init_measurements(init_rows)
-        if options.tensorboard:
-            recorder.open_tensorboard(progress.reported_step + 1)
+        recorder.open_trackers(options, config, progress.reported_step + 1)
     parts = setup, timetable, stepper, reporter, recorder, monitor, state, progress
     trial = pack.trial(*parts) if pack else Trial(*parts)
     resources.callback(trial.close)

@@ -1,0 +1,43 @@
+"""Explains a study: replays one retest seed of each selected point."""
+
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+from benchharness.analysis.results.explanations import FOLDER, file_for, runs_to_explain
+from benchharness.analysis.results.manifest import is_study, read_manifest
+from benchharness.analysis.results.study_results import Run, load_results
+from benchharness.errors import InputError, TrainingDivergedError
+from benchharness.explanation.replay import replay
+from benchharness.formats.sheets import to_csv
+from benchharness.storage.files import check_writable, write_atomically
+from benchharness.storage.lock import writer_lock
+from benchharness.training.workload.dataset_loading import reusing_datasets
+
+
+def explain_study(
+    directory: Path,
+    data_dir: Path | None,
+    allow_code_change: bool,
+    on_start: Callable[[Run, int, int], None],
+) -> None:
+    """Skips the replays that an earlier call finished. Load the study's plugins first."""
+    if not is_study(directory):
+        raise InputError(f"{directory} is not a study's directory: it has no study.json.")
+    runs = list(runs_to_explain(load_results(directory, read_manifest(directory))))
+    if not runs:
+        raise InputError(f"{directory} has no finished retest to replay. Finish its sweep first.")
+    check_writable(directory / FOLDER)
+    with writer_lock(directory / FOLDER), reusing_datasets():
+        left = [run for run in runs if not file_for(run).exists()]
+        for number, run in enumerate(left, 1):
+            on_start(run, number, len(left))
+            # A replay saves no checkpoint, so the system's scratch space is enough.
+            with tempfile.TemporaryDirectory() as scratch:
+                try:
+                    table = replay(run.record, Path(scratch, "1"), data_dir, allow_code_change)
+                except TrainingDivergedError:
+                    warnings.warn(f"the replay of {run.record.path} diverged.", stacklevel=1)
+                    continue
+            write_atomically(file_for(run), to_csv(table))

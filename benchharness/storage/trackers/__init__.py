@@ -1,0 +1,1 @@
+"""Copies of a trial's reports for other tools: TensorBoard, Weights & Biases and MLflow."""

@@ -1,0 +1,1 @@
+"""What lets someone else check a study: its kept source, and its archive."""

@@ -1,0 +1,86 @@
+"""Keeps a copy of a study's file, and of the files and code that it names, in its directory.
+
+The copy can be run where it lies. Nothing ever loads it unasked.
+"""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchharness.hyperparameters.values import to_plain
+from benchharness.registry.plugins import SourceFile
+from benchharness.storage.files import write_atomically
+from benchharness.studies.spec.study_file import Study
+
+FOLDER = "study_source"
+_NOT_KEPT = ("data_dir", "external_checkpoint_path", "teacher_checkpoint")
+_PATH_KEYS = (*_NOT_KEPT, "hparam_file", "plugin", "plugins", "search_space", "tokenizer")
+
+
+def keep_source(directory: Path, study: Study, code: Sequence[SourceFile]) -> None:
+    """A file that has changed since an earlier sweep moves to `earlier/`."""
+    folder = directory / FOLDER
+    if study.path.parent.resolve() == folder.resolve():
+        return
+    for name, content in _files(study, code).items():
+        if (file := folder / name).is_file():
+            if (old := file.read_bytes()) == content:
+                continue
+            write_atomically(folder / "earlier" / f"{_hash(old)}-{file.name}", old)
+        write_atomically(file, content)
+
+
+def kept_study_file(directory: Path, name: str) -> Path | None:
+    """`name` is the study's, which is that of its file without the suffix."""
+    files = [file for file in (directory / FOLDER).glob("*") if file.stem == name]
+    return next((file for file in sorted(files) if file.is_file() and file.suffix != ".py"), None)
+
+
+def _files(study: Study, code: Sequence[SourceFile]) -> dict[Path, bytes]:
+    base, files, renamed = Path(os.path.normpath(study.path.parent)), {}, {}
+
+    def place_of(path: Path) -> Path:
+        path = Path(os.path.normpath(path))
+        if path.is_relative_to(base):
+            return path.relative_to(base)
+        return Path("outside", _hash(bytes(path.parent)), path.name)
+
+    for reference in study.references:
+        if reference.key.endswith(_NOT_KEPT):
+            target = Path(os.path.normpath(reference.path))
+        elif reference.path.is_file():
+            target = place_of(reference.path)
+            files[target] = reference.path.read_bytes()
+        else:  # The name of a shipped recipe.
+            continue
+        if Path(reference.written) != target:
+            renamed[reference.written] = target.as_posix()
+    for file in code:
+        beside = place_of(file.plugin_file).parent if file.plugin_file else Path()
+        files[beside / file.import_path] = file.content
+    name = Path(study.path.name)
+    if study.is_file and not renamed:
+        return files | {name: study.path.read_bytes()}
+    if study.is_file:
+        files[Path("as_written", name)] = study.path.read_bytes()
+    document = _with_paths(to_plain(study.document), renamed)
+    # JSON is YAML too. A dict from Python may hold NumPy's numbers.
+    text = json.dumps(document, indent=2, ensure_ascii=False, default=lambda array: array.tolist())
+    return files | {name: text.encode()}
+
+
+def _with_paths(node: Any, renamed: Mapping[str, str], key: str = "") -> Any:
+    """Replaces values only under keys that take paths, since `digits` may name a folder too."""
+    if isinstance(node, Mapping):
+        return {name: _with_paths(value, renamed, str(name)) for name, value in node.items()}
+    if isinstance(node, tuple):
+        return [_with_paths(item, renamed, key) for item in node]
+    takes_path = key.endswith(_PATH_KEYS)
+    return renamed.get(node, node) if takes_path and isinstance(node, str) else node
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:8]

@@ -1,0 +1,108 @@
+"""`explain` against closed forms, stored checkpoints and the stored rows."""
+
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import benchharness as bh
+from benchharness.cli.app import run
+from benchharness.explanation.noise_scale import gradient_noise_scale
+from benchharness.hyperparameters.config import read_config
+from benchharness.training import initial_state
+from benchharness.training.options import RunOptions
+from benchharness.training.setup import TrialSetup
+from tests.support import ROOT, files_under, hparams
+
+pytestmark = pytest.mark.slow
+
+TARGET = {"metric": "valid/ce_loss", "mode": "below"}
+CURVATURES = 1 / np.arange(1, 101)
+
+
+@pytest.mark.parametrize(("batch_size", "weight"), [(16, 1.0), (16, 0.2), (256, 0.2)])
+def test_the_noise_scale_is_that_of_the_noisy_quadratic(batch_size, weight):
+    """The gradient is H w, and the covariance of one example's gradient is H."""
+    hps = hparams(model="nqm", dataset="nqm_noise", batch_size=batch_size)
+    setup = TrialSetup.for_training(read_config(hps), RunOptions())
+    state = initial_state.state_at_step_0(setup, {"weights": np.full(100, weight, "f4")}, {})
+    expected = CURVATURES.sum() / np.sum((CURVATURES * weight) ** 2)
+    assert gradient_noise_scale(setup, state) == pytest.approx(expected, rel=0.25)
+
+
+def test_a_noise_scale_that_cannot_be_measured_is_left_empty():
+    hps = hparams(model="nqm", dataset="nqm_noise", batch_size=16)
+    setup = TrialSetup.for_training(read_config(hps), RunOptions())
+    state = initial_state.state_at_step_0(setup, {"weights": np.zeros(100, "f4")}, {})
+    assert np.isnan(gradient_noise_scale(setup, state))
+
+
+@pytest.fixture(scope="module")
+def explained(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("explained") / "study"
+    workload = {"num_train_steps": 11, "eval_frequency": 4, "checkpoint_steps": [5, 6]}
+    workload |= {"hparam_overrides": {"hid_sizes": [8, 8]}, "target": TARGET}
+    algorithms = {
+        name: {"hparam_overrides": {"optimizer": name, "lr_hparams.base_lr": 0.01}}
+        for name in ("adam", "muon")
+    }
+    study = {"num_seeds": 1, "workloads": {"w": workload}, "algorithms": algorithms}
+    bh.run_study(study, directory)
+    before = files_under(directory / "trials")
+    assert run(["explain", str(directory)]) == 0
+    assert files_under(directory / "trials") == before
+    return directory
+
+
+def retest_of(study, algorithm):
+    trials = bh.load_measurements(study).query("phase == 'retest' and algorithm == @algorithm")
+    return trials.trial_dir.iloc[0]
+
+
+def test_the_replay_is_exact_and_muon_only_lacks_the_preconditioned_sharpness(explained):
+    table = pd.read_csv(explained / "explanation.csv").set_index("algorithm")
+    assert (table.replay_mismatch == 0).all()
+    assert list(table.global_step["muon"]) == list(range(1, 11))
+    assert (table.sharpness > 0).all()
+    assert (table.preconditioned_sharpness["adam"] > 0).all()
+    assert table.preconditioned_sharpness["muon"].isna().all()
+    page = (explained / "report.html").read_text()
+    assert "No preconditioner is offered by muon." in page
+
+
+@pytest.mark.parametrize("algorithm", ["adam", "muon"])
+def test_the_updates_are_those_between_the_stored_checkpoints(explained, algorithm):
+    trial = retest_of(explained, algorithm)
+    old, new = (bh.load_checkpoint(trial, step)["params"]["Dense_1"]["kernel"] for step in (5, 6))
+    table = pd.read_csv(explained / "explanation.csv")
+    [row] = table.query("algorithm == @algorithm and global_step == 5").to_dict("records")
+    assert row["update_rms/hidden"] == pytest.approx(np.sqrt(np.mean((new - old) ** 2)), rel=1e-5)
+    ratio = np.linalg.norm(new - old) / np.linalg.norm(old)
+    assert row["update_ratio/hidden"] == pytest.approx(ratio, rel=1e-5)
+
+
+def test_a_replay_that_differs_is_pointed_out_and_only_missing_ones_run(
+    explained, tmp_path, capsys
+):
+    study = shutil.copytree(explained, tmp_path / "study")
+    shutil.rmtree(study / "explain/w/adam")
+    file = f"{retest_of(study, 'adam')}/measurements.csv"
+    rows = pd.read_csv(file)
+    rows.assign(train_cost=rows.train_cost * 1.25).to_csv(file, index=False)
+    assert run(["explain", str(study)]) == 0
+    printed = capsys.readouterr()
+    assert "replay 1/1  adam on w" in printed.err
+    assert "The replay of adam on w differs from the stored trial by up to 20.0%" in printed.out
+
+
+@pytest.mark.filterwarnings("ignore:.*goes on with other")
+def test_a_study_of_format_1_is_explained_once_it_has_a_retest(tmp_path, capsys):
+    study = shutil.copytree(ROOT / "tests/stored/study_format_1", tmp_path / "study")
+    assert run(["explain", str(study)]) == 2
+    assert "no finished retest" in capsys.readouterr().err
+    assert run(["explain", str(tmp_path)]) == 2
+    bh.run_study(ROOT / "tests/stored/study_format_1.yaml", study)
+    assert run(["explain", str(study)]) == 0
+    # Its first rows were computed on another machine.
+    assert pd.read_csv(study / "explanation.csv").replay_mismatch.max() < 1e-4
