@@ -17,6 +17,7 @@ BENCHMARKS = [
     ["scaling.py"],
     ["shampoo.py", "eigh", "google"],
     ["torch_bridge.py"],
+    ["text_and_clicks.py"],
     ["curvature_speed.py"],
     *(["packs.py", name] for name in ("tuning", "quickstart", "memory")),
     ["release_check.py"],

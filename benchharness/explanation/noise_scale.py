@@ -11,8 +11,8 @@ from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import TrainState
 
 _MIN_BATCHES, _MAX_BATCHES = 32, 512
-_EXAMPLES_PER_SCALE = 8
-"""The mean gradient is lost in the noise of its estimate until several noise scales are drawn."""
+_EXAMPLES_PER_SCALE = 128
+"""With n noise scales drawn, the estimate's relative error is up to 2 / sqrt(n)."""
 
 
 def gradient_noise_scale(setup: TrialSetup, state: TrainState) -> float:

@@ -3,13 +3,14 @@
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
 from benchharness.optimizers.shampoo.grafting import GraftingType
+from benchharness.registry.table import Family
 
 _COUPLED_DECAY = tuple(
     f"torch.optim.{name}" for name in ("Adagrad", "Adam", "Adamax", "NAdam", "RMSprop")
 )
 """They add the decay to the gradient before normalizing it, unless told otherwise."""
 
-_MEMBERS = {
+_MEMBERS: dict[Family, tuple[str, ...]] = {
     "sgd": ("sgd", "momentum", "nesterov", "schedule_free_sgd", "optax.sgd", "torch.optim.SGD"),
     "adam": (
         *("adam", "nadamw", "adabelief", "ademamix", "lion", "rmsprop", "adagrad"),

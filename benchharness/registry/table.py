@@ -129,9 +129,8 @@ class Registry:
         if not isinstance(name, str):
             raise InputError(f'register needs a name: @{self.plural}.register("my_name").')
         if family not in (None, *get_args(Family)):
-            raise InputError(
-                f"the family of {name} must be one of {', '.join(get_args(Family))}, not {family!r}."
-            )
+            families = ", ".join(get_args(Family))
+            raise InputError(f"the family of {name} must be one of {families}, not {family!r}.")
 
         def add(function: Function) -> Function:
             if not _is_built_in(function):

@@ -48,7 +48,7 @@ class Program:
         """The executable, for arrays or for their `ShapeDtypeStruct`s."""
         entry = self._entry(arguments)
         if isinstance(entry.stage, jax.stages.Traced):
-            with jax.set_mesh(entry.layout.mesh):
+            with entry.layout.in_use():
                 entry.stage = entry.stage.lower().compile()
         return entry.stage
 
@@ -70,7 +70,7 @@ class Program:
         if self._like_params and layout.shards > 1:
             options["out_shardings"] = None
             function = lambda *values: layout.constrain(self._function(*values))  # noqa: E731
-        with jax.set_mesh(layout.mesh):
+        with layout.in_use():
             return jax.jit(function, **options).trace(*arguments)
 
 

@@ -64,6 +64,11 @@ class Layout:
     def replicated(self) -> NamedSharding:
         return NamedSharding(self.mesh, PartitionSpec())
 
+    def in_use(self) -> contextlib.AbstractContextManager:
+        """Inside, programs are traced and compiled for this mesh."""
+        assert isinstance(self.mesh, Mesh)
+        return jax.set_mesh(self.mesh)
+
     def rows(self, axis: int = 0) -> NamedSharding:
         """Divided among all devices along `axis`, as a batch is."""
         return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.mesh.axis_names))

@@ -153,7 +153,7 @@ def _sizes(params: Tree, roles: Roles) -> dict[str, Drawn]:
 
 def _trace_state(spec: StepSpec, floats: Tree) -> TrainState:
     model, build = spec.workload.abstract_model, functools.partial(fresh_state, spec)
-    with jax.set_mesh(spec.workload.layout.mesh):
+    with spec.workload.layout.in_use():
         state = jax.eval_shape(
             build, model.params, model.model_state, floats, np.float32(1), np.uint32(0)
         )

@@ -66,7 +66,8 @@ class CompiledStepper(Stepper):
             state = self._executable(state, self._feed.data(step), self._arguments, np.int32(stop))
         else:
             for number in range(step, stop):
-                data = self._feed.data(number, is_idle=state.step.is_ready)
+                is_idle = state.step.is_ready  # type: ignore[attr-defined]
+                data = self._feed.data(number, is_idle=is_idle)
                 state = self._executable(state, data, self._arguments)
         self._optimizer_state = state.optimizer_state
         return state

@@ -47,7 +47,7 @@ def _trace(spec: StepSpec, structure: Tree, leaves: list[Tree]) -> Probe:
         return spec.build_optimizer(floats, rate).update(params, state, params, **extra)
 
     one = np.float32(1)
-    with jax.set_mesh(spec.workload.layout.mesh):
+    with spec.workload.layout.in_use():
         jaxpr = jax.make_jaxpr(update)(one, one, *jax.tree.unflatten(structure, leaves)).jaxpr
     return Probe(_depends_on_first_input(jaxpr), _count_passes(jaxpr))
 
