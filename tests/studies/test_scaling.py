@@ -162,13 +162,27 @@ def test_against_a_baseline_that_wastes_every_other_step_the_speed_up_is_two(tmp
     assert (rows.ci_low < 2).all() and (rows.ci_high > 2).all()
 
 
-def expected_steps(size, rate, target, dimensions):
-    """When the noisy quadratic's expected loss meets the target (Zhang et al. 2019)."""
-    curvature = 1 / np.arange(1, dimensions + 1)
-    kept = (1 - rate * curvature) ** (2 * np.arange(5000)[:, None])
-    floor = rate / (size * (2 - rate * curvature))
-    losses = (kept + (1 - kept) * floor) @ curvature / 2
-    return np.argmax(losses <= target) or np.inf
+def simulated_steps(size, rate, target, runs=100):
+    """The mean first report at which SGD on the noisy quadratic (Zhang et al. 2019) meets a target.
+
+    The loss fluctuates, so at small batches that is well before its expectation does.
+    """
+    rng, curvature = np.random.default_rng(0), 1 / np.arange(1, 101)
+    weights, steps = np.ones((runs, 100)), 0
+    while len(weights) and steps < 100 + 3000 / size:
+        steps += 5 * len(weights) / runs
+        for _ in range(5):
+            noise = rng.normal(size=weights.shape) * np.sqrt(curvature / size)
+            weights -= rate * (curvature * weights + noise)
+        weights = weights[weights**2 @ curvature / 2 > target]
+    return np.inf if len(weights) else steps
+
+
+def critical_size(sizes, steps):
+    def log_steps(size, least, critical):
+        return np.log(least * (1 + critical / size))
+
+    return optimize.curve_fit(log_steps, sizes, np.log(steps), (steps[-1], 10))[0][1]
 
 
 @pytest.mark.slow
@@ -192,17 +206,14 @@ def test_the_critical_batch_size_is_that_of_the_noisy_quadratic(tmp_path):
     }
     algorithms = {"sgd": {"search_space": [{RATE: rate} for rate in rates.tolist()]}}
     path = study_file(
-        tmp_path, workloads={"w": workload}, algorithms=algorithms, num_trials=11, num_seeds=6
+        tmp_path, workloads={"w": workload}, algorithms=algorithms, num_trials=11, num_seeds=12
     )
     sweep(path, tmp_path / "out", SweepOptions(), Counter())
     [found] = pd.read_csv(tmp_path / "out" / "critical_batch_sizes.csv").itertuples()
-    steps = [min(expected_steps(size, rate, target, 100) for rate in rates) for size in sizes]
-    (_, expected), _ = optimize.curve_fit(
-        lambda size, least, critical: np.log(least * (1 + critical / size)),
-        sizes,
-        np.log(steps),
-        (steps[-1], 10),
-    )
-    print(found, steps, expected)
-    assert found.ci_low < expected < found.ci_high
-    assert found.critical_batch_size == pytest.approx(expected, rel=0.2)
+    best = [min(simulated_steps(size, rate, target) for rate in rates) for size in sizes]
+    assert found.ci_low < critical_size(sizes, best) < found.ci_high
+    # One tuning seed does not always select the best rate, and the estimate is for those selected.
+    workloads = results_of(tmp_path / "out").workloads
+    selected = [w.entries[0].repeats[0].selected.record.hparams[RATE] for w in workloads]
+    steps = [simulated_steps(*pair, target) for pair in zip(sizes, selected, strict=True)]
+    assert found.critical_batch_size == pytest.approx(critical_size(sizes, steps), rel=0.2)
