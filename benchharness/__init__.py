@@ -8,6 +8,7 @@ import importlib
 from typing import Any
 
 _MODULE_OF = {
+    "CorpusMetric": "metrics.protocol",
     "DataSpec": "datasets.core.dataset",
     "Dataset": "datasets.core.dataset",
     "InputError": "errors",

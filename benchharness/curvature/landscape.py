@@ -25,6 +25,7 @@ from benchharness.training.step.objective import Objective
 from benchharness.training.step.state import TrainState
 from benchharness.training.step.update import StepSpec
 from benchharness.training.workload.description import Workload
+from benchharness.training.workload.network import is_floating
 
 
 class _Model(NamedTuple):
@@ -44,7 +45,7 @@ class _OnBatch:
     batch: Batch
     key: jax.Array
 
-    def outputs(self, params: Tree) -> jax.Array:
+    def outputs(self, params: Tree) -> Tree:
         state, inputs = self.state, self.batch["inputs"]
         return self.objective.workload.network.apply(
             params, state.model_state, inputs, state.step, self.key
@@ -63,8 +64,18 @@ class _OnBatch:
 
     def gauss_newton(self, vector: Tree) -> Tree:
         params = self.state.params
-        outputs, forward = jax.linearize(self.outputs, params)
-        of_outputs = functools.partial(self.objective.of_outputs, batch=self.batch)
+
+        def floating(params: Tree) -> tuple[Tree, Tree]:
+            """Lengths and masks among the outputs have no derivative."""
+            whole = self.outputs(params)
+            return jax.tree.map(lambda x: x if is_floating(x) else None, whole), whole
+
+        outputs, forward, whole = jax.linearize(floating, params, has_aux=True)
+
+        def of_outputs(moved: Tree) -> jax.Array:
+            joined = jax.tree.map(lambda old, new: old if new is None else new, whole, moved)
+            return self.objective.of_outputs(joined, self.batch)
+
         curved = _hessian_product(of_outputs, outputs, forward(vector))
         penalty = _hessian_product(self.objective.penalty, params, vector)
         return optax.tree.add(jax.linear_transpose(forward, params)(curved)[0], penalty)

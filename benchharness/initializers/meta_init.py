@@ -46,6 +46,13 @@ def meta_init(
         )
     context = context.for_tree(params)
     real = context.batch(0)
+    if context.data.target_kind == "sequences" or not all(
+        hasattr(real[name], "shape") for name in ("inputs", "targets")
+    ):
+        raise InputError(
+            "meta_init draws one random array of inputs and one of targets, but this dataset has "
+            "dicts or sequences. Use lsuv, which works on a real batch."
+        )
     like = {
         name: jax.ShapeDtypeStruct((meta_batch_size, *real[name].shape[1:]), real[name].dtype)
         for name in ("inputs", "targets", "weights")

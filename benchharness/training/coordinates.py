@@ -25,6 +25,7 @@ from benchharness.training.step.state import TrainState
 from benchharness.training.steppers.protocol import stepper_for
 from benchharness.training.trial.checks import check_trial
 from benchharness.training.workload.description import Workload
+from benchharness.training.workload.network import is_floating
 
 DEFAULT_STEPS = 10
 _NUM_SEEDS = 3
@@ -125,7 +126,8 @@ def _recorder(workload: Workload) -> Callable[[TrainState, Tree], Outputs]:
         inputs = workload.prepare(stored)["inputs"]
         with mapping_outputs(observe_module):
             outputs, _ = network.apply(params, model_state, inputs, 0, jax.random.key(0))
-        observe(OUTPUTS, outputs)
+        for output in filter(is_floating, jax.tree.leaves(outputs)):
+            observe(OUTPUTS, output)
 
     def record(state: TrainState, stored: Tree) -> Outputs:
         seen.clear()

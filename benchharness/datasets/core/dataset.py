@@ -19,7 +19,9 @@ from benchharness.datasets.core.splits import (
     Source,
     Split,
     Transform,
+    as_arrays,
     check_labels,
+    checked_weights,
     hold_out_tenths,
 )
 from benchharness.errors import InputError
@@ -28,8 +30,8 @@ from benchharness.hyperparameters.schema import SplitSizes
 SPLITS = ("train", "valid", "test")
 _SAMPLED_RECORDS = 16
 
-InputKind = Literal["features", "tokens", "clicks", "graphs"]
-TargetKind = Literal["classes", "binary", "values"]
+InputKind = Literal["features", "tokens", "clicks", "graphs", "audio", "token_pairs"]
+TargetKind = Literal["classes", "binary", "values", "sequences"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +67,9 @@ class DataSpec:
         input_shape: The shape of one example. For images, (height, width, channels).
         output_shape: The shape of the model's output. Its last axis has the classes, tasks or
             values.
-        input_kind: Dense `features`, `tokens`, `clicks` or `graphs`.
-        target_kind: One of several `classes`, independent `binary` labels, or real `values`.
+        input_kind: Dense `features`, `tokens`, `clicks`, `graphs`, `audio` or `token_pairs`.
+        target_kind: One of several `classes`, independent `binary` labels, real `values`, or
+            `sequences` that are not aligned with the outputs.
         vocab_sizes: How many values each categorical input can take.
         train_size: The number of training examples. `Dataset` fills in the three sizes.
         valid_size: The number of validation examples.
@@ -122,6 +125,7 @@ class Dataset:
         origin: Which files went into which split. `benchharness train` prints it at the start.
         files: Contents by file name, such as a trained tokenizer, to keep in the trial's directory.
             When the trial is resumed or evaluated, they are the location's `kept_files`.
+        to_text: Turns one example's tokens, a NumPy vector, into text for metrics such as BLEU.
 
     Example:
         >>> import benchharness as bh
@@ -137,6 +141,7 @@ class Dataset:
     augment: Callable[[Batch, jax.Array], Batch] | None = None
     origin: str = ""
     files: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
+    to_text: Callable[[np.ndarray], str] | None = None
 
     def __post_init__(self) -> None:
         splits = {name: self.splits[name] for name in SPLITS if len(self.splits.get(name, ()))}
@@ -156,22 +161,27 @@ class Dataset:
     @classmethod
     def from_arrays(
         cls,
-        train: tuple[Any, Any],
-        valid: tuple[Any, Any] | None = None,
-        test: tuple[Any, Any] | None = None,
+        train: tuple[Any, ...],
+        valid: tuple[Any, ...] | None = None,
+        test: tuple[Any, ...] | None = None,
         *,
         augment: Callable[[Batch, jax.Array], Batch] | None = None,
+        spec: DataSpec | None = None,
+        to_text: Callable[[np.ndarray], str] | None = None,
     ) -> "Dataset":
         """A dataset of (inputs, targets) pairs. A missing split is a held-out tenth of `train`.
 
         Integer targets, one for each example, are classes from 0. Any others are real values.
 
         Args:
-            train: Inputs and targets, with examples on the first axis.
+            train: Inputs, targets and perhaps weights, with examples on the first axis.
             valid: The validation split, in the same form.
             test: The test split, in the same form.
             augment: Takes a training batch and a JAX key, and returns the batch to train on. It
                 runs on the device.
+            spec: Describes the data, in place of a guess. Inputs and targets then keep their
+                types, and may be dicts of arrays.
+            to_text: Turns one example's tokens into text, for metrics.
 
         Example:
             >>> import benchharness as bh
@@ -181,11 +191,13 @@ class Dataset:
             ((4,), 'classes', 3)
         """
         pairs = {"train": train, "valid": valid, "test": test}
-        splits = {name: _arrays(name, *pair) for name, pair in pairs.items() if pair is not None}
-        targets = np.concatenate([split.arrays["targets"] for split in splits.values()])
-        num_classes = int(targets.max(initial=0)) + 1 if targets.dtype == np.int32 else None
-        spec = _spec(splits["train"].arrays, num_classes)
-        return cls(spec, hold_out_tenths(dict(splits)), augment=augment)
+        read = _arrays if spec is None else _described_arrays
+        splits = {name: read(name, *pair) for name, pair in pairs.items() if pair is not None}
+        if spec is None:
+            targets = np.concatenate([split.arrays["targets"] for split in splits.values()])
+            num_classes = int(targets.max(initial=0)) + 1 if targets.dtype == np.int32 else None
+            spec = _spec(splits["train"].arrays, num_classes)
+        return cls(spec, hold_out_tenths(dict(splits)), augment=augment, to_text=to_text)
 
     @classmethod
     def from_source(
@@ -196,17 +208,22 @@ class Dataset:
         *,
         num_classes: int | None = None,
         transform: Transform | None = None,
+        spec: DataSpec | None = None,
+        to_text: Callable[[np.ndarray], str] | None = None,
     ) -> "Dataset":
         """A dataset streamed from objects with `__len__` and a thread-safe `__getitem__`.
 
         Args:
-            train: The training records. Without `transform`, each is (inputs, target).
+            train: The training records. Without `transform`, each is (inputs, target) or
+                (inputs, target, weights).
             valid: The validation records. By default, a held-out tenth of `train`.
             test: The test records. By default, another held-out tenth of `train`.
             num_classes: Required if the targets are classes. Without it, they are real values.
                 Labels count from 0, and each is checked when it is read.
             transform: Called as `transform(record, rng)`, and returns (inputs, target). `rng` is
                 a NumPy generator in training, and None in evaluation.
+            spec: Describes the data, in place of a guess. Inputs and targets may then be dicts.
+            to_text: Turns one example's tokens into text, for metrics.
 
         Example:
             >>> import benchharness as bh
@@ -227,7 +244,7 @@ class Dataset:
                 continue
             # Finds wrong labels early: all of those in memory, and a sample of others.
             if transform is None and isinstance(source := sources[name], list | tuple):
-                labels = np.array([target for _, target in source])
+                labels = np.array([target for _, target, *_ in source])
                 check_labels(labels, num_classes, f"the {name} source")
             else:
                 split.read(
@@ -235,9 +252,12 @@ class Dataset:
                 )
         splits = hold_out_tenths(splits)
         first = splits["train"].read(np.zeros(1, np.int64), None)
-        if num_classes is None and first["targets"].dtype.kind in "iub":
-            raise InputError("from_source needs num_classes, since the targets are integers.")
-        return cls(_spec(first, num_classes), splits)
+        if spec is None:
+            _refuse_dicts(first["inputs"], first["targets"])
+            if num_classes is None and first["targets"].dtype.kind in "iub":
+                raise InputError("from_source needs num_classes, since the targets are integers.")
+            spec = _spec(first, num_classes)
+        return cls(spec, splits, to_text=to_text)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -258,7 +278,23 @@ class Dataset:
         return dataclasses.replace(self, splits=splits)
 
 
-def _arrays(split: str, inputs: Any, targets: Any) -> Arrays:
+def _refuse_dicts(inputs: Any, targets: Any) -> None:
+    if isinstance(inputs, Mapping) or isinstance(targets, Mapping):
+        raise InputError("a dataset of dicts needs the argument spec: see DataSpec.")
+
+
+def _described_arrays(split: str, inputs: Any, targets: Any, weights: Any = None) -> Arrays:
+    trees = as_arrays(inputs), as_arrays(targets)
+    for array in jax.tree.leaves(trees):
+        if array.dtype.kind not in "iubf" or not array.ndim or not np.isfinite(array).all():
+            raise InputError(
+                f"the {split} arrays must hold finite numbers, with examples on the first axis."
+            )
+    return Arrays(*trees, None if weights is None else checked_weights(weights, split))
+
+
+def _arrays(split: str, inputs: Any, targets: Any, weights: Any = None) -> Arrays:
+    _refuse_dicts(inputs, targets)
     inputs, targets = np.asarray(inputs, np.float32), np.asarray(targets)
     if targets.dtype.kind not in "iubf":
         raise InputError(f"the {split} targets must be numbers, not {targets.dtype}.")
@@ -267,7 +303,8 @@ def _arrays(split: str, inputs: Any, targets: Any) -> Arrays:
         raise InputError(f"classes count from 0, but the {split} targets have {targets.min()}.")
     if not (np.isfinite(inputs).all() and np.isfinite(targets).all()):
         raise InputError(f"the {split} arrays hold NaN or infinity.")
-    return Arrays(inputs, targets.astype(np.int32 if are_classes else np.float32))
+    targets = targets.astype(np.int32 if are_classes else np.float32)
+    return Arrays(inputs, targets, None if weights is None else checked_weights(weights, split))
 
 
 def _spec(batch: Batch, num_classes: int | None) -> DataSpec:

@@ -2,7 +2,7 @@
 
 import abc
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import jax
@@ -14,12 +14,23 @@ from benchharness.errors import InputError
 from benchharness.params.paths import Tree
 
 Batch = dict[str, Any]
-"""`inputs` (an array or a tree of them), `targets` and `weights`, with examples on the first axis.
+"""`inputs` and `targets` (arrays, or dicts of them) and `weights`, with examples on the first axis.
 
-`weights` has the leading axes of `targets`: one for each example, token or label. In evaluation
+`weights` has the leading axes of the loss: one for each example, token or label. In evaluation
 there may be `amounts`, a dict of arrays in the shape of `weights`, such as the `bytes` of each
-token. A metric can depend on their means: see `metrics.OfMeans`.
+token. A metric can depend on their means: see `metrics.protocol.OfMeans`.
 """
+
+
+def count_examples(batch: Batch) -> int:
+    return len(jax.tree.leaves(batch["targets"])[0])
+
+
+def as_arrays(value: Any) -> Tree:
+    """Only a dict is a tree here: a list is one array."""
+    if isinstance(value, Mapping):
+        return {key: as_arrays(inner) for key, inner in value.items()}
+    return np.asarray(value)
 
 
 class Split(abc.ABC):
@@ -50,7 +61,7 @@ class Split(abc.ABC):
 class Arrays(Split):
     """Examples that fit in memory. The whole training split is kept on the device."""
 
-    def __init__(self, inputs: Tree, targets: np.ndarray, weights: np.ndarray | None = None):
+    def __init__(self, inputs: Tree, targets: Tree, weights: np.ndarray | None = None):
         self.arrays: Batch = {"inputs": inputs, "targets": targets}
         if weights is not None:
             self.arrays["weights"] = weights
@@ -59,7 +70,7 @@ class Arrays(Split):
             raise InputError(f"inputs and targets differ in their number of examples: {lengths}.")
 
     def __len__(self) -> int:
-        return len(self.arrays["targets"])
+        return count_examples(self.arrays)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
         return jax.tree.map(lambda array: array[indices], self.arrays)
@@ -79,8 +90,8 @@ class Source(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-Transform = Callable[[Any, np.random.Generator | None], tuple[Tree, Any]]
-"""Turns a record into (inputs, target). The generator is None in evaluation."""
+Transform = Callable[[Any, np.random.Generator | None], tuple[Any, ...]]
+"""Turns a record into (inputs, target) and perhaps weights. The generator is None in evaluation."""
 
 
 class Records(Split):
@@ -108,13 +119,38 @@ class Records(Split):
             if self.transform:
                 rng = None if seeds is None else np.random.default_rng(seeds[position])
                 record = self.transform(record, rng)
-            inputs, target = record
-            examples.append({"inputs": inputs, "targets": np.asarray(target)})
-        batch = jax.tree.map(lambda *arrays: np.stack(arrays), *examples)
+            examples.append(self._example(record, index))
+        try:
+            batch = jax.tree.map(lambda *arrays: np.stack(arrays), *examples)
+        except ValueError:
+            shapes = {str(jax.tree.map(np.shape, example)) for example in examples}
+            raise InputError(
+                f"the examples of {self._name} differ in shape: {' and '.join(sorted(shapes)[:2])}. "
+                "Pad them to one size."
+            ) from None
         if self._num_classes:
             with legacy.reading(self._is_format_1):
                 check_labels(batch["targets"], self._num_classes, self._name, indices)
         return batch
+
+    def _example(self, record: Any, index: int) -> Batch:
+        inputs, target, *weights = record
+        if len(weights) > 1:
+            raise InputError(
+                f"example {index} of {self._name} has {len(weights) + 2} parts. It must be "
+                "(inputs, target) or (inputs, target, weights)."
+            )
+        example = {"inputs": inputs, "targets": as_arrays(target)}
+        if weights:
+            example["weights"] = checked_weights(weights[0], f"example {index} of {self._name}")
+        return example
+
+
+def checked_weights(given: Any, where: str) -> np.ndarray:
+    weights = np.asarray(given)
+    if weights.dtype.kind not in "iubf" or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise InputError(f"the weights of {where} must be finite numbers of at least 0.")
+    return weights.astype(np.float32)
 
 
 class _Part(Split):

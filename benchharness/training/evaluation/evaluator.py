@@ -16,11 +16,13 @@ from benchharness.datasets.core import batch_order
 from benchharness.datasets.core.splits import Arrays, Batch, Split
 from benchharness.hyperparameters.config import Choice
 from benchharness.losses import weighted_sum
-from benchharness.metrics import Bundle, OfMeans, WholeSplit
+from benchharness.metrics.protocol import CorpusMetric, OfMeans, WholeSplit
 from benchharness.params.paths import Tree
 from benchharness.runtime import compiler, devices
 from benchharness.runtime.prefetch import prefetched
 from benchharness.training.evaluation.batch_statistics import with_statistics
+from benchharness.training.evaluation.bundle_call import bundle_of
+from benchharness.training.evaluation.corpus import CorpusScorer
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.objective import check_per_example
@@ -34,7 +36,9 @@ from benchharness.training.workload.description import Workload
 class _Measured:
     """One batch's sums: of each metric in `means`, of the batch's `amounts`, and of the weights.
 
-    `rows` has the outputs, targets and weights if a metric needs those of the whole split.
+    In `rows`, `whole` has the outputs, targets and weights if a metric needs those of the whole
+    split. `corpus` has the rows of each corpus metric and which of them count, until the host
+    replaces them by their sums.
     """
 
     sums: jax.Array
@@ -43,10 +47,11 @@ class _Measured:
     amounts: tuple[str, ...] = flax.struct.field(pytree_node=False)
     of_means: tuple[tuple[str, OfMeans], ...] = flax.struct.field(pytree_node=False)
     whole_split: tuple[tuple[str, WholeSplit], ...] = flax.struct.field(pytree_node=False)
+    corpus: tuple[CorpusScorer, ...] = flax.struct.field(pytree_node=False)
 
     @property
     def names(self) -> list[str]:
-        computed = dict(self.of_means) | dict(self.whole_split)
+        computed = [*dict(self.of_means), *dict(self.whole_split), *(c.name for c in self.corpus)]
         return list(dict.fromkeys([*self.means, *computed, "num_examples"]))
 
 
@@ -131,7 +136,7 @@ class Evaluator:
         measure: Callable[[str, Tree, Tree], Tree],
         between_batches: Callable[[], None],
     ) -> Launched:
-        """Calls `measure(split, model, batch)` for all, and leaves the results on the device."""
+        """Calls `measure(split, model, batch)` for all, and leaves the means on the device."""
         launched = []
         for split in self._indices:
             results: Launched = [[] for _ in models]
@@ -142,8 +147,20 @@ class Evaluator:
                         collected.append(measure(split, model, batch))
                     for sums, _ in results[0][-2:-1]:  # Limits the batches in flight.
                         sums.block_until_ready()
+                        self._count(split, results, -2)  # While the device has the next batch.
+            self._count(split, results, -1)
             launched += results
         return launched
+
+    def _count(self, split: str, results: Launched, number: int) -> None:
+        """Replaces the corpus metrics' rows in batch `number` by their sums."""
+        if not (scorers := self._layouts[split].corpus):
+            return
+        for collected in results:
+            sums, rows = collected[number]
+            own, counts = jax.device_get(rows["corpus"])
+            counted = [scorer.of_batch(own[scorer.name], counts) for scorer in scorers]
+            collected[number] = sums, rows | {"corpus": counted}
 
     def combine(self, fetched: Launched) -> dict[str, float]:
         values: dict[str, float] = {}
@@ -197,40 +214,29 @@ def measure_batch(
 ) -> _Measured:
     batch = workload.prepare(stored)
     weights = (batch["weights"].T * counts).T
-    bundle, outputs = _bundle_of(workload, metrics, params, model_state, batch, step)
-    sums, of_means, whole_split = {}, [], []
+    bundle, outputs = bundle_of(workload, metrics, params, model_state, batch, step)
+    sums, of_means, whole_split, corpus = {}, [], [], {}
     for name, values in bundle.items():
         if isinstance(values, OfMeans):
             of_means.append((name, values))
+        elif isinstance(values, CorpusMetric):
+            corpus[name] = values
         elif callable(values):
             whole_split.append((name, values))
         else:
             check_per_example(values, weights, f"the metric {name}")
             sums[name] = weighted_sum(values, weights)
-    rows = (outputs, batch["targets"], weights) if whole_split else ()
+    rows: dict[str, Tree] = {}
+    if whole_split:
+        rows["whole"] = outputs, batch["targets"], weights
+    scorers = [CorpusScorer.of(name, metric, len(counts)) for name, metric in corpus.items()]
+    if corpus:
+        rows["corpus"] = {name: metric.rows for name, metric in corpus.items()}, counts
     amounts = batch.get("amounts", {}) if of_means else {}
     of_means = [(name, metric) for name, metric in of_means if {*metric.names} <= {*sums, *amounts}]
     totals = [*sums.values(), *(weighted_sum(a, weights) for a in amounts.values()), weights.sum()]
-    return _Measured(jnp.stack(totals), rows, (*sums,), (*amounts,), (*of_means,), (*whole_split,))
-
-
-def _bundle_of(
-    workload: Workload, metrics: Choice, params: Tree, model_state: Tree, batch: Batch, step: Tree
-) -> tuple[Bundle, jax.Array | None]:
-    """The metrics of a batch; and its outputs, at least if a metric needs the whole split's."""
-    network = workload.network
-    if not metrics.component.is_built_in:  # A user's metric may relate the positions.
-        outputs, _ = network.apply(params, model_state, batch["inputs"], step)
-        return metrics(outputs, batch["targets"]), outputs
-    traced: Bundle = {}
-
-    def of_slice(outputs: jax.Array, targets: jax.Array) -> Tree:
-        traced.update(metrics(outputs, targets))
-        arrays = {name: value for name, value in traced.items() if isinstance(value, jax.Array)}
-        return arrays, outputs if any(map(callable, traced.values())) else None
-
-    (arrays, kept), _ = network.map_outputs(of_slice, params, model_state, batch, step)
-    return traced | arrays, kept
+    kinds = (*sums,), (*amounts,), (*of_means,), (*whole_split,), (*scorers,)
+    return _Measured(jnp.stack(totals), rows, *kinds)
 
 
 def _combine(layout: _Measured, batches: list[tuple[Any, Tree]], count: int) -> dict[str, float]:
@@ -241,9 +247,11 @@ def _combine(layout: _Measured, batches: list[tuple[Any, Tree]], count: int) -> 
         for name, metric in layout.of_means:
             metrics[name] = float(metric.function(*(np.float64(metrics[n]) for n in metric.names)))
     metrics["num_examples"] = int(weight) if weight.is_integer() else weight
-    parts = zip(*(rows for _, rows in batches), strict=True)
-    rows = [np.concatenate(part)[:count] for part in parts]
-    return metrics | {name: np.asarray(f(*rows)).item() for name, f in layout.whole_split}
+    for index, scorer in enumerate(layout.corpus):
+        metrics[scorer.name] = scorer.of_split(rows["corpus"][index] for _, rows in batches)
+    parts = [rows.get("whole", ()) for _, rows in batches]
+    whole = jax.tree.map(lambda *arrays: np.concatenate(arrays)[:count], *parts)
+    return metrics | {name: np.asarray(f(*whole)).item() for name, f in layout.whole_split}
 
 
 def _chosen_examples(

@@ -1,12 +1,14 @@
 """What training minimizes. Initializers and curvature use the same definition."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator, Mapping
 
 import jax
 import jax.numpy as jnp
 
 from benchharness.datasets.core.splits import Batch
-from benchharness.errors import InputError
+from benchharness.errors import InputError, describe_failure
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.losses import dense_targets, weighted_sum
 from benchharness.optimizers.protocol import is_off
@@ -41,14 +43,15 @@ class Objective:
         )
         return self._mean(values, batch["weights"]) + self.penalty(params), model_state
 
-    def of_outputs(self, outputs: jax.Array, batch: Batch) -> jax.Array:
+    def of_outputs(self, outputs: Tree, batch: Batch) -> jax.Array:
         """The weighted mean loss, against smoothed targets: the teacher's, if there is one."""
         teacher = self.workload.teacher
         targets = teacher.targets(batch["inputs"]) if teacher else batch["targets"]
         return self._mean(self._losses(outputs, targets), batch["weights"])
 
-    def _losses(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
-        return self.workload.loss(outputs, self.smoothed(outputs, targets))
+    def _losses(self, outputs: Tree, targets: Tree) -> jax.Array:
+        with explaining_trees(f"the loss {self.workload.loss.name}", outputs, targets):
+            return self.workload.loss(outputs, self.smoothed(outputs, targets))
 
     def _mean(self, values: jax.Array, weights: jax.Array) -> jax.Array:
         check_per_example(values, weights, f"the loss {self.workload.loss.name}")
@@ -66,14 +69,34 @@ class Objective:
         squares = (jnp.sum(jnp.square(w)) for path, w in by_path(params).items() if path in decayed)
         return 0.5 * factor * sum(squares)
 
-    def smoothed(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    def smoothed(self, outputs: Tree, targets: Tree) -> Tree:
         amount = self.training.label_smoothing
         if amount is None or is_off(amount):
             return targets
         if (kind := self.workload.dataset.spec.target_kind) == "values":
             raise InputError("label_smoothing needs labels, but this dataset has real values.")
+        if not self.workload.has_aligned_targets:
+            raise InputError(
+                "label_smoothing needs one array of outputs with a label for each, but here they "
+                "are dicts or sequences. Leave it out."
+            )
         num_classes = 2 if kind == "binary" else outputs.shape[-1]
         return (1 - amount) * dense_targets(outputs, targets) + amount / num_classes
+
+
+@contextlib.contextmanager
+def explaining_trees(source: str, outputs: Tree, targets: Tree) -> Iterator[None]:
+    """For a loss or metric that expects an array, or other keys, where it is given a dict."""
+    try:
+        yield
+    except (AttributeError, TypeError, KeyError) as error:
+        if not isinstance(outputs, Mapping | tuple) and not isinstance(targets, Mapping):
+            raise
+        shapes = jax.tree.map(jnp.shape, (outputs, targets))
+        raise InputError(
+            f"{source} cannot take the outputs {shapes[0]} with the targets {shapes[1]}. Choose "
+            f"--loss and --metrics that suit them. It failed with {describe_failure(error)}"
+        ) from error
 
 
 def check_per_example(values: jax.Array, weights: jax.Array, source: str) -> None:

@@ -91,6 +91,9 @@ class SubmissionWorkload:
         if workload.dataset.spec.target_kind == "values":  # As in AlgoPerf's own regression.
             label_smoothing = None
             self._warn_if_given("label_smoothing", "the dataset has real values")
+        elif not workload.has_aligned_targets:
+            label_smoothing = None
+            self._warn_if_given("label_smoothing", "the targets are no label for each output")
         training = dataclasses.replace(workload.training, label_smoothing=label_smoothing)
         targets = Objective(workload, training).smoothed(logits_batch, label_batch)
         values = workload.loss(logits_batch, targets)

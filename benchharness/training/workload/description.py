@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import warnings
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import flax.linen as nn
@@ -13,7 +13,7 @@ import numpy as np
 
 from benchharness.datasets.core import batch_order
 from benchharness.datasets.core.dataset import Dataset
-from benchharness.datasets.core.splits import Batch, Split
+from benchharness.datasets.core.splits import Batch, Split, count_examples
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice, Config
 from benchharness.hyperparameters.schema import TrainingHparams
@@ -36,6 +36,7 @@ class AbstractModel:
     params: Tree
     model_state: Tree
     has_convolution: bool
+    has_tree_outputs: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +115,11 @@ class Workload(compiler.Keyed):
         """Read on first use, so that a student can be evaluated without it."""
         if (path := self.training.teacher_checkpoint) is None:
             return None
+        if not self.has_aligned_targets:
+            raise InputError(
+                "teacher_checkpoint needs one array of outputs with a target for each, but here "
+                "they are dicts or sequences."
+            )
         return Teacher.load(path, self.dataset.spec, self.abstract_inputs, self.is_format_1)
 
     @property
@@ -136,6 +142,13 @@ class Workload(compiler.Keyed):
     def abstract_inputs(self) -> Tree:
         return jax.eval_shape(self.prepare, self.example)["inputs"]
 
+    @functools.cached_property
+    def has_aligned_targets(self) -> bool:
+        """Whether the targets can be replaced by an array in the shape of the outputs."""
+        if self.dataset.spec.target_kind == "sequences" or self.abstract_model.has_tree_outputs:
+            return False
+        return not isinstance(jax.eval_shape(self.prepare, self.example)["targets"], Mapping)
+
     @property
     def loops_are_slow(self) -> bool:
         """On CPU, XLA takes a far slower path for a convolution's gradient inside a loop."""
@@ -149,7 +162,7 @@ class Workload(compiler.Keyed):
     def prepare(self, stored: Batch) -> Batch:
         """A stored batch as the model sees it in evaluation."""
         batch = self.dataset.prepare(stored) if self.dataset.prepare else stored
-        weights = batch.get("weights", jnp.ones(len(batch["targets"])))
+        weights = batch.get("weights", jnp.ones(count_examples(batch)))
         return batch | {"weights": weights.astype(jnp.float32)}
 
 
@@ -165,13 +178,13 @@ def _find_scaling(workload: Workload) -> Scaling:
 def _trace_model(workload: Workload) -> AbstractModel:
     network, inputs, spec = workload.network, workload.abstract_inputs, workload.dataset.spec
     params, model_state = jax.eval_shape(lambda x: network.init(jax.random.key(0), x), inputs)
-    traced = jax.make_jaxpr(lambda p, state, x: network.apply(p, state, x, 0)[0])(
-        params, model_state, inputs
-    )
-    outputs: Any = traced.out_avals[0]
-    if outputs.shape[-1:] != (spec.num_outputs,):
+    traced, outputs = jax.make_jaxpr(
+        lambda p, state, x: network.apply(p, state, x, 0)[0], return_shape=True
+    )(params, model_state, inputs)
+    is_tree = not isinstance(outputs, jax.ShapeDtypeStruct)
+    if not is_tree and outputs.shape[-1:] != (spec.num_outputs,):
         raise InputError(
             f"the model {workload.model.name} gives outputs of shape {outputs.shape[1:]}, "
             f"but {workload.dataset_choice.name} needs {spec.output_shape}."
         )
-    return AbstractModel(params, model_state, uses(traced.jaxpr, "conv_general_dilated"))
+    return AbstractModel(params, model_state, uses(traced.jaxpr, "conv_general_dilated"), is_tree)

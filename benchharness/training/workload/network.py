@@ -58,7 +58,7 @@ class Network:
         inputs: Tree,
         step: Tree,
         key: jax.Array | None = None,
-    ) -> tuple[jax.Array, Tree]:
+    ) -> tuple[Tree, Tree]:
         """Returns the outputs and the new state. With a dropout `key`, runs in training mode."""
         with self._recomputing(inputs):
             outputs, model_state = self._run(
@@ -66,9 +66,27 @@ class Network:
             )
         return _widened(outputs), model_state
 
+    def call(
+        self,
+        params: Tree,
+        model_state: Tree,
+        inputs: Tree,
+        step: Tree,
+        method: str,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+    ) -> Tree:
+        """Any method, in evaluation. Its results, such as a cache, stay in the compute dtype."""
+
+        def run(module: nn.Module, given: Tree) -> Tree:
+            return getattr(module, method)(*given[1], **given[2])
+
+        # The batch's `inputs` go first, since they tell which activations have examples.
+        return self._run(params, model_state, (inputs, args, kwargs), step, None, method=run)[0]
+
     def map_outputs(
         self,
-        function: Callable[[jax.Array, jax.Array], Tree],
+        function: Callable[[Tree, Tree], Tree],
         params: Tree,
         model_state: Tree,
         batch: Batch,
@@ -96,7 +114,9 @@ class Network:
 
         return map_slices(of_slice, count, features, targets), model_state
 
-    def _num_slices(self, targets: jax.Array) -> int:
+    def _num_slices(self, targets: Tree) -> int:
+        if isinstance(targets, Mapping):
+            return 1
         # Quantization measures the range of the output layer's inputs over all positions.
         if not isinstance(self.module, TokenModel) or self.training.quantization.is_on:
             return 1
@@ -111,11 +131,11 @@ class Network:
         step: Tree,
         key: jax.Array | None,
         **options: Any,
-    ) -> tuple[jax.Array, Tree]:
+    ) -> tuple[Tree, Tree]:
         quantizer = Quantizer(self.training.quantization, step)
         cpu_layers = layers.intercepting() if self.has_cpu_layers else contextlib.nullcontext()
 
-        def forward() -> tuple[jax.Array, Tree]:
+        def forward() -> tuple[Tree, Tree]:
             with (
                 matmul.computing_in(self.training.matmul_precision),
                 Layout.tracing().dividing_activations(inputs),
@@ -149,13 +169,22 @@ class Network:
         if self.training.model_dtype == "float32":
             return tree
         dtype = jnp.dtype(self.training.model_dtype)
-        return jax.tree.map(
-            lambda x: x.astype(dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x, tree
-        )
+        return jax.tree.map(lambda x: x.astype(dtype) if is_floating(x) else x, tree)
 
 
-def _widened(outputs: jax.Array) -> jax.Array:
-    return outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32))
+def is_floating(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+
+def _widened(outputs: Tree) -> Tree:
+    """To at least float32. In a tree, lengths and masks keep their types."""
+
+    def widen(x: jax.Array) -> jax.Array:
+        if x is not outputs and not is_floating(x):
+            return x
+        return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+    return jax.tree.map(widen, outputs)
 
 
 def _on_our_mesh(params: Tree) -> Tree:

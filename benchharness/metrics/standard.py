@@ -1,11 +1,6 @@
-"""Metric bundles: `(outputs, targets) -> {name: the value of each example, token or label}`.
+"""The bundles for classes, tokens, binary labels and real values."""
 
-The harness takes each value's weighted mean over the split, and adds `num_examples`.
-"""
-
-import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,25 +9,8 @@ import numpy as np
 
 from benchharness import losses
 from benchharness.errors import InputError
+from benchharness.metrics.protocol import Bundle, OfMeans, WholeSplit
 from benchharness.registry import metrics
-
-WholeSplit = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
-"""A metric that needs the whole split: a NumPy function of its outputs, targets and weights."""
-
-
-@dataclasses.dataclass(frozen=True)
-class OfMeans:
-    """A metric that is a function of means over the split, so that no outputs are kept.
-
-    `names` are metrics of the same bundle, or `amounts` of the batch. If the data lacks one of
-    them, the metric is left out.
-    """
-
-    function: Callable[..., float]
-    names: tuple[str, ...]
-
-
-Bundle = dict[str, jax.Array | WholeSplit | OfMeans]
 
 
 def _labels(outputs: jax.Array, targets: jax.Array) -> jax.Array:
