@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import unicodedata
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ import numpy as np
 from benchharness import legacy
 from benchharness.datasets import format_1
 from benchharness.datasets.core.dataset import Dataset, Location
+from benchharness.datasets.core.listing import composed, visible
 from benchharness.datasets.core.split_names import by_split, describe_origin, split_words
 from benchharness.datasets.core.splits import Split, hold_out_tenths
 from benchharness.datasets.vision.preprocessing.decoding import SUFFIXES, UNREAD_SUFFIXES
@@ -149,7 +149,7 @@ def _holds_out_another(name: str, inner: dict[str, set[str]]) -> bool:
 
 def _subfolders(root: Path) -> dict[str, Path]:
     """Sorted by name. Names are normalized to NFC, since macOS stores them decomposed."""
-    return {_composed(entry.name): Path(entry) for entry in _visible(root) if entry.is_dir()}
+    return {composed(entry.name): Path(entry) for entry in visible(root) if entry.is_dir()}
 
 
 class ClassFolders:
@@ -187,7 +187,7 @@ class ClassFolders:
 
     def fingerprint(self) -> str:
         """Hashes every name and label, the sizes of many files and the content of a few."""
-        digest = hashlib.sha256(os.fsencode(_composed("\n".join(self._files))))
+        digest = hashlib.sha256(os.fsencode(composed("\n".join(self._files))))
         digest.update(self.labels.astype("<i4").tobytes())
         for file in self._files[:: len(self) // _MAX_FILES_MEASURED + 1]:
             path = self.root / file
@@ -215,22 +215,8 @@ def _image_files(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Itera
     real = folder.resolve()
     if real in ancestors:  # A link that leads back up.
         return
-    for entry in _visible(folder):
+    for entry in visible(folder):
         if entry.is_dir():
             yield from _image_files(Path(entry), f"{prefix}/{entry.name}", ancestors | {real})
         elif entry.name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES):
             yield f"{prefix}/{entry.name}"
-
-
-def _visible(folder: Path) -> list[os.DirEntry[str]]:
-    """Sorted entries, without hidden files and the metadata folders of macOS and Synology."""
-    try:
-        with os.scandir(folder) as entries:
-            kept = [e for e in entries if not e.name.startswith((".", "__MACOSX", "@eaDir"))]
-    except OSError as error:
-        raise InputError(f"cannot list the folder {folder}: {error.strerror}.") from None
-    return sorted(kept, key=lambda entry: _composed(entry.name))
-
-
-def _composed(name: str) -> str:
-    return unicodedata.normalize("NFC", name)
