@@ -3,12 +3,15 @@
 The harness sums over any axes that the batch's weights lack, then takes the weighted mean.
 """
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import optax
 
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import NonNegative
+from benchharness.params.paths import Tree
 from benchharness.registry import losses
 
 
@@ -81,3 +84,38 @@ def mean_squared_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
 def mean_absolute_error(outputs: jax.Array, targets: jax.Array) -> jax.Array:
     """The absolute error, summed over outputs."""
     return jnp.abs(outputs - dense_targets(outputs, targets))
+
+
+@losses.register("pixel_absolute_error")
+def pixel_absolute_error(outputs: jax.Array, targets: Tree) -> jax.Array:
+    """The absolute error, averaged over an example's pixels. Of a dict, `image` is the target."""
+    image = targets["image"] if isinstance(targets, Mapping) else targets
+    return mean_absolute_error(outputs, image).reshape(len(outputs), -1).mean(-1)
+
+
+@losses.register("ctc")
+def ctc(outputs: Tree, targets: Tree) -> jax.Array:
+    """Connectionist temporal classification (Graves et al. 2006), in nats per target token.
+
+    The outputs are `logits` and `lengths`, and the targets `tokens` and `lengths`. Token 0 is the
+    blank. With too few outputs for its tokens, an example's loss is infinite.
+    """
+    require_keys("the loss ctc", "outputs", outputs, ("logits", "lengths"))
+    require_keys("the loss ctc", "targets", targets, ("tokens", "lengths"))
+    logits, tokens = outputs["logits"], targets["tokens"]
+    is_silence = jnp.arange(logits.shape[1]) >= outputs["lengths"][:, None]
+    is_padding = jnp.arange(tokens.shape[1]) >= targets["lengths"][:, None]
+    paddings = is_silence.astype(logits.dtype), is_padding.astype(logits.dtype)
+    nats = optax.ctc_loss(logits, paddings[0], tokens, paddings[1])
+    # Optax would give a large finite number. Two equal tokens need a blank between them.
+    repeats = ((tokens[:, 1:] == tokens[:, :-1]) & ~is_padding[:, 1:]).sum(-1)
+    fits = targets["lengths"] + repeats <= outputs["lengths"]
+    return jnp.where(fits, nats, jnp.inf) / jnp.maximum(targets["lengths"], 1)
+
+
+def require_keys(user: str, name: str, tree: Tree, keys: tuple[str, ...]) -> None:
+    if not (isinstance(tree, Mapping) and tree.keys() >= {*keys}):
+        raise InputError(
+            f"{user} needs {name} that are a dict of {', '.join(keys)}. Choose a --loss and "
+            "--metrics that suit this model and dataset."
+        )

@@ -9,6 +9,7 @@ from benchharness.hyperparameters.config import read_config
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from tests.datasets.written_data import write, write_idx_folder
+from tests.datasets.written_recordings import TINY, write_fastmri, write_librispeech
 from tests.datasets.written_workloads import as_text, click_rows, molecule_rows
 from tests.support import assert_same_trial, built_in_names, hparams, run
 
@@ -53,11 +54,15 @@ SMALL = {
     },
     "vit": {"variant": "Ti/4", **ATTENTION},
     "wide_resnet": {"blocks_per_group": 1, "channel_multiplier": 1},
+    **TINY,
 }
+LOSS_COLUMNS = ("ce_loss", "ctc_loss", "entropy", "squared_error", "pixel_absolute_error")
 BUILT_IN = built_in_names(bh.registry.models)
 
 
 def data_for(dataset, folder):
+    if write_folder := {"librispeech": write_librispeech, "fastmri": write_fastmri}.get(dataset):
+        return write_folder(folder / "data")
     if dataset == "mnist_autoencoder":
         pair = (
             np.random.default_rng(0).integers(0, 60, (60, 28, 28), np.uint8),
@@ -122,7 +127,7 @@ def test_a_model_trains_with_shampoo_resumes_exactly_and_has_curvature(tmp_path,
     data_dir = data_for(hps.dataset, tmp_path)
     options = {"num_train_steps": 30, "eval_steps": [0, 7], "data_dir": data_dir}
     first, *_, last = run(hps, tmp_path / "unbroken", **options)
-    loss = next(key for key in last if key.endswith(("ce_loss", "entropy", "squared_error")))
+    loss = next(key for key in last if key.endswith(LOSS_COLUMNS))
     assert last[loss] < first[loss]
 
     for report in bh.train(hps, tmp_path / "broken", **options):

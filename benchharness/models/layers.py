@@ -32,7 +32,7 @@ class BatchNorm(nn.Module):
     """Batch normalization over the global batch, or over ghost batches of `virtual_batch_size`.
 
     It has the same variables as `nn.BatchNorm`, which lacks ghost batches. `mask` is False for
-    padding rows.
+    padding rows. The parameter `scale` holds the scale minus `scale_offset`.
     """
 
     train: bool
@@ -40,6 +40,7 @@ class BatchNorm(nn.Module):
     momentum: float = 0.9
     epsilon: float = 1e-5
     scale_init: nn.initializers.Initializer = nn.initializers.ones
+    scale_offset: float = 0.0
 
     @nn.compact
     def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
@@ -62,6 +63,8 @@ class BatchNorm(nn.Module):
             for running, value in ((running_mean, mean), (running_var, var)):
                 change = (1 - self.momentum) * (value.mean((0, 1)) - running.value)
                 running.value += change if mask is None else change * mask.any()
+        if self.scale_offset:
+            scale = scale.astype(x_GxNxC.dtype) + self.scale_offset
         y = (x_GxNxC - mean) * (jax.lax.rsqrt(var + self.epsilon) * scale) + bias
         return y.reshape(x.shape).astype(x.dtype)
 

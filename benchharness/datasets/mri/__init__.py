@@ -1,0 +1,1 @@
+"""Reconstruction of MRI scans from a part of their k-space."""

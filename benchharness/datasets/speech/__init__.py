@@ -1,0 +1,1 @@
+"""Transcribed speech: its files, and the spectrograms that models get."""

@@ -1,0 +1,1 @@
+"""Speech recognizers. Each maps `features` and `lengths` to `logits` and `lengths`, for CTC."""
