@@ -124,9 +124,9 @@ class Records(Split):
             batch = jax.tree.map(lambda *arrays: np.stack(arrays), *examples)
         except ValueError:
             shapes = {str(jax.tree.map(np.shape, example)) for example in examples}
+            two = " and ".join(sorted(shapes)[:2])
             raise InputError(
-                f"the examples of {self._name} differ in shape: {' and '.join(sorted(shapes)[:2])}. "
-                "Pad them to one size."
+                f"the examples of {self._name} differ in shape: {two}. Pad them to one size."
             ) from None
         if self._num_classes:
             with legacy.reading(self._is_format_1):

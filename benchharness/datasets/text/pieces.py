@@ -71,17 +71,20 @@ def load_pieces(
     location: Location,
     sources: Sequence[Path],
     sentences: Callable[[], Iterable[str]],
+    key: str = "all",
 ) -> Pieces:
     """`tokenizer` is `unigram:N` or a path. A stored trial gets the model that it began with.
 
-    A model is trained on `sentences()`, and cached until the files `sources` change.
+    A model is trained on `sentences()`, and cached until the files `sources` change. `key` tells
+    apart the ways to read the same files.
     """
     name, library = str(tokenizer), _import_library()
     size = unigram_size(name)
     if (content := location.kept_files.get(FILE_NAME)) is not None:
         name = f"the trial's {FILE_NAME}"
     elif size:
-        content = cached_bytes(f"unigram-1/{size}", sources, lambda: _train(size, sentences))
+        kind = f"unigram-1/{size}-{key}"
+        content = cached_bytes(kind, sources, lambda: _train(size, sentences))
     else:
         content = _read_file(name)
     try:

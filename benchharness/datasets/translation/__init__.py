@@ -1,0 +1,1 @@
+"""Sentence pairs, from aligned text files or from TFDS."""
