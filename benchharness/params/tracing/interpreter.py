@@ -37,7 +37,7 @@ class Activation:
         products: The last kernel on each path that leads to it.
         earlier: The kernels on those paths whose products feed another's.
         features: How many outputs the last product had. A larger added tensor is no bias.
-        kernel: The kernel whose product it is, if nothing has been done to it since.
+        kernels: Those whose product it is, if nothing has been done to it since.
     """
 
     is_raw: bool = False
@@ -45,7 +45,7 @@ class Activation:
     products: frozenset[str] = frozenset()
     earlier: frozenset[str] = frozenset()
     features: int = 0
-    kernel: str | None = None
+    kernels: tuple[str, ...] = ()
 
 
 Value = Activation | tuple[View, ...]
@@ -140,14 +140,20 @@ class _Interpreter:
         if name in _MOVING and isinstance(operands[0], Activation):
             return operands[0]
         result = _joined(operands)
-        kernels = [operand.kernel for operand in operands if isinstance(operand, Activation)]
-        for view in (view for views in operands if isinstance(views, tuple) for view in views):
+        kernels = next(
+            (operand.kernels for operand in operands if isinstance(operand, Activation)), ()
+        )
+        views = [view for operand in operands if isinstance(operand, tuple) for view in operand]
+        # Flax's LSTM concatenates its gates' kernels, and their biases in the same order.
+        are_paired = len(kernels) == len(views)
+        for number, view in enumerate(views):
             size = math.prod(piece.size for piece in view.pieces())
             is_positions = view.is_gathered or (view.rank > 1 and size > result.features)
             if name in _INSERTING or (name in _ADDING and is_positions):
                 self._note(Use(Kind.POSITIONS, view))
             elif name in _ADDING:
-                self._note(Use(Kind.ADDED, view, bias_of=kernels[0]))
+                kernel = kernels[number if are_paired else 0] if kernels else None
+                self._note(Use(Kind.ADDED, view, bias_of=kernel))
             elif name in _MULTIPLYING:
                 self._note(Use(Kind.MULTIPLIED, view))
                 # A norm over several axes has a bias as large as its scale.
@@ -203,7 +209,7 @@ class _Interpreter:
             products=frozenset(kernels),
             earlier=data.earlier | data.products,
             features=features,
-            kernel=next(iter(kernels), None),
+            kernels=tuple(kernels),
         )
 
     def _product_of_parameters(self, equation: JaxprEqn, operands: list[Any]) -> Value:
