@@ -42,9 +42,11 @@ def write_librispeech(root):
 
 
 def phantom(seed=0, shape=(3, 24, 28)):
-    """Smooth complex images, on the tiny scale of fastMRI's."""
+    """Complex images of a noisy blob, on the tiny scale of fastMRI's."""
     rng = np.random.default_rng(seed)
-    sizes = rng.random(shape).cumsum(1).cumsum(2) % 20 + 1
+    centres = rng.uniform(8, 16, (2, shape[0], 1, 1))
+    distances = np.hypot(*(np.indices(shape)[1:] - centres))
+    sizes = 20 * np.exp(-((distances / 8) ** 2)) + rng.random(shape)
     return 1e-5 * sizes * np.exp(1j * np.linspace(0, 1, shape[2]))
 
 

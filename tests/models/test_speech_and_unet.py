@@ -55,7 +55,7 @@ def test_a_recipe_has_the_right_roles(capsys, name, first, hidden, scales):
 def random_variables(module, inputs):
     """Biases and running means that are not 0, so that padding would show."""
     rng = np.random.default_rng(0)
-    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), inputs, train=False))
+    shapes = jax.eval_shape(lambda x: module.init(jax.random.key(0), x, train=False), inputs)
     variables = jax.tree.map(lambda x: rng.normal(0, 0.3, x.shape).astype(np.float32), shapes)
     return variables | {"batch_stats": jax.tree.map(abs, variables["batch_stats"])}
 
@@ -75,7 +75,7 @@ def test_padding_changes_no_clips_loss_and_no_statistic(tmp_path, model, train):
     for seconds, noise in ((0.55, 0), (0.8, 5)):
         workload = setup_of(model, tmp_path, max_clip_seconds=seconds, dropout_rate=0).workload
         stored = read_all(workload.train_split)
-        stored["inputs"]["lengths"] += [160, 1, 170, 330, 0, 0]
+        stored["inputs"]["lengths"] += [160, 170, 1, 330, 0, 0]
 
         def measure(variables, stored, workload=workload, noise=noise):
             batch = workload.prepare(stored)
