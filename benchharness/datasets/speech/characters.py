@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 
 from benchharness.datasets.core.dataset import Location
 
 _FILE_NAME = "alphabet.txt"
-_UNKNOWN, _FIRST = 1, 2
+_FIRST = 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Characters:
     """Token 0 is CTC's blank, and 1 a character that training does not have."""
 
     alphabet: str
+    unknown_id: ClassVar[int] = 1
 
     @classmethod
     def load(cls, location: Location, texts: Callable[[], Iterable[str]]) -> "Characters":
@@ -34,7 +36,7 @@ class Characters:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         ids = {character: n for n, character in enumerate(self.alphabet, _FIRST)}
-        return [[ids.get(character, _UNKNOWN) for character in text] for text in texts]
+        return [[ids.get(character, self.unknown_id) for character in text] for text in texts]
 
     def to_text(self, ids: np.ndarray) -> str:
         symbols = "", "\N{REPLACEMENT CHARACTER}", *self.alphabet

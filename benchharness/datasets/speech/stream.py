@@ -23,6 +23,9 @@ _TEXTS_AT_ONCE = 1024
 
 
 class Tokenizer(Protocol):
+    @property
+    def unknown_id(self) -> int: ...
+
     def encode(self, texts: list[str]) -> Sequence[Sequence[int]]: ...
 
 
@@ -77,10 +80,20 @@ class ClipStream(Split):
     ) -> None:
         self._clips, self._tokenizer, self._limits = clips, tokenizer, limits
         self._settings = settings
+        with_unknown = []
         for start in range(0, len(clips), _TEXTS_AT_ONCE):
             texts = clips.texts[start : start + _TEXTS_AT_ONCE].tolist()
             for index, tokens in enumerate(tokenizer.encode(texts), start):
                 self._check(index, tokens)
+                if tokenizer.unknown_id in tokens:
+                    with_unknown.append(index)
+        if with_unknown:
+            warnings.warn(
+                f"{len(with_unknown):,} of {len(clips):,} transcripts, such as that of "
+                f"{clips.path(with_unknown[0])}, have characters that the tokenizer lacks, so "
+                "those words count as errors. Is their case that of the training transcripts?",
+                stacklevel=1,
+            )
 
     def __len__(self) -> int:
         return len(self._clips)

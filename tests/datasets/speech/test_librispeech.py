@@ -176,6 +176,14 @@ def test_damaged_audio_is_refused_by_name_or_read_rightly(tmp_path):
     assert 0 < refused < 150
 
 
+@pytest.mark.parametrize("tokenizer", ["characters", "unigram:16"])
+def test_a_reference_keeps_characters_that_training_lacks(tmp_path, chapter, tokenizer):
+    write_chapter(tmp_path, "dev-clean", ["CAB", "A CAFÉ"])
+    with pytest.warns(UserWarning, match=r"1 of 2 transcripts, .*dev-clean/19/7/19-7-0001.flac"):
+        valid = speech(tmp_path, tokenizer=tokenizer).splits["valid"]
+    assert read_all(valid)["targets"]["text"].view("U16").ravel().tolist() == ["CAB", "A CAFÉ"]
+
+
 def test_an_unknown_piece_is_never_taken_for_the_blank(tmp_path, chapter):
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(TEXTS), model_prefix=tmp_path / "own", vocab_size=9, minloglevel=2
