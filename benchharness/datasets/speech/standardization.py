@@ -59,6 +59,7 @@ class BinStatistics:
         """Runs on the device. Frames of padding become 0."""
         audio, lengths = batch["inputs"]["audio"], num_frames(batch["inputs"]["lengths"])
         features = log_mel(jnp.asarray(audio, jnp.float32) / _FULL_SCALE)
-        features = (features - np.float32(self.mean)) / np.float32(self.std)
+        mean, std = np.array([self.mean, self.std], np.float32)
+        features = (features - mean) / std
         is_real = jnp.arange(features.shape[1])[:, None] < lengths[:, None, None]
         return batch | {"inputs": {"features": jnp.where(is_real, features, 0), "lengths": lengths}}

@@ -2,6 +2,7 @@
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
@@ -17,9 +18,11 @@ class RecurrentBlock(nn.Module):
     def __call__(self, x_BxTxD: jax.Array, lengths: jax.Array, train: bool) -> jax.Array:
         _, frames, width = x_BxTxD.shape
         x = batch_norm(train, self.batch_norm_momentum)(x_BxTxD, real_frames(lengths, frames))
-        cells = (nn.OptimizedLSTMCell(width // 2, name=name) for name in ("forward", "backward"))
-        both_ways = nn.Bidirectional(*map(nn.RNN, cells))
-        return x_BxTxD + both_ways(x, seq_lengths=lengths).astype(x.dtype)
+        forward, backward = (
+            nn.RNN(nn.OptimizedLSTMCell(width // 2, name=name)) for name in ("forward", "backward")
+        )
+        both_ways = nn.Bidirectional(forward, backward)(x, seq_lengths=lengths)
+        return x_BxTxD + jnp.asarray(both_ways, x.dtype)  # The cell's state stays in float32.
 
 
 class DenseBlock(nn.Module):
