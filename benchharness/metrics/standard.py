@@ -65,6 +65,12 @@ def binary_classification_metrics(outputs: jax.Array, targets: jax.Array) -> Bun
     }
 
 
+@metrics.register("binary_loss_metrics")
+def binary_loss_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
+    """`ce_loss` alone, for splits that are too large to keep every output."""
+    return {"ce_loss": losses.sigmoid_binary_cross_entropy(outputs, targets)}
+
+
 @metrics.register("binary_classification_metrics_ogbg_map")
 def binary_classification_metrics_ogbg_map(outputs: jax.Array, targets: jax.Array) -> Bundle:
     """`ce_loss`, and `average_precision` over the tasks that have both classes."""

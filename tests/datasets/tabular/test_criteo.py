@@ -121,3 +121,30 @@ def test_a_test_log_without_labels_is_skipped_with_a_note(tmp_path, has_ids):
     whole = clicks(tmp_path, as_text(CLICKS, "\t").encode(), "train.txt")
     with pytest.warns(UserWarning, match=r"test\.txt has no labels"):
         np.testing.assert_equal(contents(load("criteo1tb", tmp_path)), whole)
+
+
+def test_a_held_out_day_is_halved_into_test_and_valid(tmp_path):
+    days = {"day_2": CLICKS[:20], "day_23_00": CLICKS[20:25], "day_23_01": CLICKS[25:40]}
+    for name, rows in (days | {"day_230": CLICKS[40:]}).items():
+        write(tmp_path / name, as_text(rows, "\t").encode())
+    splits = load("criteo1tb", tmp_path, held_out_day=23).splits
+    expected = {"train": CLICKS[:20] + CLICKS[40:], "test": CLICKS[20:30], "valid": CLICKS[30:40]}
+    for name, rows in expected.items():
+        counts = [[np.log1p(max(int(cell or 0), 0)) for cell in row[1:14]] for row in rows]
+        np.testing.assert_allclose(read_all(splits[name])["inputs"]["counts"], counts, rtol=1e-6)
+    assert splits["valid"].fingerprint() != splits["test"].fingerprint()
+    with pytest.raises(bh.InputError, match="must be a folder with day_3 and other days"):
+        load("criteo1tb", tmp_path, held_out_day=3)
+    write(tmp_path / "test.tsv", as_text(CLICKS, "\t").encode())
+    with pytest.raises(bh.InputError, match=r"test\.tsv is held out by its name"):
+        load("criteo1tb", tmp_path, held_out_day=23)
+
+
+def test_a_shared_table_has_a_row_for_each_value_of_each_column(tmp_path):
+    rows = [[*row[:14], *[value] * 26] for row in CLICKS[:10] for value in ("", "68fd1e64")]
+    path = write(tmp_path / "day_0", as_text(rows, "\t").encode())
+    dataset = load("criteo1tb", path, shared_vocab_size=2**22)
+    categories = read_all(dataset.splits["train"])["inputs"]["categories"]
+    assert dataset.spec.vocab_sizes == (2**22,)
+    assert len(np.unique(categories)) == 2 * 26
+    assert categories.min() >= 0 and categories.max() < 2**22

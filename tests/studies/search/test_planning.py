@@ -159,7 +159,11 @@ def test_initializers_and_vary_multiply_the_study(tmp_path):
     assert jobs["w (num_train_steps=5)", "a + noop"].hparams["opt_hparams"]["momentum"] == 0.5
 
 
-@pytest.mark.parametrize("name", [p.stem for p in shipped_folder("experiments").glob("*.yaml")])
+SHIPPED = sorted(path.stem for path in shipped_folder("experiments").glob("*.yaml"))
+
+
+# The data and models of algoperf must be made smaller: see test_algoperf_suite.py.
+@pytest.mark.parametrize("name", [name for name in SHIPPED if name != "algoperf"])
 @pytest.mark.sampled("quickstart")
 def test_the_shipped_studies_pass_their_checks(tmp_path, request, name):
     if name == "five_optimizers":  # As its first lines say.
