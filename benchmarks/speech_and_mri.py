@@ -54,12 +54,12 @@ def write_volumes(data_dir: Path, folder: Path) -> Path:
     return folder
 
 
-def train(recipe: str, data_dir: Path) -> dict:
+def train(recipe: str, data_dir: Path, *flags: str) -> dict:
     def cpu_seconds() -> float:
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
 
     began = cpu_seconds()
-    finished = run(*TRAIN, f"--hparam_file={recipe}", f"--data_dir={data_dir}")
+    finished = run(*TRAIN, f"--hparam_file={recipe}", f"--data_dir={data_dir}", *flags)
     print(
         f"{recipe}: {finished.result['global_step']:,} steps in {finished.seconds:.0f} s and "
         f"{cpu_seconds() - began:.0f} CPU seconds, peak {finished.peak_megabytes:.0f} MB"

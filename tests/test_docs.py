@@ -14,13 +14,14 @@ EXAMPLES = re.findall(r"```python\n# (\w+\.py)\n(.*?)```\n\n```sh\n(.*?)\n```", 
 
 
 def test_every_example_is_found():
-    assert len(EXAMPLES) == PAGE.count("```python") == 5
+    assert len(EXAMPLES) == PAGE.count("```python") == 6
 
 
 @pytest.mark.parametrize(("name", "source", "line"), EXAMPLES, ids=[name for name, *_ in EXAMPLES])
-@pytest.mark.sampled("normed.py", "sparsity.py")
+@pytest.mark.sampled("normed.py", "sparsity.py", "words.py")
 def test_an_example_is_short_and_trains(tmp_path, monkeypatch, capsys, name, source, line):
-    assert sum(bool(text.strip()) for text in source.splitlines()) < 20
+    limit = 35 if name == "words.py" else 20  # It has four components, and the others have fewer.
+    assert sum(bool(text.strip()) for text in source.splitlines()) < limit
     if "import nnx" in source:
         pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind a new JAX.
     monkeypatch.chdir(tmp_path)

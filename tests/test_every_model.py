@@ -9,6 +9,7 @@ from benchharness.hyperparameters.config import read_config
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from tests.datasets.written_data import write, write_idx_folder
+from tests.datasets.written_pairs import TINY_TRANSLATION, write_aligned
 from tests.datasets.written_recordings import TINY, write_fastmri, write_librispeech
 from tests.datasets.written_workloads import as_text, click_rows, molecule_rows
 from tests.support import assert_same_trial, built_in_names, hparams, run
@@ -25,6 +26,7 @@ SMALL = {
         "mlp_top_dims": [8, 1],
         "vocab_sizes": [4] * 26,
     },
+    "encoder_decoder": TINY_TRANSLATION,
     "fully_connected": {},
     "gnn": {
         "dataset": "molecules",
@@ -63,6 +65,8 @@ BUILT_IN = built_in_names(bh.registry.models)
 def data_for(dataset, folder):
     if write_folder := {"librispeech": write_librispeech, "fastmri": write_fastmri}.get(dataset):
         return write_folder(folder / "data")
+    if dataset == "aligned_text":
+        return write_aligned(folder / "data")
     if dataset == "mnist_autoencoder":
         pair = (
             np.random.default_rng(0).integers(0, 60, (60, 28, 28), np.uint8),
