@@ -49,7 +49,8 @@ class Attention(nn.Module):
         scores = jnp.einsum("bhlk,bhnk->bhln", query, keys, preferred_element_type=wide)
         # Not minus infinity: padding may have nothing to attend to, and must not give NaN.
         scores = jnp.where(mask_BxLxN[:, None], scores * query.shape[-1] ** -0.5, -1e30)
-        return self.out((jax.nn.softmax(scores).astype(values.dtype) @ values).swapaxes(1, 2))
+        weights = jax.nn.softmax(scores).astype(values.dtype)
+        return self.out(jnp.einsum("bhln,bhnk->blhk", weights, values))
 
 
 class Layer(nn.Module):

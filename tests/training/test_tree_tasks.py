@@ -1,4 +1,4 @@
-"""A user's task with dicts, a loss over tokens, decoding and corpus metrics: plugins/spelling.py."""
+"""A task with dicts, a loss over tokens, decoding and corpus metrics: plugins/spelling.py."""
 
 import itertools
 import json

@@ -39,8 +39,9 @@ class CorpusScorer:
         if counts.ndim > 1:
             lanes = [self.of_batch(_at(rows, lane), own) for lane, own in enumerate(counts)]
             return np.stack(np.broadcast_arrays(*lanes))  # A lane that is not due counts nothing.
+        real = np.flatnonzero(counts).tolist()
         with blaming(f"the metric {self.name}"):
-            return self._sum(self.statistics(*_at(rows, row)) for row in np.flatnonzero(counts))
+            return self._sum(self.statistics(*_at(rows, row)) for row in real)
 
     def of_split(self, batches: Iterable[np.ndarray]) -> float:
         with blaming(f"the metric {self.name}"), np.errstate(all="ignore"):

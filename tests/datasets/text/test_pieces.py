@@ -11,8 +11,8 @@ from benchharness.datasets.core.dataset import Location
 from benchharness.datasets.text import pieces as module
 from benchharness.datasets.text.pieces import load_pieces
 
-WORDS = "der die das Hund Katze läuft springt über Zaun a dog cat runs jumps over the fence".split()
-SENTENCES = [" ".join(row) for row in np.random.default_rng(0).choice(WORDS, (200, 6))]
+TEXT = "der die das Hund Katze läuft springt über Zaun a dog cat runs jumps over the fence"
+SENTENCES = [" ".join(row) for row in np.random.default_rng(0).choice(TEXT.split(), (200, 6))]
 
 
 def load(folder, tokenizer="unigram:40", sentences=SENTENCES, name="train", **location):
