@@ -1,11 +1,6 @@
-"""Metric bundles: `(outputs, targets) -> {name: the value of each example, token or label}`.
+"""The bundles for classes, tokens, binary labels and real values."""
 
-The harness takes each value's weighted mean over the split, and adds `num_examples`.
-"""
-
-import dataclasses
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -14,25 +9,8 @@ import numpy as np
 
 from benchharness import losses
 from benchharness.errors import InputError
+from benchharness.metrics.protocol import Bundle, OfMeans, WholeSplit
 from benchharness.registry import metrics
-
-WholeSplit = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
-"""A metric that needs the whole split: a NumPy function of its outputs, targets and weights."""
-
-
-@dataclasses.dataclass(frozen=True)
-class OfMeans:
-    """A metric that is a function of means over the split, so that no outputs are kept.
-
-    `names` are metrics of the same bundle, or `amounts` of the batch. If the data lacks one of
-    them, the metric is left out.
-    """
-
-    function: Callable[..., float]
-    names: tuple[str, ...]
-
-
-Bundle = dict[str, jax.Array | WholeSplit | OfMeans]
 
 
 def _labels(outputs: jax.Array, targets: jax.Array) -> jax.Array:
@@ -85,6 +63,12 @@ def binary_classification_metrics(outputs: jax.Array, targets: jax.Array) -> Bun
         "average_precision": _mean_over_tasks("average_precision_score"),
         "auc_roc": _mean_over_tasks("roc_auc_score"),
     }
+
+
+@metrics.register("binary_loss_metrics")
+def binary_loss_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
+    """`ce_loss` alone, for splits that are too large to keep every output."""
+    return {"ce_loss": losses.sigmoid_binary_cross_entropy(outputs, targets)}
 
 
 @metrics.register("binary_classification_metrics_ogbg_map")
