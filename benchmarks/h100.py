@@ -35,6 +35,10 @@ FILES = {
     "molecules": as_text(molecule_rows(400)),
     "table": as_text(TABLE),
 }
+# These molecules have the shapes of molpcba's, and need no TFDS folder.
+WITHOUT_DATA = {name: {"dataset": "molecules"} for name in ("gnn_ogbg_molpcba", "algoperf_ogbg")}
+WITHOUT_DATA["speech_small"] = {"tokenizer": "unigram:29"}
+ON_EIGHT = {f"algoperf_{name}" for name in ("conformer", "deepspeech", "criteo", "resnet", "vit")}
 
 
 def show(recipe: str, count: int, overrides: dict | None = None) -> None:
@@ -73,8 +77,7 @@ def optimizers() -> None:
 
 def recipes() -> None:
     for recipe in sys.argv[2:] or sorted(set(recipe_names()) - {"llama_1b", "llama_7b"}):
-        # These molecules have the shapes of molpcba's, and need no TFDS folder.
-        show(recipe, 1, {"dataset": "molecules"} if recipe == "gnn_ogbg_molpcba" else {})
+        show(recipe, 8 if recipe in ON_EIGHT else 1, WITHOUT_DATA.get(recipe))
 
 
 if __name__ == "__main__":

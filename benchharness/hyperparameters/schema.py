@@ -94,7 +94,7 @@ LAYOUT = ("param_shards", "remat")
 RENAMED = {
     "gradient_clipping": "Use grad_clip.",
     "use_shallue_label_smoothing": "Use label_smoothing, which gives (1-a) y + a/K.",
-    "decode": "Leave it out: models are trained and evaluated on whole sequences, never decoded.",
+    "decode": "Leave it out: the metrics that need decoding, such as bleu, do it themselves.",
     "parametrization": "Use parameterization.",
     "learning_rate": "Use lr_hparams.base_lr.",
     "lr": "Use lr_hparams.base_lr.",
