@@ -99,15 +99,16 @@ workloads:
     early_stopping_mode: below
 
 # The rules give an algorithm one fixed space for all workloads, so these do not use `auto`.
+# Each sets beta2, since only adam would inherit the recipes' opt_hparams.
 algorithms:
   adamw:
-    hparam_overrides: {optimizer: adam}
+    hparam_overrides: {optimizer: adam, opt_hparams.beta2: 0.98}
     search_space:
       lr_hparams.base_lr: {min: 2e-4, max: 5e-3, scaling: log}
       opt_hparams.weight_decay: {min: 1e-2, max: 0.5, scaling: log}
       opt_hparams.beta1: {min: 0.8, max: 0.98, scaling: one_minus_log}
   nadamw:
-    hparam_overrides: {optimizer: nadamw}
+    hparam_overrides: {optimizer: nadamw, opt_hparams.beta2: 0.98}
     search_space:
       lr_hparams.base_lr: {min: 2e-4, max: 5e-3, scaling: log}
       opt_hparams.weight_decay: {min: 1e-2, max: 0.5, scaling: log}
