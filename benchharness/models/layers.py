@@ -1,7 +1,7 @@
 """Activations, normalizers and embeddings that several models use."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import flax.linen as nn
@@ -26,6 +26,12 @@ def require_shape(x: jax.Array, shape: tuple[int, ...], model: str) -> None:
             f"{model} is built for inputs of shape {shape}, and cannot also take {x.shape[1:]}. "
             "Leave out eval_image_size."
         )
+
+
+class ChannelDropout(nn.Dropout):
+    """Drops whole channels of images. Unlike stochastic depth, it takes a submission's rate."""
+
+    broadcast_dims: Sequence[int] = (1, 2)
 
 
 class BatchNorm(nn.Module):

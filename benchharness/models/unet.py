@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
+from benchharness.models.layers import ChannelDropout
 from benchharness.registry import models
 
 
@@ -21,7 +22,7 @@ class ConvBlock(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        dropout = nn.Dropout(self.dropout_rate, broadcast_dims=(1, 2), deterministic=not train)
+        dropout = ChannelDropout(self.dropout_rate, deterministic=not train)
         for _ in range(2):
             x = dropout(_normalize_and_activate(nn.Conv(self.channels, (3, 3), use_bias=False)(x)))
         return x

@@ -1,14 +1,17 @@
 """The shipped study `algoperf`: its table, and its checks on small data in the real formats."""
 
 import json
+import re
 
 import numpy as np
 import pytest
 import yaml
 
 import benchharness as bh
+from benchharness.bridges.algoperf.hparams import check_applicable
 from benchharness.datasets.core.dataset import Location
 from benchharness.hyperparameters.config import read_config
+from benchharness.registry.plugins import load_plugins
 from benchharness.studies.spec.study_file import read_study
 from benchharness.training.inspection import model_cost
 from tests.datasets.written_data import encode, photograph, prepare_from_catalog, write
@@ -16,7 +19,7 @@ from tests.datasets.written_pairs import write_wmt
 from tests.datasets.written_recordings import write_fastmri, write_librispeech
 from tests.datasets.written_workloads import as_text, click_rows
 from tests.studies.support import planned
-from tests.support import ROOT
+from tests.support import PLUGINS, ROOT
 
 FILE = yaml.safe_load((ROOT / "experiments" / "algoperf.yaml").read_text())
 PUBLISHED = {
@@ -45,6 +48,32 @@ def test_the_study_has_the_published_targets_and_rules():
         assert (options.early_stopping_mode, options.early_stopping_target_value) == (mode, value)
         config = read_config(bh.build_hparams(hparam_file=workload.hparam_file))
         assert config.training.examples_per_step == batch_size
+
+
+def config_of(name, overrides):
+    recipe = FILE["workloads"][name]["hparam_file"]
+    return read_config(bh.build_hparams(hparam_file=recipe, hparam_overrides=overrides))
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_algorithms_differ_only_in_their_optimizer(name):
+    adamw, nadamw = (
+        config_of(name, own["hparam_overrides"] | dict.fromkeys(own["search_space"], 0.5)).to_dict()
+        for own in FILE["algorithms"].values()
+    )
+    assert adamw | {"optimizer": "nadamw"} == nadamw
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_submission_is_asked_for_the_workload_and_takes_the_docs_overrides(monkeypatch, name):
+    load_plugins([PLUGINS / "adamw_submission.py"])
+    page = (ROOT / "docs" / "algoperf.md").read_text()
+    entry = yaml.safe_load(re.findall(r"```yaml\n(.*?)```", page, re.S)[0])["algorithms"]["entry"]
+    config = config_of(name, entry["hparam_overrides"] | {"optimizer": "adamw_submission"})
+    submission = config.optimizer(None)
+    monkeypatch.setattr(submission.module, "get_batch_size", {name: 3}.get)
+    with pytest.warns(UserWarning, match="asks for 3"):
+        check_applicable(submission, config)
 
 
 def test_the_click_model_has_one_table_and_the_published_layers():

@@ -9,10 +9,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
+from benchharness.models.layers import ChannelDropout
+
 
 @dataclasses.dataclass
 class DropoutOverride:
     """For one forward pass. A layer with `broadcast_dims`, as in stochastic depth, keeps its rate.
+
+    `ChannelDropout` is the exception, as in AlgoPerf's U-Net.
 
     Attributes:
         rate: None leaves the model's own.
@@ -37,7 +41,8 @@ class DropoutOverride:
         inputs = args[0] if args else kwargs["inputs"]
         if self.key is None:
             return inputs
-        keeps_rate = self.rate is None or layer.broadcast_dims
+        is_exempt = layer.broadcast_dims and not isinstance(layer, ChannelDropout)
+        keeps_rate = self.rate is None or is_exempt
         if self.model_trains and (keeps_rate or layer.deterministic):
             return method(*args, **kwargs)
         if not keeps_rate:

@@ -36,6 +36,10 @@ _WORKLOAD_NAMES: dict[Any, str] = {
     "cifar10": "cifar",
     "criteo1tb": "criteo1tb",
     "ogbg_molpcba": "ogbg",
+    "translate_wmt": "wmt",
+    ("librispeech", "conformer"): "librispeech_conformer",
+    ("librispeech", "deepspeech"): "librispeech_deepspeech",
+    ("text", "llama"): "finewebedu_lm",
     ("imagenet", "resnet"): "imagenet_resnet",
     ("imagenet", "vit"): "imagenet_vit",
 }

@@ -20,9 +20,12 @@ from benchharness.training.step.objective import Objective, check_per_example
 
 _LOSS_TYPES = {
     "cross_entropy": "SOFTMAX_CROSS_ENTROPY",
+    "token_cross_entropy": "SOFTMAX_CROSS_ENTROPY",
     "sigmoid_binary_cross_entropy": "SIGMOID_CROSS_ENTROPY",
     "mean_squared_error": "MEAN_SQUARED_ERROR",
     "mean_absolute_error": "MEAN_ABSOLUTE_ERROR",
+    "pixel_absolute_error": "MEAN_ABSOLUTE_ERROR",
+    "ctc": "CTC_LOSS",
 }
 
 

@@ -4,12 +4,16 @@ import jax
 import numpy as np
 import pytest
 
+from benchharness.bridges.algoperf.dropout import DropoutOverride
 from benchharness.hyperparameters.config import read_config
+from benchharness.models.unet import ConvBlock
 from benchharness.params.paths import by_path
 from benchharness.registry.plugins import load_plugins
 from benchharness.training.options import read_options
 from benchharness.training.setup import TrialSetup
 from benchharness.training.steppers.algoperf_workload import SubmissionWorkload
+from tests.datasets.written_pairs import TINY_TRANSLATION, write_aligned
+from tests.datasets.written_recordings import TINY, write_fastmri, write_librispeech
 from tests.support import PLUGINS, hparams, python, run
 
 ADAMW = PLUGINS / "adamw_submission.py"
@@ -74,6 +78,31 @@ def test_dropout_follows_the_mode_and_batch_norm_its_own_flag():
         with pytest.warns(UserWarning, match="replaces the 0.2 of the model noisy_net"):
             undropped, _ = forward(ForwardPassMode.TRAIN, update, 0.0)
         np.testing.assert_allclose(undropped, outputs, atol=1e-5)
+
+
+def test_a_submissions_rate_drops_the_channels_of_a_unet():
+    key, images = jax.random.key(0), np.random.default_rng(0).normal(size=(4, 3, 3, 1))
+    variables = ConvBlock(4, 0.0).init(key, images, False)
+    expected = ConvBlock(4, 0.5).apply(variables, images, True, rngs={"dropout": key})
+    with DropoutOverride(0.5, key, model_trains=True).intercepting():
+        found = ConvBlock(4, 0.0).apply(variables, images, True, rngs={"dropout": key})
+    np.testing.assert_array_equal(found, expected)
+    assert (found == 0).all((1, 2)).any()
+
+
+@pytest.mark.parametrize(
+    ("model", "write_data", "loss_type"),
+    [
+        ("encoder_decoder", write_aligned, "SOFTMAX_CROSS_ENTROPY"),
+        ("deepspeech", write_librispeech, "CTC_LOSS"),
+        ("unet", write_fastmri, "MEAN_ABSOLUTE_ERROR"),
+    ],
+)
+def test_translation_speech_and_mri_have_their_loss_types(tmp_path, model, write_data, loss_type):
+    sizes = TINY.get(model, TINY_TRANSLATION)
+    config = read_config(hparams(optimizer="adamw_submission", model=model, batch_size=2, **sizes))
+    setup = TrialSetup.for_training(config, read_options({"data_dir": write_data(tmp_path)}))
+    assert SubmissionWorkload(setup, []).loss_type.name == loss_type
 
 
 @pytest.mark.slow
