@@ -18,6 +18,7 @@ from benchharness.hyperparameters.config import read_config
 from benchharness.metrics.beam_search import beam_search
 from benchharness.metrics.translation import bleu
 from benchharness.training.inspection import model_cost, parameter_table
+from benchharness.training.workload.scaling import find_scaling
 from tests.datasets.written_data import load, read_all
 from tests.datasets.written_pairs import TINY_TRANSLATION, pairs, write_aligned
 from tests.support import assert_same_trial, hparams, run
@@ -224,3 +225,14 @@ def test_remat_and_bfloat16_change_only_rounding(tmp_path, change):
     )
     for column in ("train_cost", "grad_norm", "valid/ce_loss"):
         assert changed[column] == pytest.approx(plain[column], rel=0.03)
+
+
+@pytest.mark.parametrize("logit_scale", [None, 0.5])
+def test_mup_warns_of_a_logit_scale_that_follows_the_width(logit_scale):
+    base = {"emb_dim": 4, "num_heads": 1}
+    scaled = {"parameterization": "mup", "base_hparams": base, "logit_scale": logit_scale}
+    config = read_config(hparams(model="encoder_decoder", **TINY_TRANSLATION, **scaled))
+    inputs = as_batch([[([1, END], [1, END])]], LENGTH, END)["inputs"]
+    scaling = find_scaling(config.model, config.training, SPEC, inputs)
+    assert scaling.multipliers == {("/embed", "attend"): 0.5}
+    assert ["scaled twice" in doubt for doubt in scaling.doubts] == ([] if logit_scale else [True])

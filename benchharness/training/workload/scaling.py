@@ -103,7 +103,8 @@ def find_scaling(model: Choice, training: TrainingHparams, data: DataSpec, input
             multipliers |= dict.fromkeys(sites, 1 / depth)
         for path in {path for branch in branches for path in branch.paths}:
             ratios[path] = dataclasses.replace(ratios[path], depth=depth)
-    return Scaling(ratios, multipliers, narrow.model, _doubts(own.flow, narrow.flow))
+    doubts = _doubts(own.flow, narrow.flow) + _doubts_of_logits(own, narrow)
+    return Scaling(ratios, multipliers, narrow.model, doubts)
 
 
 @contextlib.contextmanager
@@ -159,4 +160,14 @@ def _doubts(own: Dataflow, narrow: Dataflow) -> tuple[str, ...]:
         "the size of attention's heads seems to differ from the base model's. muP then needs the "
         "scores divided by that size, and not by its root, which the harness cannot do for the "
         "model. Keep the size of the heads, and scale their number.",
+    )
+
+
+def _doubts_of_logits(own: _Traced, narrow: _Traced) -> tuple[str, ...]:
+    scale, base = (getattr(one.model(one.data), "logit_scale", None) for one in (own, narrow))
+    if scale == base:
+        return ()
+    return (
+        f"logit_scale is {scale}, but {base} in the base model. muP scales the logits itself, so "
+        "they are scaled twice. Set logit_scale to one number for all widths.",
     )
