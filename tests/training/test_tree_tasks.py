@@ -201,6 +201,9 @@ ONES = np.ones((20, 1))
         (lambda: bh.Dataset.from_source([(1.0, {"y": 1.0})] * 9), "needs the argument spec"),
         (lambda: bh.Dataset.from_arrays(({"x": ONES * np.nan}, ONES), spec=SPEC), "finite"),
         (lambda: bh.Dataset.from_arrays((ONES, {"y": ONES[1:]}), spec=SPEC), "number of examples"),
+        (lambda: bh.Dataset.from_arrays((ONES, np.arange(20)), spec=SPEC), "has the label 2,"),
+        (lambda: bh.Dataset.from_source([(1.0, -1)] * 9, spec=SPEC), "has the label -1,"),
+        (lambda: bh.Dataset.from_source([(1.0, 2, 1.0)] * 9, spec=SPEC), "has the label 2,"),
         (lambda: bh.Dataset.from_arrays((ONES, ONES, -ONES)), "weights of train must be"),
         (lambda: bh.Dataset.from_source([(1.0, 1.0, np.nan)] * 9), "weights of example"),
         (
@@ -216,3 +219,14 @@ ONES = np.ones((20, 1))
 def test_wrong_data_is_refused(build, message):
     with pytest.raises(bh.InputError, match=message):
         build()
+
+
+def test_padding_may_have_any_label():
+    spec = bh.DataSpec(input_shape=(1,), output_shape=(3, 2))
+    arrays = ONES, np.tile([1, 0, -100], (20, 1)), np.tile([1, 1, 0], (20, 1))
+    records = list(zip(*arrays, strict=True))
+    for data in (
+        bh.Dataset.from_arrays(arrays, spec=spec),
+        bh.Dataset.from_source(records, spec=spec),
+    ):
+        assert data.splits["train"].read(np.arange(1), None)["targets"].tolist() == [[1, 0, -100]]

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +21,7 @@ from benchharness.datasets.core.splits import (
     Transform,
     as_arrays,
     check_labels,
+    check_weighted_labels,
     checked_weights,
     hold_out_tenths,
 )
@@ -197,6 +198,9 @@ class Dataset:
             targets = np.concatenate([split.arrays["targets"] for split in splits.values()])
             num_classes = int(targets.max(initial=0)) + 1 if targets.dtype == np.int32 else None
             spec = _spec(splits["train"].arrays, num_classes)
+        elif spec.target_kind == "classes":
+            for name, split in splits.items():
+                check_weighted_labels(split.arrays, spec.num_outputs, f"the {name} arrays")
         return cls(spec, hold_out_tenths(dict(splits)), augment=augment, to_text=to_text)
 
     @classmethod
@@ -233,6 +237,8 @@ class Dataset:
             >>> spec.input_shape, spec.train_size
             ((4,), 16)
         """
+        if spec is not None and spec.target_kind == "classes":
+            num_classes = num_classes or spec.num_outputs
         sources = {"train": train, "valid": valid, "test": test}
         splits: dict[str, Split] = {
             name: Records(source, transform, num_classes, f"the {name} source")
@@ -243,8 +249,9 @@ class Dataset:
             if not (num_classes and len(split)):
                 continue
             # Finds wrong labels early: all of those in memory, and a sample of others.
-            if transform is None and isinstance(source := sources[name], list | tuple):
-                labels = np.array([target for _, target, *_ in source])
+            source = sources[name]
+            if transform is None and isinstance(source, list | tuple) and _are_pairs(source):
+                labels = np.array([target for _, target in source])
                 check_labels(labels, num_classes, f"the {name} source")
             else:
                 split.read(
@@ -276,6 +283,11 @@ class Dataset:
                 raise InputError(f"{name}_size is {wanted}, but there are {available} examples.")
             splits[name] = splits[name].part(0, wanted)
         return dataclasses.replace(self, splits=splits)
+
+
+def _are_pairs(records: Sequence[Any]) -> bool:
+    """Whether all have targets of one shape, and no weights."""
+    return all(len(r) == 2 for r in records) and len({np.shape(r[1]) for r in records}) == 1
 
 
 def _refuse_dicts(inputs: Any, targets: Any) -> None:

@@ -130,7 +130,7 @@ class Records(Split):
             ) from None
         if self._num_classes:
             with legacy.reading(self._is_format_1):
-                check_labels(batch["targets"], self._num_classes, self._name, indices)
+                check_weighted_labels(batch, self._num_classes, self._name, indices)
         return batch
 
     def _example(self, record: Any, index: int) -> Batch:
@@ -194,6 +194,18 @@ def stratified_tenths(labels: np.ndarray) -> dict[str, np.ndarray]:
     if not split_of.any():
         raise InputError("stratify needs a class with three examples or more.")
     return {name: order[split_of == n] for n, name in enumerate(("train", "valid", "test"))}
+
+
+def check_weighted_labels(
+    batch: Batch, num_classes: int, where: str, indices: np.ndarray | None = None
+) -> None:
+    """Padding, which has the weight 0, may have any label. Only its own loss can judge a dict."""
+    if isinstance(targets := batch["targets"], Mapping):
+        return
+    weights = batch.get("weights")
+    if weights is not None and weights.shape == targets.shape[: weights.ndim]:
+        targets = (targets.T * (weights.T > 0)).T
+    check_labels(targets, num_classes, where, indices)
 
 
 def check_labels(
