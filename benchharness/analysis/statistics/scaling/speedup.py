@@ -65,7 +65,8 @@ class Baseline:
             ends = [end for curve in self.curves for end in _interval(curve, means)]
             low, high = min(ends + needed), max(ends + needed)
         value, low, high = (math.exp(x) / rival.data for x in (needed[0], low, high))
-        found = Speedup(value, low, high, not min(known) <= rival.mean <= max(known), samples)
+        # The curve never rises, so it knows no loss above the first, even if a later one is.
+        found = Speedup(value, low, high, not min(known) <= rival.mean <= known[0], samples)
         if not np.isfinite(needed).all():
             return found
         curve = self.curves[0]

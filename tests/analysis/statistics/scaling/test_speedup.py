@@ -65,6 +65,10 @@ def test_a_baseline_that_overfits_is_credited_with_its_best():
     assert not baseline([1, 2], [2, 3]).curves
 
 
+def test_a_loss_above_that_of_the_smallest_budget_is_marked_although_a_later_one_is_worse():
+    assert baseline([1, 2, 4], [3, 3.2, 2.5]).speedup_of(runs(1, 3.1)).extrapolated
+
+
 def test_the_margins_are_those_of_the_paired_and_welchs_t_test():
     a, b = np.random.default_rng(0).normal(size=(2, 6)) * [[1], [3]]
     for shift, test in ((0, stats.ttest_rel(a, b)), (1, stats.ttest_ind(a, b, equal_var=False))):
