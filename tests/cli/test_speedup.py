@@ -35,6 +35,13 @@ def test_seeds_give_a_mean_and_an_interval_as_a_spreadsheet_saves_them(tmp_path,
     assert row.ci_high == pytest.approx(4 ** (0.5 + 3.182 * 0.02 / 3**0.5), rel=1e-3)
 
 
+def test_a_misspelt_row_that_leaves_the_baseline_one_seed_gets_a_warning(tmp_path, capsys):
+    rows = "adam,s,1,3,0\nadam.,s,1,2.9,1\nadam,s,4,2,0\nadam,s,4,2.1,1\n"
+    (path := tmp_path / "losses.csv").write_text(f"algorithm,scale,budget,loss,seed\n{rows}")
+    with pytest.warns(UserWarning, match="adam has only one seed at the scale s and the budget 1"):
+        assert speedups(capsys, path).ci_low.isna().all()
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

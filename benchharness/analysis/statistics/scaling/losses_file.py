@@ -2,11 +2,13 @@
 
 import math
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from benchharness.analysis.statistics.scaling.noise import Sample
 from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.sheets import Sheet, column_key, folded, read_results_sheet
@@ -32,7 +34,8 @@ def read_losses(path: Path) -> pd.DataFrame:
     sheet.refuse(
         names["loss"],
         ~np.isfinite(table["loss"].to_numpy()),
-        "{cell!r} is no final loss. Delete the rows of runs that diverged or did not finish.",
+        "{cell!r} is no final loss. Delete the row. If a rival's run diverged, delete its other "
+        "seeds at that scale and budget too, since those alone would flatter it.",
     )
     sheet.refuse(
         names["algorithm"],
@@ -69,6 +72,7 @@ def speedups_of(table: pd.DataFrame, baseline: str) -> pd.DataFrame:
         for scale in table["scale"].unique()
     }
     _check_baselines(baseline, baselines)
+    _warn_of_single_seeds(samples)
     rows = []
     for (algorithm, scale, budget), losses in cells.items():
         found = baselines[scale].speedup_of(losses)
@@ -84,6 +88,17 @@ def speedups_of(table: pd.DataFrame, baseline: str) -> pd.DataFrame:
             stacklevel=1,
         )
     return pd.DataFrame(rows).round(dict.fromkeys(("speedup", "ci_low", "ci_high"), 6))
+
+
+def _warn_of_single_seeds(samples: Mapping[tuple[str, str, float], Sample]) -> None:
+    single = [key for key, sample in samples.items() if len(sample) == 1]
+    if 0 < len(single) < len(samples):
+        algorithm, scale, budget = single[0]
+        warnings.warn(
+            f"{algorithm} has only one seed at the scale {scale} and the budget {budget:.15g}. "
+            "Speed-ups that use such a loss have no interval.",
+            stacklevel=1,
+        )
 
 
 def _check_baselines(name: str, baselines: dict[str, Baseline]) -> None:
