@@ -93,8 +93,9 @@ def _draw(figure: Figure, fits: Fits) -> None:
         axes.vlines(list(fit.steps), np.maximum(low, mean / 10), high, color=color, linewidth=1.2)
         axes.axvline(fit.value, color=color, linewidth=0.9, linestyle=style.linestyle)
         axes.axvspan(*np.clip([fit.ci_low, fit.ci_high], x[0], x[-1]), color=color, alpha=0.1, lw=0)
-    axes.set(xlim=(x[0], x[-1]), xlabel="batch size", ylabel="steps to target")
+    axes.set(xlim=(x[0], x[-1]), xlabel="batch size (examples)", ylabel="steps to target")
     for which in "xy":
         charts.use_log(axes, which)
     axes.set_xticks(sizes, [f"{size:,}" for size in sizes])
-    charts.add_legend(figure, fits)
+    labels = (f"{name}: critical at {format_value(fit.value)}" for name, fit in fits.items())
+    charts.add_legend(figure, labels)

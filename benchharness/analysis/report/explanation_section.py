@@ -67,7 +67,7 @@ def _section(workload: str, folder: str, curves: charts.Curves, names: list[str]
     ]
     columns = _measured(drawn)
     for kind, label in _UPDATES.items():
-        labels = {c: f"{label}: {c.partition('/')[2]}" for c in columns if c.startswith(f"{kind}/")}
+        labels = {column: label for column in columns if column.startswith(f"{kind}/")}
         about = "One step's change, with any weight decay, over all the tensors of each role."
         draw = partial(_draw, curves=drawn, labels=labels)
         if labels:
@@ -100,8 +100,9 @@ def _measured(curves: charts.Curves) -> list[str]:
 
 def _draw(figure: Figure, curves: charts.Curves, labels: dict[str, str]) -> None:
     columns = [column for column in labels if column in _measured(curves)] or list(labels)[:1]
-    for axes, column in zip(charts.panels(figure, len(columns), 2.8), columns, strict=True):
+    for axes, column in zip(charts.panels(figure, len(columns), 3), columns, strict=True):
         charts.draw_curves(axes, curves, "global_step", column)
         axes.set_ylabel(labels[column])
+        axes.set_title(column.partition("/")[2], fontsize="medium")  # The role, if there is one.
         charts.use_log_if_wide(axes)
     charts.add_legend(figure, curves)

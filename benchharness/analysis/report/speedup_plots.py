@@ -15,6 +15,7 @@ from benchharness.analysis.statistics.scaling.speedup import Speedup
 from benchharness.analysis.statistics.scaling.study_speedups import Scale, Scaling
 
 _MAX_PANELS = 6
+_CHARACTER_INCHES = 0.095
 
 
 def speedups(figure: Figure, scaling: Scaling, names: Sequence[str]) -> None:
@@ -23,7 +24,7 @@ def speedups(figure: Figure, scaling: Scaling, names: Sequence[str]) -> None:
     del styles[scaling.baseline]
     if len(scaling.scales) > 1:
         x = np.log(scaling.sizes) if scaling.sizes else np.arange(len(scaling.scales))
-        labels = [_scale_label(scale, "\n") for scale in scaling.scales]
+        labels = [_scale_label(scale, "{}\n({})") for scale in scaling.scales]
         axis = "scale (parameters)" if scaling.scales[0].num_params else "scale"
         budgets = scaling.budgets[-_MAX_PANELS:]
         panels = {f"{b:,} steps": [(scale, b) for scale in scaling.scales] for b in budgets}
@@ -41,11 +42,27 @@ def speedups(figure: Figure, scaling: Scaling, names: Sequence[str]) -> None:
         axes.set(ylim=limits, xlim=(x.min() - 0.18 * span, x.max() + 0.18 * span), xlabel=axis)
         if 0 < 8 * limits[0] < limits[1]:
             charts.use_log(axes, "y")
-        axes.set_xticks(x, labels)
+        _set_ticks(figure, axes, x, labels)
         axes.set_title(title, fontsize="medium")
         if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
             axes.set_ylabel(f"speed-up over {short(scaling.baseline)}")
     charts.add_styled_legend(figure, styles)
+
+
+def _set_ticks(figure: Figure, axes: Axes, x: np.ndarray, labels: Sequence[str]) -> None:
+    """Turns the labels upright if neighbours would run into each other."""
+    columns = axes.get_gridspec().ncols  # type: ignore[union-attr]
+    inches = 0.9 * figure.get_figwidth() / columns
+    gaps = np.diff(x) / np.ptp(axes.get_xlim()) * inches
+    widths = _CHARACTER_INCHES * np.array([max(map(len, each.split("\n"))) for each in labels])
+    if (gaps >= (widths[1:] + widths[:-1]) / 2).all():
+        axes.set_xticks(x, labels)
+    else:
+        one_line = [label.replace("\n", " ") for label in labels]
+        axes.set_xticks(x, one_line, rotation=90)
+        if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+            height = figure.get_figheight() + 0.7 * _CHARACTER_INCHES * max(map(len, one_line))
+            figure.set_figheight(height)
 
 
 def _limits(found: Sequence[Speedup]) -> tuple[float, float]:
@@ -53,7 +70,8 @@ def _limits(found: Sequence[Speedup]) -> tuple[float, float]:
     values = [1.0, *(speedup.value for speedup in found if 0 < speedup.value < math.inf)]
     ends = [end for speedup in found for end in (speedup.ci_low, speedup.ci_high)]
     values += [end for end in ends if min(values) / 1.6 < end < 1.6 * max(values)]
-    return min(values) / 1.08, max(values) * 1.08
+    low, high = min(values), max(values)
+    return max(low / 1.08 - 0.02 * high, low / 1.5), high * 1.08
 
 
 def _draw_intervals(
@@ -77,8 +95,11 @@ def _draw_intervals(
 
 
 def losses(figure: Figure, scaling: Scaling, names: Sequence[str]) -> None:
-    styles = charts.line_styles(names)
-    for axes, scale in zip(charts.panels(figure, len(scaling.scales)), scaling.scales, strict=True):
+    styles, grid = (
+        charts.line_styles(names),
+        charts.panels(figure, len(scaling.scales), sharey=True),
+    )
+    for axes, scale in zip(grid, scaling.scales, strict=True):
         for name, style in styles.items():
             points = [m.losses for m in scale.measurements if m.algorithm == name and m.losses]
             x, y = [p.data for p in points], [scaling.sign * p.mean for p in points]
@@ -92,9 +113,12 @@ def losses(figure: Figure, scaling: Scaling, names: Sequence[str]) -> None:
         if any(m.losses for m in scale.measurements):
             charts.use_log(axes, "x")
             axes.xaxis.set_major_formatter(ticker.FuncFormatter(lambda value, _: _count(value)))
-            charts.use_log_if_wide(axes)
-        axes.set_title(_scale_label(scale, " "), fontsize="medium")
-        axes.set(xlabel="training examples", ylabel=f"final {scaling.metric}")
+        axes.set_title(_scale_label(scale, "{} ({} parameters)"), fontsize="medium")
+        axes.set_xlabel("training examples")
+        if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
+            axes.set_ylabel(f"final {scaling.metric}")
+    for axes in grid:  # Once all are drawn, since they share the axis.
+        charts.use_log_if_wide(axes)
     plain = {
         name: charts.LineStyle(style.color, style.marker, "-" if name == scaling.baseline else "")
         for name, style in styles.items()
@@ -102,10 +126,10 @@ def losses(figure: Figure, scaling: Scaling, names: Sequence[str]) -> None:
     charts.add_styled_legend(figure, plain)
 
 
-def _scale_label(scale: Scale, gap: str) -> str:
+def _scale_label(scale: Scale, form: str) -> str:
     if not (scale.name and scale.num_params):
         return short(scale.name)
-    return f"{short(scale.name)}{gap}({_count(scale.num_params)})"
+    return form.format(short(scale.name), _count(scale.num_params))
 
 
 def _count(number: float) -> str:

@@ -133,9 +133,13 @@ def _describe_trend(scaling: Scaling, trend: Trend) -> str:
         f"from {scaling.scales[0].name} to {scaling.scales[-1].name} it changes by a factor of "
         f"{format_factor(trend.factor, trend.ci_low, trend.ci_high)}, p = {trend.p_value:.2g}"
     )
-    if trend.p_value >= ALPHA:
-        return f"No trend with scale is shown: {size}."
-    return f"It {'grows' if trend.factor > 1 else 'shrinks'} with scale: {size}."
+    finding = f"It {'grows' if trend.factor > 1 else 'shrinks'} with scale"
+    text = f"{finding if trend.p_value < ALPHA else 'No trend with scale is shown'}: {size}."
+    if list(trend.budgets) == scaling.budgets[-1:]:
+        return text
+    which = "the mean of those" if len(trend.budgets) > 1 else "that"
+    steps = join_with_and([f"{budget:,}" for budget in trend.budgets])
+    return f"{text} The trend is {which} after {steps} steps."
 
 
 def _table(scaling: Scaling) -> PageTable:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 from benchharness.analysis.report.page import paper_to_latex, to_html
 from benchharness.analysis.report.study_page import study_page
@@ -17,7 +18,7 @@ from benchharness.errors import InputError
 from tests.analysis import support
 from tests.analysis.support import FIRST_RETEST_SEED, RATE, plan, results, retests, trial
 
-SIZES = {"large": 9000, "small": 100}
+SIZES = {"large": 9000, "small": 100, "a little larger": 11000}
 
 
 def scaled(speedups, rival="b", examples=8, broken=lambda algorithm, budget, seed: None, **target):
@@ -63,9 +64,33 @@ def test_the_page_leads_with_the_speed_up_and_its_trend_from_small_to_large(targ
     assert not page.warnings
 
 
+def drawn(page, name):
+    [plot] = (plot for plot in page.plots if plot.name == name)
+    plot.draw(figure := Figure(layout="constrained"))
+    figure.draw_without_rendering()
+    return figure.axes
+
+
+def test_the_labels_of_scales_are_turned_only_if_they_would_overlap():
+    for scales, angle in ((["small", "large"], 0), (SIZES, 90)):
+        axes = drawn(scaled(dict.fromkeys(scales, 1.5)), "w-speedup")[0]
+        assert {label.get_rotation() for label in axes.get_xticklabels()} == {angle}
+
+
+def test_the_losses_of_all_scales_are_drawn_on_one_axis():
+    small, large = drawn(scaled({"small": 6, "large": 0.5}), "w-budgets")
+    assert small.get_ylim() == large.get_ylim()
+
+
 def test_a_larger_batch_counts_as_more_data():
     rows = rival_rows(scaled({"small": 2}, examples=16))
     assert list(rows.speedup) == pytest.approx([1, 1], rel=0.01)
+
+
+@pytest.mark.parametrize(("examples", "is_handicapped"), [(4, True), (16, False)])
+def test_a_baseline_with_larger_batches_than_a_rival_gets_a_warning(examples, is_handicapped):
+    warnings = " ".join(scaled({"small": 2}, examples=examples).warnings)
+    assert ("a used larger batches than b" in warnings) == is_handicapped
 
 
 def test_a_result_beyond_the_baselines_is_marked_everywhere():
@@ -75,6 +100,7 @@ def test_a_result_beyond_the_baselines_is_marked_everywhere():
     assert "2 of the speed-ups are extrapolated, from results better" in page.warnings[0]
     assert paper_to_latex("", page.paper_table).count(r"\dag") == 3
     assert page.tables["trends"].budgets[0] == (100,)
+    assert "The trend is that after 100 steps." in page.headlines["Speed-up of b over a on w"]
 
 
 @pytest.mark.parametrize(

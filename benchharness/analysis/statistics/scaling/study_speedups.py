@@ -181,6 +181,11 @@ def warnings_about_speedups(scaling: Scaling) -> Iterator[str]:
                 f"{name}: {count} of the speed-ups are extrapolated, from results "
                 f"{which.format(baseline)} baseline_budgets."
             )
+    if smaller := _with_smaller_batches(scaling):
+        yield (
+            f"{name}: {baseline} used larger batches than {join_some(smaller)}. Larger batches "
+            "usually need more data, so the speed-ups may come from the batch size."
+        )
     for scale in scaling.scales:
         place = f"{name} ({scale.name})" if scale.name else name
         if scale.baseline.curves and not scale.baseline.always_improves:
@@ -193,3 +198,16 @@ def warnings_about_speedups(scaling: Scaling) -> Iterator[str]:
         counts = {len(point.sample) for point in scale.baseline.points}
         if counts == {1}:
             yield f"{place}: an interval for the speed-up needs num_seeds of 2 or more."
+
+
+def _with_smaller_batches(scaling: Scaling) -> list[str]:
+    """Rivals with fewer examples a step than the baseline has at some budget of the same scale.
+
+    Budgets count steps, so a search over the batch size favours the largest.
+    """
+    found = {}
+    for scale in scaling.scales:
+        sizes = [(m.algorithm, m.losses.data / m.budget) for m in scale.measurements if m.losses]
+        largest = max((size for name, size in sizes if name == scaling.baseline), default=0)
+        found |= {name: size for name, size in sizes if size < largest}
+    return [name for name in scaling.rivals if name in found]
