@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchharness.datasets.text.tokenizer import FILE_NAME as TOKENIZER_FILE
 from benchharness.hyperparameters.values import to_plain
 from benchharness.registry.plugins import SourceFile
 from benchharness.storage.files import write_atomically
@@ -54,6 +55,9 @@ def _files(study: Study, code: Sequence[SourceFile]) -> dict[Path, bytes]:
         elif reference.path.is_file():
             target = place_of(reference.path)
             files[target] = reference.path.read_bytes()
+        elif reference.key.endswith(".tokenizer") and reference.path.is_dir():
+            target = place_of(reference.path)
+            files[target / TOKENIZER_FILE] = (reference.path / TOKENIZER_FILE).read_bytes()
         else:  # The name of a shipped recipe.
             continue
         if Path(reference.written) != target:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from benchharness.analysis.results.manifest import UNDECIDED
+from benchharness.datasets.text.tokenizer import FILE_NAME as TOKENIZER_FILE
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import parse_json
 from benchharness.hyperparameters.merging import expand, flatten
@@ -57,11 +58,15 @@ def read_layer(entry: Any, key: str, base: Path) -> dict[str, Any]:
     if layer.get("teacher_checkpoint") is not None:
         teacher = relative_to(base, layer["teacher_checkpoint"], f"{key}.teacher_checkpoint")
         layer["teacher_checkpoint"] = str(teacher.resolve())
-    if str(layer.get("tokenizer")).lower().endswith(".json"):
-        layer["tokenizer"] = str(
-            relative_to(base, layer["tokenizer"], f"{key}.tokenizer").resolve()
-        )
+    if isinstance(tokenizer := layer.get("tokenizer"), str) and _is_tokenizer_path(tokenizer, base):
+        layer["tokenizer"] = str(relative_to(base, tokenizer, f"{key}.tokenizer").resolve())
     return {name: value for name, value in layer.items() if value != {}}
+
+
+def _is_tokenizer_path(name: str, base: Path) -> bool:
+    with contextlib.suppress(OSError):  # Too long for a file's name.
+        return name.lower().endswith(".json") or (base / name / TOKENIZER_FILE).is_file()
+    return False
 
 
 def read_names(entries: Any, key: str) -> Mapping[str, Any]:

@@ -13,6 +13,8 @@ import pytest
 
 import benchharness as bh
 from benchharness.cli.app import run
+from benchharness.studies.provenance.source import keep_source
+from benchharness.studies.spec.study_file import read_study
 from tests.studies.support import RATE, STUDY, assert_same_study, study_file
 from tests.support import ROOT, files_under
 
@@ -90,6 +92,16 @@ def test_a_dict_is_a_study_and_its_kept_copy_reruns_nothing(tmp_path):
     assert [file.read_text() for file in source.glob("earlier/*")] == [first]
     with pytest.raises(bh.InputError, match="num_trails is not a known key"):
         bh.run_study(study | {"num_trails": 3}, tmp_path / "other", dry_run=True)
+
+
+@pytest.mark.parametrize("named", ["words", "words/tokenizer.json"])
+def test_a_tokenizer_is_found_beside_the_study_file_and_kept(tmp_path, named):
+    (tmp_path / "words").mkdir()
+    (tmp_path / "words/tokenizer.json").write_text("{}")
+    study = read_study(study_file(tmp_path, w={"hparam_overrides": {"tokenizer": named}}))
+    assert study.workloads[0].hparams["tokenizer"] == str(tmp_path / named)
+    keep_source(tmp_path / "out", study, [])
+    assert (tmp_path / "out/study_source/words/tokenizer.json").read_text() == "{}"
 
 
 def test_a_study_without_its_source_is_exported_with_a_warning(tmp_path):
