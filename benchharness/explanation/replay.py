@@ -44,7 +44,8 @@ def replay(
     directory, last = TrialDirectory(stored.path), stored.metadata["global_step"]
     options = _options(stored, data_dir, allow_code_change)
     with legacy.reading(directory.is_format_1()), contextlib.ExitStack() as resources:
-        trial = start_trial(directory.read_hparams(), scratch, options, Monitor(), resources)
+        hparams = directory.read_hparams()
+        trial = start_trial(hparams, scratch, options, Monitor(), resources, replay_of=directory)
         assert trial
         setup = trial.setup
         resuming.check_same_origin(

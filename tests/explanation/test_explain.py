@@ -7,13 +7,18 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
+from benchharness.analysis.results.records import read_record
 from benchharness.cli.app import run
 from benchharness.explanation.noise_scale import gradient_noise_scale
+from benchharness.explanation.replay import replay
 from benchharness.hyperparameters.config import read_config
 from benchharness.training import initial_state
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
+from tests.datasets.text.test_tokenizer import TEXT, saved, trained
+from tests.datasets.written_data import write
 from tests.support import ROOT, files_under, hparams
+from tests.training.trial.test_kept_files import train
 
 pytestmark = pytest.mark.slow
 
@@ -94,6 +99,14 @@ def test_a_replay_that_differs_is_pointed_out_and_only_missing_ones_run(
     printed = capsys.readouterr()
     assert "replay 1/1  adam on w" in printed.err
     assert "The replay of adam on w differs from the stored trial by up to 20.0%" in printed.out
+
+
+def test_a_replay_uses_the_tokenizer_that_the_trial_kept(tmp_path):
+    data, file = write(tmp_path / "a.txt", TEXT.encode()), saved(trained("gpt2"), tmp_path)
+    train(tmp_path / "trial", data, 1, tokenizer=file)
+    file.unlink()
+    table = replay(read_record(tmp_path / "trial"), tmp_path / "scratch", None, False)
+    assert list(table.replay_mismatch) == [0]
 
 
 @pytest.mark.filterwarnings("ignore:.*goes on with other")

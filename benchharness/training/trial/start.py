@@ -43,8 +43,12 @@ def start_trial(
     monitor: Monitor,
     resources: contextlib.ExitStack,
     pack: "Pack | None" = None,
+    replay_of: TrialDirectory | None = None,
 ) -> Trial | None:
-    """The trial, ready for its next step; or None if it has finished."""
+    """The trial, ready for its next step; or None if it has finished.
+
+    A replay reads the data as the original does, with the tokenizer that the original kept.
+    """
     loaded = load_plugins(options.plugin)
     # A study of format 1 runs its new trials in that format too.
     config = dataclasses.replace(read_config(hparams), is_format_1=legacy.is_active())
@@ -57,7 +61,8 @@ def start_trial(
 
     with processes.failing_together():
         config, stored = _inspect(recorder, config, drawn_seed)
-        setup = TrialSetup.for_training(config, options, recorder.directory if stored else None)
+        original = recorder.directory if stored else replay_of
+        setup = TrialSetup.for_training(config, options, original)
         options, num_steps = setup.options, setup.num_steps
         plugins = metadata.plugin_hashes(loaded, setup)
         if stored is not None:
