@@ -66,6 +66,8 @@ def check_setting(study: Study, workload: StudyWorkload, setting: Setting) -> No
 
 def check_rivals(workload: StudyWorkload, settings: Sequence[Setting]) -> None:
     """What `auto` gives to some algorithms, another must not lack unless the user chose so."""
+    if workload.cell and workload.cell.tuned_at:
+        _check_transfer_alike(workload, settings)
     if not (autos := [setting for setting in settings if setting.is_auto]):
         return
     for setting in settings:
@@ -75,6 +77,17 @@ def check_rivals(workload: StudyWorkload, settings: Sequence[Setting]) -> None:
                 f"`search_space: auto` gives to others. To keep the comparison fair, {remedy}.",
                 stacklevel=1,
             )
+
+
+def _check_transfer_alike(workload: StudyWorkload, settings: Sequence[Setting]) -> None:
+    names = {setting.built["parameterization"]: setting.algorithm.key for setting in settings}
+    if "standard" in names and (others := [key for key in names if key != "standard"]):
+        warnings.warn(
+            f"on {workload.key}, {names[others[0]]} takes its tuned rate over under {others[0]}, "
+            f"and {names['standard']} without it, which may leave the latter undertuned. To keep "
+            "the comparison fair, set parameterization for the workload, or remove tune_at.",
+            stacklevel=1,
+        )
 
 
 def check_schedule_ends(workload: StudyWorkload, name: str, rates: Sequence[np.ndarray]) -> None:

@@ -22,9 +22,7 @@ def read_cells(
     scales = {}
     if "scales" in settings:
         for scale, entry in read_names(settings["scales"], f"{key}.scales").items():
-            scales[scale] = read_layer(
-                {} if entry is None else entry, f"{key}.scales.{scale}", base
-            )
+            scales[scale] = _read_scale(entry, f"{key}.scales.{scale}", base)
     tune_at = settings.get("tune_at")
     if tune_at is not None and (tune_at := convert(tune_at, str, f"{key}.tune_at")) not in scales:
         raise InputError(
@@ -53,6 +51,19 @@ def read_cells(
         for scale, hparams in (scales or {"": {}}).items()
         for budget in budgets
     ]
+
+
+def _read_scale(entry: Any, key: str, base: Path) -> dict[str, Any]:
+    hparams = read_layer({} if entry is None else entry, key, base)
+    for name in (dotted.partition(".")[0] for dotted in hparams):
+        if name == "hparam_overrides":
+            raise InputError(f"{key} takes its hparams directly, without hparam_overrides.")
+        if name in (*KEYS, "num_train_steps"):
+            raise InputError(
+                f"{key} sets {name}, but a scale sets only hparams, and all scales share the "
+                "workload's budgets. For other lengths, write another workload."
+            )
+    return hparams
 
 
 def _read_budgets(settings: Mapping[str, Any], key: str, kind: str) -> tuple[int, ...]:

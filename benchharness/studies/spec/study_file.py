@@ -36,6 +36,7 @@ _KEYWORDS = (*_NAMES, "hparam_file", *_OPTIONS)
 _MAX_TRIALS = 1_000_000
 _MAX_ADAPTIVE_TRIALS = 1000
 _MAX_ENTRIES = 1000
+_UNDER_A_WORKLOAD = " It goes under a workload."
 _MAX_LANES = 256
 """Each holds a lock open, and a process may often have only 1,024 open files."""
 
@@ -120,6 +121,9 @@ def read_study(given: StudySource) -> Study:
 def _read(path: Path, document: Any) -> Study:
     base = path.parent
     with at(path.name):
+        for key in scaling.KEYS:
+            if isinstance(document, Mapping) and key in document:
+                raise InputError(f"{key} is not a known key.{_UNDER_A_WORKLOAD}")
         file = read_fields(_File, document, "")
         workloads: list[StudyWorkload] = []
         for name, entry in read_names(file.workloads, "workloads").items():
@@ -247,6 +251,8 @@ def _settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any]:
             hint = "" if is_hparam else suggestion(name, known)
             if name in ("search", "prune", "num_trials", "baseline"):
                 hint = " It goes at the top of the file, since it is the same for all algorithms."
+            elif name in scaling.KEYS:
+                hint = _UNDER_A_WORKLOAD
             hint = hint or " Hparams go under hparam_overrides."
             raise InputError(f"{key}.{name} is not a known key.{hint}")
     return {name: value for name, value in settings.items() if value is not None}
