@@ -42,6 +42,11 @@ def _opened(path: Path) -> Iterator[Any]:
             path.open("rb") as file,
             soundfile.SoundFile(file.fileno(), closefd=False) as sound,
         ):
+            # libsndfile also opens a renamed WAV file, and rounds its float samples to silence.
+            if sound.format != "FLAC":
+                raise InputError(
+                    f"{path} is not FLAC, but {sound.format}. Convert it: ffmpeg -i OLD NEW.flac"
+                )
             if (sound.samplerate, sound.channels) != (SAMPLE_RATE, 1):
                 raise InputError(
                     f"{path} has {sound.channels} channel(s) at {sound.samplerate:,} Hz, but clips "

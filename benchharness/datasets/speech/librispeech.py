@@ -81,6 +81,12 @@ def _split_folders(root: Path, skipped: tuple[str, ...]) -> tuple[Path, dict[str
     folders = [folder for folder in folders if folder.name not in skipped]
     if not any(split_words(folder.name) for folder in folders):
         raise InputError(f"{root} has no split with FLAC files. For librispeech it is {_EXPECTED}.")
+    for folder in folders_with(".txt", root):
+        if split_words(folder.name) and folder not in folders and folder.name not in skipped:
+            raise InputError(
+                f"{folder} has text but no FLAC files. Convert its clips to FLAC, or name "
+                "it in skipped_folders."
+            )
     return root, by_split(folders)
 
 

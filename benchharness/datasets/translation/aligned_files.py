@@ -18,6 +18,8 @@ from benchharness.formats.text import open_text
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.registry import datasets
 
+_UNREAD_SUFFIXES = (".bz2", ".zip", ".zst", ".7z")
+
 
 @datasets.register("aligned_text", suggests=assembly.SUGGESTIONS)
 def aligned_text(
@@ -75,7 +77,12 @@ def _by_stem(root: Path, language: str) -> dict[str, Path]:
     name = re.compile(rf"([^.].*)\.{re.escape(language)}(\.txt)?(\.gz|\.xz)?", re.IGNORECASE)
     with reading(root):
         paths = sorted(root.iterdir(), reverse=True)
-    return {match[1]: p for p in paths if (match := name.fullmatch(p.name)) and not p.is_dir()}
+    found = {match[1]: p for p in paths if (match := name.fullmatch(p.name)) and not p.is_dir()}
+    for path in paths:
+        match = path.suffix.lower() in _UNREAD_SUFFIXES and name.fullmatch(path.stem)
+        if match and match[1] not in found:
+            raise InputError(f"cannot read {path}. Unpack it, or compress it with gzip or xz.")
+    return found
 
 
 def _corpus(sources: Sequence[Path], partners: Mapping[Path, Path]) -> Corpus:

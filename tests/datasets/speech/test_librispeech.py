@@ -56,6 +56,14 @@ def test_the_folders_of_the_unpacked_archives_become_splits(tmp_path):
     assert found == {"train": TEXTS[:2], "valid": TEXTS[2:4], "test": TEXTS[4:5]}
 
 
+def test_a_split_without_flac_files_is_refused_unless_it_is_skipped(tmp_path):
+    for path in list(write_librispeech(tmp_path).glob("dev-clean/*/*/*.flac")):
+        path.rename(path.with_suffix(".wav"))
+    with pytest.raises(bh.InputError, match="dev-clean has text but no FLAC files"):
+        speech(tmp_path)
+    assert list(speech(tmp_path, skipped_folders=("dev-clean",)).splits) == ["train"]
+
+
 def test_a_folder_below_the_splits_is_refused(chapter):
     with pytest.raises(bh.InputError, match="train-clean-100 has no split with FLAC files"):
         speech(chapter.parent.parent)
@@ -146,6 +154,7 @@ def test_a_transcript_that_needs_every_output_is_accepted(tmp_path, chapter):
         (lambda path: path.write_bytes(path.read_bytes()[:-50]), "damaged|shorter"),
         (lambda path: path.write_bytes(b"<html>Not found</html>"), "is not FLAC"),
         (lambda path: path.write_bytes(b""), "is not FLAC"),
+        (lambda path: soundfile.write(path, np.zeros(9000), 16_000, format="WAV"), "but WAV"),
     ],
 )
 def test_wrong_audio_is_refused_at_the_start_even_after_caching(tmp_path, spoil, message):

@@ -124,11 +124,12 @@ def test_a_given_tokenizer_needs_an_end_token_which_may_have_any_id(tmp_path):
         ({"val.de": b"", "val.en": b""}, {}, r"val\.de .* too few sentence pairs"),
         ({"val.de": gzip.compress(b"Hund\n" * 13)[:-9]}, {}, r"val\.de is damaged"),
         ({"val.de": b"\0\1\2"}, {}, r"val\.de is not text"),
+        ({"test.de.bz2": b"BZh", "test.en.bz2": b"BZh"}, {}, r"test\.de\.bz2\. Unpack it"),
         ({}, {"max_target_length": 1}, "none of the 200 pairs .* max_target_length"),
         ({}, {"source_language": "en"}, "are both en"),
         ({}, {"source_language": "fr", "target_language": "cs"}, r"such as train\.fr"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_fault_is_named_with_its_file(tmp_path, files, hparams, message):
     write_aligned(tmp_path)
