@@ -79,6 +79,11 @@ def test_heads_that_grow_get_a_warning(text_file):
         _ = setup_of(text_file, **LLAMA | base, width=32, num_layers=1).workload.scaling
 
 
+def test_more_heads_than_the_single_one_of_the_base_get_no_warning(text_file):
+    sizes = {"base_hparams": {"width": 8}, "width": 16, "num_layers": 1, "max_target_length": 4}
+    assert not setup_of(text_file, **LLAMA | sizes).workload.scaling.doubts
+
+
 def test_llama_suggests_a_base_only_where_one_is_needed():
     llama = {"model": "llama", "dataset": "text"}
     assert not hparams(**llama).base_hparams

@@ -134,9 +134,12 @@ class Workload(compiler.Keyed):
     @functools.cached_property
     def example(self) -> Batch:
         """A stored batch of one example, for its shapes: those of training, if there is any."""
+        return self.examples(1)
+
+    def examples(self, count: int) -> Batch:
         name, split = next(iter(self.dataset.splits.items()))
-        seeds = batch_order.example_seeds(0, 0, 1) if name == "train" else None
-        return split.read(np.zeros(1, np.int64), seeds)
+        seeds = batch_order.example_seeds(0, 0, count) if name == "train" else None
+        return split.read(np.zeros(count, np.int64), seeds)
 
     @property
     def abstract_inputs(self) -> Tree:
@@ -171,8 +174,9 @@ def _find_roles(workload: Workload) -> ModelRoles:
 
 
 def _find_scaling(workload: Workload) -> Scaling:
-    spec, inputs = workload.dataset.spec, workload.abstract_inputs
-    return find_scaling(workload.model, workload.training, spec, inputs)
+    # With one example and one head, `@` drops the batch axes by which attention is recognized.
+    inputs = jax.eval_shape(workload.prepare, workload.examples(2))["inputs"]
+    return find_scaling(workload.model, workload.training, workload.dataset.spec, inputs)
 
 
 def _trace_model(workload: Workload) -> AbstractModel:
