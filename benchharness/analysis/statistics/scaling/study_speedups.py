@@ -205,9 +205,9 @@ def _with_smaller_batches(scaling: Scaling) -> list[str]:
 
     Budgets count steps, so a search over the batch size favours the largest.
     """
-    found = {}
+    found: set[str] = set()
     for scale in scaling.scales:
         sizes = [(m.algorithm, m.losses.data / m.budget) for m in scale.measurements if m.losses]
         largest = max((size for name, size in sizes if name == scaling.baseline), default=0)
-        found |= {name: size for name, size in sizes if size < largest}
+        found |= {name for name, size in sizes if size < largest}
     return [name for name in scaling.rivals if name in found]
