@@ -45,9 +45,9 @@ def optimizer_factors(
 def _warn_of_growing_blocks(
     optimizer: Choice, factors: Mapping[str, Factors], ratios: Mapping[str, Ratios]
 ) -> None:
-    """SOAP's rule takes the gradient to lie in a few eigenvectors, and stale bases miss them."""
+    """How much a larger block weakens SOAP's step depends on the spectrum of the gradient."""
     gains = {path: factors[path].rate * own.fan_in for path, own in ratios.items()}
-    if changed := [path for path, gain in gains.items() if not 0.5 <= gain <= 2]:
+    if changed := [path for path, gain in gains.items() if not 0.5 <= gain**2 <= 2]:
         warnings.warn(
             f"{optimizer.name} rotates {changed[0]} in blocks of another size than in the base "
             "model. muP's rule is then only approximate, and the best rate may drift. With the "
@@ -77,13 +77,17 @@ def _muon(ratios: Ratios, hparams: Hparams) -> Factors:
 
 
 def _soap(ratios: Ratios, hparams: Hparams) -> Factors:
-    """A rotation gathers a block's gradient into a few entries, each larger by its size's root."""
+    """Whitening a block of n entries weakens its step, against Adam's, by the fourth root of n.
+
+    Qiu et al. have the square root, which is the limit of blocks far larger than a batch's rank.
+    At real sizes it makes the activations' changes grow with the root of the width.
+    """
     is_blocked = hparams.get("variant") == "blocked"
     size = _block_size if is_blocked else _rotated_size
-    gain = math.sqrt(size(ratios.tensor, hparams) / size(ratios.base, hparams))
+    gain = (size(ratios.tensor, hparams) / size(ratios.base, hparams)) ** 0.25
     adam = _adam(ratios, hparams)
-    # The blocked variant's first step is plain Adam.
-    return Factors(gain * adam.rate, gain * adam.epsilon, first_step=1 / gain if is_blocked else 1)
+    first_step = 1 / gain if is_blocked else 1  # The blocked variant begins with plain Adam.
+    return Factors(gain * adam.rate, gain**2 * adam.epsilon, first_step=first_step)
 
 
 def _rotated_size(tensor: TensorRole, hparams: Hparams) -> float:

@@ -91,13 +91,13 @@ def test_muons_step_keeps_its_size_as_an_operator_between_rms_norms(optimizer, o
 @pytest.mark.parametrize(
     ("own", "rate", "epsilon"),
     [
-        ({"variant": "paper"}, 1, 1),
-        ({"best_effort_shape_interpretation": False, "block_size": 32}, 1 / 2, 1 / 2),
+        ({"variant": "paper"}, 1 / 2, 1),
+        ({"best_effort_shape_interpretation": False, "block_size": 32}, 2**0.5 / 4, 1 / 2),
         ({"best_effort_shape_interpretation": False, "block_size": 16}, 1 / 4, 1 / 4),
     ],
 )
 @pytest.mark.filterwarnings("ignore:soap rotates")
-def test_soap_has_the_rate_and_epsilon_of_the_table(own, rate, epsilon):
+def test_soaps_rate_goes_as_the_fourth_root_of_a_blocks_size(own, rate, epsilon):
     factors = setup_of(**NET, width=64, optimizer="soap", opt_hparams=own).step_spec.factors
     assert factors["/Dense_0/kernel"][:2] == pytest.approx((rate, epsilon))
 

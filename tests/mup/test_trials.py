@@ -66,11 +66,13 @@ def test_params_shows_the_factors(capsys):
     [
         ({"parameterization": "mup"}, "width", "32,512", 0),
         ({"parameterization": "standard"}, "width", "32,512", 1),
+        ({"optimizer": "soap", "opt_hparams.variant": "paper"}, "width", "32,256", 0),
         ({"parameterization": "completep", "style": "scan"}, "depth", "2,32", 0),
         ({"parameterization": "mup", "style": "scan"}, "depth", "2,32", 1),
     ],
-    ids=["mup", "standard", "completep", "mup_over_depth"],
+    ids=["mup", "standard", "soap", "completep", "mup_over_depth"],
 )
+@pytest.mark.filterwarnings("ignore:soap rotates")
 @pytest.mark.sampled("mup", "standard")
 def test_coord_check_fails_where_layers_grow(tmp_path, capsys, overrides, vary, values, code):
     given = NET | ADAM | {"base_hparams": {"width": 32, "depth": 2}, "depth": 2} | overrides

@@ -79,8 +79,8 @@ def _by_stem(root: Path, language: str) -> dict[str, Path]:
         paths = sorted(root.iterdir(), reverse=True)
     found = {match[1]: p for p in paths if (match := name.fullmatch(p.name)) and not p.is_dir()}
     for path in paths:
-        match = path.suffix.lower() in _UNREAD_SUFFIXES and name.fullmatch(path.stem)
-        if match and match[1] not in found:
+        match = name.fullmatch(path.stem)
+        if match and path.suffix.lower() in _UNREAD_SUFFIXES and match[1] not in found:
             raise InputError(f"cannot read {path}. Unpack it, or compress it with gzip or xz.")
     return found
 
