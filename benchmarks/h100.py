@@ -34,6 +34,7 @@ FILES = {
     "criteo1tb": as_text(click_rows(400), "\t"),
     "molecules": as_text(molecule_rows(400)),
     "table": as_text(TABLE),
+    "text": "The quick brown fox jumps over the lazy dog.\n" * 400,
 }
 # These molecules have the shapes of molpcba's, and need no TFDS folder.
 WITHOUT_DATA = {name: {"dataset": "molecules"} for name in ("gnn_ogbg_molpcba", "algoperf_ogbg")}

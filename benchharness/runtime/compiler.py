@@ -49,7 +49,7 @@ class Program:
         entry = self._entry(arguments)
         if isinstance(entry.stage, jax.stages.Traced):
             with entry.layout.in_use():
-                entry.stage = entry.stage.lower().compile()
+                entry.stage = _compiled(entry.stage.lower())
         return entry.stage
 
     def _entry(self, arguments: Tree) -> "_Entry":
@@ -72,6 +72,17 @@ class Program:
             function = lambda *values: layout.constrain(self._function(*values))  # noqa: E731
         with layout.in_use():
             return jax.jit(function, **options).trace(*arguments)
+
+
+def _compiled(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    try:
+        return lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        # For a GPU, XLA fuses a transpose into a product even where it then cannot tile it, as in
+        # Flax's attention at a length of 196. Without Triton, cuBLAS takes the products.
+        if "Couldn't find output tile sizes" not in str(error):
+            raise
+        return lowered.compile({"xla_gpu_enable_triton_gemm": False})
 
 
 @dataclasses.dataclass

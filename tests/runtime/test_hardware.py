@@ -128,6 +128,15 @@ def test_cost_compiles_for_h100s():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not HAS_CUDA_PLUGIN, reason="install the extra cuda")
+def test_attention_of_a_length_that_triton_cannot_tile_compiles():
+    flags = "--hparam_file=vit_imagenet", '--hparam_overrides={"num_layers": 1}', "--device=h100"
+    result = command("cost", *flags, env={"JAX_PLATFORMS": "cpu"})
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["fits"]
+
+
+@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_selftest_passes():
     result = command("selftest")

@@ -54,11 +54,7 @@ class ConformerBlock(nn.Module):
         attention = nn.MultiHeadDotProductAttention(
             self.num_heads, kernel_init=xavier, attention_fn=attend, name="attention"
         )
-        # For a GPU, XLA finds no tiling of the output projection at a length such as 500.
-        frames = x.shape[1]
-        padding = (0, 0), (0, -frames % 16)
-        x, is_real = jnp.pad(LayerNorm()(x), (*padding, (0, 0))), jnp.pad(is_real, padding)
-        return attention(x, mask=is_real[:, None, None, :])[:, :frames]
+        return attention(LayerNorm()(x), mask=is_real[:, None, None, :])
 
     @nn.nowrap
     def _convolution(self, x: jax.Array, is_real: jax.Array, train: bool) -> jax.Array:
