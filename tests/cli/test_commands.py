@@ -24,8 +24,10 @@ def test_results_go_to_stdout_and_one_line_a_report_to_stderr(tmp_path, capsys):
     (trial,) = tmp_path.glob("runs/*/3")
     last = json.loads(stdout)
     assert (tmp_path / last["trial_dir"], last["global_step"]) == (trial, 40)
-    assert len(stderr.splitlines()) == 1 + 4
-    assert last["trial_dir"] in stderr.splitlines()[0]
+    devices, started, *reports = stderr.splitlines()
+    assert devices.startswith("devices: 1 x CPU")
+    assert last["trial_dir"] in started
+    assert len(reports) == 4
 
 
 def test_eval_repeats_the_reported_metrics(capsys):
@@ -116,8 +118,9 @@ STOPPING = "--early_stopping_mode=less --early_stopping_target_value=0.1"
 def test_bad_input_exits_2_names_its_cause_and_writes_nothing(tmp_path, capsys, flags, message):
     assert run(["train", *flags.split()]) == 2
     stdout, stderr = capsys.readouterr()
-    assert (stdout, len(stderr.splitlines())) == ("", 1)
-    assert message in stderr
+    [error] = [line for line in stderr.splitlines() if not line.startswith("devices: ")]
+    assert stdout == ""
+    assert message in error
     assert not list(tmp_path.iterdir())
 
 

@@ -36,7 +36,7 @@ def test_a_second_run_compiles_nothing_and_damaged_entries_are_replaced(tmp_path
         result = command("train", *flags, f"--experiment_dir={tmp_path / name}")
         assert result.returncode == 0, result.stderr
         assert_same_trial(tmp_path / name / "1", tmp_path / "first" / "1")
-        _started, _report, count = result.stderr.splitlines()  # And no warnings.
+        _devices, _started, _report, count = result.stderr.splitlines()  # And no warnings.
         return int(count)
 
     assert compilations("first") > 2
