@@ -182,7 +182,10 @@ def test_a_second_writer_is_refused(here, unharmed, fails, command, held):
     with writer_lock(here / held):
         before = saved(here)
         fails(command, 2, f"{held}. Wait for it")
-    assert saved(here) == before
+    after = saved(here)
+    if held == UNFINISHED:  # The sweep did get the study's own lock, and kept its source.
+        del after[here / "study/study_source/study_format_1.yaml"]
+    assert after == before
     assert_recovers(command, unharmed)
 
 
