@@ -62,7 +62,7 @@ ALGORITHMS = {
         "opt_hparams": {
             "skip_preconditioning_dim_size_gt": 100,
             "block_size": 16,
-            "epsilon": 1e-3,
+            "epsilon": 3e-2,
             "precondition_frequency": 4,
             "best_effort_shape_interpretation": False,
         },
@@ -126,6 +126,18 @@ def test_sharding_and_remat_agree_with_one_device(tmp_path, options, name, num_p
     run_children({tmp_path / "sharded": sharded}, options, num_processes)
     assert_agrees(tmp_path / "sharded", tmp_path / "plain", [*columns, "train_cost", "grad_norm"])
     assert 0.25 <= float(rows(tmp_path / "sharded")[-1]["shares/device"]) < 0.27
+
+
+@pytest.mark.exhaustive
+def test_soap_with_a_small_epsilon_agrees_in_its_losses(tmp_path, options):
+    """Its parameters do not: rounding turns the eigenvectors of nearly equal eigenvalues."""
+    hps = LLAMA | ALGORITHMS["soap"] | {"lr_hparams.base_lr": 0.01}
+    hps["opt_hparams"] = hps["opt_hparams"] | {"epsilon": 1e-3}
+    run(hparams(**hps), tmp_path / "plain", **options)
+    run_children({tmp_path / "sharded": hps | {"param_shards": "all", "remat": "layer"}}, options)
+    found, expected = (rows(tmp_path / name)[-1] for name in ("sharded", "plain"))
+    for column in ("train_cost", "grad_norm", "valid/ce_loss"):
+        assert float(found[column]) == pytest.approx(float(expected[column]), rel=2e-4), column
 
 
 @pytest.mark.exhaustive
