@@ -48,7 +48,8 @@ from benchharness.studies.search.transfer import Transfer
 from benchharness.studies.search.widening import covering
 from benchharness.studies.spec.fields import at
 from benchharness.studies.spec.spaces import Hparams
-from benchharness.studies.spec.study_file import Algorithm, Study, StudyWorkload
+from benchharness.studies.spec.study_file import Algorithm, Study
+from benchharness.studies.spec.workloads import StudyWorkload
 from benchharness.training import initial_state
 from benchharness.training.options import RunOptions
 from benchharness.training.packs import widths

@@ -13,7 +13,8 @@ from benchharness.studies.search.overrides import build, join, points_into_list
 from benchharness.studies.spec.auto_spaces import COOLDOWN, RATE, SCHEDULE, WARM_UP, auto_space
 from benchharness.studies.spec.default_spaces import default_space
 from benchharness.studies.spec.spaces import Hparams, Preset, Space, as_hparam
-from benchharness.studies.spec.study_file import Algorithm, StudyWorkload
+from benchharness.studies.spec.study_file import Algorithm
+from benchharness.studies.spec.workloads import StudyWorkload
 from benchharness.training.setup import TrialSetup
 
 _UNDECAYED_ROLES = ("bias", "scale")

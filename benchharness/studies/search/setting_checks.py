@@ -15,7 +15,8 @@ from benchharness.hyperparameters.config import select
 from benchharness.hyperparameters.merging import flatten
 from benchharness.studies.spec.auto_spaces import SCHEDULE
 from benchharness.studies.spec.spaces import Hparams, Preset, Space
-from benchharness.studies.spec.study_file import Algorithm, Study, StudyWorkload
+from benchharness.studies.spec.study_file import Algorithm, Study
+from benchharness.studies.spec.workloads import StudyWorkload
 
 _MAX_RATE_LEFT = 0.25
 _DECAY = "opt_hparams.weight_decay"
