@@ -117,7 +117,7 @@ def _recorder(workload: Workload) -> Callable[[TrainState, Tree], Outputs]:
         jax.debug.callback(functools.partial(keep, layer), sample, ordered=True)
 
     def observe_module(site: Site, output: jax.Array) -> jax.Array:
-        if site[1] == "__call__" and site[0] != "/" and jnp.issubdtype(output.dtype, jnp.floating):
+        if site[1] == "__call__" and site[0] != "/" and is_floating(output):
             observe(site[0], output)
         return output
 
