@@ -4,7 +4,7 @@
     python benchmarks/tuning.py DATA_DIR RESULTS_DIR [--only PATTERN ...]
 
 DATA_DIR has tiny_shakespeare.txt and tox21.csv, and Fashion-MNIST's IDX files are installed. It
-runs about 5,000 trials, and then prints the tables of docs/tuning.md. Each part is saved in
+runs about 5,000 trials, and then prints the tables of docs/how-to/tuning.md. Each part is saved in
 RESULTS_DIR under a name such as `text-muon-adaptive`, so the script resumes, and processes with
 different patterns can share the work.
 """

@@ -1,4 +1,4 @@
-"""Prints components.md from the registries: python docs/components.py > docs/components.md"""
+"""Prints docs/reference/components.md from the registries."""
 
 import inspect
 import json
@@ -15,8 +15,8 @@ Every built-in name, with its hparams and their defaults. `benchharness list KIN
 component in full, including one from a plugin. `docs/components.py` generates this page."""
 
 NOTES = {
-    "models": "See [workloads](workloads.md) and [ImageNet](imagenet.md).",
-    "datasets": "See [workloads](workloads.md) and [ImageNet](imagenet.md).",
+    "models": "See [workloads](workloads.md) and [ImageNet](../how-to/imagenet.md).",
+    "datasets": "See [workloads](workloads.md) and [ImageNet](../how-to/imagenet.md).",
     "losses": "[Hparams](hparams.md#losses-and-metrics) has the formulas.",
     "metrics": "[Hparams](hparams.md#losses-and-metrics) has the columns.",
     "initializers": "See [initializers](initializers.md).",

@@ -1,4 +1,4 @@
-# Copy this file into a folder with data/ (see docs/algoperf.md), and put in your own algorithms.
+# Copy this file into a folder with data/ (see docs/how-to/algoperf.md), and put in your own algorithms.
 # Then: benchharness sweep algoperf.yaml --phase=tune && benchharness report runs/algoperf
 # No full run of it has been made.
 description: AlgoPerf's nine workloads, with 3 repeats of 5 trials, by time to the validation target.

@@ -1,4 +1,4 @@
-"""The examples of docs/extending.md as written, the generated page, and all links."""
+"""The examples of docs/how-to/extending.md as written, the generated page, and all links."""
 
 import json
 import re
@@ -9,7 +9,7 @@ import pytest
 from benchharness.cli import app
 from tests.support import ROOT, python
 
-PAGE = (ROOT / "docs" / "extending.md").read_text()
+PAGE = (ROOT / "docs/how-to/extending.md").read_text()
 EXAMPLES = re.findall(r"```python\n# (\w+\.py)\n(.*?)```\n\n```sh\n(.*?)\n```", PAGE, re.DOTALL)
 
 
@@ -33,12 +33,12 @@ def test_an_example_is_short_and_trains(tmp_path, monkeypatch, capsys, name, sou
 @pytest.mark.slow
 def test_the_page_of_components_is_current():
     generated = python(ROOT / "docs" / "components.py").stdout
-    assert generated == (ROOT / "docs" / "components.md").read_text()
+    assert generated == (ROOT / "docs/reference/components.md").read_text()
 
 
 @pytest.mark.parametrize(
     "page",
-    [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))],
+    [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))],
     ids=lambda page: page.name,
 )
 def test_every_link_leads_to_a_file_and_a_heading(page):

@@ -72,7 +72,7 @@ def test_each_trains_digits_and_resumes_bit_for_bit(name, tmp_path):
 
 
 def test_the_manual_accounts_for_every_factory_in_contrib():
-    page = (ROOT / "docs" / "own-optimizer.md").read_text()
+    page = (ROOT / "docs/how-to/own-optimizer.md").read_text()
     parts = ("scale_by_", "normalize", "hutchinson_", "differentially_", "schedule_free_eval")
     for name, member in vars(optax.contrib).items():
         is_factory = callable(member) and name[0].islower() and not name.startswith(parts)

@@ -1,4 +1,4 @@
-"""Pins the formulas in docs/optimizers.md against float64 NumPy."""
+"""Pins the formulas in docs/reference/optimizers.md against float64 NumPy."""
 
 import jax
 import numpy as np

@@ -115,10 +115,10 @@ def test_the_example_in_the_docs_trains(plural, tmp_path, pytestconfig, monkeypa
     table = getattr(bh.registry, plural)
     built_in = built_in_names(table)
     monkeypatch.setattr(table, "_components", dict(table._components))
-    page = (pytestconfig.rootpath / "docs" / f"{plural}.md").read_text()
+    page = (pytestconfig.rootpath / f"docs/reference/{plural}.md").read_text()
     assert all(f"`{name}`" in page for name in built_in)
     if plural == "optimizers":
-        page = (pytestconfig.rootpath / "docs" / "own-optimizer.md").read_text()
+        page = (pytestconfig.rootpath / "docs/how-to/own-optimizer.md").read_text()
         page = page.partition("## Your own function")[2]
 
     example = re.search(r"```python\n(# (\S+)\n.*?)```\s+```sh\n(.*?)```", page, re.DOTALL)

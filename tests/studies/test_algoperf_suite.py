@@ -67,7 +67,7 @@ def test_the_algorithms_differ_only_in_their_optimizer(name):
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_submission_is_asked_for_the_workload_and_takes_the_docs_overrides(monkeypatch, name):
     load_plugins([PLUGINS / "adamw_submission.py"])
-    page = (ROOT / "docs" / "algoperf.md").read_text()
+    page = (ROOT / "docs/how-to/algoperf.md").read_text()
     entry = yaml.safe_load(re.findall(r"```yaml\n(.*?)```", page, re.S)[0])["algorithms"]["entry"]
     config = config_of(name, entry["hparam_overrides"] | {"optimizer": "adamw_submission"})
     submission = config.optimizer(None)

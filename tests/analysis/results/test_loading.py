@@ -76,7 +76,7 @@ def test_the_questions_in_the_manual_get_the_right_answers(tmp_path, monkeypatch
 
     write_study(tmp_path / "runs" / "quickstart", plan(), outcome)
     monkeypatch.chdir(tmp_path)
-    manual, answers = (ROOT / "docs" / "analysis.md").read_text("utf-8"), {}
+    manual, answers = (ROOT / "docs/reference/analysis.md").read_text("utf-8"), {}
     exec(manual.split("```python")[1].split("```")[0], answers)
     assert list(answers["best"]["lr_hparams.base_lr"]) == [1, 1]
     assert {*answers["peaks"].global_step, *answers["reached"].global_step} == {20}

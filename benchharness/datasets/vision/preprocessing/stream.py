@@ -32,7 +32,7 @@ Range = Annotated[tuple[float, float], Check("two values, the lower first", lamb
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ImageOptions:
-    """The hparams that every dataset of photographs has. See docs/imagenet.md."""
+    """The hparams that every dataset of photographs has. See docs/how-to/imagenet.md."""
 
     image_size: PositiveInt = 224
     eval_image_size: PositiveInt | None = None
