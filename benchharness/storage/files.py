@@ -5,6 +5,7 @@ import errno
 import json
 import math
 import os
+import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,8 @@ def check_writable(directory: Path) -> None:
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
-    staged = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    # Not the process id, which shards on different hosts or in containers may share.
+    staged = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
