@@ -11,6 +11,7 @@ import pytest
 import benchharness as bh
 from benchharness.cli import app
 from benchharness.mup.slopes import sizes_table, slopes_of
+from benchharness.params.paths import by_path
 from tests.mup.support import LLAMA, NET
 from tests.support import assert_same_trial, hparams, python, rows, run, virtual_devices
 
@@ -38,6 +39,26 @@ def test_a_trial_resumes_bit_for_bit(tmp_path, optimizer):
     reports.close()
     run(hps, tmp_path / "parts", **SHORT)
     assert_same_trial(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "own"),
+    [("adam", "AdamW", {"opt_hparams.eps": 1e-2}), ("sgd", "SGD", {})],
+    ids=["adam", "sgd"],
+)
+@pytest.mark.sampled("adam")
+def test_a_pytorch_optimizer_follows_the_rule_of_the_built_in_one(tmp_path, ours, theirs, own):
+    model = NET | ADAM | {"width": 64}
+    epsilon = {"opt_hparams.epsilon": 1e-2} if own else {}
+    run(hparams(**model | epsilon | {"optimizer": ours}), tmp_path / "ours", **SHORT)
+    run(
+        hparams(**model | own | {"optimizer": f"torch.optim.{theirs}"}), tmp_path / "torch", **SHORT
+    )
+    expected, found = (
+        by_path(bh.load_checkpoint(tmp_path / n)["params"]) for n in ("ours", "torch")
+    )
+    for path, tensor in expected.items():
+        np.testing.assert_allclose(found[path], tensor, atol=1e-6, err_msg=path)
 
 
 @pytest.mark.slow

@@ -44,8 +44,6 @@ class TorchOptimizer:
         rate: float,
         factors: Mapping[str, Factors] | None = None,
     ) -> None:
-        if training.parameterization != "standard" and not factors:
-            raise InputError(f"{choice.name} was not given the factors of muP.")
         self._chosen: TorchClass = choice(rate)
         self._culprit, self._seed = f"the optimizer {choice.name}", training.rng_seed
         self._roles, self._rate = roles, float(rate) or 1.0

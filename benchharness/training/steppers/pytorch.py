@@ -154,10 +154,10 @@ class TorchStepper(Stepper):
         return gradient.cost, grads
 
     def _build(self, tensors: Tensors) -> TorchOptimizer:
-        config, rate = self.setup.config, float(self.setup.rates.typical())
-        return TorchOptimizer(
-            config.optimizer, config.training, self.setup.workload.roles, tensors, rate
-        )
+        setup, config = self.setup, self.setup.config
+        roles, rate = setup.workload.roles, float(setup.rates.typical())
+        factors = setup.step_spec.factors
+        return TorchOptimizer(config.optimizer, config.training, roles, tensors, rate, factors)
 
     def _gradient_arguments(self) -> list[Tree]:
         fixed = compiler.abstract((self.setup.seed, self.setup.floats), devices.replicated())
