@@ -3,11 +3,8 @@
 import dataclasses
 
 from benchharness.errors import InputError
-from benchharness.mup.dataflow import Dataflow, Node
+from benchharness.mup.dataflow import KEEPING_VALUES, REARRANGING, Dataflow, Node
 from benchharness.mup.multipliers import Site
-
-_KEEPING_VALUES = ("name", "convert_element_type", "copy", "sharding_constraint")
-_LINEAR = (*_KEEPING_VALUES, "reshape", "transpose", "squeeze", "broadcast_in_dim")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +20,7 @@ def find_branches(flow: Dataflow) -> list[Branch]:
     terms: dict[Node, int] = {}  # For each value, the set of those that it is a sum of.
     for node in flow.nodes:
         terms[node] = node.bit if node.has_data else 0
-        if node.operation in ("add", *_KEEPING_VALUES):
+        if node.operation in ("add", *KEEPING_VALUES):
             for operand in node.operands:
                 terms[node] |= terms[operand]
         if node.operation != "add":
@@ -68,5 +65,5 @@ def _summands(node: Node) -> list[Node]:
 def _linear_chain(node: Node) -> list[Node]:
     """`node`, and the earlier values that it is proportional to."""
     with_data = [operand for operand in node.operands if operand.has_data]
-    is_linear = len(with_data) == 1 and node.operation in (*_LINEAR, "mul")
+    is_linear = len(with_data) == 1 and node.operation in (*REARRANGING, "mul")
     return [node, *(_linear_chain(with_data[0]) if is_linear else [])]

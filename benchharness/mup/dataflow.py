@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
@@ -13,6 +15,16 @@ from benchharness.mup.multipliers import Site, mapping_outputs
 from benchharness.params.paths import Tree, by_path
 
 PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+KEEPING_VALUES = ("name", "convert_element_type", "copy", "sharding_constraint")
+REARRANGING = (*KEEPING_VALUES, "reshape", "transpose", "squeeze", "broadcast_in_dim")
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    "convert_element_type": float,
+    "div": np.divide,
+    "mul": np.multiply,
+    "pow": np.power,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sqrt": np.sqrt,
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -26,6 +38,7 @@ class Node:
         repeats: How often it is computed, by the scans around it.
         site: The method whose output it marks.
         summed: For a product of two activations over examples and heads, the length of its sums.
+        number: Its value, if it is a scalar that follows from literals.
     """
 
     operation: str
@@ -37,6 +50,7 @@ class Node:
     repeats: int
     site: Site | None = None
     summed: int | None = None
+    number: float | None = None
 
 
 class Dataflow:
@@ -54,7 +68,11 @@ class Dataflow:
         self._constant = self._add("constant")
         constants = [self._constant] * len(jax.tree.leaves(state))
         data = [self._add("input") for _ in jax.tree.leaves(inputs)]
-        self._run(jaxpr, [*self.params.values(), *constants, *data], 1)
+        self._outputs = self._run(jaxpr, [*self.params.values(), *constants, *data], 1)
+
+    def output_factors(self) -> list[float]:
+        """For each output, the product of the numbers that multiply the last layer."""
+        return list(map(_factor_of_last_layer, self._outputs))
 
     def _marked(self, site: Site, output: jax.Array) -> jax.Array:
         self._sites[repr(site)] = site
@@ -64,8 +82,14 @@ class Dataflow:
         values: dict[Any, Node] = dict(zip(jaxpr.invars, arguments, strict=True))
 
         def read(variable: Any) -> Node:
-            is_known = not isinstance(variable, Literal) and variable in values
-            return values[variable] if is_known else self._constant
+            if not isinstance(variable, Literal):
+                return values.get(variable, self._constant)
+            is_number = jnp.issubdtype(variable.aval.dtype, jnp.number) and not variable.aval.shape
+            return (
+                self._add("constant", number=float(np.real(variable.val)))
+                if is_number
+                else self._constant
+            )
 
         for equation in jaxpr.eqns:
             name, operands = equation.primitive.name, list(map(read, equation.invars))
@@ -78,12 +102,13 @@ class Dataflow:
             else:
                 site = self._sites.get(equation.params["name"]) if name == "name" else None
                 summed = _summed(equation) if all(node.has_data for node in operands) else None
-                results = [self._add(name, operands, repeats, site, summed)] * counts[1]
+                marks = {"site": site, "summed": summed, "number": _number(name, operands)}
+                results = [self._add(name, operands, repeats, **marks)] * counts[1]
             values.update(zip(equation.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 
     def _add(
-        self, operation: str, operands: Sequence[Node] = (), repeats: int = 1, *marks: Any
+        self, operation: str, operands: Sequence[Node] = (), repeats: int = 1, **marks: Any
     ) -> Node:
         bit, ancestors, behind = 1 << len(self.nodes), 0, 0
         for operand in operands:
@@ -92,7 +117,7 @@ class Dataflow:
         if operation in PRODUCTS and ancestors & self._parameter_bits:
             behind = ancestors
         has_data = operation == "input" or any(operand.has_data for operand in operands)
-        node = Node(operation, operands, bit, ancestors | bit, behind, has_data, repeats, *marks)
+        node = Node(operation, operands, bit, ancestors | bit, behind, has_data, repeats, **marks)
         self.nodes.append(node)
         return node
 
@@ -103,3 +128,28 @@ def _summed(equation: Any) -> int | None:
     (summed, _), (batched, _) = equation.params["dimension_numbers"]
     shape = equation.invars[0].aval.shape
     return math.prod(shape[axis] for axis in summed) if batched else None
+
+
+def _number(operation: str, operands: Sequence[Node]) -> float | None:
+    numbers = [operand.number for operand in operands]
+    if operation not in _ON_NUMBERS or None in numbers:
+        return None
+    with np.errstate(all="ignore"):
+        return float(_ON_NUMBERS[operation](*numbers))
+
+
+def _factor_of_last_layer(node: Node) -> float:
+    """Walks back from an output, through one product, while each step is affine in the data."""
+    factor, products = 1.0, set(PRODUCTS)
+    while node.operation in (*REARRANGING, *products, "add", "mul", "div"):
+        with_data = [operand for operand in node.operands if operand.has_data]
+        if len(with_data) != 1:
+            break
+        if node.operation in PRODUCTS:
+            products.clear()
+        elif node.operation == "mul":
+            factor *= math.prod(operand.number or 1 for operand in node.operands)
+        elif node.operation == "div":
+            factor /= node.operands[1].number or 1
+        [node] = with_data
+    return factor

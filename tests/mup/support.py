@@ -42,7 +42,10 @@ class Net(nn.Module):
                 x = x + (Branch()(x) + Branch()(x)) + Branch()(x)
             else:
                 x = x + (nn.remat(Branch) if self.style == "remat" else Branch)()(x)
-        return nn.Dense(10, name="last")(x)
+        if self.style == "damped_features":
+            x = x * self.width**-0.5
+        x = nn.Dense(10, name="last")(x)
+        return x / jnp.sqrt(self.width) if self.style == "damped_logits" else x
 
 
 @bh.registry.models.register("mup_net")

@@ -90,3 +90,10 @@ def test_llama_suggests_a_base_only_where_one_is_needed():
     assert hparams(**llama, parameterization="mup").base_hparams.width == 256
     own = hparams(**llama, parameterization="mup", base_hparams={"width": 64})
     assert own.base_hparams.to_dict() == {"width": 64}
+
+
+@pytest.mark.parametrize("style", ["damped_features", "damped_logits"])
+def test_logits_that_the_model_scales_with_its_width_get_a_warning(style):
+    with pytest.warns(UserWarning, match=r"logits by 0\.125, but the base model by 0\.25\."):
+        assert setup_of(**NET, width=64, style=style).workload.scaling.doubts
+    assert not setup_of(**NET, width=64, style="module").workload.scaling.doubts

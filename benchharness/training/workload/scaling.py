@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Mapping
 
 import jax
@@ -103,7 +104,7 @@ def find_scaling(model: Choice, training: TrainingHparams, data: DataSpec, input
             multipliers |= dict.fromkeys(sites, 1 / depth)
         for path in {path for branch in branches for path in branch.paths}:
             ratios[path] = dataclasses.replace(ratios[path], depth=depth)
-    doubts = _doubts(own.flow, narrow.flow) + _doubts_of_logits(own, narrow)
+    doubts = _doubts_of_attention(own.flow, narrow.flow) + _doubts_of_logits(own.flow, narrow.flow)
     return Scaling(ratios, multipliers, narrow.model, doubts)
 
 
@@ -152,7 +153,7 @@ def _of_tied_outputs(flow: Dataflow, ratios: Mapping[str, Ratios]) -> dict[Site,
     return multipliers
 
 
-def _doubts(own: Dataflow, narrow: Dataflow) -> tuple[str, ...]:
+def _doubts_of_attention(own: Dataflow, narrow: Dataflow) -> tuple[str, ...]:
     sizes, base_sizes = ({node.summed for node in flow.nodes} - {None} for flow in (own, narrow))
     if sizes == base_sizes:
         return ()
@@ -163,11 +164,11 @@ def _doubts(own: Dataflow, narrow: Dataflow) -> tuple[str, ...]:
     )
 
 
-def _doubts_of_logits(own: _Traced, narrow: _Traced) -> tuple[str, ...]:
-    scale, base = (getattr(one.model(one.data), "logit_scale", None) for one in (own, narrow))
-    if scale == base:
-        return ()
-    return (
-        f"logit_scale is {scale}, but {base} in the base model. muP scales the logits itself, so "
-        "they are scaled twice. Set logit_scale to one number for all widths.",
+def _doubts_of_logits(own: Dataflow, narrow: Dataflow) -> tuple[str, ...]:
+    return tuple(
+        f"the model multiplies its logits by {factor:.3g}, but the base model by {base:.3g}. muP "
+        "scales the logits itself, so they are scaled twice. Use one number for all widths, as "
+        "with encoder_decoder's logit_scale."
+        for factor, base in zip(own.output_factors(), narrow.output_factors(), strict=False)
+        if not math.isclose(factor, base, rel_tol=1e-6)
     )
