@@ -113,7 +113,10 @@ def _read_index(checkpoint: Path, num_processes: int) -> dict[str, list[_Entry]]
             entry = _Entry(folder, key, shape, jnp.dtype(at["dtype"]), block, at["checksum"])
             entries[at["path"]].append(entry)
     for path, own in entries.items():
-        if {math.prod(entry.shape) for entry in own} != {sum(_size(e.block) for e in own)}:
+        # Distinct, or a copy of one process's files could stand in for another's.
+        shape, blocks = own[0].shape, {entry.block for entry in own}
+        inside = (_overlap(block, tuple((0, size) for size in shape)) for block in blocks)
+        if sum(_size(block) for block in inside if block is not None) != math.prod(shape):
             raise ValueError(f"pieces of {path} are missing")
     return entries
 

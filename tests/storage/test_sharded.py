@@ -1,5 +1,6 @@
 """Sharded checkpoints: written in the background, killed, damaged, and opened on other layouts."""
 
+import dataclasses
 import json
 import shutil
 import signal
@@ -60,6 +61,16 @@ def test_arrays_are_put_together_from_any_pieces(tmp_path, seed):
     assert found.keys() == arrays.keys()
     for path, array in arrays.items():
         np.testing.assert_array_equal(found[path], array, strict=True)
+
+
+def test_pieces_that_do_not_cover_their_array_are_refused(tmp_path):
+    half = shards.Piece("/a", (4, 6), ((0, 2), (0, 6)), np.ones((2, 6)))
+    other = shards.Piece("/a", (4, 6), ((2, 4), (0, 6)), np.ones((2, 6)))
+    transposed = [dataclasses.replace(piece, shape=(6, 4)) for piece in (half, other)]
+    for name, pieces in {"twice": [half, half], "transposed": transposed}.items():
+        shards.write_pieces(tmp_path / name, pieces)
+        with pytest.raises(ValueError, match="pieces of /a are missing"):
+            shards.read_arrays(tmp_path / name, 1, None)
 
 
 @pytest.mark.slow
