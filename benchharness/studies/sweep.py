@@ -34,6 +34,7 @@ from benchharness.studies.progress import Progress, StudyMonitor
 from benchharness.studies.provenance.source import keep_source
 from benchharness.studies.spec.fields import read_fields
 from benchharness.studies.spec.study_file import Study, StudySource, read_study
+from benchharness.training.options import with_lone_names_listed
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -120,9 +121,7 @@ def run_study(
         [['digits', 'baseline', 1]]
     """
     directory = convert(experiment_dir, Path, "experiment_dir")
-    if isinstance(options.get("tracker"), str):
-        options["tracker"] = [options["tracker"]]
-    checked = read_fields(SweepOptions, options, "")
+    checked = read_fields(SweepOptions, with_lone_names_listed(options), "")
     if convert(dry_run, bool, "dry_run"):
         return pd.DataFrame(map(describe_job, check_study(study, directory, checked).jobs("tune")))
     outcome = sweep(study, directory, checked, StudyMonitor())
