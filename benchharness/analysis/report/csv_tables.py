@@ -42,7 +42,8 @@ def summary_row(workload: WorkloadResults, entry: Entry, spending: Spending) -> 
         "num_diverged": sum(run.status == "diverged" for run in runs),
         "seconds_per_step": float(np.median(speeds)) if speeds else math.nan,
         "optimizer_state_bytes": max(
-            (record.metadata["optimizer_state_bytes"] for record in done), default=math.nan
+            (record.metadata.get("optimizer_state_bytes", math.nan) for record in done),
+            default=math.nan,
         ),
         "trials_spent": spending.trials,
         "steps_spent": spending.steps,

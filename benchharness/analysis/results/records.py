@@ -6,7 +6,7 @@ import io
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ import pandas as pd
 from benchharness.errors import InputError
 from benchharness.formats.sheets import read_results_sheet
 from benchharness.formats.text import read_text
+from benchharness.hyperparameters.bounds import Count
 from benchharness.hyperparameters.merging import flatten
-from benchharness.hyperparameters.values import to_plain
+from benchharness.hyperparameters.values import convert, to_plain
 from benchharness.storage.measurements import finished_text, whole_lines
 from benchharness.storage.trial import READABLE_VERSIONS, TrialDirectory
 
@@ -25,6 +26,16 @@ PLACEMENT_FILE = "placement.json"
 FINISHED = ("done", "diverged", "pruned")
 ENDED = (*FINISHED, "crashed")
 _RERUN = "delete the trial's folder to run it again"
+_METADATA_TYPES = {
+    **dict.fromkeys(("global_step", "cores", "pack"), Count | None),
+    **dict.fromkeys(("num_params", "optimizer_state_bytes"), Count),
+    **dict.fromkeys(("stop_reason", "bridge"), str | None),
+    **dict.fromkeys(("run_options", "devices"), dict),
+    "versions": dict[str, str],
+    "passes_per_step": dict[str, float | None] | None,
+}
+_OPTION_TYPES = {"eval_frequency": Count | None, "eval_steps": list[int], "data_dir": str | None}
+_PLACEMENT_TYPES = {"host": str, "gpus": str, "began": float, "ended": float}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,9 +82,12 @@ def read_record(path: Path) -> Record:
     metadata = read_json(directory.metadata_file)
     if metadata.get("format_version", 1) not in READABLE_VERSIONS:
         directory.read_metadata()  # Refuses it, with advice.
+    if is_own := "format_version" in metadata:
+        metadata = _typed(metadata, _METADATA_TYPES, directory.metadata_file)
+        if options := metadata.get("run_options"):
+            metadata["run_options"] = _typed(options, _OPTION_TYPES, directory.metadata_file)
     hparams = flatten(to_plain(read_json(directory.hparams_file)))
     file, reports, status = directory.measurements_file, pd.DataFrame(), _status(path, metadata)
-    is_own = "format_version" in metadata
     if file.is_file() and file.stat().st_size:
         reports = _own_reports(file, status) if is_own else _foreign_reports(file)
     if is_own and status == "done":
@@ -90,6 +104,23 @@ def read_json(file: Path) -> dict[str, Any]:
         if isinstance(content := json.loads(text or "{}"), dict):
             return content
     raise InputError(f"{file} is damaged: it does not hold a JSON object.")
+
+
+def read_placement(trial: Path) -> dict[str, Any]:
+    """Where and when a study ran the trial. Empty if that is not recorded."""
+    file = trial / PLACEMENT_FILE
+    placement = read_json(file)
+    return placement and _typed(dict.fromkeys(_PLACEMENT_TYPES) | placement, _PLACEMENT_TYPES, file)
+
+
+def _typed(content: dict[str, Any], types: Mapping[str, Any], file: Path) -> dict[str, Any]:
+    """Checks the values that analysis computes with. Older trials lack some of them."""
+    try:
+        return content | {k: convert(content[k], types[k], k) for k in types if k in content}
+    except InputError as error:
+        raise InputError(
+            f"{file} is damaged: {error} Restore it from a copy, or {_RERUN}."
+        ) from None
 
 
 def _status(path: Path, metadata: dict[str, Any]) -> str:
@@ -130,7 +161,11 @@ def _check_is_complete(
 ) -> None:
     """Refuses a finished trial that has lost or gained rows, which would change its result."""
     steps, last = set(reports.get("global_step", ())), metadata.get("global_step")
-    if last is not None and last not in steps and metadata["stop_reason"] in ("target", "patience"):
+    if (
+        last is not None
+        and last not in steps
+        and metadata.get("stop_reason") in ("target", "patience")
+    ):
         # Resumed under a rule that it had already met, a trial stops between two reports.
         saved = read_json(directory.latest / f"ckpt_{last}" / "progress.json")
         last = saved.get("progress", {}).get("reported_step", last)

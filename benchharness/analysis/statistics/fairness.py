@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from benchharness.analysis.formatting import join_counted, join_some, join_with_and
 from benchharness.analysis.results.ledger import Ledger, read_ledger, steps_trained
 from benchharness.analysis.results.manifest import Manifest
-from benchharness.analysis.results.records import CRASH_FILE, ENDED, PLACEMENT_FILE, read_json
+from benchharness.analysis.results.records import CRASH_FILE, ENDED, read_placement
 from benchharness.analysis.results.study_results import Entry, Results, Run, WorkloadResults
 from benchharness.analysis.statistics import rate_transfer
 from benchharness.analysis.statistics.edges import edges_of
@@ -27,6 +27,7 @@ def warnings_about(results: Results, ledger: Ledger | None = None) -> list[str]:
             *_about_entries(workload),
             *_about_budgets(workload.entries, manifest.trials_of(workload.plan)),
             *_about_patience(workload),
+            *_about_evaluated_examples(workload),
             *_about_measurements(workload),
         ):
             places[warning].append(workload.plan.name)
@@ -131,6 +132,21 @@ def _about_patience(workload: WorkloadResults) -> Iterator[str]:
         )
 
 
+def _about_evaluated_examples(workload: WorkloadResults) -> Iterator[str]:
+    """`eval_num_batches` counts batches, whose size is by default each trial's own."""
+    done = [run.record for run in workload.runs if run.status == "done"]
+    for metric in dict.fromkeys((workload.metric, workload.plan.target.metric)):
+        split = metric.partition("/")[0]
+        counts = [record.last(f"{split}/num_examples") for record in done]
+        if len(known := {count for count in counts if not math.isnan(count)}) > 1:
+            yield (
+                f"trials were evaluated on different samples of {split}, of {min(known):,.0f} to "
+                f"{max(known):,.0f} examples, so their results are not comparable. With "
+                "eval_num_batches, set eval_batch_size too."
+            )
+            return
+
+
 def _about_measurements(workload: WorkloadResults) -> Iterator[str]:
     target, entries = workload.plan.target, workload.entries
     done = [run for run in workload.runs if run.status == "done"]
@@ -211,7 +227,7 @@ def _transfer(entry: Entry) -> str | None:
 def _shared_hardware(runs: list[Run]) -> bool:
     spans = collections.defaultdict(list)
     for run in runs:
-        place = read_json(run.record.path / PLACEMENT_FILE)
+        place = read_placement(run.record.path)
         if place and "pack" not in run.record.metadata:
             for gpu in set(place["gpus"].split(",")):
                 spans[place["host"], gpu].append((place["began"], place["ended"]))

@@ -88,7 +88,7 @@ def shared_budget(runs: list[Run], unit: str) -> float:
     limits = [
         end
         for run, end in zip(runs, ends, strict=True)
-        if run.record.metadata["stop_reason"] in ("num_train_steps", "max_train_secs")
+        if run.record.metadata.get("stop_reason") in ("num_train_steps", "max_train_secs")
         and run.status == "done"
         and math.isinf(run.to_target(unit))
     ]

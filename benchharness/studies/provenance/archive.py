@@ -33,10 +33,12 @@ def export_study(directory: Path, output: Path | None) -> Path:
     try:
         with writing(output):
             output.parent.mkdir(parents=True, exist_ok=True)
-            with zipfile.ZipFile(staged, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zip:
-                zip.writestr(f"{name}/README.txt", instructions)
+            with zipfile.ZipFile(
+                staged, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
+            ) as archive:
+                archive.writestr(f"{name}/README.txt", instructions)
                 for file in _files(directory):
-                    zip.write(file, Path(name, file.relative_to(directory)))
+                    archive.write(file, Path(name, file.relative_to(directory)))
             staged.replace(output)
     finally:
         staged.unlink(missing_ok=True)
@@ -46,10 +48,11 @@ def export_study(directory: Path, output: Path | None) -> Path:
 def _files(directory: Path) -> Iterator[Path]:
     """Only what a study writes, since its directory may hold the user's other files too."""
     marker = directory / "plots" / ".report"
-    report = (
-        [marker, *(directory / n for n in marker.read_text().split())] if marker.exists() else []
-    )
-    yield from (file for file in (directory / FILE_NAME, *report) if file.is_file())
+    listed = marker.read_text(errors="replace").split() if marker.exists() else []
+    for file in sorted([*directory.glob("*"), *marker.parent.glob("*")]):
+        is_listed = file.relative_to(directory).as_posix() in (FILE_NAME, *listed)
+        if (is_listed or file == marker) and file.is_file():
+            yield file
     for top in (source.FOLDER, explanations.FOLDER, "trials"):
         for folder, subfolders, files in os.walk(directory / top, followlinks=True):
             is_trial = "meta_data.json" in files
@@ -81,10 +84,10 @@ def _instructions(results: Results) -> str:
             stacklevel=1,
         )
     ran = [run.record.metadata for run in results.runs if run.record.metadata.get("versions")]
-    if folders := sorted({m["run_options"]["data_dir"] or "" for m in ran} - {""}):
+    if folders := sorted({m.get("run_options", {}).get("data_dir") or "" for m in ran} - {""}):
         lines += ["Set each data_dir in the study file to your copy of:", *_indented(folders), ""]
     versions = {", ".join(f"{k} {v}" for k, v in m["versions"].items()) for m in ran}
-    machines = {", ".join(f"{k} {v}" for k, v in m["devices"].items()) for m in ran}
+    machines = {", ".join(f"{k} {v}" for k, v in m.get("devices", {}).items()) for m in ran}
     lines += ["Other versions or devices may round differently. It ran with:"]
     return "\n".join([*lines, *_indented(sorted(versions)), *_indented(sorted(machines)), ""])
 
