@@ -50,7 +50,9 @@ def tfds_splits(names: Sequence[str], usual: Mapping[str, Sequence[str]]) -> dic
 
 
 def click_logs(paths: list[Path]) -> list[Path]:
-    """Parts of days, such as day_0_00, were not seen."""
+    """Parts of days, such as day_0_00, were not seen, and nor were logs compressed with xz."""
+    if any(p.suffix.lower() == ".xz" for p in paths) and legacy.keeps(".xz logs are left out"):
+        paths = [path for path in paths if path.suffix.lower() != ".xz"]
     seen = [p for p in paths if not re.fullmatch(r"day_\d+[_-][\d_-]+(\.gz)?", p.name.lower())]
     if seen and seen != paths and legacy.keeps("click logs named like day_0_00 are left out"):
         return seen

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, TypeVar
 
 from benchharness.errors import InputError
-from benchharness.formats.text import open_text
+from benchharness.formats.text import bounded_lines, open_text
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ def open_rows(
 ) -> Iterator[tuple[str, Iterator[NumberedRow]]]:
     """The separator, which is found from the first lines, and every row that is not blank."""
     with open_text(path) as file:
-        lines = _lines(file, path)
+        lines = bounded_lines(file, path, _MAX_LINE)
         separator, sample = _start(lines)
         all_lines = (line for part in (sample, lines) for line in part)
         yield separator, _rows(all_lines, separator, path, max_cells)
@@ -48,7 +48,7 @@ class Blocks:
 
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file, self._path = file, path
-        self.separator, sample = _start(_lines(file, path))
+        self.separator, sample = _start(bounded_lines(file, path, _MAX_LINE))
         self._texts = itertools.chain(["".join(sample)], iter(self._read_block, ""))
         self._ahead: collections.deque[tuple[str, Future]] = collections.deque()
         self._block, self._first_line, self._num_lines = "", 1, 0
@@ -73,7 +73,7 @@ class Blocks:
         def lines() -> Generator[str, None, None]:
             block = self._block
             while block:
-                yield from _lines(io.StringIO(block), self._path)
+                yield from bounded_lines(io.StringIO(block), self._path, _MAX_LINE)
                 block = self._ahead.popleft()[0] if self._ahead else next(self._texts, "")
                 self._num_lines += _count_lines(block)
 
@@ -125,13 +125,6 @@ def _rows(
             start = first_line + reader.line_num
     except csv.Error as error:
         raise InputError(f"{path}, line {start}: {error}. Is a quote left open?") from None
-
-
-def _lines(file: IO[str], path: Path) -> Iterator[str]:
-    while line := file.readline(_MAX_LINE):
-        if len(line) == _MAX_LINE:
-            raise InputError(f"{path} has a line of over {_MAX_LINE:,} characters.")
-        yield line.removeprefix("\ufeff")  # Joined files keep each one's byte-order mark.
 
 
 def _separator(sample: list[str]) -> str:

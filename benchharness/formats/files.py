@@ -28,13 +28,18 @@ class _Unpacked(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         count = self._file.readinto(buffer)
         self._num_bytes += count
-        is_large = self._num_bytes > _ANY_RATIO_UP_TO
-        if is_large and self._num_bytes > _MAX_RATIO * self._packed.tell():
-            raise InputError(
-                f"{self._path} unpacks to over {_MAX_RATIO} times its size. If that is right, "
-                "unpack it first."
-            )
+        check_expansion(self._path, self._packed.tell(), self._num_bytes, "unpack it first")
+        # Of joined xz streams, `lzma` takes one that begins damaged for the end of the file.
+        if not count and self._packed.peek(1):
+            raise lzma.LZMAError("what follows its first part cannot be unpacked")
         return count
+
+
+def check_expansion(path: Path, packed_size: int, size: int, advice: str) -> None:
+    if size > max(_ANY_RATIO_UP_TO, _MAX_RATIO * packed_size):
+        raise InputError(
+            f"{path} unpacks to over {_MAX_RATIO} times its size. If that is right, {advice}."
+        )
 
 
 @contextlib.contextmanager
@@ -46,6 +51,16 @@ def reading(path: object) -> Iterator[None]:
         raise InputError(f"{path} is damaged: {error}. Fetch it again.") from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}.") from None
+
+
+def read_bytes(path: Path, max_bytes: int | None) -> bytes:
+    """A whole file, as it is. A pipe shows its size only as it is read."""
+    with reading(path), path.open("rb") as file:
+        if max_bytes is None:
+            return file.read()
+        if path.stat().st_size > max_bytes or len(content := file.read(max_bytes + 1)) > max_bytes:
+            raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
+        return content
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from typing import IO
 import charset_normalizer
 
 from benchharness.errors import InputError
-from benchharness.formats.files import open_bytes, reading
+from benchharness.formats.files import open_bytes, read_bytes
 
 MAX_BYTES = 4_000_000
 
@@ -32,10 +32,7 @@ def encoding_of(content: bytes, accepted: tuple[str, ...] = _WIDE + _NARROW) -> 
 
 def read_text(path: Path, max_bytes: int | None = MAX_BYTES) -> str:
     """A whole file, which has one encoding."""
-    with reading(path), path.open("rb") as file:
-        content = file.read(-1 if max_bytes is None else max_bytes + 1)
-    if max_bytes is not None and len(content) > max_bytes:
-        raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
+    content = read_bytes(path, max_bytes)
     encoding = encoding_of(content)
     if not encoding or "\0" in (text := content.decode(encoding)):
         raise InputError(f"{path} is not a text file in a known encoding. Save it as UTF-8.")
@@ -57,6 +54,20 @@ def open_text(path: Path) -> Iterator[IO[str]]:
                 yield io.TextIOWrapper(_Utf8Blocks(file), "utf-8-sig")  # type: ignore[type-var]
     except UnicodeError:
         raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
+
+
+def bounded_lines(file: IO[str], path: Path, max_length: int) -> Iterator[str]:
+    """Refuses a longer line before it is in memory."""
+    while line := file.readline(max_length):
+        if len(line) == max_length:
+            raise InputError(f"{path} has a line of over {max_length:,} characters.")
+        yield line.removeprefix("\ufeff")  # Joined files keep each one's byte-order mark.
+
+
+def stripped_lines(path: Path, max_length: int) -> Iterator[str]:
+    with open_text(path) as file:
+        for line in bounded_lines(file, path, max_length):
+            yield line.strip().removesuffix("\x1a")  # DOS's end-of-file mark.
 
 
 class _Utf8Blocks(io.BufferedIOBase):

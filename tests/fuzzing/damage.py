@@ -2,6 +2,7 @@
 
 import copy
 import gzip
+import json
 
 FRAGMENTS = [
     *(bytes([byte]) for byte in b"\0\xff\x80\"',;\t\n\r -.09e:[]{}&*!#|"),
@@ -63,6 +64,20 @@ def damaged_values(document, rng):
     else:
         parent[key] = value
     return document
+
+
+def damage(path, rng):
+    """Damages a file in place: its bytes, or in JSON often a value. Returns the new content."""
+    content = path.read_bytes()
+    if path.suffix == ".json" and rng.random() < 0.7:
+        path.write_text(json.dumps(damaged_values(json.loads(content), rng)))
+    else:
+        path.write_bytes(damaged_bytes(content, rng))
+    return path.read_bytes()
+
+
+def damage_any_file(folder, rng):
+    damage(rng.choice(sorted(path for path in folder.rglob("*") if path.is_file())), rng)
 
 
 def _places(node):

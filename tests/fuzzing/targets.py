@@ -19,8 +19,9 @@ from benchharness.analysis.statistics.scoring import read_times, scores
 from benchharness.datasets.tfds.record_files import TFRecordShards
 from benchharness.datasets.vision.idx import read_idx
 from benchharness.hyperparameters.config import read_config
+from benchharness.hyperparameters.values import convert
 from benchharness.storage.files import to_json
-from benchharness.studies.spec.spaces import Preset, Space
+from benchharness.studies.spec.spaces import Preset, Space, read_space
 from benchharness.studies.spec.study_file import read_study
 from benchharness.training.step.rates import Rates
 from tests.datasets.text.test_documents import DOCUMENTS, as_bytes, json_lines, parquet
@@ -81,6 +82,38 @@ STUDY = {
         "d": {"search_space": {"extends": "auto", "label_smoothing": {"min": 0, "max": 0.2}}},
     },
 }
+SCALED_STUDY = {
+    "search": "adaptive",
+    "prune": True,
+    "pack": 4,
+    "keep_checkpoints": "selected",
+    "baseline": "a",
+    "workloads": {
+        "w": {
+            "hparam_overrides": {"tokenizer": "tokenizer.json"},
+            "scales": {"small": {"hid_sizes": [8]}, "large": {"hid_sizes": [16]}},
+            "budgets": [10, 20],
+            "baseline_budgets": [40],
+            "tune_at": "small",
+            "tracker": [],
+            "target": {"metric": "valid/ce_loss", "mode": "below", "margin": 0.01},
+        }
+    },
+    "algorithms": {
+        "a": {"search_space": "auto"},
+        "b": {
+            "search_space": {"lr_hparams.warmup_steps": {"min": "1%", "max": "9%", "widen": True}}
+        },
+    },
+}
+ALGOPERF_SPACES = [
+    {
+        "learning_rate": {"min": 1e-4, "max": 1e-2, "scaling": "log"},
+        "one_minus_beta1": {"min": 0.02, "max": 0.5, "scaling": "linear"},
+        "dropout_rate": {"feasible_points": [0.0, 0.1]},
+    },
+    [{"learning_rate": 0.001, "dropout_rate": 0.1}, {"learning_rate": 0.01, "dropout_rate": 0.0}],
+]
 
 
 def unpacked(content):
@@ -335,13 +368,33 @@ def study(folder, rng):
         assert workload.name.encode()
         bh.build_hparams(hparam_file=workload.hparam_file, hparam_overrides=workload.hparams)
     for algorithm in found.algorithms:
-        space = algorithm.space
-        if isinstance(space, Preset):  # Its other ranges depend on the optimizer, not on the file.
-            space = Space(space.added)
-        for point in json.loads(to_json(space.points(2, found.seed, 0))):
-            for key, allowed in space.dimensions.items():
-                assert allowed.feasible_points or allowed.min <= point[key] <= allowed.max
+        _check_space(algorithm.space, found.seed)
+
+
+def scaled_study(folder, rng):
+    found = read_study(damaged_document(SCALED_STUDY, folder, rng))
+    cells = [workload.cell for workload in found.workloads if workload.cell]
+    assert {cell.tuned_at for cell in cells} <= {None, *(cell.scale for cell in cells)}
+    for workload in found.workloads:
+        assert not workload.cell or workload.cell.budget == workload.options.num_train_steps
+    for algorithm in found.algorithms:
+        _check_space(algorithm.space, found.seed)
+
+
+def algoperf_space(folder, rng):
+    file = damaged_document(rng.choice(ALGOPERF_SPACES), folder, rng)
+    _check_space(read_space(file.name, "search_space", folder), 0)
+
+
+def _check_space(space, seed):
+    if isinstance(space, Preset):  # Its other ranges depend on the optimizer, not on the file.
+        space = Space(space.added)
+    for point in json.loads(to_json(convert(space.points(2, seed, 0), tuple, "points"))):
+        for key, allowed in space.dimensions.items():
+            assert (
+                allowed.feasible_points or allowed.min <= allowed.number(point[key]) <= allowed.max
+            )
 
 
 TARGETS = [idx, cifar, tfrecord, tfds, clicks, tokens, table, times, recipe, study]
-TARGETS += [npy_tokens, json_documents, parquet_documents, tokenizer]
+TARGETS += [npy_tokens, json_documents, parquet_documents, tokenizer, scaled_study, algoperf_space]

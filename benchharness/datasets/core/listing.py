@@ -2,7 +2,7 @@
 
 import os
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from benchharness.errors import InputError
@@ -20,6 +20,15 @@ def visible(folder: Path) -> list[os.DirEntry[str]]:
 
 def composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)
+
+
+def without_packed_copies(paths: Iterable[Path]) -> list[Path]:
+    """Sorted, with only the first of `a.jsonl`, `a.jsonl.gz` and `a.jsonl.xz`."""
+    return sorted({unpacked_name(path): path for path in sorted(paths, reverse=True)}.values())
+
+
+def unpacked_name(path: Path) -> str:
+    return path.stem if path.suffix.lower() in (".gz", ".xz") else path.name
 
 
 def files_by_folder(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[list[Path]]:

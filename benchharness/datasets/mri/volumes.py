@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from benchharness.errors import InputError
 
 _KSPACE, _TARGET = "kspace", "reconstruction_esc"
+_MAX_SIDE = 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +72,22 @@ def _array(file: Any, name: str, kind: str, path: Path) -> Any:
             f"{name} in {path} is {array.dtype} of shape {array.shape}, but single-coil data is "
             f"{'complex' if kind == 'c' else 'floating point'}, in (slices, rows, columns)."
         )
+    if max(array.shape) > _MAX_SIDE:
+        raise InputError(
+            f"{name} in {path} has the shape {array.shape}, and the limit is {_MAX_SIDE:,} along "
+            "each axis."
+        )
+    if not _is_written(array):
+        raise InputError(f"{path} does not hold all the values of {name}. Write or copy it again.")
     return array
+
+
+def _is_written(array: Any) -> bool:
+    """HDF5 gives zeros for whatever was declared and never written."""
+    if array.chunks is None:
+        return array.id.get_storage_size() == array.nbytes
+    counts = (-(-side // chunk) for side, chunk in zip(array.shape, array.chunks, strict=True))
+    return array.id.get_num_chunks() >= math.prod(counts)
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS, constant_dataset
-from benchharness.datasets.core.listing import folders_with
+from benchharness.datasets.core.listing import folders_with, visible
 from benchharness.datasets.core.split_names import by_split, describe_origin, split_words
 from benchharness.datasets.speech.characters import Characters
 from benchharness.datasets.speech.clips import Clips
@@ -15,13 +15,18 @@ from benchharness.datasets.speech.spec_augment import SpecAugment
 from benchharness.datasets.speech.standardization import BinStatistics
 from benchharness.datasets.speech.stream import FRAMES_PER_OUTPUT, ClipStream, Limits
 from benchharness.datasets.text.pieces import Pieces, load_pieces, unigram_size
-from benchharness.errors import InputError
+from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import Check, Count, Fraction, PositiveInt
 from benchharness.registry import datasets
 
 Seconds = Annotated[float, Check("from 0.01 to 3600", lambda seconds: 0.01 <= seconds <= 3600)]
 
 _EXPECTED = "a folder with SPLIT/SPEAKER/CHAPTER/*.flac, for splits such as train-clean-100"
+_PUBLISHED_SPLITS = (
+    *("train-clean-100", "train-clean-360", "train-other-500"),
+    *("dev-clean", "dev-other", "test-clean", "test-other"),
+)
+"""A recipe may skip one that the user has not downloaded."""
 
 
 @datasets.register("librispeech", suggests={"loss": "ctc", "metrics": "speech_metrics"})
@@ -78,6 +83,13 @@ def _split_folders(root: Path, skipped: tuple[str, ...]) -> tuple[Path, dict[str
     folders = folders_with(".flac", root)
     if [folder.name for folder in folders] == ["LibriSpeech"]:  # As the archives unpack.
         return _split_folders(folders[0], skipped)
+    present = [entry.name for entry in visible(root) if entry.is_dir()]
+    for name in skipped:
+        if name not in (*present, *_PUBLISHED_SPLITS):
+            raise InputError(
+                f"skipped_folders has {name!r:.60}, which is no folder in {root}."
+                f"{suggestion(name, present)}"
+            )
     folders = [folder for folder in folders if folder.name not in skipped]
     if not any(split_words(folder.name) for folder in folders):
         raise InputError(f"{root} has no split with FLAC files. For librispeech it is {_EXPECTED}.")

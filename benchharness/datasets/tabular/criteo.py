@@ -11,18 +11,18 @@ from benchharness.datasets import format_1
 from benchharness.datasets.core.data_files import FlatFile, converted
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS, constant_dataset
+from benchharness.datasets.core.listing import unpacked_name, without_packed_copies
 from benchharness.datasets.core.split_names import describe_origin, files_by_split
 from benchharness.datasets.core.splits import Batch, Split, hold_out_tenths
 from benchharness.datasets.tabular.click_cells import CATEGORIES, COUNTS, RECORD
 from benchharness.datasets.tabular.click_logs import convert, is_unlabelled
 from benchharness.errors import InputError
+from benchharness.formats.files import reading
 from benchharness.hyperparameters.bounds import Check, Count, PositiveInt
 from benchharness.registry import datasets
 
-_PART_OF_DAY = re.compile(r"(day_\d+)(?:[_-]\d+)+(?:\.gz)?", re.IGNORECASE)
-_LOG_NAME = re.compile(
-    r"day_\d+([_-]\d+)*(\.gz)?|(?!readme|\.).*\.(txt|tsv|csv)(\.gz)?", re.IGNORECASE
-)
+_PART_OF_DAY = re.compile(r"(day_\d+)(?:[_-]\d+)+", re.IGNORECASE)
+_LOG_NAME = re.compile(r"day_\d+([_-]\d+)*|(?!readme|\.).*\.(txt|tsv|csv)", re.IGNORECASE)
 _COLUMN_SALTS = np.arange(CATEGORIES, dtype=np.int64) * 0x9E3779B1
 """In a shared table, they part equal values of different columns."""
 _EXPECTED = "a click log, or a folder of them such as day_0.gz"
@@ -135,13 +135,14 @@ def _with_day_held_out(found: dict[str, list[Path]], day: int, root: Path) -> di
 
 
 def _logs_in(folder: Path) -> dict[str, list[Path]]:
-    paths = [path for path in folder.iterdir() if _LOG_NAME.fullmatch(path.name) and path.is_file()]
-    # Of a log that is there both gzipped and unpacked, read only one copy.
-    paths = [path for path in paths if not (path.suffix == ".gz" and path.with_suffix("") in paths)]
-    # The same goes for a day that is there both whole and in parts.
-    names = {path.name.removesuffix(".gz") for path in paths}
+    with reading(folder):
+        paths = [p for p in folder.iterdir() if _LOG_NAME.fullmatch(unpacked_name(p))]
+    by_name = {unpacked_name(p): p for p in without_packed_copies(filter(Path.is_file, paths))}
+    # Of a day that is there both whole and in parts, read only the whole.
     paths = [
-        p for p in paths if not ((part := _PART_OF_DAY.fullmatch(p.name)) and part[1] in names)
+        path
+        for name, path in by_name.items()
+        if not ((part := _PART_OF_DAY.fullmatch(name)) and part[1] in by_name)
     ]
     paths = format_1.click_logs(sorted(paths, key=lambda path: (len(path.stem), path.stem)))
     found = files_by_split(paths)

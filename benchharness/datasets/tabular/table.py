@@ -4,14 +4,13 @@ import dataclasses
 import itertools
 import re
 import warnings
-import zipfile
-import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
+from benchharness import legacy
 from benchharness.datasets import format_1
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.split_names import describe_origin
@@ -201,7 +200,7 @@ def _read_npz(path: Path) -> dict[str, np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as archive:
             arrays = dict(archive)
-    except (ValueError, OSError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # The archive, its codecs and each array's header have their own.
         raise InputError(f"cannot read {path} as arrays, without unpickling: {error}") from None
     if not all(isinstance(array, np.ndarray) for array in arrays.values()):
         raise InputError(f"{path} is not an .npz file. Save a spreadsheet as CSV.")
@@ -216,14 +215,20 @@ def _read_parquet(path: Path) -> dict[str, np.ndarray]:
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(path).read()
-    except (pa.ArrowException, OSError) as error:
+        file = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True)
+        table = file.read()
+        table.validate(full=True)
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
+    if table.num_rows != file.metadata.num_rows:
+        legacy.refuse(f"{path} is damaged: it does not have the rows that it declares.")
     arrays = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
         if name.startswith("__index_level_"):  # Written by pandas.
             continue
+        if name in arrays:
+            legacy.refuse(f"{path} has two columns named {name}.")
         if pa.types.is_string(kind) or pa.types.is_large_string(kind):
             arrays[name] = np.array([cell or "" for cell in column.to_pylist()], TEXT)
             continue

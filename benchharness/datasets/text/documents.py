@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -10,8 +11,8 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 from benchharness.errors import InputError, suggestion
-from benchharness.formats.files import open_bytes
-from benchharness.formats.text import open_text
+from benchharness.formats.files import check_expansion, open_bytes
+from benchharness.formats.text import open_text, stripped_lines
 
 Kind = Literal["plain", "json", "parquet"]
 
@@ -23,7 +24,8 @@ _NAMES: dict[Kind, str] = {
     "parquet": rf".*\.parquet{_PACKED}?",
 }
 _PIECE = 2**16
-_PARQUET_ROWS = 256
+_MAX_LINE = 100_000_000
+_PARQUET_ROWS = 16
 
 
 def kind_of(path: Path) -> Kind | None:
@@ -57,23 +59,21 @@ def read_plain(path: Path) -> Iterator[str]:
 
 def _from_json(path: Path, column: str) -> Iterator[str]:
     record = None
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            # Joined files keep each one's byte-order mark, and DOS ends a file with \x1a.
-            if not (line := line.removeprefix("\ufeff").strip().removesuffix("\x1a")):
-                continue
-            where = f"{path}, line {number}"
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                reason = error.msg if isinstance(error, json.JSONDecodeError) else error
-                raise InputError(
-                    f"{where} is not JSON ({reason}). JSON Lines has one whole object on each line."
-                ) from None
-            if not isinstance(record, dict):
-                raise InputError(f'{where} must be an object, such as {{"{column}": "..."}}.')
-            _check_has(column, list(record), where)
-            yield _checked_text(record[column], column, where)
+    for number, line in enumerate(stripped_lines(path, _MAX_LINE), 1):
+        if not line:
+            continue
+        where = f"{path}, line {number}"
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            reason = error.msg if isinstance(error, json.JSONDecodeError) else error
+            raise InputError(
+                f"{where} is not JSON ({reason}). JSON Lines has one whole object on each line."
+            ) from None
+        if not isinstance(record, dict):
+            raise InputError(f'{where} must be an object, such as {{"{column}": "..."}}.')
+        _check_has(column, list(record), where)
+        yield _checked_text(record[column], column, where)
     if record is None:
         raise InputError(f"{path} is empty. Export it again, or move it away.")
 
@@ -83,21 +83,35 @@ def _from_parquet(path: Path, column: str) -> Iterator[str]:
     import pyarrow.parquet as pq
 
     with _seekable(path) as file:
+        size, length, advice = file.seek(0, os.SEEK_END), 0, "save it as JSON Lines"
         try:
             # With a buffer, a row group is not read whole.
             table = pq.ParquetFile(
                 file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
             )
             _check_has(column, table.schema_arrow.names, str(path))
+            check_expansion(path, size, _declared_size(table.metadata, column), advice)
             batches = table.iter_batches(_PARQUET_ROWS, columns=[column], use_threads=False)
             values = (value for batch in batches for value in batch.column(0).to_pylist())
             number = 0
             for number, value in enumerate(values, 1):
-                yield _checked_text(value, column, f"{path}, row {number}")
+                text = _checked_text(value, column, f"{path}, row {number}")
+                # A text that repeats is stored, and declared, only once.
+                check_expansion(path, size, length := length + len(text), advice)
+                yield text
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise InputError(f"{path} is damaged, or is not Parquet: {error}") from None
         if number != table.metadata.num_rows:
             raise InputError(f"{path} is damaged: it does not have the rows that it declares.")
+
+
+def _declared_size(metadata: Any, column: str) -> int:
+    """In bytes, with one more for each row, since any number of nulls takes no room."""
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    chunks = (group.column(i) for group in groups for i in range(group.num_columns))
+    return sum(
+        c.total_uncompressed_size + c.num_values for c in chunks if c.path_in_schema == column
+    )
 
 
 @contextlib.contextmanager
@@ -118,6 +132,8 @@ def _check_has(column: str, names: list[str], where: str) -> None:
             f"{where} has no {column!r}, only {names!r:.200}. Set text_column."
             + suggestion(column, names)
         )
+    if names.count(column) > 1:
+        raise InputError(f"{where} has two columns named {column}.")
 
 
 def _checked_text(value: Any, column: str, where: str) -> str:

@@ -18,6 +18,8 @@ from benchharness.errors import InputError
 _OVERLAP = 2048
 _MIN_AGREEING = 8
 """With fewer tokens than this, one of them could reach from the middle to a cut."""
+_MAX_JOINED = 1_000_000
+"""Each join encodes all of it again, so the time grows with the square of its length."""
 _BATCH_CHARACTERS = 2**20
 _MAX_SIZE = np.iinfo(np.uint16).max
 
@@ -68,6 +70,11 @@ def encode(tokenizer: Tokenizer, pieces: Iterable[str | None], source: str) -> I
                 )
             else:
                 joined = held.text + window.text[len(tail.decode()) :]
+                if len(joined) > _MAX_JOINED:
+                    raise InputError(
+                        f"{source} has over {_MAX_JOINED:,} characters in a row whose tokens "
+                        "change wherever they are cut, as in one endless word. Break that text up."
+                    )
                 (held,) = _encode_all(tokenizer, [joined], source)
 
 

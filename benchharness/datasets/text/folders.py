@@ -4,6 +4,7 @@ import re
 import warnings
 from pathlib import Path
 
+from benchharness.datasets.core.listing import unpacked_name, without_packed_copies
 from benchharness.datasets.core.split_names import files_by_split, split_words
 from benchharness.datasets.text import documents
 from benchharness.errors import InputError
@@ -28,7 +29,7 @@ def files_in(root: Path, keeps_notes: bool) -> dict[str, list[Path]]:
     bins, arrays = ([p for p in visible if p.suffix.lower() == end] for end in (".bin", ".npy"))
     texts = [path for path in visible if path.name.lower().endswith((".txt", ".txt.gz"))]
     readable = [p for p in visible if documents.kind_of(p) and not _NOTES.fullmatch(p.name)]
-    readable = _without_packed_copies(readable)
+    readable = without_packed_copies(readable)
     is_only_notes = all(
         _NOTES.fullmatch(p.name) for p in files_by_split(bins or texts).get("train", [])
     )
@@ -40,15 +41,6 @@ def files_in(root: Path, keeps_notes: bool) -> dict[str, list[Path]]:
     _warn_of_doubtful_names(found)
     _warn_of_unread(root, found, arrays if bins else readable + arrays)
     return found
-
-
-def _without_packed_copies(paths: list[Path]) -> list[Path]:
-    """One of `a.jsonl`, `a.jsonl.gz` and `a.jsonl.xz`."""
-    return sorted({_unpacked_name(path): path for path in reversed(paths)}.values())
-
-
-def _unpacked_name(path: Path) -> str:
-    return path.stem if path.suffix.lower() in (".gz", ".xz") else path.name
 
 
 def _warn_of_doubtful_names(found: dict[str, list[Path]]) -> None:
@@ -64,7 +56,7 @@ def _warn_of_doubtful_names(found: dict[str, list[Path]]) -> None:
 
 
 def _warn_of_unread(root: Path, found: dict[str, list[Path]], readable: list[Path]) -> None:
-    first, read = found["train"][0], {_unpacked_name(p) for paths in found.values() for p in paths}
+    first, read = found["train"][0], {unpacked_name(p) for paths in found.values() for p in paths}
     if found.keys() == {"train"}:
         for path in sorted(set(root.iterdir()) - set(found["train"])):
             if path.name[0] != "." and split_words(path.name) - {"train"}:
@@ -74,7 +66,7 @@ def _warn_of_unread(root: Path, found: dict[str, list[Path]], readable: list[Pat
                     stacklevel=1,
                 )
                 return
-    if unread := [path for path in readable if _unpacked_name(path) not in read]:
+    if unread := [path for path in readable if unpacked_name(path) not in read]:
         warnings.warn(
             f"{unread[0]} is not read, since it is of another kind than {first.name}. Keep one "
             "kind of file in the folder.",

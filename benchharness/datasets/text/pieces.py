@@ -14,7 +14,7 @@ import numpy as np
 from benchharness.datasets.core.data_files import cached_bytes
 from benchharness.datasets.core.dataset import Location
 from benchharness.errors import InputError
-from benchharness.formats.files import reading
+from benchharness.formats.files import read_bytes
 from benchharness.hyperparameters.values import convert
 
 FILE_NAME = "sentencepiece.model"
@@ -90,6 +90,7 @@ def load_pieces(
     try:
         model = library.SentencePieceProcessor(model_proto=content)
         model.encode("")  # An empty file loads without complaint.
+        model.decode(list(range(len(model))))  # So does a piece that is not UTF-8.
     except (RuntimeError, ValueError, OSError):
         raise InputError(
             f"{name} is not a SentencePiece model. Give the .model file that spm_train wrote."
@@ -127,8 +128,7 @@ def _read_file(name: str) -> bytes:
             f"tokenizer must be unigram:N or the path of a SentencePiece model, and {path} is no "
             "file. Nothing is downloaded."
         )
-    with reading(path), path.open("rb") as file:
-        return file.read(_MAX_FILE_BYTES)
+    return read_bytes(path, _MAX_FILE_BYTES)
 
 
 def _train(size: int, sentences: Callable[[], Iterable[str]]) -> bytes:

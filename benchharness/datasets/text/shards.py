@@ -20,8 +20,8 @@ from benchharness.formats.files import reading
 _MAX_OPEN = 32
 _SCANNING_THREADS = 8
 _CHUNK = 2**20
-_STUB_BYTES = 8
-"""A shard that is cut this short no longer shows that it had a header."""
+_MIN_BARE_BYTES = 8
+"""A shard that is cut shorter no longer shows that it had a header."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,11 +60,11 @@ class Shards:
 
     @classmethod
     def open_all(
-        cls, found: Mapping[str, Sequence[Path]], token_dtype: TokenDtype | None, allows_stubs: bool
+        cls, found: Mapping[str, Sequence[Path]], token_dtype: TokenDtype | None, is_old: bool
     ) -> dict[str, "Shards"]:
         """Checks every header before it scans any tokens, so that a torn shard is found at once."""
         layouts = {path: layout_of(path, token_dtype) for paths in found.values() for path in paths}
-        _check_no_stubs(layouts, allows_stubs)
+        _check_no_lost_header(layouts, token_dtype, is_old)
         with concurrent.futures.ThreadPoolExecutor(_SCANNING_THREADS) as pool:
             shards = dict(
                 zip(layouts, pool.map(Shard.scan, layouts, layouts.values()), strict=True)
@@ -84,14 +84,17 @@ class Shards:
         return np.concatenate(parts), None
 
 
-def _check_no_stubs(layouts: Mapping[Path, Layout], allows_stubs: bool) -> None:
+def _check_no_lost_header(
+    layouts: Mapping[Path, Layout], token_dtype: TokenDtype | None, is_old: bool
+) -> None:
+    """A damaged or cut header would be read as tokens. `token_dtype` vouches for bare shards."""
     if not any(layout.offset for layout in layouts.values()):
         return
     for path, (_, offset, num_bytes) in layouts.items():
-        if not offset and num_bytes < _STUB_BYTES:
-            fault = f"{path} has {num_bytes} bytes, and not the header that the other shards have"
-            if not allows_stubs:
-                raise InputError(f"{fault}. Copy it again.")
+        if not offset and (token_dtype is None or num_bytes < _MIN_BARE_BYTES):
+            fault = f"{path} has {num_bytes:,} bytes, and not the header that the other shards have"
+            if not is_old:
+                raise InputError(f"{fault}. Copy it again, or for bare tokens set token_dtype.")
             legacy.warn(fault)
 
 

@@ -129,7 +129,7 @@ def _from_shards(
     corpus: Corpus, token_dtype: TokenDtype | None, vocab_size: int | None, is_old: bool
 ) -> tuple[dict[str, Span], int]:
     """The tokens of each split, and the size of their vocabulary."""
-    splits = Shards.open_all(corpus.paths, token_dtype, allows_stubs=is_old)
+    splits = Shards.open_all(corpus.paths, token_dtype, is_old)
     top = max((s for shards in splits.values() for s in shards.files), key=lambda s: s.largest)
     if vocab_size is not None and vocab_size <= top.largest:
         raise InputError(

@@ -14,10 +14,11 @@ from benchharness.datasets.translation.assembly import Language
 from benchharness.datasets.translation.pairs import Corpus, Pair
 from benchharness.errors import InputError
 from benchharness.formats.files import reading
-from benchharness.formats.text import open_text
+from benchharness.formats.text import stripped_lines
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.registry import datasets
 
+_MAX_LINE = 1_000_000
 _UNREAD_SUFFIXES = (".bz2", ".zip", ".zst", ".7z")
 
 
@@ -107,6 +108,4 @@ def _read_all(files: Sequence[tuple[Path, Path]]) -> Iterator[Pair]:
 
 
 def _lines(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
-        # Joined files keep each one's byte-order mark, and DOS ends a file with \x1a.
-        yield from (line.removeprefix("\ufeff").strip().removesuffix("\x1a") for line in file)
+    return stripped_lines(path, _MAX_LINE)

@@ -11,6 +11,7 @@ import numpy as np
 
 from benchharness.errors import InputError
 from benchharness.formats.documents import load_document
+from benchharness.hyperparameters.values import convert
 from benchharness.models.llama import Architecture, Llama
 from benchharness.models.pretrained.weights_file import WeightsFile
 from benchharness.params.paths import Tree, map_with_path
@@ -83,8 +84,9 @@ def _described_hparams(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} must hold a JSON object.")
     # Version 5 of `transformers` moved both the base and the scaling into rope_parameters.
     for key in ("rope_parameters", "rope_scaling"):
-        if isinstance(rope := config.get(key), Mapping):
-            config = {**config, "rope_type": rope.get("type"), **rope}
+        if rope := convert(config.get(key), dict | None, f"{key} in {path}"):
+            unnamed = "scaled" if rope.get("factor", 1) != 1 else None
+            config = {**config, "rope_type": rope.get("type", unnamed), **rope}
     config = {key: value for key, value in config.items() if value is not None}
     for key, supported in _SUPPORTED.items():
         if config.get(key, supported) != supported:
@@ -99,6 +101,6 @@ def _described_hparams(path: Path) -> dict[str, Any]:
 
 
 def _agree(ours: Any, theirs: Any) -> bool:
-    if isinstance(ours, float) and isinstance(theirs, int | float):
+    if isinstance(ours, float) and isinstance(theirs, int | float) and abs(theirs) < 1e300:
         return math.isclose(ours, theirs, rel_tol=1e-6)
     return bool(ours == theirs)

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from benchharness.errors import InputError
@@ -23,7 +24,11 @@ class WeightsFile:
         except (OSError, TypeError, AttributeError, safetensors.SafetensorError) as error:
             raise InputError(f"cannot read {path} as a safetensors file: {error}.") from None
         self.path = path
-        self.tensors = {_WRAPPER.sub("", name): tensor for name, tensor in tensors.items()}
+        self.tensors: dict[str, np.ndarray] = {}
+        for written, tensor in tensors.items():
+            if (name := _WRAPPER.sub("", written)) in self.tensors:
+                raise InputError(f"{path} has two tensors for {name}. Save one model in a file.")
+            self.tensors[name] = tensor
 
     def take(self, name: str, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         if name not in self.tensors:
@@ -33,6 +38,11 @@ class WeightsFile:
             raise _misfit(
                 f"the tensor {name} of {self.path} has the shape {tensor.shape}, but the model "
                 f"needs {shape}"
+            )
+        if not jnp.issubdtype(tensor.dtype, jnp.floating):
+            raise InputError(
+                f"the tensor {name} of {self.path} is {tensor.dtype}, and not floating point. "
+                "Dequantize the weights first."
             )
         tensor = tensor.astype(dtype, copy=False)
         if not np.isfinite(tensor).all():

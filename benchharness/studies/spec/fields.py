@@ -1,8 +1,9 @@
 """Reads the parts of a study file, so that every error names the key at fault."""
 
+import collections
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,9 @@ from benchharness.hyperparameters.values import convert, convert_all
 from benchharness.registry.signature import read_schema
 
 T = TypeVar("T")
+
+ALL_WORKLOADS = "workloads, counting each value under vary, scale and budget"
+_MAX_ENTRIES = 1000
 
 
 class Reference(NamedTuple):
@@ -67,6 +71,16 @@ def _is_tokenizer_path(name: str, base: Path) -> bool:
     with contextlib.suppress(OSError):  # Too long for a file's name.
         return name.lower().endswith(".json") or (base / name / TOKENIZER_FILE).is_file()
     return False
+
+
+def check_count(count: int, what: str) -> None:
+    if count > _MAX_ENTRIES:
+        raise InputError(f"a study may have up to {_MAX_ENTRIES:,} {what}.")
+
+
+def refuse_repeated(items: Iterable[Hashable], key: str) -> None:
+    if repeated := [item for item, count in collections.Counter(items).items() if count > 1]:
+        raise InputError(f"{key} has {repeated[0]} twice.")
 
 
 def read_names(entries: Any, key: str) -> Mapping[str, Any]:

@@ -9,7 +9,13 @@ from benchharness.analysis.results.manifest import Cell, Target
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.hyperparameters.values import convert
-from benchharness.studies.spec.fields import read_layer, read_names
+from benchharness.studies.spec.fields import (
+    ALL_WORKLOADS,
+    check_count,
+    read_layer,
+    read_names,
+    refuse_repeated,
+)
 
 KEYS = ("scales", "budgets", "baseline_budgets", "tune_at")
 _END_A_RUN = ("num_train_steps", "max_train_secs", "early_stopping_target_name")
@@ -39,6 +45,7 @@ def read_cells(
     elif not scales:
         return []
     budgets: Sequence[int | None] = sorted(shared + extra) or [None]
+    check_count(max(len(scales), 1) * len(budgets), ALL_WORKLOADS)
     return [
         Cell(
             workload=name,
@@ -70,8 +77,7 @@ def _read_budgets(settings: Mapping[str, Any], key: str, kind: str) -> tuple[int
     budgets = convert(settings.get(kind, ()), tuple[PositiveInt, ...], f"{key}.{kind}")
     if kind == "budgets" and kind in settings and not budgets:
         raise InputError(f"{key}.budgets must list one or more numbers of steps.")
-    if len(set(budgets)) < len(budgets):
-        raise InputError(f"{key}.{kind} has {max(budgets, key=budgets.count)} twice.")
+    refuse_repeated(budgets, f"{key}.{kind}")
     return budgets
 
 

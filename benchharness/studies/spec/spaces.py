@@ -119,9 +119,15 @@ class Preset:
 def read_space(entry: Any, key: str, base: Path) -> Space | Preset:
     if entry in _PRESETS:
         return Preset(entry)
-    if isinstance(entry, str):
-        with at(f"{key} (not `auto` or `default`, so a file)"):
-            entry = load_document(relative_to(base, entry, key))
+    if not isinstance(entry, str):
+        return _read_written_space(entry, key, base)
+    with at(f"{key} (not `auto` or `default`, so a file)"):
+        document = load_document(file := relative_to(base, entry, key))
+    with at(str(file)):
+        return _read_written_space(document, key, base)
+
+
+def _read_written_space(entry: Any, key: str, base: Path) -> Space | Preset:
     if isinstance(entry, list | tuple) and entry:
         points = (read_layer(point, f"{key}[{i}]", base) for i, point in enumerate(entry))
         return Space(listed=tuple({_dotted(k): v for k, v in p.items()} for p in points))

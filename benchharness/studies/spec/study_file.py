@@ -1,6 +1,5 @@
 """Reads a study file, and checks what can be checked without loading a component."""
 
-import collections
 import dataclasses
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,12 +14,15 @@ from benchharness.registry.plugins import is_file
 from benchharness.studies.spec import scaling
 from benchharness.studies.spec.entries import UNDER_A_WORKLOAD, as_text, read_settings
 from benchharness.studies.spec.fields import (
+    ALL_WORKLOADS,
     Reference,
     at,
+    check_count,
     noting_references,
     read_fields,
     read_layer,
     read_names,
+    refuse_repeated,
     relative_to,
 )
 from benchharness.studies.spec.spaces import Preset, Space, read_space
@@ -28,7 +30,6 @@ from benchharness.studies.spec.workloads import StudyWorkload, read_workloads
 
 _MAX_TRIALS = 1_000_000
 _MAX_ADAPTIVE_TRIALS = 1000
-_MAX_ENTRIES = 1000
 _MAX_LANES = 256
 """Each holds a lock open, and a process may often have only 1,024 open files."""
 
@@ -108,11 +109,9 @@ def _read(path: Path, document: Any) -> Study:
         for name, entry in read_names(file.workloads, "workloads").items():
             for workload in read_workloads(name, entry, base):
                 workloads.append(workload)
-                _limit(
-                    len(workloads), "workloads, counting each value under vary, scale and budget"
-                )
+                check_count(len(workloads), ALL_WORKLOADS)
         entries = read_names(file.algorithms, "algorithms")
-        _limit(
+        check_count(
             len(entries) * max(len(file.initializers), 1),
             "algorithms, counting each with each initializer",
         )
@@ -122,8 +121,8 @@ def _read(path: Path, document: Any) -> Study:
             for name, entry in entries.items()
         }
         algorithms = [algorithm for group in crossed.values() for algorithm in group]
-        _refuse_repeated([workload.name for workload in workloads], "workloads")
-        _refuse_repeated([algorithm.name for algorithm in algorithms], "algorithms")
+        refuse_repeated([workload.name for workload in workloads], "workloads")
+        refuse_repeated([algorithm.name for algorithm in algorithms], "algorithms")
         runs = file.num_studies * (file.num_trials + file.num_seeds)
         if (count := runs * len(workloads) * len(algorithms)) > _MAX_TRIALS:
             raise InputError(
@@ -176,11 +175,6 @@ def _read_pack(pack: Any, workloads: list[StudyWorkload]) -> int | Literal["auto
     return pack
 
 
-def _limit(count: int, what: str) -> None:
-    if count > _MAX_ENTRIES:
-        raise InputError(f"a study may have up to {_MAX_ENTRIES:,} {what}.")
-
-
 def _baseline(name: str | None, crossed: dict[str, list[Algorithm]]) -> str | None:
     names = _algorithms_named(name, crossed, "baseline")
     if len(names) > 1:
@@ -215,11 +209,6 @@ def _plugin(source: str, base: Path) -> str:
     return str(relative_to(base, source, "plugins")) if is_file(source) else source
 
 
-def _refuse_repeated(names: list[str], key: str) -> None:
-    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
-        raise InputError(f"{key} has {repeated[0]} twice.")
-
-
 def _read_initializers(entries: tuple[Any, ...], base: Path) -> dict[str, dict[str, Any]]:
     """Each initializer's hparams by label: its name, plus its hparams if the name is repeated."""
     layers = []
@@ -233,7 +222,7 @@ def _read_initializers(entries: tuple[Any, ...], base: Path) -> dict[str, dict[s
     for name, hparams in layers:
         details = ", ".join(f"{key}={as_text(value)}" for key, value in sorted(hparams.items()))
         labels.append(f"{name} ({details})" if details and names.count(name) > 1 else name)
-    _refuse_repeated(labels, "initializers")
+    refuse_repeated(labels, "initializers")
     return {
         label: hparams | {"initializer": name}
         for label, (name, hparams) in zip(labels, layers, strict=True)

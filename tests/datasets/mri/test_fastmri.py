@@ -129,3 +129,11 @@ def test_a_missing_library_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "h5py", None)
     with pytest.raises(bh.InputError, match="install the extra `mri`"):
         mri(tmp_path)
+
+
+def test_a_compressed_volume_equals_a_plain_one(tmp_path):
+    plain = write_volume(tmp_path / "plain/train/a.h5", phantom())
+    packed = write_volume(tmp_path / "packed/train/a.h5", phantom(), kspace=None)
+    with h5py.File(plain) as source, h5py.File(packed, "r+") as file:
+        file.create_dataset("kspace", data=source["kspace"], chunks=(2, 5, 9), compression="gzip")
+    assert mri(tmp_path / "packed").fingerprint == mri(tmp_path / "plain").fingerprint

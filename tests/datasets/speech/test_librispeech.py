@@ -64,6 +64,12 @@ def test_a_split_without_flac_files_is_refused_unless_it_is_skipped(tmp_path):
     assert list(speech(tmp_path, skipped_folders=("dev-clean",)).splits) == ["train"]
 
 
+def test_a_misspelt_folder_to_skip_is_refused_and_a_published_one_may_be_absent(tmp_path):
+    with pytest.raises(bh.InputError, match=r"'dev_clean', .* Did you mean dev-clean\?"):
+        speech(write_librispeech(tmp_path), skipped_folders=("dev_clean",))
+    assert list(speech(tmp_path, skipped_folders=("test-other",)).splits) == ["train", "valid"]
+
+
 def test_a_folder_below_the_splits_is_refused(chapter):
     with pytest.raises(bh.InputError, match="train-clean-100 has no split with FLAC files"):
         speech(chapter.parent.parent)

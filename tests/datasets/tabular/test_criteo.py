@@ -1,5 +1,6 @@
 import csv
 import gzip
+import lzma
 import zlib
 
 import numpy as np
@@ -53,6 +54,17 @@ def test_a_folder_of_days_equals_one_log(tmp_path):
     write(tmp_path / "days" / "readme.txt", b"Click logs")
     whole = clicks(tmp_path, as_text(CLICKS, "\t").encode())
     np.testing.assert_equal(contents(load("criteo1tb", tmp_path / "days")), whole)
+
+
+def test_a_folder_may_mix_compressions_and_each_day_is_read_once(tmp_path):
+    days = [as_text(click_rows(30)[start : start + 10], "\t").encode() for start in (0, 10, 20)]
+    write(tmp_path / "mixed/day_0.gz", gzip.compress(days[0]))
+    write(tmp_path / "mixed/day_1.xz", lzma.compress(days[1]))
+    write(tmp_path / "mixed/day_1_00", days[1])
+    write(tmp_path / "mixed/day_2", days[2])
+    write(tmp_path / "mixed/day_2.xz", lzma.compress(days[2]))
+    whole = load("criteo1tb", write(tmp_path / "whole", b"".join(days)))
+    assert load("criteo1tb", tmp_path / "mixed").fingerprint == whole.fingerprint
 
 
 def test_logs_named_as_held_out_are_not_trained_on(tmp_path):

@@ -1,5 +1,7 @@
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import benchharness as bh
@@ -60,6 +62,12 @@ def test_parquet_and_npz_equal_csv(tmp_path):
     for name in ("a.parquet", "a.npz"):
         dataset = load("table", tmp_path / name, target_column="label")
         np.testing.assert_equal(contents(dataset), table(tmp_path, ROWS))
+
+
+def test_two_parquet_columns_of_one_name_are_refused(tmp_path):
+    pq.write_table(pa.table([[0, 1] * 9] * 3, ["x", "x", "y"]), tmp_path / "a.parquet")
+    with pytest.raises(bh.InputError, match="two columns named x"):
+        load("table", tmp_path / "a.parquet", target_column="y")
 
 
 def test_images_in_an_npz_keep_their_shape(tmp_path):

@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import lzma
+import random
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -97,3 +98,16 @@ def test_a_trial_from_before_json_lines_goes_on_with_the_files_bytes(tmp_path):
 def test_a_bad_file_is_named_with_its_fault(tmp_path, name, content, message):
     with pytest.raises(bh.InputError, match=message):
         load("text", write(tmp_path / name, content))
+
+
+def test_joined_xz_files_are_not_cut_short_at_a_damaged_one(tmp_path):
+    first = lzma.compress(json_lines(DOCUMENTS))
+    second = lzma.compress(json_lines([random.Random(0).randbytes(20_000).hex()]))
+    with pytest.raises(bh.InputError, match=r"a\.jsonl\.xz is damaged"):
+        load("text", write(tmp_path / "a.jsonl.xz", first + b"?" + second[1:]))
+
+
+def test_two_columns_of_text_under_one_name_are_refused(tmp_path):
+    pq.write_table(pa.table([DOCUMENTS, DOCUMENTS], ["text", "text"]), tmp_path / "a.parquet")
+    with pytest.raises(bh.InputError, match="two columns named text"):
+        load("text", tmp_path / "a.parquet")

@@ -46,8 +46,9 @@ def test_npy_shards_of_any_integer_type_give_their_tokens(tmp_path):
         ("b.bin", with_header(TOKENS)[:500], r"b\.bin counts 6,000 tokens"),
         ("b.bin", with_header(TOKENS)[:4], r"b\.bin has 4 bytes"),
         ("b.bin", b"", r"b\.bin has 0 bytes"),
+        ("b.bin", bytes(4) + with_header(TOKENS)[4:], r"b\.bin has .* and not the header"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_shard_among_good_ones_is_named(tmp_path, name, content, message):
     good = npy(TOKENS) if name.endswith(".npy") else with_header(TOKENS)

@@ -15,6 +15,9 @@ from benchharness.formats.sheets import Sheet, column_key, folded, read_results_
 
 _KEYS = ["algorithm", "scale", "budget"]
 _MAX_CELLS = 1_000_000
+_MAX_RESULTS, _MAX_BUDGETS, _MAX_SEEDS = 10_000, 100, 1000
+_LARGEST = 1e30
+"""Of budgets and losses, so that fitting a curve cannot overflow."""
 
 
 def read_losses(path: Path) -> pd.DataFrame:
@@ -37,12 +40,29 @@ def read_losses(path: Path) -> pd.DataFrame:
         "{cell!r} is no final loss. Delete the row. If a rival's run diverged, delete its other "
         "seeds at that scale and budget too, since those alone would flatter it.",
     )
+    for key in ("budget", "loss"):
+        sizes = table[key].abs().to_numpy()
+        cause = f"{{cell}} is not from {1 / _LARGEST:g} to {_LARGEST:g} in size. Use another unit."
+        sheet.refuse(names[key], (sizes > _LARGEST) | ((sizes > 0) & (sizes < 1 / _LARGEST)), cause)
     sheet.refuse(
         names["algorithm"],
         table.duplicated([*_KEYS, "seed"]).to_numpy(),
         "{cell} has this scale and budget twice. Tell its runs apart in a column `seed`.",
     )
+    _check_size(table, path)
     return table
+
+
+def _check_size(table: pd.DataFrame, path: Path) -> None:
+    seeds = table.groupby(_KEYS).size()
+    budgets = seeds.groupby(level=["algorithm", "scale"]).size()
+    for count, limit, what in (
+        (len(seeds), _MAX_RESULTS, "combinations of algorithm, scale and budget"),
+        (budgets.max(), _MAX_BUDGETS, "budgets for one algorithm and scale"),
+        (seeds.max(), _MAX_SEEDS, "seeds for one algorithm, scale and budget"),
+    ):
+        if count > limit:
+            raise InputError(f"{path} has {count:,} {what}, and the limit is {limit:,}.")
 
 
 def _check_names(sheet: Sheet, column: str, may_be_empty: bool) -> None:
@@ -67,10 +87,11 @@ def speedups_of(table: pd.DataFrame, baseline: str) -> pd.DataFrame:
     for algorithm, scale, budget, seed, loss in table[[*_KEYS, "seed", "loss"]].to_numpy():
         samples.setdefault((algorithm, scale, budget), {})[seed] = loss
     cells = {key: Losses(key[2], sample) for key, sample in samples.items()}
-    baselines = {
-        scale: Baseline([own for key, own in cells.items() if key[:2] == (baseline, scale)])
-        for scale in table["scale"].unique()
-    }
+    by_scale: dict[str, list[Losses]] = {scale: [] for scale in table["scale"]}
+    for (algorithm, scale, _), losses in cells.items():
+        if algorithm == baseline:
+            by_scale[scale].append(losses)
+    baselines = {scale: Baseline(budgets) for scale, budgets in by_scale.items()}
     _check_baselines(baseline, baselines)
     _warn_of_single_seeds(samples)
     rows = []
