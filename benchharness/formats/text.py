@@ -53,7 +53,10 @@ def open_text(path: Path) -> Iterator[IO[str]]:
             else:
                 yield io.TextIOWrapper(_Utf8Blocks(file), "utf-8-sig")  # type: ignore[type-var]
     except UnicodeError:
-        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
+        raise InputError(
+            f"{path} is not text in a known encoding. Save it as UTF-8, plain or compressed with "
+            "gzip or xz."
+        ) from None
 
 
 def bounded_lines(file: IO[str], path: Path, max_length: int) -> Iterator[str]:

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import sentencepiece
 
+from benchharness import registry
 from benchharness.datasets.core.dataset import Location
 from benchharness.datasets.text.pieces import load_pieces
 from tests.datasets.text.test_tokens import all_tokens
@@ -99,9 +100,20 @@ def transcripts(folder, rng):
     file = write_chapter(folder, "train", TEXTS[:3]) / "19-7.trans.txt"
     good = file.read_bytes().splitlines()
     lines = damage(file, rng).splitlines()
-    for (samples, found), line, text in zip(_clips(folder), good, TEXTS[:3], strict=True):
-        assert samples == spoken(text).tolist()
-        assert line not in lines or found == text
+    found = _clips(folder)  # Without a clip whose transcript has become too long.
+    for line, text in zip(good, TEXTS[:3], strict=True):
+        assert line not in lines or (spoken(text).tolist(), text) in found
+
+
+def kept_files(folder, rng):
+    """What a speech trial keeps. A change that is not refused must show in the fingerprint."""
+    write_chapter(folder, "train", TEXTS[:2])
+    build = functools.partial(registry.datasets.get("librispeech"), tokenizer="characters")
+    good = build(Location(folder), max_clip_seconds=1.0)
+    name = rng.choice(sorted(good.files))
+    kept = good.files | {name: damage(write(folder / name, good.files[name]), rng)}
+    found = build(Location(folder, kept_files=kept), max_clip_seconds=1.0)
+    assert (found.fingerprint == good.fingerprint) == (found.files == good.files)
 
 
 def mri_volume(folder, rng):
@@ -127,3 +139,4 @@ def typed_table(folder, rng):
 
 
 TARGETS = [headed_shard, piece_model, aligned_text, flac, transcripts, mri_volume, typed_table]
+TARGETS += [kept_files]

@@ -14,7 +14,7 @@ import torch
 import benchharness as bh
 from benchharness.analysis.report.study_page import study_page
 from benchharness.analysis.results.manifest import read_manifest
-from benchharness.analysis.results.study_results import load_results
+from benchharness.analysis.results.study_results import check_has_target, load_results
 from benchharness.analysis.statistics.scaling.losses_file import read_losses, speedups_of
 from benchharness.bridges.algoperf.saving import StateCodec
 from benchharness.bridges.pytorch import saving
@@ -23,6 +23,7 @@ from benchharness.models.pretrained.importing import import_variables
 from benchharness.params.paths import by_path
 from benchharness.storage.checkpoints import Checkpoint, read_checkpoint, save_checkpoint
 from benchharness.studies.provenance.archive import export_study
+from tests.analysis.support import plan, retests, write_study
 from tests.datasets.written_data import write
 from tests.datasets.written_workloads import as_text
 from tests.fuzzing.damage import damage, damage_any_file, damaged_bytes, damaged_values
@@ -134,13 +135,23 @@ def final_losses(folder, rng):
 
 def exported_study(folder, rng):
     """A reviewer's unpacked copy, reported and exported again. It never takes in outside files."""
-    study = shutil.copytree(
-        STORED / "study_format_2", folder / "study", ignore=shutil.ignore_patterns("latest")
-    )
+    study = folder / "study"
+    if rng.random() < 0.5:
+        shutil.copytree(STORED / "study_format_2", study, ignore=shutil.ignore_patterns("latest"))
+    else:
+        write_study(study, plan(seeds=2), retests(a=[1, 1.1], b=[2, 2.3]))
+        place = {"host": "a", "gpus": "", "began": 1.5, "ended": 2.5}
+        write(min(study.glob("trials/*/*/*")) / "placement.json", json.dumps(place).encode())
     write(folder / "private.txt", b"private")
     write(study / "plots" / ".report", b"report.html\n../private.txt")
-    damage_any_file(study, rng)
-    study_page(load_results(study, read_manifest(study)))
+    if rng.random() < 0.4:
+        damage(study / "study.json", rng)
+    else:
+        damage_any_file(study, rng)
+    results = load_results(study, read_manifest(study))
+    for run in results.runs:
+        check_has_target(run.workload, run.record)
+    study_page(results)
     with zipfile.ZipFile(export_study(study, None)) as archive:
         assert not [name for name in archive.namelist() if "private" in name]
         assert archive.read("study/study.json") == (study / "study.json").read_bytes()

@@ -1,8 +1,13 @@
+import json
 import random
 
 import pytest
 
 from benchharness import InputError
+from benchharness.analysis.results.manifest import read_manifest
+from benchharness.hyperparameters.values import to_plain
+from tests.analysis import support
+from tests.analysis.support import RATE
 from tests.fuzzing import corpus_targets, result_targets, targets
 
 
@@ -21,3 +26,22 @@ def test_a_damaged_file_is_refused_or_read_rightly(tmp_path, target):
             error.add_note(f"with the seed {seed}")
             raise
     assert 0 < refused < count
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda plan, search: plan.update(retest_seeds=[]), "do not match the seeds"),
+        (lambda plan, search: search["space"][RATE].update(min=None), "has no range"),
+        (lambda plan, search: search["space"][RATE].update(min=1), "has no range"),
+        (lambda plan, search: search["repeats"][0][0]["hparams"].update({RATE: 10**400}), "large"),
+        (lambda plan, search: search.update(algorithm="\ud800"), "surrogates"),
+    ],
+    ids=range(5),
+)
+def test_a_plan_that_contradicts_itself_is_refused(tmp_path, change, message):
+    content = to_plain(support.plan())
+    change(content, content["workloads"][0]["searches"][0])
+    (tmp_path / "study.json").write_text(json.dumps(content))
+    with pytest.raises(InputError, match=rf"study\.json is damaged: .*{message}"):
+        read_manifest(tmp_path)

@@ -6,9 +6,10 @@ adds its points as it goes.
 
 import dataclasses
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -194,10 +195,16 @@ def read_manifest(directory: Path) -> Manifest:
         version = content["format_version"]
         if version in READABLE_VERSIONS:
             manifest = build(Manifest, content, FILE_NAME)
-            if not manifest.algorithms:
-                raise ValueError("it has no algorithms")
+            _check_is_consistent(manifest)
             return manifest
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ArithmeticError,
+        RecursionError,
+    ) as error:
         raise InputError(
             f"{file} is damaged: {error}. Delete it and run the sweep again: no trial is lost."
         ) from None
@@ -205,6 +212,28 @@ def read_manifest(directory: Path) -> Manifest:
         f"{directory} has format {version}, and this release reads up to format "
         f"{FORMAT_VERSION}. Upgrade benchharness."
     )
+
+
+def _check_is_consistent(manifest: Manifest) -> None:
+    """Raises for what the fields' types allow, but a report cannot compute with."""
+    if not manifest.algorithms:
+        raise ValueError("it has no algorithms")
+    for workload in manifest.workloads:
+        for search in workload.searches:
+            if not len(search.repeats) == len(manifest.tuning_seeds) == len(manifest.retest_seeds):
+                raise ValueError(f"the repeats of {search.algorithm} do not match the seeds")
+            f"{workload.name}{search.algorithm}".encode()  # JSON allows half a surrogate pair.
+            for key, dimension in search.space.items():
+                _check_range(key, dimension, itertools.chain(*search.repeats))
+
+
+def _check_range(key: str, dimension: Dimension, points: Iterable[Point]) -> None:
+    if dimension.feasible_points:
+        return
+    if dimension.min is None or dimension.max is None or dimension.min >= dimension.max:
+        raise ValueError(f"{key} has no range")
+    for point in points:
+        dimension.position(point.hparams.get(key, dimension.min))  # Raises outside its scale.
 
 
 def stored_format(directory: Path) -> int:

@@ -129,7 +129,7 @@ def _status(path: Path, metadata: dict[str, Any]) -> str:
         return "crashed"
     if status is None:
         return "unknown" if TrialDirectory(path).measurements_file.exists() else "pending"
-    return str(status)
+    return str(status).encode(errors="replace").decode()  # JSON allows half a surrogate pair.
 
 
 def _own_reports(file: Path, status: str) -> pd.DataFrame:

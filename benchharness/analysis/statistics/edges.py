@@ -44,7 +44,8 @@ def as_number(value: Any) -> float:
     if isinstance(value, str) and value.endswith("%"):
         with contextlib.suppress(ValueError):
             return float(value[:-1])
-    return float(value) if type(value) in (int, float) else math.nan
+    is_number = type(value) is float or (type(value) is int and abs(value) < 1e308)
+    return float(value) if is_number else math.nan
 
 
 def edges_of(entry: Entry) -> list[Edge]:

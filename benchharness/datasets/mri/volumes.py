@@ -62,7 +62,7 @@ def has_targets(path: Path) -> bool:
 
 def _array(file: Any, name: str, kind: str, path: Path) -> Any:
     array = file.get(name)
-    if not hasattr(array, "dtype"):
+    if not hasattr(array, "shape"):
         raise InputError(
             f"{path} has no array {name}, so it is not a single-coil volume of fastMRI's training "
             f"or validation set. It has: {', '.join(file) or 'nothing'}."

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from benchharness.datasets.core.dataset import Location
+from benchharness.errors import InputError
 
 _FILE_NAME = "alphabet.txt"
 _FIRST = 2
@@ -23,7 +24,10 @@ class Characters:
     def load(cls, location: Location, texts: Callable[[], Iterable[str]]) -> "Characters":
         """A stored trial gets the alphabet that it began with."""
         if (kept := location.kept_files.get(_FILE_NAME)) is not None:
-            return cls(kept.decode())
+            try:
+                return cls(kept.decode())
+            except UnicodeDecodeError:
+                raise InputError(f"the trial's {_FILE_NAME} is damaged.") from None
         return cls("".join(sorted({character for text in texts() for character in text})))
 
     @property

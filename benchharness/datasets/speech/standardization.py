@@ -35,7 +35,7 @@ class BinStatistics:
         try:
             stored = json.loads(kept)
             mean, std = np.array([stored["mean"], stored["std"]], float).reshape(2, NUM_BINS)
-        except (ValueError, LookupError, TypeError):
+        except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
             raise InputError(f"the trial's {_FILE_NAME} is damaged.") from None
         return cls(tuple(mean.tolist()), tuple(std.tolist()))
 

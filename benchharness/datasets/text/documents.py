@@ -90,7 +90,7 @@ def _from_parquet(path: Path, column: str) -> Iterator[str]:
                 file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
             )
             _check_has(column, table.schema_arrow.names, str(path))
-            check_expansion(path, size, _declared_size(table.metadata, column), advice)
+            check_expansion(path, size, _declared_size(table.metadata), advice)
             batches = table.iter_batches(_PARQUET_ROWS, columns=[column], use_threads=False)
             values = (value for batch in batches for value in batch.column(0).to_pylist())
             number = 0
@@ -105,13 +105,11 @@ def _from_parquet(path: Path, column: str) -> Iterator[str]:
             raise InputError(f"{path} is damaged: it does not have the rows that it declares.")
 
 
-def _declared_size(metadata: Any, column: str) -> int:
+def _declared_size(metadata: Any) -> int:
     """In bytes, with one more for each row, since any number of nulls takes no room."""
     groups = map(metadata.row_group, range(metadata.num_row_groups))
-    chunks = (group.column(i) for group in groups for i in range(group.num_columns))
-    return sum(
-        c.total_uncompressed_size + c.num_values for c in chunks if c.path_in_schema == column
-    )
+    # Of all columns, since pyarrow aborts the process if asked about a damaged one.
+    return sum(group.total_byte_size + group.num_rows for group in groups)
 
 
 @contextlib.contextmanager

@@ -137,3 +137,9 @@ def test_a_compressed_volume_equals_a_plain_one(tmp_path):
     with h5py.File(plain) as source, h5py.File(packed, "r+") as file:
         file.create_dataset("kspace", data=source["kspace"], chunks=(2, 5, 9), compression="gzip")
     assert mri(tmp_path / "packed").fingerprint == mri(tmp_path / "plain").fingerprint
+
+
+def test_a_named_type_in_place_of_an_array_is_refused(tmp_path):
+    write_volume(tmp_path / "train/a.h5", phantom(), kspace=np.dtype("c8"))
+    with pytest.raises(bh.InputError, match="has no array kspace"):
+        mri(tmp_path)
