@@ -4,6 +4,7 @@ import contextlib
 import ipaddress
 import json
 import os
+import re
 import socket
 import sys
 import threading
@@ -18,9 +19,8 @@ from jax.experimental import multihost_utils
 
 from benchharness.errors import InputError, TrainingDivergedError
 from benchharness.runtime import compilation_cache
+from benchharness.runtime.join_timeout import JOIN_TIMEOUT_VARIABLE, join_timeout
 
-JOIN_TIMEOUT_VARIABLE = "BENCHHARNESS_JOIN_TIMEOUT_SECS"
-_JOIN_TIMEOUT_SECS = 60
 _HEARTBEAT_TIMEOUT_SECS = 30
 
 
@@ -43,7 +43,7 @@ def join(address: str | None, count: int | None, own: int | None, detect_cluster
             _check_port_is_free(host, port)
         else:
             _wait_for_coordinator(host, port)
-    watchdog = threading.Timer(_join_timeout(), _give_up_joining, [address])
+    watchdog = threading.Timer(join_timeout(), _give_up_joining, [address])
     watchdog.start()
     try:
         jax.distributed.initialize(
@@ -52,7 +52,7 @@ def join(address: str | None, count: int | None, own: int | None, detect_cluster
             own,
             cluster_detection_method=None if detect_cluster else "deactivate",
             coordinator_bind_address=bind_address,
-            initialization_timeout=_join_timeout() + 10,
+            initialization_timeout=join_timeout() + 10,
             heartbeat_timeout_seconds=_HEARTBEAT_TIMEOUT_SECS,
         )
     except (RuntimeError, ValueError) as error:
@@ -116,16 +116,25 @@ def ending_if_a_peer_is_lost() -> Iterator[None]:
         if not jax.distributed.is_initialized():
             raise
         cause = f"{type(error).__name__}: {str(error).splitlines()[0]:.300}"
-        _exit(
-            1, f"this process or another failed ({cause}). Run the same commands again to resume."
+        _exit(1, f"this process or another failed ({cause}). {_advice_for(error)}")
+
+
+def _advice_for(error: Exception) -> str:
+    # On CPUs, a process tells its peers the address that its own host's name resolves to.
+    if re.search(r"Gloo context initialization failed.*remote=\[(127\.|::1\])", str(error)):
+        return (
+            "If the processes are on several hosts, one host's own name resolves to a loopback "
+            "address there. Give that name the host's network address in its /etc/hosts. "
+            "Otherwise, run the same commands again."
         )
+    return "Run the same commands again to resume."
 
 
 def _give_up_joining(address: str | None) -> None:
     """JAX is about to abort the process, and no exception can interrupt it."""
     _exit(
         2,
-        f"a process did not join at {address or 'the coordinator'} within {_join_timeout()} s. "
+        f"a process did not join at {address or 'the coordinator'} within {join_timeout()} s. "
         f"Are they all running? {JOIN_TIMEOUT_VARIABLE} sets the wait.",
     )
 
@@ -133,13 +142,6 @@ def _give_up_joining(address: str | None) -> None:
 def _exit(code: int, message: str) -> None:
     print(f"error: {message}", file=sys.stderr, flush=True)
     os._exit(code)
-
-
-def _join_timeout() -> int:
-    text = os.environ.get(JOIN_TIMEOUT_VARIABLE, str(_JOIN_TIMEOUT_SECS))
-    if not text.isdecimal():
-        raise InputError(f"{JOIN_TIMEOUT_VARIABLE} must be a whole number, not {text!r}.")
-    return int(text)
 
 
 def _host_and_port(address: str) -> tuple[str, int]:
@@ -169,7 +171,7 @@ def _check_port_is_free(host: str, port: int) -> None:
 
 def _wait_for_coordinator(host: str, port: int) -> None:
     """JAX aborts the process, with no word of the address, when it cannot connect."""
-    deadline = time.monotonic() + _join_timeout()
+    deadline = time.monotonic() + join_timeout()
     while True:
         try:
             socket.create_connection((host, port), timeout=5).close()
@@ -177,7 +179,7 @@ def _wait_for_coordinator(host: str, port: int) -> None:
         except OSError as error:
             if time.monotonic() > deadline:
                 raise InputError(
-                    f"cannot reach the coordinator at {host}:{port} after {_join_timeout()} s: "
+                    f"cannot reach the coordinator at {host}:{port} after {join_timeout()} s: "
                     f"{error.strerror or error}. Is process 0 running? {JOIN_TIMEOUT_VARIABLE} "
                     "sets the wait."
                 ) from None
