@@ -1,8 +1,10 @@
 """Explains a study: replays one retest seed of each selected point."""
 
+import collections
+import fnmatch
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchharness.analysis.results.explanations import FOLDER, file_for, runs_to_explain
@@ -21,13 +23,19 @@ def explain_study(
     data_dir: Path | None,
     allow_code_change: bool,
     on_start: Callable[[Run, int, int], None],
+    workloads: Sequence[str] = (),
+    num_repeats: int | None = None,
 ) -> None:
-    """Skips the replays that an earlier call finished. Load the study's plugins first."""
+    """Skips the replays that an earlier call finished. Load the study's plugins first.
+
+    Only `workloads`, which are names or patterns, and their first `num_repeats` are replayed.
+    """
     if not is_study(directory):
         raise InputError(f"{directory} is not a study's directory: it has no study.json.")
     runs = list(runs_to_explain(load_results(directory, read_manifest(directory))))
     if not runs:
         raise InputError(f"{directory} has no finished retest to replay. Finish its sweep first.")
+    runs = _first_repeats(_of_workloads(runs, workloads), num_repeats)
     check_writable(directory / FOLDER)
     with writer_lock(directory / FOLDER), reusing_datasets():
         left = [run for run in runs if not file_for(run).exists()]
@@ -41,3 +49,25 @@ def explain_study(
                     warnings.warn(f"the replay of {run.record.path} diverged.", stacklevel=1)
                     continue
             write_atomically(file_for(run), to_csv(table))
+
+
+def _of_workloads(runs: list[Run], patterns: Sequence[str]) -> list[Run]:
+    names = list(dict.fromkeys(run.workload.name for run in runs))
+    chosen = set() if patterns else set(names)
+    for pattern in patterns:
+        # A name may have characters that mean something in a pattern.
+        matches = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        if not matches:
+            raise InputError(
+                f"--workload={pattern} matches no workload with a finished retest. Those are: "
+                f"{'; '.join(names)}."
+            )
+        chosen.update(matches)
+    return [run for run in runs if run.workload.name in chosen]
+
+
+def _first_repeats(runs: list[Run], count: int | None) -> list[Run]:
+    searches = collections.defaultdict(list)
+    for run in runs:
+        searches[run.workload.name, run.algorithm].append(run)
+    return [run for repeats in searches.values() for run in repeats[:count]]

@@ -101,6 +101,26 @@ def test_a_replay_that_differs_is_pointed_out_and_only_missing_ones_run(
     assert "The replay of adam on w differs from the stored trial by up to 20.0%" in printed.out
 
 
+def test_only_the_chosen_workloads_and_repeats_are_replayed(tmp_path, capsys):
+    workload = {"num_train_steps": 2, "hparam_overrides": {"hid_sizes": [4]}, "target": TARGET}
+    workloads = dict.fromkeys(["deep", "wide [a]", "wide [b]"], workload)
+    study = {"num_seeds": 1, "num_studies": 2, "workloads": workloads, "algorithms": {"a": {}}}
+    bh.run_study(study, tmp_path)
+
+    def replayed(*flags):
+        assert run(["explain", str(tmp_path), *flags]) == 0
+        table = pd.read_csv(tmp_path / "explanation.csv")
+        return table.groupby("workload").repeat.nunique().to_dict()
+
+    assert run(["explain", str(tmp_path), "--workload=tall"]) == 2
+    assert (
+        "tall matches no workload with a finished retest. Those are: deep;"
+        in capsys.readouterr().err
+    )
+    assert replayed("--workload=wide*", "--num_repeats=1") == {"wide [a]": 1, "wide [b]": 1}
+    assert replayed("--workload=wide [b]") == {"wide [a]": 1, "wide [b]": 2}
+
+
 def test_a_replay_uses_the_tokenizer_that_the_trial_kept(tmp_path):
     data, file = write(tmp_path / "a.txt", TEXT.encode()), saved(trained("gpt2"), tmp_path)
     train(tmp_path / "trial", data, 1, tokenizer=file)
