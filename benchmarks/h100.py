@@ -1,23 +1,31 @@
 """Compiles training steps for H100s that are not here, and prints what the compiler says of them.
 
     pip install '.[cuda]'
-    JAX_PLATFORMS=cpu python benchmarks/h100.py llama|optimizers|recipes
+    JAX_PLATFORMS=cpu python benchmarks/h100.py llama|optimizers|recipes|study
 
 Nothing is run. `recipes` writes small files for the datasets whose shapes come from their data.
+`study` checks `scaling_large` on random tokens, and compiles each algorithm at each scale.
 """
 
 import re
+import shutil
 import sys
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 import benchharness as bh
 from benchharness.datasets.core.dataset import Location
+from benchharness.formats.documents import shipped_folder
 from benchharness.hyperparameters.building import recipe_names
 from benchharness.hyperparameters.config import read_config
 from benchharness.runtime import devices
 from benchharness.runtime.absent_devices import GPUS, absent_devices
+from benchharness.studies.search.planning import Planner
+from benchharness.studies.spec.study_file import read_study
 from benchharness.training.initial_state import state_template
 from benchharness.training.inspection import setup_for_compiling
 from benchharness.training.steppers.compiled import compile_step
@@ -43,7 +51,12 @@ ON_EIGHT = {f"algoperf_{name}" for name in ("conformer", "deepspeech", "criteo",
 
 
 def show(recipe: str, count: int, overrides: dict | None = None) -> None:
-    config = read_config(bh.build_hparams(hparam_file=recipe, hparam_overrides=overrides or {}))
+    hparams = bh.build_hparams(hparam_file=recipe, hparam_overrides=overrides or {})
+    show_hparams(recipe, count, hparams)
+
+
+def show_hparams(label: str, count: int, hparams: Mapping) -> None:
+    config = read_config(hparams)
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as name, devices.using(absent_devices(GPUS["h100"], count)):
         file = Path(name, "data.csv")
@@ -55,7 +68,7 @@ def show(recipe: str, count: int, overrides: dict | None = None) -> None:
     fused = text.count('custom_call_target="__cudnn$fmha')
     loops = [line for line in text.splitlines() if " while(" in line]
     print(
-        f"{recipe}, {config.optimizer.name}, {count} H100, batch {config.training.batch_size}: "
+        f"{label}, {config.optimizer.name}, {count} H100, batch {config.training.batch_size}: "
         f"{needed_by(executable) / 1e9:.2f} GB a device, {state / 1e9:.3f} of it state; "
         f"{fused} fused attention kernels, "
         f"{scatters} scatters, {sum('known_trip_count' not in line for line in loops)} loops of "
@@ -81,8 +94,26 @@ def recipes() -> None:
         show(recipe, 8 if recipe in ON_EIGHT else 1, WITHOUT_DATA.get(recipe))
 
 
+def study() -> None:
+    began = time.perf_counter()
+    with tempfile.TemporaryDirectory() as folder:
+        (tokens := Path(folder, "data/tokens")).mkdir(parents=True)
+        for split in ("train", "val", "test"):
+            np.save(
+                tokens / split, np.random.default_rng(0).integers(32000, size=2**23, dtype="u2")
+            )
+        file = shutil.copy(shipped_folder("experiments") / "scaling_large.yaml", folder)
+        plan = Planner(read_study(file), Path(folder, "out"), allow_code_change=False).plan()
+    print(f"It passed its checks in {time.perf_counter() - began:.0f} s.", flush=True)
+    algorithms = {job.algorithm: job.hparams for job in plan.jobs("tune")}
+    scales = {workload.cell.scale: workload.cell.hparams for workload in plan.manifest.workloads}
+    for scale, sizes in scales.items():
+        for hparams in algorithms.values():
+            show_hparams(scale, 8, {**hparams, **sizes})
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (llama, optimizers, recipes)}
+    parts = {part.__name__: part for part in (llama, optimizers, recipes, study)}
     if len(sys.argv) < 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
     parts[sys.argv[1]]()

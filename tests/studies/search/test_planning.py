@@ -2,9 +2,9 @@
 
 import json
 import re
-import shutil
 import warnings
 
+import numpy as np
 import pytest
 
 import benchharness as bh
@@ -162,23 +162,37 @@ def test_initializers_and_vary_multiply_the_study(tmp_path):
 SHIPPED = sorted(path.stem for path in shipped_folder("experiments").glob("*.yaml"))
 
 
+def beside_its_data(name, folder, request):
+    """A copy of a shipped study, as its first lines describe."""
+    text = (shipped_folder("experiments") / f"{name}.yaml").read_text()
+    (data := folder / "data").mkdir()
+    for entry in set(re.findall(r"data_dir: data/(\S+)", text)):
+        if entry == "fashion-mnist":
+            (data / entry).symlink_to(request.getfixturevalue("fashion_mnist_dir"))
+        elif entry == "tokens":
+            (data / entry).mkdir()
+            for split in ("train", "val", "test"):
+                np.save(data / entry / split, np.arange(2**20) % 32000)
+        else:
+            (data / entry).symlink_to(request.getfixturevalue("real_data") / entry)
+    if name == "scaling_large":  # `benchmarks/h100.py study` checks it whole, which takes minutes.
+        text = text.replace("num_layers: 12", "num_layers: 1")
+    (file := folder / f"{name}.yaml").write_text(text)
+    return file
+
+
 # The data and models of algoperf must be made smaller: see test_algoperf_suite.py.
 @pytest.mark.parametrize("name", [name for name in SHIPPED if name != "algoperf"])
 @pytest.mark.sampled("quickstart")
 def test_the_shipped_studies_pass_their_checks(tmp_path, request, name):
-    if name == "five_optimizers":  # As its first lines say.
-        data = tmp_path / "data"
-        data.mkdir()
-        (data / "fashion-mnist").symlink_to(request.getfixturevalue("fashion_mnist_dir"))
-        for file in ("tiny_shakespeare.txt", "tox21.csv"):
-            (data / file).symlink_to(request.getfixturevalue("real_data") / file)
-        name = shutil.copy(shipped_folder("experiments") / f"{name}.yaml", tmp_path)
+    name = beside_its_data(name, tmp_path, request)
     study = read_study(name)
     plan = planned(name, tmp_path / "out")
     is_adaptive = study.search == "adaptive"
     known = 4 if is_adaptive else study.num_trials  # The first round, or all.
-    extra = sum(bool(w.cell and w.cell.is_baseline_only) for w in study.workloads)
-    searches = (len(study.workloads) - extra) * len(study.algorithms) + extra
+    searched = [w for w in study.workloads if not (w.cell and w.cell.tuned_at)]
+    extra = sum(bool(w.cell and w.cell.is_baseline_only) for w in searched)
+    searches = (len(searched) - extra) * len(study.algorithms) + extra
     expected = searches * known * study.num_studies
     assert len({job.path for job in plan.jobs("tune")}) == expected
     assert plan.has_rounds_left == is_adaptive
