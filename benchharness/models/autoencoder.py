@@ -8,7 +8,7 @@ import jax
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Sizes
-from benchharness.models.layers import Activation, activation
+from benchharness.models.parts.layers import Activation, activation
 from benchharness.registry import models
 
 

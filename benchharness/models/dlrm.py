@@ -8,7 +8,7 @@ import numpy as np
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt, Sizes
-from benchharness.models.layers import embed_columns
+from benchharness.models.parts.layers import embed_columns
 from benchharness.registry import models
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.datasets.graphs.packing import unpack
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
-from benchharness.models import layers
+from benchharness.models.parts import layers
 from benchharness.registry import models
 
 

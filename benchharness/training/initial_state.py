@@ -16,7 +16,7 @@ from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.config import Choice, base_model
 from benchharness.initializers.context import InitContext
-from benchharness.models.dot_product import unfused
+from benchharness.models.parts.dot_product import unfused
 from benchharness.models.pretrained.importing import import_variables
 from benchharness.mup.initialization import Drawn, depth_factors, initial_factors
 from benchharness.optimizers.modifiers import check_start

@@ -10,7 +10,7 @@ from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.datasets.core.known_specs import stand_in
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
-from benchharness.models.dot_product import unfused
+from benchharness.models.parts.dot_product import unfused
 from benchharness.mup.ratios import Ratios
 from benchharness.mup.rules import optimizer_factors
 from benchharness.optimizers.assembly import group_names

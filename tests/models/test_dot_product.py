@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import benchharness as bh
-from benchharness.models import dot_product
-from benchharness.models.dot_product import attend, unfused
+from benchharness.models.parts import dot_product
+from benchharness.models.parts.dot_product import attend, unfused
 from benchharness.runtime import devices
 
 

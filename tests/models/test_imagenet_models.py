@@ -10,8 +10,8 @@ from benchharness import registry
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.models import normalizer_free, resnet
-from benchharness.models.layers import BatchNorm
-from benchharness.models.residual_parts import stochastic_depth
+from benchharness.models.parts.layers import BatchNorm
+from benchharness.models.vision.residual_parts import stochastic_depth
 from benchharness.params.paths import map_with_path
 
 KEY = jax.random.key(0)

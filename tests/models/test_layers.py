@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import benchharness as bh
-from benchharness.models.layers import BatchNorm
+from benchharness.models.parts.layers import BatchNorm
 
 X = np.random.default_rng(0).normal(2, 3, (8, 5, 4)).astype(np.float32)
 VARIABLES = nn.BatchNorm(False).init(jax.random.key(0), X)

@@ -7,7 +7,7 @@ import pytest
 from benchharness.errors import InputError
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.hyperparameters.values import build
-from benchharness.models.normalizer_free import StandardizedConv
+from benchharness.models.vision.normalizer_free import StandardizedConv
 from benchharness.training.workload.network import Network
 
 KEY = jax.random.key(0)

@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from benchharness.models.layers import ChannelDropout
+from benchharness.models.parts.layers import ChannelDropout
 
 
 @dataclasses.dataclass

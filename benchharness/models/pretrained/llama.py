@@ -12,8 +12,8 @@ import numpy as np
 from benchharness.errors import InputError
 from benchharness.formats.documents import load_document
 from benchharness.hyperparameters.values import convert
-from benchharness.models.llama import Architecture, Llama
 from benchharness.models.pretrained.weights_file import WeightsFile
+from benchharness.models.text.llama import Architecture, Llama
 from benchharness.params.paths import Tree, map_with_path
 
 _LAYER_NAMES = {

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
-from benchharness.models.attention import check_heads
+from benchharness.models.parts.attention import check_heads
 from benchharness.models.speech.layers import (
     LayerNorm,
     Subsample,

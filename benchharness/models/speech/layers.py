@@ -9,7 +9,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from benchharness.models.layers import BatchNorm
+from benchharness.models.parts.layers import BatchNorm
 
 xavier = nn.initializers.xavier_uniform()
 dense = functools.partial(nn.Dense, kernel_init=xavier)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from benchharness.datasets.core.splits import Batch
-from benchharness.models.dot_product import unfused
+from benchharness.models.parts.dot_product import unfused
 from benchharness.optimizers.extra_args import ExtraArgs, extra_args, refusing
 from benchharness.optimizers.protocol import is_off
 from benchharness.params.paths import Tree, map_with_path

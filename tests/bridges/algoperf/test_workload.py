@@ -6,7 +6,7 @@ import pytest
 
 from benchharness.bridges.algoperf.dropout import DropoutOverride
 from benchharness.hyperparameters.config import read_config
-from benchharness.models.unet import ConvBlock
+from benchharness.models.vision.unet import ConvBlock
 from benchharness.params.paths import by_path
 from benchharness.registry.plugins import load_plugins
 from benchharness.training.options import read_options

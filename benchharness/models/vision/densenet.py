@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt, Sizes
-from benchharness.models.layers import BatchNorm
-from benchharness.models.residual_parts import classify, conv, stem_pool
+from benchharness.models.parts.layers import BatchNorm
+from benchharness.models.vision.residual_parts import classify, conv, stem_pool
 from benchharness.registry import models
 
 _GROWTH_AND_BLOCKS = {

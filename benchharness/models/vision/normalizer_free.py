@@ -8,7 +8,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from benchharness.models.residual_parts import SqueezeExcite, stochastic_depth
+from benchharness.models.vision.residual_parts import SqueezeExcite, stochastic_depth
 
 ALPHA = 0.2
 """Each branch adds ALPHA^2 to the variance, once its `skip_gain` has reached 1."""

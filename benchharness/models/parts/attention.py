@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from benchharness.errors import InputError
-from benchharness.models.dot_product import AttentionForm, attend
+from benchharness.models.parts.dot_product import AttentionForm, attend
 
 TokenNormalizer = Literal["layer_norm", "rms_norm", "none"]
 """No BatchNorm: its statistics would let a position see later ones."""

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
-from benchharness.models.layers import ChannelDropout
+from benchharness.models.parts.layers import ChannelDropout
 from benchharness.registry import models
 
 

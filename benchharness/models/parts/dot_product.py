@@ -8,7 +8,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from benchharness.models.slices import map_slices
+from benchharness.models.parts.slices import map_slices
 from benchharness.runtime import devices
 
 AttentionForm = Literal["auto", "blockwise", "dense"]

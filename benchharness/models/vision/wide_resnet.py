@@ -5,8 +5,8 @@ import jax
 
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
-from benchharness.models import layers
-from benchharness.models.residual_parts import classify, conv
+from benchharness.models.parts import layers
+from benchharness.models.vision.residual_parts import classify, conv
 from benchharness.registry import models
 
 

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
-from benchharness.models.attention import (
+from benchharness.models.parts.attention import (
     Block,
     TokenNormalizer,
     check_heads,
     normalize_tokens,
     sinusoids,
 )
-from benchharness.models.dot_product import AttentionForm
+from benchharness.models.parts.dot_product import AttentionForm
 from benchharness.registry import models
 
 

@@ -5,10 +5,15 @@ import jax
 
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt, Sizes
-from benchharness.models.normalizer_free import Block, positions, scaled_relu, standardized_conv
-from benchharness.models.pooling import max_pool
-from benchharness.models.residual_parts import classify
-from benchharness.models.resnet import BLOCKS_PER_STAGE, Depth, branch_layers
+from benchharness.models.parts.pooling import max_pool
+from benchharness.models.vision.normalizer_free import (
+    Block,
+    positions,
+    scaled_relu,
+    standardized_conv,
+)
+from benchharness.models.vision.residual_parts import classify
+from benchharness.models.vision.resnet import BLOCKS_PER_STAGE, Depth, branch_layers
 from benchharness.registry import models
 
 

@@ -9,8 +9,8 @@ import jax
 
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.hyperparameters.bounds import BelowOne, Positive, PositiveInt, Sizes
-from benchharness.models.layers import Activation, BatchNorm, activation
-from benchharness.models.residual_parts import (
+from benchharness.models.parts.layers import Activation, BatchNorm, activation
+from benchharness.models.vision.residual_parts import (
     SqueezeExcite,
     classify,
     conv,

@@ -7,8 +7,13 @@ import jax
 
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.hyperparameters.bounds import BelowOne, Check, PositiveInt
-from benchharness.models.normalizer_free import Block, positions, scaled_gelu, standardized_conv
-from benchharness.models.residual_parts import classify
+from benchharness.models.vision.normalizer_free import (
+    Block,
+    positions,
+    scaled_gelu,
+    standardized_conv,
+)
+from benchharness.models.vision.residual_parts import classify
 from benchharness.registry import models
 
 _F0_DEPTHS = (1, 2, 6, 3)

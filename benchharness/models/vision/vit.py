@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, PositiveInt
-from benchharness.models.attention import Block, check_heads, sinusoids
-from benchharness.models.dot_product import AttentionForm
-from benchharness.models.layers import require_shape
+from benchharness.models.parts.attention import Block, check_heads, sinusoids
+from benchharness.models.parts.dot_product import AttentionForm
+from benchharness.models.parts.layers import require_shape
 from benchharness.registry import models
 
 _SIZES = {"Ti": (192, 12, 3), "S": (384, 12, 6), "B": (768, 12, 12), "L": (1024, 24, 16)}

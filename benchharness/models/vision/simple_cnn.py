@@ -6,7 +6,7 @@ import jax
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import PositiveInt
-from benchharness.models.layers import Activation, activation, require_shape
+from benchharness.models.parts.layers import Activation, activation, require_shape
 from benchharness.registry import models
 
 

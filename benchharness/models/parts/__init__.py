@@ -1,0 +1,1 @@
+"""Layers and attention that models of several kinds share."""
