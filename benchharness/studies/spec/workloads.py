@@ -1,6 +1,7 @@
 """Reads a workload of a study file, as one for each value under `vary`, scale and budget."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ from benchharness.studies.spec.fields import (
 from benchharness.training.options import RunOptions, read_options
 
 _NAMES = ("model", "dataset", "initializer", "loss", "metrics")
+_HIGHER_IS_BETTER = ("/bleu", "/ssim", "auc_roc", "average_precision", "accuracy")
+_LOWER_IS_BETTER = ("/wer", "perplexity", "bits_per_byte", "_error", "cross_entropy")
 _ONE_TRIAL_ONLY = ("coordinator_address", "num_processes", "process_id", "distributed")
 _OPTIONS = [key for key in read_schema(RunOptions) if key not in _ONE_TRIAL_ONLY]
 _KEYWORDS = (*_NAMES, "hparam_file", *_OPTIONS)
@@ -105,7 +108,9 @@ def _workload(
     with at(key):
         options = read_options(keywords)
         if (options.early_stopping_target_name or "").startswith("test/"):
-            raise InputError("early_stopping_target_name must not be of test/, which judges.")
+            raise InputError(
+                "early_stopping_target_name must not be of test/, which the verdict uses."
+            )
     return StudyWorkload(name, key, recipe, hparams, options, target, variation)
 
 
@@ -123,6 +128,12 @@ def _read_target(entry: Any, key: str) -> Target:
     if target.sign < 0 and target.metric.endswith(("error_rate", "loss", "train_cost")):
         raise InputError(
             f"{key}.mode is {target.mode}, so the highest {target.metric} would win. Use below."
+        )
+    if target.metric.endswith(_HIGHER_IS_BETTER if target.sign > 0 else _LOWER_IS_BETTER):
+        warnings.warn(
+            f"{key}.mode is {target.mode}, so the worst {target.metric} would win. Use "
+            f"{'above' if target.sign > 0 else 'below'}.",
+            stacklevel=1,
         )
     if target.value is None and target.objective != "final":
         raise InputError(f"{key}.value is missing, and the objective {target.objective} needs it.")
