@@ -1,4 +1,4 @@
-"""`benchharness params`"""
+"""`benchharness params` lists a model's tensors with their roles."""
 
 from benchharness.cli import cost, shared_flags
 from benchharness.cli.flags import Flags, expect_arguments

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
@@ -84,12 +83,9 @@ class Dataflow:
         def read(variable: Any) -> Node:
             if not isinstance(variable, Literal):
                 return values.get(variable, self._constant)
-            is_number = jnp.issubdtype(variable.aval.dtype, jnp.number) and not variable.aval.shape
-            return (
-                self._add("constant", number=float(np.real(variable.val)))
-                if is_number
-                else self._constant
-            )
+            if np.ndim(variable.val) or np.asarray(variable.val).dtype.kind not in "iuf":
+                return self._constant
+            return self._add("constant", number=float(variable.val))
 
         for equation in jaxpr.eqns:
             name, operands = equation.primitive.name, list(map(read, equation.invars))

@@ -35,7 +35,7 @@ class StudyMonitor(Monitor):
         """`status` is done, diverged, pruned or crashed."""
 
 
-class Progress:
+class PhaseProgress:
     def __init__(self, monitor: StudyMonitor, phase: str, shards: int, retest_follows: bool):
         self._monitor, self._phase, self._shards = monitor, phase, shards
         self._retest_follows = retest_follows and phase == "tune"

@@ -30,7 +30,7 @@ from benchharness.studies.executors.jobs import Job, Plan
 from benchharness.studies.executors.local import Executor, InProcess
 from benchharness.studies.executors.ray_executor import OnRay
 from benchharness.studies.history import History
-from benchharness.studies.progress import Progress, StudyMonitor
+from benchharness.studies.progress import PhaseProgress, StudyMonitor
 from benchharness.studies.provenance.source import keep_source
 from benchharness.studies.spec.fields import read_fields
 from benchharness.studies.spec.study_file import Study, StudySource, read_study
@@ -157,7 +157,7 @@ def sweep(
         keep_source(directory, study, plan.code)
         workloads = {workload.name: workload for workload in plan.manifest.workloads}
         for phase in [options.phase] if options.phase else ["tune", "retest"]:
-            progress = Progress(monitor, phase, count, retest_follows=not options.phase)
+            progress = PhaseProgress(monitor, phase, count, retest_follows=not options.phase)
             tried: set[Path] = set()  # A crashed trial is retried by the next sweep, not this one.
             while True:
                 jobs = [job for job in plan.jobs(phase) if job.shard(count) == index]

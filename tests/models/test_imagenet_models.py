@@ -9,8 +9,8 @@ import pytest
 from benchharness import registry
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
-from benchharness.models import normalizer_free, resnet
 from benchharness.models.parts.layers import BatchNorm
+from benchharness.models.vision import normalizer_free, resnet
 from benchharness.models.vision.residual_parts import stochastic_depth
 from benchharness.params.paths import map_with_path
 

@@ -11,7 +11,7 @@ from benchharness.analysis.report import charts, speedup_plots
 from benchharness.analysis.report.page import PageTable, Plot, Section
 from benchharness.analysis.results.manifest import folder_name
 from benchharness.analysis.statistics.inference import ALPHA
-from benchharness.analysis.statistics.scaling.study_speedups import Measurement, Scale, Scaling
+from benchharness.analysis.statistics.scaling.study_speedups import CellResult, Scale, Scaling
 from benchharness.analysis.statistics.scaling.trend import Trend
 
 _MAX_HEADLINES = 4
@@ -94,7 +94,7 @@ def format_factor(value: float, low: float = math.nan, high: float = math.nan) -
     return write(value) + ("" if math.isnan(low) else f" ({write(low)} to {write(high)})")
 
 
-def format_speedup(measurement: Measurement) -> str:
+def format_speedup(measurement: CellResult) -> str:
     speedup = measurement.speedup
     text = format_factor(speedup.value, speedup.ci_low, speedup.ci_high)
     return text + EXTRAPOLATED if speedup.extrapolated else text
@@ -118,7 +118,7 @@ def _leading(scaling: Scaling, candidates: Sequence[str], count: int) -> list[st
     return [name for name in scaling.rivals if name in kept]
 
 
-def _in_words(measurement: Measurement) -> str:
+def _in_words(measurement: CellResult) -> str:
     text = "none" if measurement.withheld else format_speedup(measurement)
     text = text.replace(EXTRAPOLATED, " by extrapolation")
     return f"{text} at {measurement.cell.scale}" if measurement.cell.scale else text

@@ -14,7 +14,7 @@ _OF_THE_ALGORITHM = (
     *("sam_rho", "cautious", "hyperball", "ema_", "param_roles", "param_shards", "remat"),
     *("parameterization", "base_hparams"),
 )
-"""How the names of hparams begin that say how a problem is trained, and not which problem."""
+"""Prefixes of the hparams that belong to the algorithm, and not to the problem."""
 _OF_THE_PROBLEM = (
     *("num_train_steps", "eval_num_batches", "test_num_batches", "external_checkpoint_path"),
     *("early_stopping_target_value", "early_stopping_patience"),

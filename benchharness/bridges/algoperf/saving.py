@@ -18,7 +18,7 @@ import numpy as np
 
 from benchharness.errors import InputError
 
-Layout = dict[str, Any]
+Structure = dict[str, Any]
 """JSON that describes one node of the state."""
 
 _ROOT = "/optimizer_state/state"
@@ -41,25 +41,27 @@ class StateCodec:
         self._at_path = {path: node for path, node in nodes if _kind(node) == "rebuilt"}
         self._of_type = {}
 
-    def encode(self, state: Any) -> tuple[Layout, dict[str, np.ndarray]]:
+    def encode(self, state: Any) -> tuple[Structure, dict[str, np.ndarray]]:
         arrays: dict[str, np.ndarray] = {}
         return self._encode(state, _ROOT, arrays), arrays
 
-    def decode(self, layout: Layout, arrays: Mapping[str, np.ndarray], path: str = _ROOT) -> Any:
-        kind = layout["kind"]
+    def decode(
+        self, structure: Structure, arrays: Mapping[str, np.ndarray], path: str = _ROOT
+    ) -> Any:
+        kind = structure["kind"]
         if kind == "scalar":
-            return layout["value"]
+            return structure["value"]
         if kind == "array":
-            return _decode_array(layout, arrays.get(path))
-        children = [self.decode(c, arrays, f"{path}/{name}") for name, c in layout["children"]]
-        keys = [self.decode(key, {}) for key in layout.get("keys", ())]
-        name, fresh = layout["type"], self._at_path.get(path)
+            return _decode_array(structure, arrays.get(path))
+        children = [self.decode(c, arrays, f"{path}/{name}") for name, c in structure["children"]]
+        keys = [self.decode(key, {}) for key in structure.get("keys", ())]
+        name, fresh = structure["type"], self._at_path.get(path)
         is_in_place = type(fresh).__qualname__ == name
         like: Any = fresh if is_in_place else self._of_type.get(name)
         if name in ("list", "tuple", "set"):
             return {"list": list, "tuple": tuple, "set": set}[name](children)
         if name == "deque":
-            return collections.deque(children, layout["maxlen"])
+            return collections.deque(children, structure["maxlen"])
         if kind == "dict" and (name == "dict" or like is not None):
             mapping = {} if name == "dict" else like.copy()
             mapping.clear()
@@ -73,7 +75,7 @@ class StateCodec:
             vars(made).clear()
             vars(made).update(zip(keys, children, strict=True))
             return made
-        if kind == "pytree" and like is not None and _static_part(like) == layout["static"]:
+        if kind == "pytree" and like is not None and _static_part(like) == structure["static"]:
             return jax.tree.unflatten(_one_level(like)[1], children)
         if kind == "generator" and is_in_place:
             like.bit_generator.state = children[0]
@@ -85,30 +87,30 @@ class StateCodec:
             "init_optimizer_state gives none like it to rebuild that from."
         )
 
-    def _encode(self, node: Any, path: str, arrays: dict[str, np.ndarray]) -> Layout:
+    def _encode(self, node: Any, path: str, arrays: dict[str, np.ndarray]) -> Structure:
         kind = _kind(node)
         if kind == "scalar":
             return {"kind": kind, "value": node}
         if kind == "array":
-            layout, array = _encode_array(node)
+            structure, array = _encode_array(node)
             arrays |= {path: array} if array.size else {}  # Orbax refuses empty arrays.
-            return layout
+            return structure
         children = [(n, self._encode(c, f"{path}/{n}", arrays)) for n, c in _children(node)]
-        layout = {"kind": kind, "type": type(node).__qualname__, "children": children}
+        structure = {"kind": kind, "type": type(node).__qualname__, "children": children}
         if kind in ("dict", "object"):
             keys = node if kind == "dict" else vars(node)
-            layout["keys"] = [self._encode(key, path, {}) for key in keys]
+            structure["keys"] = [self._encode(key, path, {}) for key in keys]
         elif kind == "pytree":
-            layout["static"] = _static_part(node)
+            structure["static"] = _static_part(node)
         elif isinstance(node, collections.deque):
-            layout["maxlen"] = node.maxlen
+            structure["maxlen"] = node.maxlen
         elif kind == "rebuilt" and not (_is_stateless(node) and node == self._at_path.get(path)):
             warnings.warn(
                 f"a checkpoint cannot hold the {type(node).__name__} at {path}, so a resumed trial "
                 "would differ. Keep what changes in arrays, numbers, lists and dicts.",
                 stacklevel=1,
             )
-        return layout
+        return structure
 
 
 def _kind(node: Any) -> str:
@@ -175,28 +177,32 @@ def _static_part(node: Any) -> str:
     return re.sub(r" at 0x[0-9a-f]+", "", str(_one_level(node)[1]))
 
 
-def _encode_array(node: Any) -> tuple[Layout, np.ndarray]:
-    layout: Layout = {"kind": "array", "form": "jax"}
+def _encode_array(node: Any) -> tuple[Structure, np.ndarray]:
+    structure: Structure = {"kind": "array", "form": "jax"}
     if not isinstance(node, jax.Array):
-        layout["form"] = "numpy" if isinstance(node, np.ndarray) else "numpy_scalar"
+        structure["form"] = "numpy" if isinstance(node, np.ndarray) else "numpy_scalar"
     elif jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
-        layout |= {"form": "key", "impl": str(jax.random.key_impl(node))}
+        structure |= {"form": "key", "impl": str(jax.random.key_impl(node))}
         node = jax.random.key_data(node)
     elif node.weak_type and not node.ndim:  # It takes on the type of what it is combined with.
-        layout["form"] = "weak"
+        structure["form"] = "weak"
     array = np.array(node, order="C")
-    return layout | {"shape": array.shape, "dtype": array.dtype.name}, array
+    return structure | {"shape": array.shape, "dtype": array.dtype.name}, array
 
 
-def _decode_array(layout: Layout, saved: np.ndarray | None) -> Any:
-    array = np.array(saved) if all(layout["shape"]) else np.zeros(layout["shape"], layout["dtype"])
-    match layout["form"]:
+def _decode_array(structure: Structure, saved: np.ndarray | None) -> Any:
+    array = (
+        np.array(saved)
+        if all(structure["shape"])
+        else np.zeros(structure["shape"], structure["dtype"])
+    )
+    match structure["form"]:
         case "numpy":
             return array
         case "numpy_scalar":
             return array[()]
         case "key":
-            return jax.random.wrap_key_data(jnp.array(array), impl=layout["impl"])
+            return jax.random.wrap_key_data(jnp.array(array), impl=structure["impl"])
         case "weak":
             return jnp.asarray(array.item())
     return jnp.array(array)

@@ -16,7 +16,7 @@ _WORDS = {
 }
 _GLUED = "(?:sets?|data|dataset|split|text|images)?"
 _PATTERNS = {kind: re.compile(rf"\b(?:{words}){_GLUED}\b") for kind, words in _WORDS.items()}
-# Common in titles, so it counts only by itself.
+# The word is common in titles of books, so it names a split only as the whole name.
 _DEVELOPMENT = re.compile(rf"development ?{_GLUED}(?: (?:txt|tsv|csv|bin|gz))*")
 _CAMEL_CASE = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])")
 _MAX_LISTED = 3

@@ -35,7 +35,7 @@ _read_count = functools.lru_cache(2**16)(read_count)
 
 
 def records_of(block: str, separator: str, order: Sequence[int], width: int) -> bytes | None:
-    """None unless all rows are records. `order` has the columns that count, among `width`."""
+    """None unless all rows are records. `order` has the indices of the used columns, of `width`."""
     if len(block) > _MAX_BLOCK or "\ufeff" in block:
         return None
     try:

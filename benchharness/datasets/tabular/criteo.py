@@ -24,7 +24,7 @@ from benchharness.registry import datasets
 _PART_OF_DAY = re.compile(r"(day_\d+)(?:[_-]\d+)+", re.IGNORECASE)
 _LOG_NAME = re.compile(r"day_\d+([_-]\d+)*|(?!readme|\.).*\.(txt|tsv|csv)", re.IGNORECASE)
 _COLUMN_SALTS = np.arange(CATEGORIES, dtype=np.int64) * 0x9E3779B1
-"""In a shared table, they part equal values of different columns."""
+"""Added to the hashes, so that in a shared table equal values of two columns get two rows."""
 _EXPECTED = "a click log, or a folder of them such as day_0.gz"
 
 VocabSizes = Annotated[

@@ -10,7 +10,6 @@ from typing import Literal
 
 import numpy as np
 
-from benchharness import legacy
 from benchharness.datasets import format_1
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.split_names import describe_origin
@@ -22,6 +21,12 @@ from benchharness.datasets.tabular.text_columns import (
     WAYS_OUT,
     category_names,
     check_holds_categories,
+)
+from benchharness.datasets.tabular.typed_files import (
+    TEXT,
+    as_floats_or_text,
+    read_npz,
+    read_parquet,
 )
 from benchharness.errors import InputError
 from benchharness.formats.files import reading
@@ -37,9 +42,6 @@ from benchharness.registry import datasets
 
 _MAX_CATEGORIES = 1000
 _DECORATED_NUMBER = re.compile(r"\W*\d[\d.,'\s]*+(?:\W*|[A-Z]{3})|[A-Z]{3}\s[\d.,]+")
-
-TEXT = np.dtypes.StringDType()
-"""Of variable width, so that one long cell does not widen every row."""
 
 
 @datasets.register("table")
@@ -163,7 +165,7 @@ def _read_sheet(path: Path, target_column: str, has_header: bool | None) -> Shee
         magic = file.read(4)
     if magic == b"\x93NUM":
         raise InputError(f"{path} is one .npy array. Save features and target with numpy.savez.")
-    if read := {b"PAR1": _read_parquet, b"PK\x03\x04": _read_npz}.get(magic):
+    if read := {b"PAR1": read_parquet, b"PK\x03\x04": read_npz}.get(magic):
         return Sheet(path, read(path))
     return read_data_sheet(path, target_column, "target_column", has_header)
 
@@ -179,7 +181,10 @@ def _with_types(sheet: Sheet, categorical: Collection[str], mark: DecimalMark | 
             for name, cells in sheet.columns.items()
         }
     else:
-        columns = {name: _typed(array, sheet.path, name) for name, array in sheet.columns.items()}
+        columns = {
+            name: as_floats_or_text(array, sheet.path, name)
+            for name, array in sheet.columns.items()
+        }
         for name in columns.keys() - others.keys():
             if columns[name].ndim > 1:
                 raise InputError(f"{name} has several values a row, so it cannot be categorical.")
@@ -194,59 +199,6 @@ def _with_types(sheet: Sheet, categorical: Collection[str], mark: DecimalMark | 
         ):
             check_holds_categories(typed, name)
     return typed
-
-
-def _read_npz(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            arrays = dict(archive)
-    except Exception as error:  # The archive, its codecs and each array's header have their own.
-        raise InputError(f"cannot read {path} as arrays, without unpickling: {error}") from None
-    if not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise InputError(f"{path} is not an .npz file. Save a spreadsheet as CSV.")
-    lengths = {name: array.shape[:1] for name, array in arrays.items()}
-    if len(set(lengths.values())) != 1 or () in lengths.values():
-        raise InputError(f"the arrays of {path} must have one length, not {lengths}.")
-    return arrays
-
-
-def _read_parquet(path: Path) -> dict[str, np.ndarray]:
-    import pyarrow as pa
-    import pyarrow.parquet
-
-    try:
-        file = pyarrow.parquet.ParquetFile(path, page_checksum_verification=True)
-        table = file.read()
-        table.validate(full=True)
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise InputError(f"cannot read {path} as Parquet: {error}") from None
-    if table.num_rows != file.metadata.num_rows:
-        legacy.refuse(f"{path} is damaged: it does not have the rows that it declares.")
-    arrays = {}
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
-        if name.startswith("__index_level_"):  # Written by pandas.
-            continue
-        if name in arrays:
-            legacy.refuse(f"{path} has two columns named {name}.")
-        if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-            arrays[name] = np.array([cell or "" for cell in column.to_pylist()], TEXT)
-            continue
-        try:
-            arrays[name] = column.cast(pa.float64(), safe=False).to_numpy()
-        except pa.ArrowException:
-            arrays[name] = np.empty(len(column), object)
-    return arrays
-
-
-def _typed(array: np.ndarray, path: Path, name: str) -> np.ndarray:
-    if array.dtype.kind in "biuf":
-        return array.astype(np.float64 if array.ndim == 1 else np.float32)
-    if array.dtype.kind in "STU" and array.ndim == 1:
-        if array.dtype.kind == "S":
-            array = np.strings.decode(array, "utf-8", "backslashreplace")
-        return np.strings.strip(array).astype(TEXT)
-    raise InputError(f"{name} in {path} is neither numbers nor text. List it in ignore_columns.")
 
 
 def _decimal_mark(sheet: Sheet) -> DecimalMark:

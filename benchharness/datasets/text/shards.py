@@ -13,7 +13,12 @@ import numpy as np
 
 from benchharness import legacy
 from benchharness.datasets.core.data_files import FlatFile, cached_bytes, stamp_of
-from benchharness.datasets.text.token_files import MAX_VOCABULARY, Layout, TokenDtype, layout_of
+from benchharness.datasets.text.token_files import (
+    MAX_VOCABULARY,
+    TokenDtype,
+    TokenLayout,
+    layout_of,
+)
 from benchharness.errors import InputError
 from benchharness.formats.files import reading
 
@@ -27,13 +32,13 @@ _MIN_BARE_BYTES = 8
 @dataclasses.dataclass(frozen=True)
 class Shard:
     path: Path
-    layout: Layout
+    layout: TokenLayout
     stamp: bytes
     largest: int
     digest: bytes
 
     @classmethod
-    def scan(cls, path: Path, layout: Layout) -> "Shard":
+    def scan(cls, path: Path, layout: TokenLayout) -> "Shard":
         """Reads the file only if it has changed since the last scan."""
         dtype, stamp = layout.dtype, stamp_of([path])
         kind = f"token-summary-2/{dtype.name}-{layout.offset}"
@@ -85,7 +90,7 @@ class Shards:
 
 
 def _check_no_lost_header(
-    layouts: Mapping[Path, Layout], token_dtype: TokenDtype | None, is_old: bool
+    layouts: Mapping[Path, TokenLayout], token_dtype: TokenDtype | None, is_old: bool
 ) -> None:
     """A damaged or cut header would be read as tokens. `token_dtype` vouches for bare shards."""
     if not any(layout.offset for layout in layouts.values()):
@@ -98,7 +103,7 @@ def _check_no_lost_header(
             legacy.warn(fault)
 
 
-def _summarize(path: Path, layout: Layout) -> bytes:
+def _summarize(path: Path, layout: TokenLayout) -> bytes:
     """The largest token, followed by a hash of all."""
     largest, digest, dtype = 0, hashlib.sha256(), layout.dtype
     with reading(path), path.open("rb") as file:

@@ -40,19 +40,19 @@ _CONTAINERS = {
 }
 
 
-class Layout(NamedTuple):
+class TokenLayout(NamedTuple):
     dtype: np.dtype
     offset: int
     num_bytes: int
 
 
-def layout_of(path: Path, token_dtype: TokenDtype | None) -> Layout:
+def layout_of(path: Path, token_dtype: TokenDtype | None) -> TokenLayout:
     """Refuses a file that is torn, or is not what its name or `token_dtype` says."""
     with reading(path):
         size = path.stat().st_size
         read = _npy_layout if path.suffix.lower() == ".npy" else _bin_layout
         dtype, offset = read(path, size, token_dtype)
-    return Layout(dtype, offset, size - offset)
+    return TokenLayout(dtype, offset, size - offset)
 
 
 def _npy_layout(path: Path, size: int, token_dtype: TokenDtype | None) -> tuple[np.dtype, int]:

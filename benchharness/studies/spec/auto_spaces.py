@@ -14,6 +14,7 @@ from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import select
 from benchharness.registry.table import Component
+from benchharness.studies.spec.default_spaces import KEEP_MATRICES, STRONG_SHAMPOO
 from benchharness.studies.spec.spaces import Hparams, Space
 
 RATE, WARM_UP = "lr_hparams.base_lr", "lr_hparams.warmup_steps"
@@ -42,8 +43,11 @@ def _average(start: float) -> _Range:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Row:
-    """`rate` and `decay` are typical values. `own` and `settings` go under `opt_hparams`."""
+class _Usual:
+    """An optimizer's usual settings.
+
+    `rate` and `decay` are typical values. `own` and `settings` go under `opt_hparams`.
+    """
 
     rate: float
     decay: float
@@ -56,43 +60,33 @@ _FIRST, _SECOND = _average(0.9), _average(0.98)
 _MOMENTUM = {"momentum": _FIRST}
 _BETAS = {"beta1": _FIRST, "beta2": _SECOND}
 _ADAM_RATIO = {"adam_lr_ratio": _around(0.3, 10, 10)}
-# The default limit would turn a 64 x 64 kernel into one vector, which is slower and trains worse.
-_KEEP_MATRICES = {"merge_small_dims_block_size": 128}
-_STRONG_SHAMPOO = _KEEP_MATRICES | {
-    "graft_type": "RMSPROP",
-    "decoupled_weight_decay": True,
-    "moving_average_for_momentum": True,
-    "preconditioning_compute_steps": 10,
-    "start_preconditioning_step": 10,
-}
-
 ROWS = {
-    "adabelief": _Row(0.005, 0.03, _BETAS),
-    "adafactor": _Row(0.03, 1e-4, _MOMENTUM),
-    "adagrad": _Row(0.3, 3e-4),
-    "adam": _Row(0.01, 0.03, _BETAS),
-    "ademamix": _Row(0.005, 0.03, _BETAS | {"alpha": _around(5, 5, 2)}),
-    "distributed_shampoo": _Row(0.01, 0.03, _BETAS, _STRONG_SHAMPOO),
-    "fromage": _Row(0.02, 1e-3),
-    "kitchen_sink": _Row(0.01, 0.03),
-    "kl_shampoo": _Row(0.01, 0.03, _BETAS),
-    "kron": _Row(0.003, 0.03, {"beta1": _FIRST, "preconditioner_lr": _around(0.1, 3, 5)}),
-    "lamb": _Row(0.03, 0.03, _BETAS),
-    "lars": _Row(5.0, 3e-4, _MOMENTUM),
-    "lion": _Row(0.002, 0.3, _BETAS),
-    "mars": _Row(0.01, 0.03, _BETAS | {"gamma": _around(0.025, 5, 5)}),
-    "momentum": _Row(0.2, 5e-5, _MOMENTUM),
-    "muon": _Row(0.05, 0.03, _MOMENTUM | {"beta2": _SECOND} | _ADAM_RATIO),
-    "nadamw": _Row(0.01, 0.03, _BETAS),
-    "nesterov": _Row(0.2, 5e-5, _MOMENTUM),
-    "normuon": _Row(0.03, 0.03, _MOMENTUM | {"beta2": _average(0.95)} | _ADAM_RATIO),
-    "prodigy": _Row(1.0, 0.03, _BETAS, {"safeguard_warmup": True}),
-    "rmsprop": _Row(0.003, 0.03, {"momentum": _average(0.5), "beta2": _SECOND}),
-    "schedule_free_adamw": _Row(0.01, 0.03, _BETAS, schedule="constant_warmup"),
-    "schedule_free_sgd": _Row(1.0, 3e-4, {"beta1": _FIRST}, schedule="constant_warmup"),
-    "scion": _Row(3e-4, 1.0, _MOMENTUM | {"head_radius": _around(1000, 10, 10)}),
-    "sgd": _Row(0.5, 3e-4),
-    "soap": _Row(0.01, 0.03, _BETAS, _KEEP_MATRICES),
+    "adabelief": _Usual(0.005, 0.03, _BETAS),
+    "adafactor": _Usual(0.03, 1e-4, _MOMENTUM),
+    "adagrad": _Usual(0.3, 3e-4),
+    "adam": _Usual(0.01, 0.03, _BETAS),
+    "ademamix": _Usual(0.005, 0.03, _BETAS | {"alpha": _around(5, 5, 2)}),
+    "distributed_shampoo": _Usual(0.01, 0.03, _BETAS, STRONG_SHAMPOO),
+    "fromage": _Usual(0.02, 1e-3),
+    "kitchen_sink": _Usual(0.01, 0.03),
+    "kl_shampoo": _Usual(0.01, 0.03, _BETAS),
+    "kron": _Usual(0.003, 0.03, {"beta1": _FIRST, "preconditioner_lr": _around(0.1, 3, 5)}),
+    "lamb": _Usual(0.03, 0.03, _BETAS),
+    "lars": _Usual(5.0, 3e-4, _MOMENTUM),
+    "lion": _Usual(0.002, 0.3, _BETAS),
+    "mars": _Usual(0.01, 0.03, _BETAS | {"gamma": _around(0.025, 5, 5)}),
+    "momentum": _Usual(0.2, 5e-5, _MOMENTUM),
+    "muon": _Usual(0.05, 0.03, _MOMENTUM | {"beta2": _SECOND} | _ADAM_RATIO),
+    "nadamw": _Usual(0.01, 0.03, _BETAS),
+    "nesterov": _Usual(0.2, 5e-5, _MOMENTUM),
+    "normuon": _Usual(0.03, 0.03, _MOMENTUM | {"beta2": _average(0.95)} | _ADAM_RATIO),
+    "prodigy": _Usual(1.0, 0.03, _BETAS, {"safeguard_warmup": True}),
+    "rmsprop": _Usual(0.003, 0.03, {"momentum": _average(0.5), "beta2": _SECOND}),
+    "schedule_free_adamw": _Usual(0.01, 0.03, _BETAS, schedule="constant_warmup"),
+    "schedule_free_sgd": _Usual(1.0, 3e-4, {"beta1": _FIRST}, schedule="constant_warmup"),
+    "scion": _Usual(3e-4, 1.0, _MOMENTUM | {"head_radius": _around(1000, 10, 10)}),
+    "sgd": _Usual(0.5, 3e-4),
+    "soap": _Usual(0.01, 0.03, _BETAS, KEEP_MATRICES),
 }
 
 _NAMESAKES = {"adamw": "adam", "sgd": "momentum"} | {
@@ -126,7 +120,7 @@ def auto_space(
         for_workload: Fixed hparams that follow from the data and the model.
     """
     component = select(registry.optimizers, optimizer, "optimizer")
-    row = ROWS.get(optimizer) or _row_by_names(component, given)
+    row = ROWS.get(optimizer) or _usual_by_names(component, given)
     settings = {SCHEDULE: row.schedule, "l2_decay_factor": None, **for_workload}
     settings |= {f"opt_hparams.{key}": value for key, value in row.settings.items()}
     warm_up = Dimension(min=2, max=40, scaling="log", widen=True, is_percent=True)
@@ -151,7 +145,7 @@ def auto_space(
     return settings, Space(dimensions, starts={key: value.start for key, value in ranges.items()})
 
 
-def _row_by_names(component: Component, given: Hparams) -> _Row:
+def _usual_by_names(component: Component, given: Hparams) -> _Usual:
     """For an optimizer that is not built in, from its name and those of its hparams."""
     if component.bridge == BRIDGE:
         raise InputError(
@@ -173,12 +167,12 @@ def _row_by_names(component: Component, given: Hparams) -> _Row:
     schedule = "constant_warmup" if "schedulefree" in name.replace("_", "") else _STABLE_THEN_DECAY
     if name in _NAMESAKES:
         row = ROWS[_NAMESAKES[name]]
-        return _Row(row.rate, row.decay, own, schedule=schedule)
+        return _Usual(row.rate, row.decay, own, schedule=schedule)
     # A second moment suggests Adam's rates. The decay may be coupled, and must then be small.
     rate = ROWS.get(name, ROWS["adam" if _SECOND in own.values() else "muon"]).rate
     decay = defaults.get("weight_decay")
     is_set = isinstance(decay, float) and decay > 0
-    return _Row(rate, decay if is_set else 1e-3, own, schedule=schedule)  # type: ignore[arg-type]
+    return _Usual(rate, decay if is_set else 1e-3, own, schedule=schedule)  # type: ignore[arg-type]
 
 
 def _may_be(default: Any, key: str) -> bool:

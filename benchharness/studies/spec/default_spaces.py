@@ -29,13 +29,13 @@ class _DefaultSpace:
 
 
 # The default limit would turn a 64 x 64 kernel into one vector, which is slower and trains worse.
-_KEEP_MATRICES = {"opt_hparams.merge_small_dims_block_size": 128}
-_STRONG_SHAMPOO = _KEEP_MATRICES | {
-    "opt_hparams.graft_type": "RMSPROP",
-    "opt_hparams.decoupled_weight_decay": True,
-    "opt_hparams.moving_average_for_momentum": True,
-    "opt_hparams.preconditioning_compute_steps": 10,
-    "opt_hparams.start_preconditioning_step": 10,
+KEEP_MATRICES = {"merge_small_dims_block_size": 128}
+STRONG_SHAMPOO = KEEP_MATRICES | {
+    "graft_type": "RMSPROP",
+    "decoupled_weight_decay": True,
+    "moving_average_for_momentum": True,
+    "preconditioning_compute_steps": 10,
+    "start_preconditioning_step": 10,
 }
 
 DEFAULTS = {
@@ -56,8 +56,8 @@ DEFAULTS = {
     "mars": _DefaultSpace(0.3, 1, "beta1"),
     "kl_shampoo": _DefaultSpace(0.3, 1, "beta1"),
     "kron": _DefaultSpace(0.1, 1, "beta1"),
-    "soap": _DefaultSpace(0.3, 1, "beta1", settings=_KEEP_MATRICES),
-    "distributed_shampoo": _DefaultSpace(0.1, 1, "beta1", settings=_STRONG_SHAMPOO),
+    "soap": _DefaultSpace(0.3, 1, "beta1", settings=KEEP_MATRICES),
+    "distributed_shampoo": _DefaultSpace(0.1, 1, "beta1", settings=STRONG_SHAMPOO),
     "schedule_free_adamw": _DefaultSpace(0.3, 1, "beta1", "constant_warmup"),
     "schedule_free_sgd": _DefaultSpace(30, 1e-2, "beta1", "constant_warmup"),
 }
@@ -74,7 +74,8 @@ def default_space(optimizer: str, given: Hparams, held: Collection[str]) -> tupl
             f"Those with a default are {', '.join(DEFAULTS)}."
         )
     default = DEFAULTS[optimizer]
-    settings = {_SCHEDULE: default.schedule, "l2_decay_factor": None, **default.settings} | given
+    own = {f"opt_hparams.{key}": value for key, value in default.settings.items()}
+    settings = {_SCHEDULE: default.schedule, "l2_decay_factor": None, **own} | given
     dimensions = {
         _RATE: _three_decades(default.max_rate),
         _DECAY: _three_decades(default.max_decay),

@@ -35,7 +35,7 @@ def read_cells(
             f"{key}.tune_at is {tune_at}, which is not one of {key}.scales."
             f"{suggestion(tune_at, scales)}"
         )
-    shared, extra = (_read_budgets(settings, key, kind) for kind in KEYS[1:3])
+    shared, extra = (_read_budgets(settings, key, kind) for kind in ("budgets", "baseline_budgets"))
     if extra and not shared:
         raise InputError(f"{key}.baseline_budgets adds to {key}.budgets, which is missing.")
     if both := set(shared) & set(extra):

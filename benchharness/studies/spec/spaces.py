@@ -25,7 +25,7 @@ Hparams = dict[str, Any]
 _DIGITS = 5
 """Drawn values are rounded, so that machines whose `pow` differs agree on them."""
 MAX_SKIPS = 20_000
-"""Ends the hunt for an untried point, since rounding may put an integer out of reach."""
+"""The most draws in search of an untried point. Rounding may mean that one is never drawn."""
 _PRESETS = ("auto", "default")
 _RANGE_KEYS = ("min", "max", "scaling", "feasible_points", "widen")
 

@@ -86,7 +86,7 @@ def bundle_of(
 
 
 def _takes_evaluation(metrics: Choice) -> bool:
-    """Only a third parameter that is required: one with a default has always kept it."""
+    """Whether a third parameter is required. One with a default is left at that default."""
     with contextlib.suppress(TypeError):
         inspect.signature(metrics.component.function).bind(None, None, **metrics.hparams)
         return False

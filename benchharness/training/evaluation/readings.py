@@ -33,5 +33,5 @@ def read_state(state: TrainState) -> jax.Array:
 
 
 def no_costs() -> dict[str, Any]:
-    """The fields of the tally that start anew after each report."""
+    """The fields of `StepStatistics` that are reset after each report."""
     return {"mean_cost": np.float32(0), "num_costs": np.int32(0)}

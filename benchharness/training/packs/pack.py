@@ -164,7 +164,7 @@ class Lane(Trial):
         self._pack, self.place = pack, (group, index)
         self.is_open, self.was_reported = True, False
         self.has_diverged: bool | None = None
-        """None until the pack has taken a chunk that this lane has yet to notice."""
+        """Set when the pack takes a chunk, and None again once this lane's `advance` has run."""
         self.measurement: Measurement | None = None
         super().__init__(*parts)
 

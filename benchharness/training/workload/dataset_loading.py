@@ -29,7 +29,7 @@ def reusing_datasets() -> Iterator[None]:
 
 
 def reused(name: str, key: Any, build: Callable[[], T]) -> T:
-    """`build()`, unless the last thing of that name had this key. It goes with its dataset."""
+    """Caches one result of `build()` for each name, until its key or the dataset changes."""
     last, key = _reusable[-1] if _reusable else {}, key_of(key)
     if name not in last or last[name][0] != key:
         last.pop(name, None)

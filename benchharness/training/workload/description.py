@@ -24,7 +24,7 @@ from benchharness.runtime.jaxprs import uses
 from benchharness.runtime.layout import Layout
 from benchharness.training.workload.network import Network
 from benchharness.training.workload.roles import ModelRoles, find_roles, with_paths_for_roles
-from benchharness.training.workload.scaling import Scaling, find_scaling
+from benchharness.training.workload.scaling import MupScaling, find_scaling
 from benchharness.training.workload.teacher import Teacher
 from benchharness.training.workload.traced_hparams import static_training
 
@@ -98,9 +98,9 @@ class Workload(compiler.Keyed):
         return Network(self.module, training, *flags, self.scaling.multipliers)
 
     @functools.cached_property
-    def scaling(self) -> Scaling:
+    def scaling(self) -> MupScaling:
         if self.training.parameterization == "standard":
-            return Scaling()
+            return MupScaling()
         scaling = compiler.cached(_find_scaling, self)
         for doubt in scaling.doubts:
             warnings.warn(doubt, stacklevel=1)
@@ -173,7 +173,7 @@ def _find_roles(workload: Workload) -> ModelRoles:
     return find_roles(workload.module, workload.abstract_inputs, workload.training.param_roles)
 
 
-def _find_scaling(workload: Workload) -> Scaling:
+def _find_scaling(workload: Workload) -> MupScaling:
     # With one example and one head, `@` drops the batch axes by which attention is recognized.
     inputs = jax.eval_shape(workload.prepare, workload.examples(2))["inputs"]
     return find_scaling(workload.model, workload.training, workload.dataset.spec, inputs)

@@ -23,7 +23,7 @@ from benchharness.training.workload.roles import find_roles
 
 
 @dataclasses.dataclass(frozen=True)
-class Scaling:
+class MupScaling:
     """Empty under `standard`.
 
     Attributes:
@@ -73,9 +73,11 @@ class _Traced:
         return Dataflow(lambda p, s, x: apply(p, s, x, 0)[0], *self.variables, self.inputs)
 
 
-def find_scaling(model: Choice, training: TrainingHparams, data: DataSpec, inputs: Tree) -> Scaling:
+def find_scaling(
+    model: Choice, training: TrainingHparams, data: DataSpec, inputs: Tree
+) -> MupScaling:
     if training.parameterization == "standard":
-        return Scaling()
+        return MupScaling()
     own, base = (_Traced(choice, data, inputs) for choice in (model, base_model(model, training)))
     roles = own.roles(training)
     with _blaming_base():
@@ -105,7 +107,7 @@ def find_scaling(model: Choice, training: TrainingHparams, data: DataSpec, input
         for path in {path for branch in branches for path in branch.paths}:
             ratios[path] = dataclasses.replace(ratios[path], depth=depth)
     doubts = _doubts_of_attention(own.flow, narrow.flow) + _doubts_of_logits(own.flow, narrow.flow)
-    return Scaling(ratios, multipliers, narrow.model, doubts)
+    return MupScaling(ratios, multipliers, narrow.model, doubts)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from benchharness.analysis.statistics.scaling.trend import Trend, trend_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Measurement:
+class CellResult:
     """One algorithm at one scale and budget."""
 
     cell: Cell
@@ -37,9 +37,9 @@ class Scale:
     name: str
     num_params: int | None
     baseline: Baseline
-    measurements: list[Measurement]
+    measurements: list[CellResult]
 
-    def at(self, algorithm: str, budget: int) -> Measurement:
+    def at(self, algorithm: str, budget: int) -> CellResult:
         return next(m for m in self.measurements if (m.algorithm, m.budget) == (algorithm, budget))
 
 
@@ -62,7 +62,7 @@ class Scaling:
         return [name for name in self.algorithms if name != self.baseline]
 
     @property
-    def measurements(self) -> list[Measurement]:
+    def measurements(self) -> list[CellResult]:
         return [measurement for scale in self.scales for measurement in scale.measurements]
 
     @property
@@ -133,7 +133,7 @@ def _scale(name: str, cells: Sequence[tuple[Cell, WorkloadResults]], baseline: s
                     speedup.value * _seconds_per_example(reference) / _seconds_per_example(entry)
                 )
             measurements.append(
-                Measurement(cell, entry.name, losses, speedup, by_time, withheld, diverged)
+                CellResult(cell, entry.name, losses, speedup, by_time, withheld, diverged)
             )
     sizes = (run.record.metadata.get("num_params") for entry in own for run in entry.runs)
     return Scale(name, next(filter(None, sizes), None), curve, measurements)
