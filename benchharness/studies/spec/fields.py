@@ -69,7 +69,9 @@ def read_layer(entry: Any, key: str, base: Path) -> dict[str, Any]:
 
 def _is_tokenizer_path(name: str, base: Path) -> bool:
     with contextlib.suppress(OSError):  # Too long for a file's name.
-        return name.lower().endswith(".json") or (base / name / TOKENIZER_FILE).is_file()
+        is_file = name not in ("bytes", "characters") and (base / name).is_file()
+        has_suffix = name.lower().endswith((".json", ".model"))
+        return is_file or has_suffix or (base / name / TOKENIZER_FILE).is_file()
     return False
 
 

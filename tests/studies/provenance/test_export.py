@@ -104,6 +104,15 @@ def test_a_tokenizer_is_found_beside_the_study_file_and_kept(tmp_path, named):
     assert (tmp_path / "out/study_source/words/tokenizer.json").read_text() == "{}"
 
 
+@pytest.mark.parametrize("named", ["pieces.model", "sentencepiece_model"])
+def test_so_is_a_sentencepiece_model(tmp_path, named):
+    (tmp_path / named).write_text("pieces")
+    study = read_study(study_file(tmp_path, w={"hparam_overrides": {"tokenizer": named}}))
+    assert study.workloads[0].hparams["tokenizer"] == str(tmp_path / named)
+    keep_source(tmp_path / "out", study, [])
+    assert (tmp_path / "out/study_source" / named).read_text() == "pieces"
+
+
 def test_a_study_without_its_source_is_exported_with_a_warning(tmp_path):
     study, output = ROOT / "tests/stored/study_format_1", tmp_path / "new/study.zip"
     with pytest.warns(UserWarning) as caught:
