@@ -34,6 +34,8 @@ def test_a_trial_is_requeued_at_its_time_limit_and_ends_as_if_unbroken(slurm, ne
     wait_until((tmp_path / "slept-host0").exists)
     slurm.login.run("scontrol", "update", f"JobId={job}", "TimeLimit=3")
     wait_until(lambda: slurm.jobs()[0]["Restarts"] == "1")
+    # The short limit would outlast the requeue, and stop every later run at once.
+    slurm.login.run("scontrol", "update", f"JobId={job}", "TimeLimit=240")
     (tmp_path / "slow-host0").unlink()
     train_on_both(network, trial_flags(tmp_path, "unbroken"))
     slurm.wait_for_all()
