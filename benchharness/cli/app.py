@@ -5,6 +5,7 @@ A command is a module of this package with `USAGE`, `define_flags(flags)` and
 `--help` is instant.
 """
 
+import functools
 import gc
 import importlib
 import os
@@ -99,4 +100,10 @@ def _fail(message: str, code: int) -> int:
 
 
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    _print_once(f"warning: {message}")
+
+
+@functools.cache
+def _print_once(line: str) -> None:
+    """Python forgets which warnings it has shown whenever a library changes the filters."""
+    print(line, file=sys.stderr)

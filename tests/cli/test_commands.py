@@ -194,3 +194,15 @@ def test_test_num_batches_limits_the_test_split_alone(tmp_path, capsys, flags, c
         assert run(arguments) == 0
         report = json.loads(capsys.readouterr().out)
         assert (report["valid/num_examples"], report.get("test/num_examples")) == counts
+
+
+@pytest.mark.slow
+def test_a_command_prints_each_warning_once(tmp_path):
+    (tmp_path / "noisy.py").write_text(
+        "import warnings\n"
+        "for text in ('first', 'second', 'first'):\n"
+        "    with warnings.catch_warnings():\n"
+        "        warnings.warn(text)\n"
+    )
+    lines = command("list", "optimizers", "--plugin=noisy.py").stderr.splitlines()
+    assert [line for line in lines if "warning" in line] == ["warning: first", "warning: second"]
