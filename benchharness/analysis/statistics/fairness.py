@@ -1,6 +1,7 @@
 """Warnings that a comparison may be unfair: unequal budgets, narrow ranges, shared hardware."""
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
@@ -12,6 +13,7 @@ from benchharness.analysis.results.records import CRASH_FILE, ENDED, read_placem
 from benchharness.analysis.results.study_results import Entry, Results, Run, WorkloadResults
 from benchharness.analysis.statistics import rate_transfer
 from benchharness.analysis.statistics.edges import edges_of
+from benchharness.analysis.statistics.plateaus import stuck_repeats
 from benchharness.analysis.statistics.step_costs import about_bridges, about_passes
 
 _MAX_ALIKE = 3
@@ -179,7 +181,8 @@ def _first_step(run: Run) -> int:
 
 def _about_entries(workload: WorkloadResults) -> Iterator[str]:
     entries = workload.entries
-    for about in (_crashes, _divergence, _transfer if workload.plan.tuned_at else _edges):
+    edges = _transfer if workload.plan.tuned_at else _edges
+    for about in (_crashes, _divergence, functools.partial(_plateau, workload), edges):
         found = {entry.name: warning for entry in entries if (warning := about(entry))}
         if len(found) <= _MAX_ALIKE:
             yield from found.values()
@@ -202,6 +205,16 @@ def _divergence(entry: Entry) -> str | None:
     return (
         f"{diverged} of the {len(entry.tuning)} tuning trials of {entry.name} diverged, so "
         "little of its budget was of use. Lower its range of rates."
+    )
+
+
+def _plateau(workload: WorkloadResults, entry: Entry) -> str | None:
+    if not (count := stuck_repeats(workload, entry)):
+        return None
+    return (
+        f"in {count} of {len(entry.repeats)} repeats, {entry.name} did equally badly at very "
+        "different rates, as when nothing is learned. Its search may have missed the rates that "
+        "work: move its range, or raise num_trials."
     )
 
 

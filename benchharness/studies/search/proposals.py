@@ -12,6 +12,7 @@ from scipy.stats import qmc
 
 from benchharness.analysis.results.dimension import Dimension
 from benchharness.analysis.results.manifest import digest
+from benchharness.analysis.statistics import plateaus
 from benchharness.hyperparameters.values import to_plain
 from benchharness.studies.search import widening
 from benchharness.studies.search.surrogate import Prior, Surrogate
@@ -50,7 +51,9 @@ class Proposer:
     def basis(self, points: Sequence[Hparams], scores: Sequence[Score]) -> str:
         """A hash of all that the next round depends on."""
         settings = to_plain(self.space), self.is_adaptive, sorted(self.integer_keys)
-        results = _ranks(scores).tolist(), _far_behind(scores)
+        results: list[Any] = [_ranks(scores).tolist(), _far_behind(scores)]
+        if lower := self._rate_below_plateau(points, scores):
+            results.append(lower)
         return digest([settings, self.seed, self.repeat, points, results])[:12]
 
     def propose(
@@ -66,6 +69,8 @@ class Proposer:
         # The model cannot know what lies beyond all that was tried, so one trial goes and looks.
         unknown = {key: end for key, end in ends.items() if key == RATE or not self._start(key)}
         chosen = [best | unknown] if unknown else []
+        if lower := self._rate_below_plateau(points, scores):
+            chosen.append(best | {RATE: lower})
         if self.is_adaptive:
             return self._by_model(points, ranks, ranges, chosen, count)
         moved = {key: self._moved(key, ranges[key], best[key]) for key in ranges}
@@ -75,6 +80,11 @@ class Proposer:
     @property
     def _keys(self) -> list[str]:
         return sorted(self.space.dimensions)
+
+    @property
+    def _may_probe_rates(self) -> bool:
+        rate = self.space.dimensions.get(RATE)
+        return bool(rate and rate.widen and rate.scaling == "log")
 
     def _start(self, key: str) -> float | None:
         return self.space.starts.get(key)
@@ -97,8 +107,7 @@ class Proposer:
     def _rate_to_probe(
         self, points: Sequence[Hparams], best: Hparams, scores: Sequence[Score]
     ) -> float | None:
-        rate = self.space.dimensions.get(RATE)
-        if not (rate and rate.widen and rate.scaling == "log"):
+        if not self._may_probe_rates:
             return None
         rates = [point[RATE] for point in points]
         failed = itertools.compress(rates, _far_behind(scores))
@@ -108,6 +117,20 @@ class Proposer:
             is_highest_poor and len(points) > round_size(0)
         )
         return widening.rate_to_probe(rates, best[RATE], has_ceiling)
+
+    def _rate_below_plateau(
+        self, points: Sequence[Hparams], scores: Sequence[Score]
+    ) -> float | None:
+        """Rates far too high can give one loss too, by killing every unit without diverging."""
+        has_met_target = any(not s[0] and s[1] not in (s[-1], math.inf) for s in scores)
+        if has_met_target or not self._may_probe_rates:
+            return None
+        rates = [point[RATE] for point in points]
+        values = [math.inf if score[0] else score[-1] for score in scores]
+        has_looked_higher = any(_far_behind(scores)) or len(points) > round_size(0)
+        if has_looked_higher and plateaus.is_plateau(rates, values):
+            return float(f"{max(min(rates) / 10, 1e-30):.3g}")
+        return None
 
     def _widened(
         self, points: Sequence[Hparams], best: Hparams, rate: float | None
@@ -209,9 +232,7 @@ def _in_order(dimension: Dimension) -> tuple[Any, ...]:
 def _far_behind(scores: Sequence[Score]) -> list[bool]:
     """Which trials diverged, or ended with a loss or error a quarter above the best one's."""
     has_diverged, *_, lowest = min(scores, default=(1, 0))
-    perfect = -1 if -1 < lowest < 0 else 0  # An accuracy, negated.
-    is_known = lowest > perfect and not has_diverged
-    limit = perfect + 1.25 * (lowest - perfect) if is_known else math.inf
+    limit = math.inf if has_diverged else plateaus.worse_by(plateaus.FAR_BEHIND, lowest)
     return [bool(score[0] or score[-1] > limit) for score in scores]
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from benchharness.analysis.statistics.fairness import warnings_about
-from tests.analysis.support import plan, results, trial
+from tests.analysis.support import RATE, plan, results, trial, with_points
 
 
 @pytest.mark.parametrize("sizes", [{"a": 64, "b": 64}, {"a": 64, "b": 256}])
@@ -12,3 +12,18 @@ def test_algorithms_that_are_evaluated_on_different_samples_get_a_warning(sizes)
 
     found = "".join(warnings_about(results(plan(), outcome)))
     assert ("different samples of test, of 64 to 256 examples" in found) == (sizes["b"] != 64)
+
+
+@pytest.mark.parametrize(
+    ("errors", "is_stuck"),
+    [([0.9, 0.895, 0.9], True), ([0.9, 0.5, 0.9], False), ([0.3, 0.301, 0.3], False)],
+)
+def test_a_search_that_stayed_on_a_plateau_behind_its_rival_gets_a_warning(errors, is_stuck):
+    def outcome(algorithm, point, seed):
+        return trial(errors[seed % 3] if algorithm == "b" and 100 <= seed < 200 else 0.3)
+
+    manifest = with_points(plan(trials=3, repeats=3), [{RATE: r} for r in (0.01, 0.1, 1)])
+    found = [w for w in warnings_about(results(manifest, outcome)) if "equally badly" in w]
+    assert [w.partition(" did")[0] for w in found] == (
+        ["w: in 1 of 3 repeats, b"] if is_stuck else []
+    )

@@ -85,6 +85,22 @@ def test_a_range_so_low_that_its_results_are_only_noise_is_escaped(adaptive):
         assert decades_off(best(searched(space, loss, 16, adaptive=adaptive, seed=seed))) < 0.5
 
 
+@pytest.mark.parametrize("adaptive", [False, True])
+@pytest.mark.parametrize("diverges_at", [3, math.inf])
+def test_a_range_so_high_that_nothing_is_learned_is_escaped(adaptive, diverges_at):
+    """A deep network's units die there, and its error stays at that of guessing."""
+    space, rng = {RATE: {"min": 0.03, "max": 10, "widen": True, **LOG}}, np.random.default_rng(0)
+
+    def error(point):
+        if point[RATE] > diverges_at:
+            return math.nan
+        learned = 0.25 + 0.2 * decades_off(point, 0.005) if point[RATE] < 0.02 else 0.9
+        return min(learned, 0.9) + rng.normal(0, 0.003)
+
+    for seed in range(4):
+        assert best(searched(space, error, 16, adaptive=adaptive, seed=seed))[RATE] < 0.02
+
+
 def test_an_accuracy_widens_the_rate_as_its_error_does():
     def error(point):
         return min(0.05 + 0.2 * decades_off(point), 0.9)
