@@ -7,6 +7,7 @@ Nothing is run. `recipes` writes small files for the datasets whose shapes come 
 `study` checks `scaling_large` on random tokens, and compiles each algorithm at each scale.
 """
 
+import os
 import re
 import shutil
 import sys
@@ -24,6 +25,7 @@ from benchharness.hyperparameters.building import recipe_names
 from benchharness.hyperparameters.config import read_config
 from benchharness.runtime import devices
 from benchharness.runtime.absent_devices import GPUS, absent_devices
+from benchharness.runtime.memory import LIMIT_VARIABLE
 from benchharness.studies.search.planning import Planner
 from benchharness.studies.spec.study_file import read_study
 from benchharness.training.initial_state import state_template
@@ -95,6 +97,7 @@ def recipes() -> None:
 
 
 def study() -> None:
+    os.environ[LIMIT_VARIABLE] = str(GPUS["h100"].memory_bytes / 1e9)  # Not this machine's.
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         (tokens := Path(folder, "data/tokens")).mkdir(parents=True)
