@@ -1,13 +1,14 @@
-"""The examples of docs/how-to/extending.md as written, the generated page, and all links."""
+"""The examples of the README and of extending.md as written, the generated page, and all links."""
 
 import json
 import re
 import shlex
 
+import pandas as pd
 import pytest
 
 from benchharness.cli import app
-from tests.support import ROOT, python
+from tests.support import ROOT, command, python
 
 PAGE = (ROOT / "docs/how-to/extending.md").read_text()
 EXAMPLES = re.findall(r"```python\n# (\w+\.py)\n(.*?)```\n\n```sh\n(.*?)\n```", PAGE, re.DOTALL)
@@ -28,6 +29,23 @@ def test_an_example_is_short_and_trains(tmp_path, monkeypatch, capsys, name, sou
     (tmp_path / name).write_text(source)
     assert app.run(shlex.split(line)[1:]) == 0, capsys.readouterr().err
     assert json.loads(capsys.readouterr().out)["test/error_rate"] < 0.15
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["optax", "torch"])
+@pytest.mark.sampled("optax")
+def test_the_readme_takes_an_optimizer_to_a_speedup(tmp_path, library):
+    pytest.importorskip(library)
+    readme = (ROOT / "README.md").read_text()
+    [plugin] = (
+        code for code in re.findall(r"```python\n(.*?)```", readme, re.S) if library in code
+    )
+    [study] = re.findall(r"```yaml\n(.*?)```", readme, re.S)
+    (tmp_path / "mine.py").write_text(plugin)
+    (tmp_path / "mine.yaml").write_text(f"{study}num_trials: 4\n")
+    command("sweep", "mine.yaml", cwd=tmp_path)
+    mine = pd.read_csv(tmp_path / "runs/mine/speedups.csv").set_index("algorithm").loc["mine"]
+    assert mine.ci_low < mine.speedup < mine.ci_high
 
 
 @pytest.mark.slow
