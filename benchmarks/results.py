@@ -8,7 +8,6 @@ The figure of `scaling` needs Poppler's pdftoppm.
 """
 
 import argparse
-import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -96,7 +95,7 @@ def only_adamw(scale: str, **keys: object) -> dict:
     novels = study["workloads"]["novels"]
     del study["baseline"], novels["baseline_budgets"], novels["tune_at"]
     novels |= {"scales": {scale: novels["scales"][scale]}, "budgets": [400]}
-    return study | {"algorithms": {"adamw": copy.deepcopy(study["algorithms"]["adamw"])}}
+    return study | {"algorithms": {"adamw": study["algorithms"]["adamw"]}}
 
 
 def retest_losses(directory: Path) -> pd.Series:
