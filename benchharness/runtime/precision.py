@@ -15,6 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from benchharness import legacy
 from benchharness.params.paths import Tree
+from benchharness.params.tracing.scans import carried_operands
 
 _FAULT = "sums over a batch are taken in 16 bits, which spoils gradients"
 _LONG_SCAN = 32
@@ -63,7 +64,8 @@ def _scan_replacement(equation: JaxprEqn) -> Callable[..., Tree] | None:
     params = equation.params
     if equation.primitive.name != "scan" or params["length"] < _LONG_SCAN or equation.effects:
         return None
-    start, end = params["num_consts"], params["num_consts"] + params["num_carry"]
+    carried = carried_operands(equation)
+    start, end = carried.start, carried.stop
     dtypes = [_type(variable)[1] for variable in equation.invars[:start]]
     if not any(dtype in _HALVES for dtype in dtypes):
         return None

@@ -15,6 +15,7 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from benchharness.params.paths import Tree, by_path
 from benchharness.params.roles import Part, Roles
+from benchharness.params.tracing.scans import carried_operands
 from benchharness.params.tracing.uses import Kind, Use, role_of
 from benchharness.params.tracing.views import Piece, View, follow, shape_of
 
@@ -110,9 +111,10 @@ class _Interpreter:
 
     def _scan(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         params = equation.params
-        start, count = params["num_consts"], params["num_carry"]
-        fixed, results = operands[:start], operands[start : start + count]
-        slices = [_each(View.scanned, value) for value in operands[start + count :]]
+        carried = carried_operands(equation)
+        fixed, results = operands[: carried.start], operands[carried]
+        slices = [_each(View.scanned, value) for value in operands[carried.stop :]]
+        count = len(results)
         for _ in range(2 if params["length"] > 1 else 1):  # Later turns are like the second.
             results = self.run(params["jaxpr"].jaxpr, [*fixed, *results[:count], *slices])
         stacked = (
