@@ -83,19 +83,32 @@ def _variance_meter(context: InitContext) -> Callable[..., dict[Layer, float]]:
     """`(params, inputs) ->` the output variance of each layer, in the order of their calls."""
     calls: list[tuple[str, float]] = []
 
-    def observe(method: Callable[..., Any], args: Any, kwargs: Any, call: Any) -> Any:
+    # A value cannot be returned from inside a scan or a remat, so a callback reports it. Flax's
+    # scan refuses a body with callbacks, but does not see those that a derivative adds later.
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+    def report(path: str, variance: jax.Array, trigger: jax.Array) -> jax.Array:
+        return trigger
+
+    @report.defjvp
+    def report_when_differentiated(path: str, primals: Any, tangents: Any) -> Any:
+        jax.debug.callback(lambda v: calls.append((path, float(v))), primals[0], ordered=True)
+        return primals[1], tangents[1]
+
+    def observe(trigger: jax.Array, method: Any, args: Any, kwargs: Any, call: Any) -> Any:
         output = method(*args, **kwargs)
         is_output = call.method_name == "__call__" and isinstance(output, jax.Array)
         if is_output and (path := _only_kernel(call.module.path, context.roles)):
             variance = jnp.var(output.astype(jnp.float32), where=_real_rows(args, output))
-            # A callback, since a value cannot be returned from inside a scan or a remat.
-            jax.debug.callback(lambda v: calls.append((path, float(v))), variance, ordered=True)
+            report(path, variance, trigger)
         return output
 
     @jax.jit
-    def run(params: Tree, inputs: Tree) -> jax.Array:
-        with nn.intercept_methods(observe):
-            return context.apply(params, inputs)
+    def run(params: Tree, inputs: Tree) -> Tree:
+        def forward(trigger: jax.Array) -> jax.Array:
+            with nn.intercept_methods(functools.partial(observe, trigger)):
+                return context.apply(params, inputs)
+
+        return jax.jvp(forward, (0.0,), (1.0,))[0]
 
     def measure(params: Tree, inputs: Tree) -> dict[Layer, float]:
         calls.clear()
