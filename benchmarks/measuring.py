@@ -1,8 +1,9 @@
-"""Runs a Python child process, and prints pairs of figures with their ratio."""
+"""Runs a Python child process or a recipe, and prints pairs of figures with their ratio."""
 
 import dataclasses
 import json
 import os
+import resource
 import statistics
 import subprocess
 import sys
@@ -45,6 +46,19 @@ def run(*arguments: object, cache: Path | None = None, **variables: str) -> Run:
         if status:
             sys.exit(log.read())
         return Run(stdout, log.read(), seconds, usage.ru_maxrss / 1024)
+
+
+def train(recipe: str, data_dir: Path, *flags: str) -> dict:
+    def cpu_seconds() -> float:
+        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+    began = cpu_seconds()
+    finished = run(*TRAIN, f"--hparam_file={recipe}", f"--data_dir={data_dir}", *flags)
+    print(
+        f"{recipe}: {finished.result['global_step']:,} steps in {finished.seconds:.0f} s and "
+        f"{cpu_seconds() - began:.0f} CPU seconds, peak {finished.peak_megabytes:.0f} MB"
+    )
+    return finished.result
 
 
 def show(title: str, pairs: list[tuple[float, ...]]) -> None:

@@ -1,10 +1,10 @@
 """Runs the studies of docs/results/, and prints their tables and draws their figures.
 
-    python benchmarks/results.py FOLDER optimizers|initializers|scaling|baseline
+    python benchmarks/results.py FOLDER optimizers|initializers|scaling|baseline|digits
 
 FOLDER/data/ holds the data that the study's first lines name. The trials go to FOLDER/runs/, and
 the same command resumes them. `baseline` follows `scaling`, and tunes its AdamW in other ways.
-The figure of `scaling` needs Poppler's pdftoppm.
+`digits` is the example of docs/how-to/speedup.md. It and `scaling` need Poppler's pdftoppm.
 """
 
 import argparse
@@ -74,19 +74,32 @@ def initializers(folder: Path) -> None:
     compare(folder, "deep_initializers")
 
 
+def show_speedups(directory: Path) -> None:
+    speedup = "{speedup:.2f} ({ci_low:.2f} to {ci_high:.2f}), extrapolated: {extrapolated}"
+    show(pd.read_csv(directory / "speedups.csv"), speedup, ["scale", "budget"], ["algorithm"])
+    print(pd.read_csv(directory / "trends.csv").to_string(), end="\n\n")
+
+
+def copy_plot(directory: Path, plot: str, stem: Path) -> None:
+    [file] = (directory / "plots").glob(f"*-{plot}.pdf")
+    subprocess.run(["pdftoppm", "-png", "-r", "130", "-singlefile", file, stem], check=True)
+
+
+def digits(folder: Path) -> None:
+    directory = sweep(folder, "speedup", shipped("speedup"))
+    show_speedups(directory)
+    copy_plot(directory, "speedup", folder / "speedup")
+
+
 def scaling(folder: Path) -> None:
     directory = sweep(folder, "scaling_small", shipped("scaling_small"))
     command("explain", directory, "--workload=*400 steps*", "--num_repeats=1")
     show(pd.read_csv(directory / "summary.csv"), "{mean:.3f}", ["workload"], ["algorithm"])
-    speedup = "{speedup:.2f} ({ci_low:.2f} to {ci_high:.2f}), extrapolated: {extrapolated}"
-    show(pd.read_csv(directory / "speedups.csv"), speedup, ["scale", "budget"], ["algorithm"])
-    print(pd.read_csv(directory / "trends.csv").to_string(), end="\n\n")
+    show_speedups(directory)
     replays = pd.read_csv(directory / "explanation.csv")
     print(replays.groupby(["workload", "algorithm"], sort=False).median().T.to_string())
     for plot in ("speedup", "budgets"):
-        [file] = (directory / "plots").glob(f"*-{plot}.pdf")
-        png = ["-png", "-r", "130", "-singlefile"]
-        subprocess.run(["pdftoppm", *png, file, folder / f"scaling_{plot}"], check=True)
+        copy_plot(directory, plot, folder / f"scaling_{plot}")
 
 
 def only_adamw(scale: str, **keys: object) -> dict:
@@ -119,7 +132,7 @@ def baseline(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (optimizers, initializers, scaling, baseline)}
+    parts = {part.__name__: part for part in (optimizers, initializers, scaling, baseline, digits)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("part", choices=parts)

@@ -7,14 +7,13 @@ magnitudes, so its k-space is simulated by an FFT. Needs the extra `dev`, and Li
 """
 
 import argparse
-import resource
 import tempfile
 from pathlib import Path
 
 import h5py
 import nibabel
 import numpy as np
-from measuring import TRAIN, run, show
+from measuring import run, show, train
 from skimage.metrics import structural_similarity
 
 from benchharness import build_hparams, registry
@@ -52,19 +51,6 @@ def write_volumes(data_dir: Path, folder: Path) -> Path:
                 file["reconstruction_esc"] = images
                 file.attrs["max"] = images.max()
     return folder
-
-
-def train(recipe: str, data_dir: Path, *flags: str) -> dict:
-    def cpu_seconds() -> float:
-        return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
-
-    began = cpu_seconds()
-    finished = run(*TRAIN, f"--hparam_file={recipe}", f"--data_dir={data_dir}", *flags)
-    print(
-        f"{recipe}: {finished.result['global_step']:,} steps in {finished.seconds:.0f} s and "
-        f"{cpu_seconds() - began:.0f} CPU seconds, peak {finished.peak_megabytes:.0f} MB"
-    )
-    return finished.result
 
 
 def speech(data_dir: Path, scratch: Path) -> None:

@@ -10,8 +10,8 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from measuring import run, show
-from speech_and_mri import mri, speech, train
+from measuring import run, show, train
+from speech_and_mri import mri, speech
 
 from benchharness import build_hparams, registry
 from benchharness.datasets.core.dataset import Location
