@@ -152,7 +152,8 @@ class Planner:
                     continue
                 with at(place := f"{self._study.path.name}: {algorithm.key} on {workload.key}"):
                     searches.append(_Search(place, *self._search(plan, workload, algorithm)))
-            check_rivals(workload, [search.setting for search in searches])
+            reads_tokens = functools.partial(_reads_tokens, workload.options)
+            check_rivals(workload, [search.setting for search in searches], reads_tokens)
             self._searches[workload.name] = searches
         advanced = tuple(search.advanced() for search in self._searches[workload.name])
         return dataclasses.replace(plan, searches=advanced)
@@ -289,6 +290,10 @@ def _setup(hparams: Hparams, options: RunOptions) -> TrialSetup:
         options = dataclasses.replace(setup.options, eval_frequency=frequency)
         setup = dataclasses.replace(setup, options=options)
     return setup
+
+
+def _reads_tokens(options: RunOptions, hparams: Hparams) -> bool:
+    return _setup(hparams, options).dataset.spec.input_kind == "tokens"
 
 
 def _check_cell(

@@ -3,11 +3,12 @@
 import dataclasses
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from benchharness import legacy, registry
+from benchharness.analysis.formatting import join_with_and
 from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.errors import InputError
 from benchharness.hyperparameters.building import read_recipe
@@ -21,6 +22,7 @@ from benchharness.studies.spec.workloads import StudyWorkload
 _MAX_RATE_LEFT = 0.25
 _DECAY = "opt_hparams.weight_decay"
 _REGULARIZES = re.compile(r"weight_?decay(?!_exclude)|l2_decay_factor|\bwd\b")
+_SECOND_RATES = {"opt_hparams.adam_lr_ratio", "opt_hparams.rest_lr_ratio"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,12 +67,15 @@ def check_setting(study: Study, workload: StudyWorkload, setting: Setting) -> No
         )
 
 
-def check_rivals(workload: StudyWorkload, settings: Sequence[Setting]) -> None:
+def check_rivals(
+    workload: StudyWorkload, settings: Sequence[Setting], reads_tokens: Callable[[Hparams], bool]
+) -> None:
     """What `auto` gives to some algorithms, another must not lack unless the user chose so."""
     if workload.cell and workload.cell.tuned_at:
         _check_transfer_alike(workload, settings)
     if not (autos := [setting for setting in settings if setting.is_auto]):
         return
+    _check_embedding_rates(workload, settings, reads_tokens)
     for setting in settings:
         for what, remedy in _lacking(workload, setting, autos):
             warnings.warn(
@@ -78,6 +83,35 @@ def check_rivals(workload: StudyWorkload, settings: Sequence[Setting]) -> None:
                 f"`search_space: auto` gives to others. To keep the comparison fair, {remedy}.",
                 stacklevel=1,
             )
+
+
+def _check_embedding_rates(
+    workload: StudyWorkload, settings: Sequence[Setting], reads_tokens: Callable[[Hparams], bool]
+) -> None:
+    """Muon's second rate also tunes the embedding's apart, which any optimizer may gain from."""
+    favoured = [setting for setting in settings if _SECOND_RATES.intersection(setting.space.keys)]
+    lacking = [
+        setting.algorithm.key
+        for setting in settings
+        if setting not in favoured and not _is_submission(setting)
+        if not any(key.startswith("lr_multipliers") for key in _chosen_keys(workload, setting))
+    ]
+    if favoured and lacking and reads_tokens(favoured[0].built):
+        warnings.warn(
+            f"on {workload.key}, {favoured[0].algorithm.key} tunes a second learning rate, which "
+            f"covers the embedding, unlike {join_with_and(lacking)}. To keep the comparison fair, "
+            'set lr_multipliers: [["role:embedding", 1]] for the workload, and add '
+            "`lr_multipliers.0: {feasible_points: [1, 4, 16]}` to each space with `extends`.",
+            stacklevel=1,
+        )
+
+
+def _is_submission(setting: Setting) -> bool:
+    return select(registry.optimizers, setting.built["optimizer"], "optimizer").bridge == BRIDGE
+
+
+def _chosen_keys(workload: StudyWorkload, setting: Setting) -> set[str]:
+    return {*workload.hparams, *setting.algorithm.hparams, *setting.space.keys}
 
 
 def _check_transfer_alike(workload: StudyWorkload, settings: Sequence[Setting]) -> None:
@@ -111,9 +145,9 @@ def _lacking(
     workload: StudyWorkload, setting: Setting, autos: Sequence[Setting]
 ) -> Iterator[tuple[str, str]]:
     algorithm, built = setting.algorithm, setting.built
-    if select(registry.optimizers, built["optimizer"], "optimizer").bridge == BRIDGE:
+    if _is_submission(setting):
         return  # A submission has its own schedule, clipping and decay.
-    chosen = {*workload.hparams, *algorithm.hparams, *setting.space.keys}
+    chosen = _chosen_keys(workload, setting)
     if isinstance(algorithm.space, Preset):
         chosen |= algorithm.space.dropped
     elif SCHEDULE not in chosen and built["lr_hparams"]["schedule"] == "constant":

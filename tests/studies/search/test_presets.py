@@ -83,10 +83,10 @@ def test_auto_holds_the_rate_and_then_decays_it_unless_the_user_says_otherwise(
     assert (rates["schedule"], rates.get("cooldown_fraction")) == (schedule, cooldown)
 
 
-def test_auto_clips_on_text_unless_the_user_says_otherwise(tmp_path):
+def text_workloads(tmp_path):
     (tmp_path / "text.txt").write_text("".join(f"line {n} of some text\n" for n in range(2000)))
     sizes = {"emb_dim": 8, "qkv_dim": 8, "mlp_dim": 8, "num_heads": 1, "num_layers": 1}
-    workloads = {
+    return {
         "w": {
             "model": "transformer",
             "dataset": "text",
@@ -95,7 +95,28 @@ def test_auto_clips_on_text_unless_the_user_says_otherwise(tmp_path):
             "target": {"metric": "valid/ce_loss", "mode": "below"},
         }
     }
-    options = {"workloads": workloads, "num_trials": 1}
+
+
+def test_a_second_rate_for_only_one_algorithms_embedding_is_pointed_out(tmp_path):
+    def plan(space, **options):
+        algorithms = {
+            name: {"hparam_overrides": {"optimizer": name}, "search_space": space}
+            for name in ("adam", "muon")
+        }
+        planned(study_file(tmp_path, algorithms=algorithms, num_trials=1, **options))
+
+    workloads = text_workloads(tmp_path)
+    with pytest.warns(UserWarning, match=r"muon tunes a second .* unlike algorithms\.adam\."):
+        plan("auto", workloads=workloads)
+    with warnings.catch_warnings(action="error"):
+        plan("auto")  # The digits have no embedding.
+        workloads["w"]["hparam_overrides"]["lr_multipliers"] = [["role:embedding", 1]]
+        factors = {"lr_multipliers.0": {"feasible_points": [1, 4, 16]}}
+        plan({"extends": "auto", **factors}, workloads=workloads)
+
+
+def test_auto_clips_on_text_unless_the_user_says_otherwise(tmp_path):
+    options = {"workloads": text_workloads(tmp_path), "num_trials": 1}
     assert first_job(tmp_path, "auto", **options).hparams["grad_clip"] == 1
     job = first_job(tmp_path, "auto", overrides={"grad_clip": 3}, **options)
     assert job.hparams["grad_clip"] == 3
