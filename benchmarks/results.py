@@ -1,10 +1,11 @@
 """Runs the studies of docs/results/, and prints their tables and draws their figures.
 
-    python benchmarks/results.py FOLDER optimizers|initializers|scaling|baseline|digits
+    python benchmarks/results.py FOLDER optimizers|adamw|initializers|scaling|baseline|digits
 
 FOLDER/data/ holds the data that the study's first lines name. The trials go to FOLDER/runs/, and
-the same command resumes them. `baseline` follows `scaling`, and tunes its AdamW in other ways.
-`digits` is the example of docs/how-to/speedup.md. It and `scaling` need Poppler's pdftoppm.
+the same command resumes them. `adamw` follows `optimizers`, and `baseline` follows `scaling`: each
+tunes that study's AdamW in other ways. `digits` is the example of docs/how-to/speedup.md. It and
+`scaling` need Poppler's pdftoppm.
 """
 
 import argparse
@@ -111,10 +112,23 @@ def only_adamw(scale: str, **keys: object) -> dict:
     return study | {"algorithms": {"adamw": study["algorithms"]["adamw"]}}
 
 
-def retest_losses(directory: Path) -> pd.Series:
+def retests(directory: Path) -> pd.DataFrame:
     trials = pd.read_csv(directory / "trials.csv")
-    retests = trials.query("phase == 'retest' and algorithm == 'adamw'")
-    return retests.set_index(["workload", "rng_seed"])["test/ce_loss"]
+    own = trials.query("phase == 'retest' and algorithm == 'adamw'")
+    return own.set_index(["workload", "rng_seed"])
+
+
+def show_changes(folder: Path, published: str, variants: dict[str, dict]) -> None:
+    """How AdamW's result in each variant differs from the published one, paired by seed."""
+    before = retests(folder / "runs" / published)
+    for name, study in variants.items():
+        directory = sweep(folder, name, study)
+        after = retests(directory)
+        for row in pd.read_csv(directory / "summary.csv").itertuples():
+            changes = (after[row.metric] - before[row.metric])[row.workload].dropna()
+            low, high = stats.ttest_1samp(changes, 0).confidence_interval()
+            change = f"{changes.mean():+.4f} ({low:+.4f} to {high:+.4f})"
+            print(f"{name}, {row.workload}: {row.metric} changes by {change}")
 
 
 def baseline(folder: Path) -> None:
@@ -124,15 +138,22 @@ def baseline(folder: Path) -> None:
         "tuned_when_wide": only_adamw("w128", num_studies=3),
     }
     variants["one_rate"]["algorithms"]["adamw"]["search_space"] = "auto"
-    published = retest_losses(folder / "runs/scaling_small")
-    for name, study in variants.items():
-        changes = (retest_losses(sweep(folder, name, study)) - published).dropna()
-        low, high = stats.ttest_1samp(changes, 0).confidence_interval()
-        print(f"{name}: the loss changes by {changes.mean():+.4f} ({low:+.4f} to {high:+.4f})")
+    show_changes(folder, "scaling_small", variants)
+
+
+def adamw(folder: Path) -> None:
+    longer, two_rates = shipped("seven_optimizers"), shipped("seven_optimizers")
+    longer |= {"num_trials": 40, "algorithms": {"adamw": longer["algorithms"]["adamw"]}}
+    text = two_rates["workloads"]["shakespeare_transformer"]
+    text["hparam_overrides"]["lr_multipliers"] = [["role:embedding", 1]]
+    space = shipped("scaling_small")["algorithms"]["adamw"]
+    two_rates |= {"workloads": {"shakespeare_transformer": text}, "algorithms": {"adamw": space}}
+    show_changes(folder, "seven_optimizers", {"two_rates": two_rates, "forty_trials": longer})
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (optimizers, initializers, scaling, baseline, digits)}
+    functions = optimizers, adamw, initializers, scaling, baseline, digits
+    parts = {part.__name__: part for part in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("part", choices=parts)
