@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from benchharness.curvature.basis import Vector
 from benchharness.curvature.batches import FixedBatches
 from benchharness.datasets.core.splits import Batch
-from benchharness.optimizers.extra_args import extra_args
+from benchharness.optimizers.core.extra_args import extra_args
 from benchharness.params.paths import Tree
 from benchharness.runtime import devices
 from benchharness.runtime.compiler import Program

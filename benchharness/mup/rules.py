@@ -10,8 +10,8 @@ from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.mup.families import family_of
 from benchharness.mup.ratios import Ratios
-from benchharness.optimizers.factors import Factors
-from benchharness.optimizers.matrices import is_matrix
+from benchharness.optimizers.core.factors import Factors
+from benchharness.optimizers.core.matrices import is_matrix
 from benchharness.optimizers.orthogonal.muon import ADAM_ROLES, shape_factor
 from benchharness.optimizers.shampoo.blocking import merged_shape
 from benchharness.params.roles import Roles, TensorRole

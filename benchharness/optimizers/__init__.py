@@ -1,1 +1,1 @@
-"""Built-in optimizers, and the clipping and parameter groups that wrap any optimizer."""
+"""The built-in optimizers. `core/` has what they share."""

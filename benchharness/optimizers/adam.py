@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Steps
-from benchharness.optimizers.diagonal import adam_diagonal, with_diagonal
-from benchharness.optimizers.rates import Rate
+from benchharness.optimizers.core.diagonal import adam_diagonal, with_diagonal
+from benchharness.optimizers.core.rates import Rate
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
 

@@ -5,8 +5,13 @@ import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative
-from benchharness.optimizers.matrices import norms, per_stack, with_adam_for_the_rest, zero_stack
-from benchharness.optimizers.rates import Rate, scaled
+from benchharness.optimizers.core.matrices import (
+    norms,
+    per_stack,
+    with_adam_for_the_rest,
+    zero_stack,
+)
+from benchharness.optimizers.core.rates import Rate, scaled
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.params.roles import TensorRole

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
-from benchharness.optimizers.rates import Rate
+from benchharness.optimizers.core.rates import Rate
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers

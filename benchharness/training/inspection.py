@@ -13,8 +13,8 @@ from benchharness.hyperparameters.config import Config
 from benchharness.models.parts.dot_product import unfused
 from benchharness.mup.ratios import Ratios
 from benchharness.mup.rules import optimizer_factors
-from benchharness.optimizers.assembly import group_names
-from benchharness.optimizers.factors import Factors
+from benchharness.optimizers.core.assembly import group_names
+from benchharness.optimizers.core.factors import Factors
 from benchharness.quantization.cost import products_in, summarize
 from benchharness.runtime import devices
 from benchharness.runtime.absent_devices import absent_devices, find_gpu

@@ -10,7 +10,7 @@ import pytest
 import benchharness as bh
 from benchharness.cli import app
 from benchharness.hyperparameters.config import read_config
-from benchharness.optimizers.assembly import assemble
+from benchharness.optimizers.core.assembly import assemble
 from benchharness.params.roles import Roles, TensorRole
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup

@@ -8,7 +8,7 @@ from jax.flatten_util import ravel_pytree
 from benchharness import registry
 from benchharness.hyperparameters.building import build_hparams
 from benchharness.hyperparameters.config import read_config
-from benchharness.optimizers.assembly import assemble
+from benchharness.optimizers.core.assembly import assemble
 from benchharness.params.names import roles_from_names
 
 SHAPES = {

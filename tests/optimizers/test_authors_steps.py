@@ -10,7 +10,7 @@ import pytest
 
 from benchharness.hyperparameters.building import build_hparams
 from benchharness.hyperparameters.config import read_config
-from benchharness.optimizers.assembly import assemble
+from benchharness.optimizers.core.assembly import assemble
 from benchharness.params.names import roles_from_names
 from benchharness.training.workload.traced_hparams import floats_of
 

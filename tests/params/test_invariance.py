@@ -9,7 +9,7 @@ import pytest
 
 import benchharness as bh
 from benchharness.hyperparameters.config import read_config
-from benchharness.optimizers.assembly import assemble
+from benchharness.optimizers.core.assembly import assemble
 from benchharness.params.paths import by_path
 from benchharness.training.initial_state import initialize
 from benchharness.training.options import RunOptions

@@ -16,8 +16,8 @@ from benchharness.bridges.pytorch.layout import Tensors, torch_names
 from benchharness.errors import InputError, blaming
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.optimizers.assembly import GroupKind, parameter_groups
-from benchharness.optimizers.factors import Factors
+from benchharness.optimizers.core.assembly import GroupKind, parameter_groups
+from benchharness.optimizers.core.factors import Factors
 from benchharness.params.roles import Roles
 
 Gradient = tuple[Any, Tensors]

@@ -11,16 +11,16 @@ import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive, PositiveInt
 from benchharness.hyperparameters.schema import Role
-from benchharness.optimizers.matrices import (
+from benchharness.optimizers.core.matrices import (
     is_matrix,
     norms,
     per_stack,
     with_adam_for_the_rest,
     zero_stack,
 )
+from benchharness.optimizers.core.rates import Rate, decay_after, scaled
+from benchharness.optimizers.core.roles import role_finder
 from benchharness.optimizers.orthogonal.newton_schulz import STANDARD, orthogonalized, polar_express
-from benchharness.optimizers.rates import Rate, decay_after, scaled
-from benchharness.optimizers.roles import role_finder
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.params.roles import TensorRole

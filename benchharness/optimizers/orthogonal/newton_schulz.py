@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from benchharness.errors import InputError
-from benchharness.optimizers.matrices import norms
+from benchharness.optimizers.core.matrices import norms
 
 Quintic = tuple[float, float, float]
 """(a, b, c) maps each singular value s to a s + b s^3 + c s^5."""

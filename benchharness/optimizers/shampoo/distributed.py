@@ -19,9 +19,9 @@ from benchharness.hyperparameters.bounds import (
     PositiveInt,
 )
 from benchharness.hyperparameters.values import convert
-from benchharness.optimizers.protocol import as_optimizer, is_off
-from benchharness.optimizers.rates import Rate, rate_at
-from benchharness.optimizers.roles import layer_by_layer
+from benchharness.optimizers.core.protocol import as_optimizer, is_off
+from benchharness.optimizers.core.rates import Rate, rate_at
+from benchharness.optimizers.core.roles import layer_by_layer
 from benchharness.optimizers.shampoo.blocking import Blocking
 from benchharness.optimizers.shampoo.bundles import Bundles, bundle_name, bundled, unbundled
 from benchharness.optimizers.shampoo.grafting import Graft, GraftingType

@@ -9,8 +9,8 @@ import optax
 from jax import lax
 
 from benchharness.hyperparameters.bounds import BelowOne, Count, NonNegative, Positive, PositiveInt
-from benchharness.optimizers.matrices import per_stack, with_adam_for_the_rest, zero_stack
-from benchharness.optimizers.rates import Rate
+from benchharness.optimizers.core.matrices import per_stack, with_adam_for_the_rest, zero_stack
+from benchharness.optimizers.core.rates import Rate
 from benchharness.optimizers.shampoo.sharding import map_rows
 from benchharness.optimizers.shampoo.sides import (
     Sides,

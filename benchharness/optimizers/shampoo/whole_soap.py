@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from benchharness.optimizers.matrices import is_matrix, per_stack, zero_stack
-from benchharness.optimizers.protocol import Optimizer, as_optimizer
-from benchharness.optimizers.rates import Rate
-from benchharness.optimizers.roles import role_finder
+from benchharness.optimizers.core.matrices import is_matrix, per_stack, zero_stack
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer
+from benchharness.optimizers.core.rates import Rate
+from benchharness.optimizers.core.roles import role_finder
 from benchharness.optimizers.shampoo.sharding import map_rows
 from benchharness.optimizers.shampoo.sides import (
     Sides,

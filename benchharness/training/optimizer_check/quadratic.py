@@ -9,9 +9,9 @@ import optax
 
 from benchharness.hyperparameters.config import Config
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.optimizers.assembly import assemble
-from benchharness.optimizers.extra_args import extra_args
-from benchharness.optimizers.protocol import Optimizer
+from benchharness.optimizers.core.assembly import assemble
+from benchharness.optimizers.core.extra_args import extra_args
+from benchharness.optimizers.core.protocol import Optimizer
 from benchharness.params.names import roles_from_names
 from benchharness.params.paths import Tree, by_path
 from benchharness.runtime import devices

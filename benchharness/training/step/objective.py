@@ -11,7 +11,7 @@ from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError, describe_failure
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.losses import dense_targets, weighted_sum
-from benchharness.optimizers.protocol import is_off
+from benchharness.optimizers.core.protocol import is_off
 from benchharness.params.paths import Tree, by_path
 from benchharness.params.patterns import matching
 from benchharness.training.workload.description import Workload

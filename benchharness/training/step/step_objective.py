@@ -8,8 +8,8 @@ import jax
 
 from benchharness.datasets.core.splits import Batch
 from benchharness.models.parts.dot_product import unfused
-from benchharness.optimizers.extra_args import ExtraArgs, extra_args, refusing
-from benchharness.optimizers.protocol import is_off
+from benchharness.optimizers.core.extra_args import ExtraArgs, extra_args, refusing
+from benchharness.optimizers.core.protocol import is_off
 from benchharness.params.paths import Tree, map_with_path
 from benchharness.params.patterns import matching
 from benchharness.training.step import batches, gradients

@@ -13,9 +13,9 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.mup.rules import optimizer_factors
-from benchharness.optimizers.assembly import assemble
-from benchharness.optimizers.factors import Factors
-from benchharness.optimizers.protocol import Optimizer
+from benchharness.optimizers.core.assembly import assemble
+from benchharness.optimizers.core.factors import Factors
+from benchharness.optimizers.core.protocol import Optimizer
 from benchharness.params.paths import Tree, by_path
 from benchharness.runtime import matmul
 from benchharness.runtime.compiler import Keyed

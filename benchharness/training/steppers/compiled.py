@@ -10,8 +10,8 @@ import optax
 
 from benchharness.datasets.core.splits import Arrays, Batch
 from benchharness.errors import InputError
-from benchharness.optimizers.assembly import parameter_groups
-from benchharness.optimizers.extra_args import ExtraPasses
+from benchharness.optimizers.core.assembly import parameter_groups
+from benchharness.optimizers.core.extra_args import ExtraPasses
 from benchharness.params.paths import Tree
 from benchharness.runtime import compiler, devices
 from benchharness.training.initial_state import state_template

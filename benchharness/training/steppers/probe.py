@@ -9,7 +9,7 @@ import jax.extend.core
 import numpy as np
 import optax
 
-from benchharness.optimizers.extra_args import extra_args
+from benchharness.optimizers.core.extra_args import extra_args
 from benchharness.params.paths import Tree
 from benchharness.runtime import compiler
 from benchharness.training.initial_state import state_template

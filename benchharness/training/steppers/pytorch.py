@@ -16,8 +16,8 @@ from benchharness.bridges.pytorch.layout import Tensors, from_torch_layout, to_t
 from benchharness.bridges.pytorch.optimizer import TorchOptimizer
 from benchharness.bridges.pytorch.saving import PREFIX
 from benchharness.errors import InputError, suggestion
-from benchharness.optimizers.modifiers import modified_update, modifiers_in_use
-from benchharness.optimizers.protocol import is_off
+from benchharness.optimizers.core.modifiers import modified_update, modifiers_in_use
+from benchharness.optimizers.core.protocol import is_off
 from benchharness.params.paths import Tree, by_path, map_with_path
 from benchharness.params.patterns import first_matches
 from benchharness.runtime import compiler, devices

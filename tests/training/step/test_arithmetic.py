@@ -10,7 +10,7 @@ import benchharness as bh
 from benchharness.datasets.core.batch_order import training_indices
 from benchharness.datasets.core.dataset import Location
 from benchharness.datasets.core.splits import Arrays
-from benchharness.optimizers.protocol import as_optimizer
+from benchharness.optimizers.core.protocol import as_optimizer
 from benchharness.params.paths import by_path
 from tests.support import assert_same_trial, hparams, run
 

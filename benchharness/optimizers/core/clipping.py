@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.optimizers.protocol import Optimizer, as_optimizer, is_off
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer, is_off
 from benchharness.params.paths import Tree, map_with_path
 from benchharness.params.patterns import matching
 from benchharness.params.roles import Roles

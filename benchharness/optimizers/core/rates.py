@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import optax
 
-from benchharness.optimizers.protocol import is_off
+from benchharness.optimizers.core.protocol import is_off
 from benchharness.params.patterns import Mask
 
 Rate = float | jax.Array | Callable[[Any], Any]

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 
 import optax
 
-from benchharness.optimizers.extra_args import ExtraArgs, for_part, refusing
-from benchharness.optimizers.protocol import Optimizer, as_optimizer
+from benchharness.optimizers.core.extra_args import ExtraArgs, for_part, refusing
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer
 from benchharness.params.paths import Tree, by_path, map_with_path
 
 _SEVERAL_GROUPS = (

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import optax
 
-from benchharness.optimizers.protocol import Optimizer, as_optimizer
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer
 from benchharness.params.layers import restacked, unstacked
 from benchharness.params.names import roles_for
 from benchharness.params.paths import Tree

@@ -12,14 +12,14 @@ import optax
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.optimizers.clipping import clipped
-from benchharness.optimizers.factors import Factors, with_factors
-from benchharness.optimizers.foreign import blaming_optimizer, guarded
-from benchharness.optimizers.groups import Group, grouped
-from benchharness.optimizers.modifiers import modified, modifiers_in_use, paths_on_spheres
-from benchharness.optimizers.protocol import Optimizer, as_optimizer, is_off
-from benchharness.optimizers.rates import Rate, scaled
-from benchharness.optimizers.roles import building_for
+from benchharness.optimizers.core.clipping import clipped
+from benchharness.optimizers.core.factors import Factors, with_factors
+from benchharness.optimizers.core.foreign import blaming_optimizer, guarded
+from benchharness.optimizers.core.groups import Group, grouped
+from benchharness.optimizers.core.modifiers import modified, modifiers_in_use, paths_on_spheres
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer, is_off
+from benchharness.optimizers.core.rates import Rate, scaled
+from benchharness.optimizers.core.roles import building_for
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import first_matches, mask_of, matching
 from benchharness.params.roles import Roles

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchharness.optimizers.protocol import Optimizer, as_optimizer
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer
 from benchharness.params.paths import Tree
 
 

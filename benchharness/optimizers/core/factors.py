@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchharness.optimizers.extra_args import refusing
-from benchharness.optimizers.protocol import Optimizer, as_optimizer
+from benchharness.optimizers.core.extra_args import refusing
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer
 from benchharness.params.paths import Tree, map_with_path
 
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import jax
 
 from benchharness.errors import InputError, blaming, describe_failure
-from benchharness.optimizers.extra_args import call_with_accepted
-from benchharness.optimizers.protocol import Optimizer
+from benchharness.optimizers.core.extra_args import call_with_accepted
+from benchharness.optimizers.core.protocol import Optimizer
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ import pytest
 import benchharness as bh
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.optimizers.assembly import assemble
+from benchharness.optimizers.core.assembly import assemble
 from benchharness.params.names import roles_from_names
 from benchharness.params.roles import Roles, TensorRole
 from benchharness.registry.table import Component

@@ -11,8 +11,8 @@ import optax
 
 from benchharness.errors import InputError
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.optimizers.matrices import is_matrix, norms
-from benchharness.optimizers.protocol import Optimizer, as_optimizer
+from benchharness.optimizers.core.matrices import is_matrix, norms
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer
 from benchharness.params.paths import Tree, by_path
 from benchharness.params.patterns import matching
 from benchharness.params.roles import Roles, TensorRole

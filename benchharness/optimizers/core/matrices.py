@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from benchharness.optimizers.protocol import Optimizer, as_optimizer
-from benchharness.optimizers.roles import role_finder
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer
+from benchharness.optimizers.core.roles import role_finder
 from benchharness.params.paths import Tree
 from benchharness.params.roles import PRODUCT_ROLES, TensorRole
 

@@ -9,7 +9,7 @@ import optax
 import pytest
 
 import benchharness as bh
-from benchharness.optimizers.extra_args import call_with_accepted, extra_args
+from benchharness.optimizers.core.extra_args import call_with_accepted, extra_args
 from benchharness.training.step.keys import Purpose, key_for
 from tests.optimizers.support import assert_close, flat
 from tests.support import hparams, run
