@@ -4,7 +4,9 @@ import dataclasses
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 REQUIRED = inspect.Parameter.empty
 
@@ -25,6 +27,19 @@ def read_schema(function: Callable[..., Any]) -> Schema:
         for name, parameter in inspect.signature(function).parameters.items()
         if parameter.kind is parameter.KEYWORD_ONLY
     }
+
+
+def with_hparams_of(fields: type) -> Callable[[Function], Function]:
+    """Declares the fields of a keyword-only dataclass as the hparams behind `**kwargs`."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+        added = inspect.signature(fields).parameters.values()
+        function.__dict__["__signature__"] = signature.replace(parameters=[*named, *added])
+        return function
+
+    return decorate
 
 
 def _default(parameter: inspect.Parameter, function: Callable[..., Any]) -> Any:

@@ -20,18 +20,18 @@ from benchharness.datasets.vision.preprocessing.stream import (
     ImageOptions,
     ImageStream,
     image_dataset,
-    takes_image_options,
 )
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.files import reading
 from benchharness.registry import datasets
+from benchharness.registry.signature import with_hparams_of
 
 _MAX_FILES_MEASURED = 10_000
 _FAULT = "folders in {} that are named as splits are read as classes, or not used"
 
 
 @datasets.register("image_folder")
-@takes_image_options
+@with_hparams_of(ImageOptions)
 def image_folder(location: Location, **hparams: Any) -> Dataset:
     """Images in CLASS/, or in train/CLASS/, val/CLASS/ and test/CLASS/. Classes sort by name."""
     options = ImageOptions(**hparams)

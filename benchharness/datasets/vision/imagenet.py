@@ -19,10 +19,10 @@ from benchharness.datasets.vision.preprocessing.stream import (
     ImageStream,
     image_dataset,
     image_spec,
-    takes_image_options,
 )
 from benchharness.errors import InputError
 from benchharness.registry import datasets
+from benchharness.registry.signature import with_hparams_of
 
 NUM_CLASSES = 1000
 KNOWN_SPECS["imagenet"] = lambda **hparams: image_spec(ImageOptions(**hparams), NUM_CLASSES)
@@ -37,7 +37,7 @@ Sources = Mapping[str, "ClassificationRecords | _ClassicRecords | ClassFolders"]
 
 
 @datasets.register("imagenet", suggests={"metrics": "top5_classification_metrics"})
-@takes_image_options
+@with_hparams_of(ImageOptions)
 def imagenet(location: Location, **hparams: Any) -> Dataset:
     """1,281,167 training and 50,000 validation photographs in 1,000 classes, or a part of them."""
     options = ImageOptions(**hparams)

@@ -1,9 +1,8 @@
 """Streams photographs: threads decode and crop to bytes, and the device does the rest."""
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Mapping
-from typing import Annotated, Literal, Protocol, TypeVar
+from collections.abc import Mapping
+from typing import Annotated, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +25,6 @@ from benchharness.hyperparameters.bounds import (
     PositiveInt,
 )
 
-Function = TypeVar("Function", bound=Callable[..., object])
 Range = Annotated[tuple[float, float], Check("two values, the lower first", lambda v: v[0] < v[1])]
 
 
@@ -49,15 +47,6 @@ class ImageOptions:
     use_mixup: bool = False
     alpha: Positive = 0.2
     use_cutmix: bool = False
-
-
-def takes_image_options(function: Function) -> Function:
-    """Declares the fields of `ImageOptions` as the hparams that `**options` stands for."""
-    signature = inspect.signature(function)
-    own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-    shared = inspect.signature(ImageOptions).parameters.values()
-    function.__dict__["__signature__"] = signature.replace(parameters=[*own, *shared])
-    return function
 
 
 class EncodedImages(Protocol):
