@@ -20,8 +20,8 @@ Bounds = dict[str, jax.Array]
 """`average` and `bound` per channel; the flags `measured` (seen a batch) and `active` (in use)."""
 
 
-def unmeasured(shape: tuple[int, ...]) -> Bounds:
-    """Initial bounds. They are all zeros, so `with_bounds_for` can create them from shapes."""
+def initial(shape: tuple[int, ...]) -> Bounds:
+    """All zeros, so that `with_bounds_for` can create bounds from shapes alone."""
     zeros, no = jnp.zeros(shape, jnp.float32), jnp.bool(False)
     return {"average": zeros, "bound": zeros, "measured": no, "active": no}
 

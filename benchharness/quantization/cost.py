@@ -57,25 +57,29 @@ def products_in(
             label = _SCOPE.search(scopes)
             bits = map(int, label.groups()) if label else ()
             yield Product(repeats * _multiplications(equation), *bits)
-        turns = equation.params["length"] if name == "scan" else 1
+        iterations = equation.params["length"] if name == "scan" else 1
         bodies = jax.extend.core.jaxprs_in_params(equation.params)
-        inner = [list(products_in(body, repeats * turns, scopes)) for body in bodies]
+        inner = [list(products_in(body, repeats * iterations, scopes)) for body in bodies]
         if name == "cond":
             inner = [max(inner, key=lambda branch: sum(p.multiplications for p in branch))]
         for products in inner:
             yield from products
 
 
+def kernel_sizes(params: Tree) -> dict[str, int]:
+    """The number of weights in each layer's kernel, by the layer's path."""
+    return {
+        path.removesuffix("/kernel") or "/": array.size
+        for path, array in by_path(params).items()
+        if path.endswith("/kernel")
+    }
+
+
 def summarize(
     products: Sequence[Product], params: Tree, settings: Quantization
 ) -> dict[str, int | float]:
     """The sizes and costs, and each cost's ratio to that of the same model at 16 bits."""
-    arrays = by_path(params)
-    kernels = {
-        path.removesuffix("/kernel") or "/": array.size
-        for path, array in arrays.items()
-        if path.endswith("/kernel")
-    }
+    kernels = kernel_sizes(params)
     multiplications = sum(product.multiplications for product in products)
     memory = sum(
         n * (settings.bits(layer).weight_bits or FULL_BITS) for layer, n in kernels.items()
@@ -86,7 +90,7 @@ def summarize(
         "memory_cost": (memory, sum(kernels.values()) * FULL_BITS),
     }
     summary: dict[str, int | float] = {
-        "num_params": sum(array.size for array in arrays.values()),
+        "num_params": sum(array.size for array in by_path(params).values()),
         "multiplications": multiplications,
     }
     for name, (cost, full) in with_full_cost.items():
@@ -95,8 +99,8 @@ def summarize(
 
 
 def _multiplications(equation: jax.extend.core.JaxprEqn) -> int:
-    """The number of output elements times the length of the sum behind each."""
+    """The number of output elements times the size of the contracted axes."""
     kernel, output = (getattr(v.aval, "shape", ()) for v in (equation.invars[1], *equation.outvars))
     numbers = equation.params["dimension_numbers"]
-    summed = numbers[0][1] if equation.primitive.name == "dot_general" else numbers.rhs_spec[1:]
-    return math.prod(output) * math.prod(kernel[axis] for axis in summed)
+    contracted = numbers[0][1] if equation.primitive.name == "dot_general" else numbers.rhs_spec[1:]
+    return math.prod(output) * math.prod(kernel[axis] for axis in contracted)

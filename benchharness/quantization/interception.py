@@ -12,10 +12,10 @@ import jax.numpy as jnp
 
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.quantization import Quantization
-from benchharness.params.paths import Tree, by_path
+from benchharness.params.paths import Tree
 from benchharness.quantization import activation_bounds
 from benchharness.quantization.activation_bounds import COLLECTION
-from benchharness.quantization.cost import bits_scope
+from benchharness.quantization.cost import bits_scope, kernel_sizes
 from benchharness.quantization.rounding import largest_magnitude, quantize
 from benchharness.runtime.layer_override import swapped
 
@@ -31,17 +31,18 @@ class Quantizer:
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
-        with nn.intercept_methods(self._call) if self._settings.is_on else contextlib.nullcontext():
+        with (
+            nn.intercept_methods(self._intercept)
+            if self._settings.is_on
+            else contextlib.nullcontext()
+        ):
             yield
 
     def check_reach(self, params: Tree) -> None:
         """After a forward pass, raises if a kernel was missed or a pattern matches no layer."""
         if not self._settings.is_on:
             return
-        layers = [
-            path.removesuffix("/kernel") for path in by_path(params) if path.endswith("/kernel")
-        ]
-        layers = [layer or "/" for layer in layers]
+        layers = list(kernel_sizes(params))
         if not layers:
             raise InputError(
                 "quantization needs Dense, DenseGeneral or Conv layers; there are none."
@@ -62,16 +63,18 @@ class Quantizer:
                     "null bits in quantization.exceptions."
                 )
 
-    def _call(self, method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
+    def _intercept(self, method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
         layer = context.module
         is_supported = isinstance(layer, nn.Dense | nn.DenseGeneral | nn.Conv)
         if not is_supported or context.method_name != "__call__":
             return method(*args, **kwargs)
         field = "conv_general_dilated" if isinstance(layer, nn.Conv) else "dot_general"
         own = getattr(layer, field)
-        if isinstance(own, _Swapped):  # A subclass is calling its parent's __call__.
+        if isinstance(own, _QuantizedProduct):  # A subclass is calling its parent's __call__.
             return method(*args, **kwargs)
-        with swapped(layer, field, _Swapped(self._product, layer, own or getattr(jax.lax, field))):
+        with swapped(
+            layer, field, _QuantizedProduct(self._product, layer, own or getattr(jax.lax, field))
+        ):
             return method(*args, **kwargs)
 
     def _product(
@@ -85,10 +88,10 @@ class Quantizer:
         if isinstance(layer, nn.Conv):  # Linen keeps the channels of both last.
             input_axes, output_axes = (x.ndim - 1,), (kernel.ndim - 1,)
         else:
-            input_axes, summed = map(tuple, args[0][0])
-            output_axes = tuple(axis for axis in range(kernel.ndim) if axis not in summed)
+            input_axes, contracted = map(tuple, args[0][0])
+            output_axes = tuple(axis for axis in range(kernel.ndim) if axis not in contracted)
         if bits.activation_bits:
-            x = self._inputs(layer, path, x, input_axes, bits.activation_bits)
+            x = self._quantize_inputs(layer, path, x, input_axes, bits.activation_bits)
         if bits.weight_bits:
             rounded = quantize(kernel, largest_magnitude(kernel, output_axes), bits.weight_bits)
             start = self._settings.weight_quant_start_step
@@ -96,7 +99,9 @@ class Quantizer:
         with bits_scope(bits):
             return compute(x, kernel, *args, **kwargs)
 
-    def _inputs(self, layer: nn.Module, path: str, x: Any, axes: Axes, bits: int) -> jax.Array:
+    def _quantize_inputs(
+        self, layer: nn.Module, path: str, x: Any, axes: Axes, bits: int
+    ) -> jax.Array:
         unsigned = self._settings.is_unsigned(path)
         if self._settings.activation_bound:
             return quantize(x, self._settings.activation_bound, bits, unsigned)
@@ -114,7 +119,7 @@ class Quantizer:
         return jnp.where(bounds["active"], rounded, x)
 
 
-class _Swapped(functools.partial):
+class _QuantizedProduct(functools.partial):
     """Marks a layer's product function as already replaced by the quantizer."""
 
 
@@ -124,4 +129,4 @@ def _create_bounds(layer: nn.Module, path: str, shape: tuple[int, ...]) -> None:
             f"{path} cannot keep automatic bounds. Set quantization.activation_bound, or add "
             f"{COLLECTION!r} to the variable_axes of the nn.scan or nn.vmap around it."
         )
-    layer.put_variable(COLLECTION, "inputs", activation_bounds.unmeasured(shape))
+    layer.put_variable(COLLECTION, "inputs", activation_bounds.initial(shape))
