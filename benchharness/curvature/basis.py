@@ -1,4 +1,4 @@
-"""The orthonormal vectors of a Lanczos run, which are nearly all of its memory."""
+"""The orthonormal Lanczos basis, which takes nearly all of a run's memory."""
 
 from typing import Any
 
@@ -13,18 +13,18 @@ from benchharness.runtime import devices
 Vector = Any
 """A flat NumPy or JAX array."""
 
-_USABLE_SHARE = 0.7  # The rest is for the products themselves.
+_USABLE_FRACTION = 0.7  # The rest is for the products themselves.
 
 
-def fits_on_device(num_vectors: int, size: int, itemsize: int = 4, share: int = 0) -> bool:
-    """False if the basis must go to the host. Refuses one that is too large for that too.
+def fits_on_device(num_vectors: int, size: int, itemsize: int = 4, shard_size: int = 0) -> bool:
+    """False if the basis must be kept in host memory. Raises if it does not fit there either.
 
-    A device holds `share` numbers of each vector, or by default all `size`.
+    `shard_size` is the length of one device's shard of a vector, by default `size`.
     """
     needed = num_vectors * size * itemsize
-    if num_vectors * (share or size) * itemsize <= _USABLE_SHARE * free_device_bytes():
+    if num_vectors * (shard_size or size) * itemsize <= _USABLE_FRACTION * free_device_bytes():
         return True
-    if needed > (room := _USABLE_SHARE * psutil.virtual_memory().available):
+    if needed > (room := _USABLE_FRACTION * psutil.virtual_memory().available):
         raise InputError(
             f"a Lanczos basis of {num_vectors:,} vectors of {size:,} numbers takes "
             f"{needed / 1e9:,.1f} GB, and this machine has room for {room / 1e9:,.1f} GB. "
@@ -41,21 +41,21 @@ def free_device_bytes() -> float:
 
 
 class Basis:
-    """Grows a vector at a time. Vectors on the host visit the device one by one."""
+    """If it does not fit on the device, it stays on the host and is copied a vector at a time."""
 
     def __init__(self, num_vectors: int, like: Vector) -> None:
-        share = like.addressable_data(0).size if isinstance(like, jax.Array) else like.size
-        self._on_device = fits_on_device(num_vectors, like.size, like.dtype.itemsize, share)
+        shard_size = like.addressable_data(0).size if isinstance(like, jax.Array) else like.size
+        self._on_device = fits_on_device(num_vectors, like.size, like.dtype.itemsize, shard_size)
         self.vectors: list[Vector] = []
 
     def append(self, vector: Vector) -> None:
         self.vectors.append(vector if self._on_device else on_host(vector))
 
-    def remove_from(self, vector: Vector, last: int | None = None) -> Vector:
-        """`vector` without its parts along the basis, or along its `last` vectors."""
-        remove = _remove if isinstance(vector, np.ndarray) else _remove_on_device
+    def project_out(self, vector: Vector, last: int | None = None) -> Vector:
+        """Orthogonalizes `vector` against the basis, or against its `last` vectors."""
+        project = _project_out if isinstance(vector, np.ndarray) else _project_out_on_device
         for direction in reversed(self.vectors[-last:] if last else self.vectors):
-            vector = remove(vector, direction)
+            vector = project(vector, direction)
             if not self._on_device:
                 jax.block_until_ready(vector)  # Or the transfers would pile up.
         return vector
@@ -74,21 +74,21 @@ def dot(one: Vector, other: Vector) -> float:
 
 
 def _dot(one: Vector, other: Vector) -> Vector:
-    # Not `@`: a sum is pairwise, and no accelerator lowers its precision.
+    # Not `@`: `sum` adds pairwise, and accelerators do not run it in reduced precision.
     return (one * other).sum()
 
 
-def _remove(vector: Vector, direction: Vector) -> Vector:
+def _project_out(vector: Vector, direction: Vector) -> Vector:
     return vector - _dot(vector, direction) * direction
 
 
 _dot_on_device = jax.jit(_dot)
-_remove_on_device = jax.jit(_remove)
+_project_out_on_device = jax.jit(_project_out)
 
 
 def norm(vector: Vector) -> float:
     return dot(vector, vector) ** 0.5
 
 
-def precision_of(vector: Vector) -> float:
+def machine_epsilon(vector: Vector) -> float:
     return float(jnp.finfo(vector.dtype).eps)

@@ -4,27 +4,36 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from benchharness.datasets.core import batch_order
-from benchharness.datasets.core.splits import Arrays
-from benchharness.params.paths import Tree
+from benchharness.datasets.core.splits import Arrays, Batch
 from benchharness.runtime import devices
 from benchharness.runtime.prefetch import prefetched
 from benchharness.training.options import RunOptions
 from benchharness.training.workload.description import Workload
 
-_MAX_KEPT_BYTES = 16_000_000
-"""Up to this total, batches stay on the device: reading them costs more than a product."""
+_MAX_CACHED_BYTES = 16_000_000
+"""Batches up to this total are cached on the device: reading them costs more than a product."""
+
+
+class FixedBatch(NamedTuple):
+    """`stored` is not augmented yet. `is_counted` is False for rows that repeat an example."""
+
+    stored: Batch
+    is_counted: Any
+    seed: Any
+    number: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class FixedBatches:
-    """The first batches of one shuffle. No example counts twice: later rows weigh nothing.
+    """The first batches of one shuffle. Rows past the end of the epoch get a weight of 0.
 
-    Those rows stay in the batch, so that BatchNorm sees a full one, as it does in training.
+    They stay in the batch, so that BatchNorm sees a full one, as it does in training.
     """
 
     workload: Workload
@@ -36,15 +45,15 @@ class FixedBatches:
         size = self.workload.training.batch_size
         return min(self.num_batches, -(-len(self.workload.train_split) // size))
 
-    def __iter__(self) -> Iterator[Tree]:
-        return self._read_anew() if self._kept is None else iter(self._kept)
+    def __iter__(self) -> Iterator[FixedBatch]:
+        return self._read_all() if self._cached is None else iter(self._cached)
 
     @functools.cached_property
-    def _kept(self) -> list[Tree] | None:
+    def _cached(self) -> list[FixedBatch] | None:
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(self[0]))
-        return list(self._read_anew()) if size * len(self) <= _MAX_KEPT_BYTES else None
+        return list(self._read_all()) if size * len(self) <= _MAX_CACHED_BYTES else None
 
-    def _read_anew(self) -> Iterator[Tree]:
+    def _read_all(self) -> Iterator[FixedBatch]:
         if isinstance(self.workload.train_split, Arrays):
             yield from map(self.__getitem__, range(len(self)))
             return
@@ -54,23 +63,23 @@ class FixedBatches:
         with contextlib.closing(stream):
             yield from stream
 
-    def __getitem__(self, number: int) -> Tree:
-        """The stored batch, which of its rows count, the seed and `number`."""
+    def __getitem__(self, number: int) -> FixedBatch:
         return self._to_device(self._read(number))
 
-    def whole(self, number: int) -> Tree:
+    def unmasked(self, number: int) -> FixedBatch:
         """Batch `number` with every row counted, as a training step would see it."""
-        (stored, counts), keys = self._read(number)
-        return self._to_device(((stored, np.ones_like(counts)), keys))
+        batch = self._read(number)
+        return self._to_device(batch._replace(is_counted=np.ones_like(batch.is_counted)))
 
-    def _read(self, number: int) -> Tree:
+    def _read(self, number: int) -> FixedBatch:
         split, size = self.workload.train_split, self.workload.training.batch_size
         start, rows = number * size, devices.own_rows(size)
         indices = batch_order.training_indices(self.seed, start, size, len(split))[rows]
         stored = split.read(indices, batch_order.example_seeds(self.seed, start, size)[rows])
-        counts = np.arange(start, start + size)[rows] < len(split)
-        return (stored, counts), (np.uint32(self.seed), np.int32(number))
+        is_counted = np.arange(start, start + size)[rows] < len(split)
+        return FixedBatch(stored, is_counted, np.uint32(self.seed), np.int32(number))
 
-    def _to_device(self, read: Tree) -> Tree:
-        rows, keys = read
-        return *jax.block_until_ready(devices.from_own_rows(rows)), *keys
+    def _to_device(self, batch: FixedBatch) -> FixedBatch:
+        rows = devices.from_own_rows((batch.stored, batch.is_counted))
+        stored, is_counted = jax.block_until_ready(rows)
+        return FixedBatch(stored, is_counted, batch.seed, batch.number)

@@ -84,7 +84,7 @@ def measure_checkpoints(
         evaluate = CurvatureEvaluator(setup, config)
         failures = []
         with writer_lock(output.folder):
-            output.claim()
+            output.prepare()
             for step in sorted(checkpoints.keys() - output.steps()):
                 try:
                     checkpoint = read_checkpoint(checkpoints[step], setup.workload.layout)
@@ -103,7 +103,7 @@ def measure_checkpoints(
 
 
 def _chosen_checkpoints(
-    trial: TrialDirectory, path: Path, least: int | None, beyond: int | None
+    trial: TrialDirectory, path: Path, start: int | None, stop: int | None
 ) -> dict[int, Path]:
     if (step := checkpoint_step(path)) is not None:
         found = {step: path}
@@ -115,7 +115,7 @@ def _chosen_checkpoints(
     chosen = {
         step: checkpoint
         for step, checkpoint in found.items()
-        if (least is None or least <= step) and (beyond is None or step < beyond)
+        if (start is None or start <= step) and (stop is None or step < stop)
     }
     if not chosen:
         raise InputError(

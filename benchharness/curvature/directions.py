@@ -1,4 +1,4 @@
-"""How batch gradients and the optimizer's updates lie in the landscape."""
+"""Curvature and loss along batch gradients, optimizer updates and top eigenvectors."""
 
 import collections
 from typing import Any
@@ -13,7 +13,7 @@ from benchharness.curvature.landscape import Landscape
 def along_directions(
     landscape: Landscape, config: CurvatureConfig, eigenvectors: list[Vector], rate: float
 ) -> dict[str, Any]:
-    """Scalars for each draw, and arrays with a row for each."""
+    """Scalars for each of `num_eval_draws` batches, and arrays with a row per batch."""
     eigenvectors = [landscape.place(vector) for vector in eigenvectors]
     distances = np.linspace(config.lower_thresh, config.upper_thresh, config.num_points)
     scalars, arrays = {}, collections.defaultdict(list)

@@ -1,4 +1,4 @@
-"""All that a curvature config asks for, at one state."""
+"""Takes the measurements of a `CurvatureConfig` at one training state."""
 
 import collections
 import dataclasses
@@ -27,7 +27,7 @@ Results = dict[str, Any]
 
 
 class CurvatureEvaluator:
-    """Its constructor refuses a config that cannot be measured, before any work."""
+    """Call it with a state. The constructor checks the config against the trial."""
 
     def __init__(self, setup: TrialSetup, config: CurvatureConfig) -> None:
         self._setup, self._config = in_float32(setup), config
@@ -37,11 +37,11 @@ class CurvatureEvaluator:
         self._batches = FixedBatches(workload, setup.options, config.num_batches, config.rng_key)
         self._sizes = {path: w.size for path, w in by_path(workload.abstract_model.params).items()}
         size = sum(self._sizes.values())
-        [share] = self._layout.of_shape((size,)).shard_shape((size,))
+        [shard_size] = self._layout.of_shape((size,)).shard_shape((size,))
         num_vectors = min(config.num_lanczos_steps, size) + min(config.num_eigens, size)
-        fits_on_device(num_vectors, size, share=share)
+        fits_on_device(num_vectors, size, shard_size=shard_size)  # Raises if it fits nowhere.
         if config.precondition:
-            _check_offers_preconditioner(setup)
+            _check_has_preconditioner(setup)
         if (bridge := setup.config.optimizer.component.bridge) and (
             config.compute_stats or config.compute_interps
         ):
@@ -88,7 +88,7 @@ class CurvatureEvaluator:
             spectrum, _ = self._lanczos(lambda v: root(matrix(root(v))), self._probe(0))
             results |= {"max_eig_precond": _largest(spectrum), "tridiag_precond": spectrum.tridiag}
         if config.compute_stats or config.compute_interps:
-            results |= along_directions(landscape, config, eigenvectors, self._rate(state))
+            results |= along_directions(landscape, config, eigenvectors, self._learning_rate(state))
 
     def _extremes(self, spectrum: Spectrum, top_vector: Vector) -> Results:
         values, count = spectrum.eigenvalues, self._config.num_eigens
@@ -120,7 +120,7 @@ class CurvatureEvaluator:
         }
 
     def _blocks(self, matrix: Operator) -> Results:
-        """A mask keeps exact zeros outside the layer, so one executable serves every block."""
+        """The top eigenvalue of each layer's diagonal block. Masking lets them share one program."""
         layers = collections.defaultdict(set)
         for path in self._sizes:
             layers[path.rpartition("/")[0] or path].add(path)
@@ -148,8 +148,8 @@ class CurvatureEvaluator:
         rng = np.random.default_rng([self._config.rng_key, number])
         return self._layout.place(rng.standard_normal(sum(self._sizes.values()), np.float32))
 
-    def _rate(self, state: TrainState) -> float:
-        """The rate of the last update; at step 0, of the first."""
+    def _learning_rate(self, state: TrainState) -> float:
+        """The learning rate of the last update, or at step 0 of the first."""
         if math.isfinite(rate := float(state.tally.learning_rate)):
             return rate
         return self._setup.rates.block(0)[0]
@@ -160,12 +160,12 @@ def scalars_of(results: Results) -> dict[str, float]:
 
 
 def in_float32(setup: TrialSetup) -> TrialSetup:
-    """In 16 bits, a product is too coarse to be linear, and Lanczos would report the noise."""
+    """In 16 bits, rounding makes the products nonlinear, and Lanczos would report the noise."""
     config = setup.config.with_training(model_dtype="float32", matmul_precision="default")
     return dataclasses.replace(setup, config=config)
 
 
-def _check_offers_preconditioner(setup: TrialSetup) -> None:
+def _check_has_preconditioner(setup: TrialSetup) -> None:
     if setup.step_spec.build_optimizer(setup.floats, 1.0).precondition is None:
         raise InputError(
             f"precondition is on, but the optimizer {setup.config.optimizer.name} offers no "

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from benchharness.curvature.basis import Basis, Vector, dot, norm, precision_of
+from benchharness.curvature.basis import Basis, Vector, dot, machine_epsilon, norm
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive, PositiveInt
 from benchharness.hyperparameters.values import convert
@@ -16,8 +16,8 @@ from benchharness.params.paths import Tree
 
 Operator = Callable[[Vector], Vector]
 
-_ROUNDING_UNITS = 64
-"""A remainder this many roundings below the operator's norm is noise: the space is exhausted."""
+_BREAKDOWN_EPSILONS = 64
+"""Lanczos stops at a remainder below this many machine epsilons times the operator's norm."""
 
 
 class NotFiniteError(InputError):
@@ -85,14 +85,14 @@ def lanczos(
 def iterate(
     operator: Operator, start: Vector, num_steps: int, tolerance: float | None, num_vectors: int = 0
 ) -> tuple[Spectrum, list[Vector]]:
-    """Also returns the Ritz vectors of the `num_vectors` largest values, the largest first."""
+    """Lanczos on flat vectors. Returns the spectrum, and the top `num_vectors` Ritz vectors."""
     num_steps = min(num_steps, start.size)
     basis = Basis(num_steps, start)
     remainder, length = start, norm(start)
     if not 0 < length < math.inf:
         raise InputError("the start vector of Lanczos must be finite and not zero.")
     diagonal: list[float] = []
-    lengths: list[float] = []
+    off_diagonal: list[float] = []
     converged_steps = 0
     for _ in range(num_steps):
         direction = remainder / length
@@ -102,37 +102,37 @@ def iterate(
             raise InputError(f"matvec turned {direction.size} numbers into {product.size}.")
         diagonal.append(dot(product, direction))
         remainder, length = _orthogonalize(product, basis)
-        lengths.append(length)
+        off_diagonal.append(length)
         if not math.isfinite(length):
             raise NotFiniteError("a matrix-vector product is not finite.")
-        scale = max(*map(abs, diagonal), *lengths)
-        if length <= _ROUNDING_UNITS * precision_of(product) * scale:
+        scale = max(*map(abs, diagonal), *off_diagonal)
+        if length <= _BREAKDOWN_EPSILONS * machine_epsilon(product) * scale:
             break
         if tolerance is not None:
-            # Twice in a row: a start that barely touches an outlier looks converged at first.
-            spectrum, _ = _solve(diagonal, lengths)
+            # Twice in a row: a start nearly orthogonal to the top eigenvector can look converged.
+            spectrum, _ = _ritz_pairs(diagonal, off_diagonal)
             converged = spectrum.residuals[-1] <= tolerance * abs(spectrum.eigenvalues[-1])
             converged_steps = converged_steps + 1 if converged else 0
             if converged_steps == 2:
                 break
-    spectrum, coordinates = _solve(diagonal, lengths)
+    spectrum, coordinates = _ritz_pairs(diagonal, off_diagonal)
     return spectrum, [basis.combine(column) for column in coordinates.T[::-1][:num_vectors]]
 
 
 def _orthogonalize(product: Vector, basis: Basis) -> tuple[Vector, float]:
-    # Exact arithmetic would need only the last two. A full pass then removes the rounding, and a
-    # second is needed only if that was most of what was left.
-    remainder = basis.remove_from(product, last=2)
+    # Exact arithmetic would need only the last two vectors. A full pass removes the rounding error,
+    # and is repeated if it shrinks the remainder by more than about sqrt(2).
+    remainder = basis.project_out(product, last=2)
     length = norm(remainder)
     for _ in range(2):
-        remainder, before = basis.remove_from(remainder), length
+        remainder, before = basis.project_out(remainder), length
         if (length := norm(remainder)) > 0.7 * before:
             break
     return remainder, length
 
 
-def _solve(diagonal: list[float], lengths: list[float]) -> tuple[Spectrum, np.ndarray]:
-    tridiag = np.diag(diagonal) + np.diag(lengths[:-1], 1) + np.diag(lengths[:-1], -1)
+def _ritz_pairs(diagonal: list[float], off_diagonal: list[float]) -> tuple[Spectrum, np.ndarray]:
+    tridiag = np.diag(diagonal) + np.diag(off_diagonal[:-1], 1) + np.diag(off_diagonal[:-1], -1)
     values, coordinates = np.linalg.eigh(tridiag)
-    residuals = lengths[-1] * np.abs(coordinates[-1])
+    residuals = off_diagonal[-1] * np.abs(coordinates[-1])
     return Spectrum(values, coordinates[0] ** 2, tridiag, residuals), coordinates

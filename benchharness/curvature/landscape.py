@@ -12,7 +12,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from benchharness.curvature.basis import Vector
-from benchharness.curvature.batches import FixedBatches
+from benchharness.curvature.batches import FixedBatch, FixedBatches
 from benchharness.datasets.core.splits import Batch
 from benchharness.optimizers.core.extra_args import extra_args
 from benchharness.params.paths import Tree
@@ -37,8 +37,8 @@ class _Model(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class _OnBatch:
-    """Traced: what one batch contributes. Each term takes one argument and is averaged."""
+class _BatchTerms:
+    """One batch's loss, gradient and matrix-vector products. `_add_term` calls them by name."""
 
     objective: Objective
     state: _Model
@@ -67,13 +67,13 @@ class _OnBatch:
 
         def floating(params: Tree) -> tuple[Tree, Tree]:
             """Lengths and masks among the outputs have no derivative."""
-            whole = self.outputs(params)
-            return jax.tree.map(lambda x: x if is_floating(x) else None, whole), whole
+            all_outputs = self.outputs(params)
+            return jax.tree.map(lambda x: x if is_floating(x) else None, all_outputs), all_outputs
 
-        outputs, forward, whole = jax.linearize(floating, params, has_aux=True)
+        outputs, forward, all_outputs = jax.linearize(floating, params, has_aux=True)
 
         def of_outputs(moved: Tree) -> jax.Array:
-            joined = jax.tree.map(lambda old, new: old if new is None else new, whole, moved)
+            joined = jax.tree.map(lambda old, new: old if new is None else new, all_outputs, moved)
             return self.objective.of_outputs(joined, self.batch)
 
         curved = _hessian_product(of_outputs, outputs, forward(vector))
@@ -91,7 +91,7 @@ def _hessian_product(function: Callable[[Tree], Any], point: Tree, vector: Tree)
 
 
 class Landscape:
-    """Every executable is shared by all states and trials of the workload."""
+    """Means over the fixed batches. All states and trials of a workload share its programs."""
 
     def __init__(self, setup: TrialSetup, batches: FixedBatches, state: TrainState) -> None:
         self._spec, self._batches, self._state = setup.step_spec, batches, state
@@ -99,7 +99,7 @@ class Landscape:
         self._program = functools.partial(
             Program, like_params=True, compiler_options=setup.workload.compiler_options
         )
-        # Made once, since deriving the key takes as long as a small product.
+        # Cached, since computing a cache key takes as long as a small product.
         self._add = functools.cache(
             lambda term: self._program(_add_term, setup.workload, term, donate_argnums=0)
         )
@@ -107,15 +107,17 @@ class Landscape:
         self._ravel = self._program(_ravel)
         self._floats = devices.place(setup.floats)
         model = _Model(state.params, state.model_state, state.step)
-        self._fixed = model, {"training": self._floats["training"], "optimizer": {}}
+        self._constants = model, {"training": self._floats["training"], "optimizer": {}}
         self._linear: dict[str, Tree] = {}
         self.size = sum(leaf.size for leaf in jax.tree.leaves(state.params))
 
     def product(self, matrix: str, vector: Vector) -> Vector:
-        """With the `hessian` or the `gauss_newton` matrix."""
+        """`matrix` times `vector`, where `matrix` is `hessian` or `gauss_newton`."""
         # Linearizing keeps all activations, which is what sharding and remat are there to avoid.
-        is_small = self._workload.layout.shards == 1 and self._workload.training.remat == "none"
-        if len(self._batches) == 1 and is_small:
+        can_linearize = (
+            self._workload.layout.shards == 1 and self._workload.training.remat == "none"
+        )
+        if len(self._batches) == 1 and can_linearize:
             return self._program(_apply)(self._linearized(matrix), vector)
         return self._ravel(self._mean(matrix, self.as_tree(vector), self._batches))
 
@@ -128,7 +130,7 @@ class Landscape:
 
     def batch_gradient(self, number: int) -> Vector:
         return self._ravel(
-            self._mean("gradient", self._state.params, [self._batches.whole(number)])
+            self._mean("gradient", self._state.params, [self._batches.unmasked(number)])
         )
 
     def loss(self, displacement: Vector) -> float:
@@ -137,7 +139,7 @@ class Landscape:
 
     def update(self, number: int, rate: float) -> Vector:
         """What the optimizer would add to the parameters for batch `number`."""
-        batch = [self._batches.whole(number)]
+        batch = [self._batches.unmasked(number)]
         grads = self._mean("gradient", self._state.params, batch)
         cost = self._mean("loss", self._state.params, batch, zero=np.float32(0))
         arguments = self._state, self._floats, np.float32(rate), grads, cost, batch[0]
@@ -155,53 +157,69 @@ class Landscape:
     def _gradient(self) -> Tree:
         return self._mean("gradient", self._state.params, self._batches)
 
-    def _mean(self, term: str, argument: Tree, batches: Iterable[Tree], zero: Any = None) -> Tree:
-        """A Python loop holds one batch at a time, and keeps convolutions off XLA's slow path."""
+    def _mean(
+        self, term: str, argument: Tree, batches: Iterable[FixedBatch], zero: Any = None
+    ) -> Tree:
+        """In a Python loop: a compiled one holds all batches, and on a CPU slows convolutions."""
         like = (self._state.params if zero is None else zero), np.float32(0)
         sums = self._program(optax.tree.zeros_like)(like)
         for batch in batches:
-            sums = self._add(term)(jax.block_until_ready(sums), *self._fixed, argument, batch)
+            sums = self._add(term)(jax.block_until_ready(sums), *self._constants, argument, batch)
         return _divide(*sums)
 
     def _linearized(self, matrix: str) -> Tree:
-        """With a single batch, all that does not depend on the vector is computed once and kept."""
+        """The product on a single batch, with the forward and backward passes cached."""
         if matrix not in self._linear:
             program = self._program(_linearize, self._workload, matrix, out_shardings=None)
-            self._linear[matrix] = program(*self._fixed, self._batches[0])
+            self._linear[matrix] = program(*self._constants, self._batches[0])
         return self._linear[matrix]
 
 
-def _on_batch(workload: Workload, state: _Model, floats: Tree, read: Tree) -> _OnBatch:
-    stored, counts, seed, number = read
+def _batch_terms(workload: Workload, state: _Model, floats: Tree, fixed: FixedBatch) -> _BatchTerms:
+    stored, is_counted, seed, number = fixed
     batch = augmented(workload, stored, seed, number)
-    batch = batch | {"weights": (batch["weights"].T * counts).T}
+    batch = batch | {"weights": (batch["weights"].T * is_counted).T}
     key = key_for(Purpose.DROPOUT, seed, number, 0)
-    return _OnBatch(Objective.of(workload, floats), state, batch, key)
+    return _BatchTerms(Objective.of(workload, floats), state, batch, key)
 
 
 def _add_term(
-    workload: Workload, term: str, sums: Tree, state: _Model, floats: Tree, point: Tree, read: Tree
+    workload: Workload,
+    term: str,
+    sums: Tree,
+    state: _Model,
+    floats: Tree,
+    point: Tree,
+    fixed: FixedBatch,
 ) -> Tree:
-    on_batch = _on_batch(workload, state, floats, read)
+    terms = _batch_terms(workload, state, floats, fixed)
     with jax.default_matmul_precision("highest"):
-        value = getattr(on_batch, term)(point)
-    weight = on_batch.batch["weights"].sum()
+        value = getattr(terms, term)(point)
+    weight = terms.batch["weights"].sum()
     return optax.tree.add_scale(sums[0], weight, value), sums[1] + weight
 
 
-def _linearize(workload: Workload, matrix: str, state: _Model, floats: Tree, read: Tree) -> Tree:
-    product = getattr(_on_batch(workload, state, floats, read), matrix)
+def _linearize(
+    workload: Workload, matrix: str, state: _Model, floats: Tree, fixed: FixedBatch
+) -> Tree:
+    product = getattr(_batch_terms(workload, state, floats, fixed), matrix)
     flat, unravel = ravel_pytree(state.params)
     with jax.default_matmul_precision("highest"):
         return jax.linearize(lambda v: ravel_pytree(product(unravel(v)))[0], flat)[1]
 
 
 def _update(
-    spec: StepSpec, state: TrainState, floats: Tree, rate: Tree, grads: Tree, cost: Tree, read: Tree
+    spec: StepSpec,
+    state: TrainState,
+    floats: Tree,
+    rate: Tree,
+    grads: Tree,
+    cost: Tree,
+    fixed: FixedBatch,
 ) -> Tree:
     optimizer = spec.build_optimizer(floats, rate)
     model = _Model(state.params, state.model_state, state.step)
-    extra = extra_args(cost, grads, _on_batch(spec.workload, model, floats, read).loss)
+    extra = extra_args(cost, grads, _batch_terms(spec.workload, model, floats, fixed).loss)
     return optimizer.update(grads, state.optimizer_state, state.params, **extra)[0]
 
 

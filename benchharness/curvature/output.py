@@ -19,7 +19,7 @@ from benchharness.storage.measurements import MeasurementFile, whole_lines
 
 
 class Output:
-    """A step's row is written last, and marks it finished."""
+    """A step's CSV row is written after its other files, so the row marks the step as done."""
 
     def __init__(self, folder: Path, config: CurvatureConfig) -> None:
         self.folder, self._config = folder, config
@@ -37,7 +37,7 @@ class Output:
                     f"{value!r}. Give hessian_eval_config another name."
                 )
 
-    def claim(self) -> None:
+    def prepare(self) -> None:
         self.check_same_config()
         write_json(self._config_file, to_plain(self._config))
         self._measurements.warn_if_torn()

@@ -16,7 +16,7 @@ _DIRECTIONS = {
     "interp_evec": ("Top eigenvectors", "vector"),
 }
 _MAX_CURVES = 6
-_KERNEL_WIDTH = 0.008  # Of the range of all the eigenvalues shown.
+_KERNEL_WIDTH = 0.008  # As a fraction of the range of the eigenvalues shown.
 
 
 def spectra(densities: Mapping[int, tuple[np.ndarray, np.ndarray]], matrix: str) -> Figure:
@@ -30,11 +30,13 @@ def spectra(densities: Mapping[int, tuple[np.ndarray, np.ndarray]], matrix: str)
     peaks = []
     for step, colour in zip(shown, _colours(len(shown)), strict=True):
         values, weights = densities[step]
-        bumps = np.exp(-0.5 * ((grid[:, None] - values) / width) ** 2) / (
-            width * (2 * np.pi) ** 0.5
-        )
-        left.plot(grid, bumps @ weights + 1e-300, color=colour, lw=1.3, label=f"step {step:,}")
-        peaks += [max(weights[values.argmax()], 1e-12) * bumps.max(), (bumps @ weights).max()]
+        distances = (grid[:, None] - values) / width
+        gaussians = np.exp(-0.5 * distances**2) / (width * (2 * np.pi) ** 0.5)
+        left.plot(grid, gaussians @ weights + 1e-300, color=colour, lw=1.3, label=f"step {step:,}")
+        peaks += [
+            max(weights[values.argmax()], 1e-12) * gaussians.max(),
+            (gaussians @ weights).max(),
+        ]
     left.set(yscale="log", ylim=(min(peaks) / 30, max(peaks) * 3), ylabel="Density")
     left.set(xlabel=f"{_MATRIX_NAMES[matrix]} eigenvalue")
     left.legend(frameon=False)

@@ -116,7 +116,7 @@ def test_before_the_first_step_there_is_no_preconditioned_sharpness(tmp_path):
 
 
 def test_batches_that_are_read_anew_give_the_rows_of_kept_ones(trial, expected, monkeypatch):
-    monkeypatch.setattr(batches, "_MAX_KEPT_BYTES", 0)
+    monkeypatch.setattr(batches, "_MAX_CACHED_BYTES", 0)
     table = bh.eval_checkpoints(trial, CONFIG, max_global_step=11)
     pd.testing.assert_frame_equal(table, expected[:1], check_exact=True)
 
