@@ -30,10 +30,12 @@ def redraw_kernels(params: Tree, context: InitContext, draw: Draw) -> Tree:
         if path not in keys:
             return tensor
         role = context.roles[path]
-        own_keys = jax.random.split(keys[path], role.stack) if role.stack > 1 else [keys[path]]
-        layers = zip(jnp.unstack(role.to_matrices(tensor)), own_keys, strict=True)
+        layer_keys = jax.random.split(keys[path], role.stack) if role.stack > 1 else [keys[path]]
+        layers = zip(jnp.unstack(role.to_matrices(tensor)), layer_keys, strict=True)
         drawn = jnp.stack([draw(role, matrix, key) for matrix, key in layers])
-        drawn, layout = role.from_matrices(drawn).astype(tensor.dtype), Layout.holding(tensor)
-        return layout.place(drawn) if layout.shards > 1 else drawn  # Only one is ever held whole.
+        drawn = role.from_matrices(drawn).astype(tensor.dtype)
+        # Shard it at once, so that only one kernel at a time is unsharded.
+        layout = Layout.holding(tensor)
+        return layout.place(drawn) if layout.shards > 1 else drawn
 
     return map_with_path(redraw, params)

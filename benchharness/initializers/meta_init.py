@@ -65,10 +65,10 @@ def meta_init(
     @jax.jit
     def step(params: Tree, velocities: Tree, key: jax.Array) -> tuple[Tree, Tree, jax.Array]:
         batch = _random_batch(key, like, context.data)
-        loss = functools.partial(_unpenalized, context, batch)
+        loss = functools.partial(_loss_without_l2, context, batch)
         quotient, grads = jax.value_and_grad(gradient_quotient)(params, loss, epsilon)
         velocities = jax.tree.map(new_velocity, velocities, params, grads)
-        return jax.tree.map(_lengthened, params, velocities), velocities, quotient
+        return jax.tree.map(_add_to_norm, params, velocities), velocities, quotient
 
     params = unstacked(params, context.roles)
     velocities = jax.tree.map(lambda _: jnp.zeros((), jnp.float32), params)
@@ -92,17 +92,17 @@ def gradient_quotient(params: Tree, loss: Callable[[Tree], jax.Array], epsilon: 
     return total / optax.tree.size(params)
 
 
-def _unpenalized(context: InitContext, batch: Batch, params: Tree) -> jax.Array:
+def _loss_without_l2(context: InitContext, batch: Batch, params: Tree) -> jax.Array:
     """The objective without L2, found by subtracting the objective of a zero-weight batch.
 
     L2's gradient hardly changes along a step, so including it would favour a dead network.
     """
     params = restacked(params, context.roles)
-    weightless = {**batch, "weights": jnp.zeros_like(batch["weights"])}
-    return context.objective(params, batch) - context.objective(params, weightless)
+    zero_weight = {**batch, "weights": jnp.zeros_like(batch["weights"])}
+    return context.objective(params, batch) - context.objective(params, zero_weight)
 
 
-def _lengthened(tensor: jax.Array, change: jax.Array) -> jax.Array:
+def _add_to_norm(tensor: jax.Array, change: jax.Array) -> jax.Array:
     """Adds `change` to the norm of a tensor of rank 2 or more, and keeps its direction."""
     if tensor.ndim < 2:
         return tensor

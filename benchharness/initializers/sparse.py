@@ -30,7 +30,7 @@ def sparse_init(
     if not dense:
         raise InputError("sparse_init changes dense layers, but the model has none. Use noop.")
 
-    def thin(role: TensorRole, matrix: jax.Array, key: jax.Array) -> jax.Array:
+    def sparsify(role: TensorRole, matrix: jax.Array, key: jax.Array) -> jax.Array:
         if role.window:
             return matrix
         return jnp.where(_connections(key, matrix.shape, non_zero_connection_weights), matrix, 0)
@@ -43,14 +43,14 @@ def sparse_init(
     }
     return map_with_path(
         lambda path, tensor: jnp.full_like(tensor, biases[path]) if path in biases else tensor,
-        redraw_kernels(params, context, thin),
+        redraw_kernels(params, context, sparsify),
     )
 
 
 def _connections(key: jax.Array, shape: tuple[int, ...], count: int) -> jax.Array:
     """The union of `count` random entries of each column and `count` of each row."""
     in_columns, in_rows = (
-        jax.random.permutation(own_key, jnp.indices(shape)[axis] < count, axis, independent=True)
-        for axis, own_key in enumerate(jax.random.split(key))
+        jax.random.permutation(axis_key, jnp.indices(shape)[axis] < count, axis, independent=True)
+        for axis, axis_key in enumerate(jax.random.split(key))
     )
     return in_columns | in_rows

@@ -34,7 +34,7 @@ def unpacked_name(path: Path) -> str:
 def files_by_folder(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[list[Path]]:
     """The files of `folder`, and then those of each folder below it."""
     real = folder.resolve()
-    if real in ancestors:  # A link that leads back up.
+    if real in ancestors:  # A cycle of symbolic links.
         return
     entries = visible(folder)
     yield [Path(entry) for entry in entries if not entry.is_dir()]

@@ -105,32 +105,32 @@ def _graph(molecule: Any, labels: np.ndarray) -> Graph | None:
     atoms = [
         (
             atom.GetAtomicNum() - 1,
-            _position(atom.GetChiralTag(), _CHIRALITIES),
+            _index_in(atom.GetChiralTag(), _CHIRALITIES),
             atom.GetTotalDegree(),
             atom.GetFormalCharge() + 5,
             atom.GetTotalNumHs(),
             atom.GetNumRadicalElectrons(),
-            _position(atom.GetHybridization(), _HYBRIDIZATIONS),
+            _index_in(atom.GetHybridization(), _HYBRIDIZATIONS),
             atom.GetIsAromatic(),
             atom.IsInRing(),
         )
         for atom in molecule.GetAtoms()
     ]
     bonds = list(molecule.GetBonds())
-    kinds = [
+    bond_features = [
         (
-            _position(b.GetBondType(), _BOND_TYPES),
-            _position(b.GetStereo(), _STEREO),
+            _index_in(b.GetBondType(), _BOND_TYPES),
+            _index_in(b.GetStereo(), _STEREO),
             b.GetIsConjugated(),
         )
         for b in bonds
     ]
     ends = np.array([(b.GetBeginAtomIdx(), b.GetEndAtomIdx()) for b in bonds], np.int32)
-    nodes, edges = _clamped(atoms, ATOM_VOCAB_SIZES), _clamped(kinds, BOND_VOCAB_SIZES)
+    nodes, edges = _clamped(atoms, ATOM_VOCAB_SIZES), _clamped(bond_features, BOND_VOCAB_SIZES)
     return Graph(nodes, edges, ends.reshape(-1, 2), labels)
 
 
-def _position(value: Any, names: list[str]) -> int:
+def _index_in(value: Any, names: list[str]) -> int:
     return names.index(value.name) if value.name in names else -1
 
 

@@ -23,7 +23,8 @@ SUGGESTIONS = {
     "metrics": "binary_classification_metrics_ogbg_map",
 }
 
-_SPARE_DEVIATIONS = 6
+_MARGIN_DEVIATIONS = 6
+"""Automatic padding leaves room for this many standard deviations of a batch's size."""
 
 
 class Graph(NamedTuple):
@@ -36,7 +37,7 @@ class Graph(NamedTuple):
 
 
 class JoinedGraphs(NamedTuple):
-    """Many graphs, joined. Graph i has the rows from `starts[i]` to `starts[i + 1]`."""
+    """Concatenated graphs. Graph i has the nodes from `node_starts[i]` to `node_starts[i + 1]`."""
 
     nodes: np.ndarray
     edges: np.ndarray
@@ -69,7 +70,7 @@ class _Padding:
         elif self._multiplier is not None:
             room = self._multiplier * self._means[0]
         else:
-            likely = self._means + _SPARE_DEVIATIONS * self._deviations / count**0.5
+            likely = self._means + _MARGIN_DEVIATIONS * self._deviations / count**0.5
             room = min(likely.max() + self._largest / count, self._largest)
         width = max(math.ceil(room), 1)
         if needed > width * count:
@@ -171,8 +172,10 @@ def graph_dataset(
 def _rows_of(starts: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The table's rows for these graphs, and each row's graph as an index into the batch."""
     sizes = starts[indices + 1] - starts[indices]
-    places = np.arange(len(indices)).repeat(sizes)
-    return np.arange(sizes.sum()) + (starts[indices] - (sizes.cumsum() - sizes))[places], places
+    graph_ids = np.arange(len(indices)).repeat(sizes)
+    return np.arange(sizes.sum()) + (starts[indices] - (sizes.cumsum() - sizes))[
+        graph_ids
+    ], graph_ids
 
 
 def _padded(rows: np.ndarray, count: int, width: int) -> np.ndarray:

@@ -12,7 +12,7 @@ from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.split_names import EITHER_HELD_OUT, describe_origin, split_words
 from benchharness.datasets.core.splits import Records, Split, hold_out_tenths
 from benchharness.datasets.tfds.folder import Feature, TfdsFolder, open_tfds
-from benchharness.datasets.tfds.tf_example import one_file, one_label, read_example
+from benchharness.datasets.tfds.tf_example import one_image, one_label, read_example
 from benchharness.datasets.vision.preprocessing.decoding import decode_pixels
 from benchharness.datasets.vision.preprocessing.in_memory import (
     Labelled,
@@ -71,7 +71,10 @@ class ClassificationRecords:
     """A source of (input, label). An image stays bytes; any other input becomes float32."""
 
     def __init__(self, folder: TfdsFolder, split: str) -> None:
-        self._keys = (_key(folder, 0, ("image", "tensor")), _key(folder, 1, ("classLabel",)))
+        self._keys = (
+            _feature_key(folder, 0, ("image", "tensor")),
+            _feature_key(folder, 1, ("classLabel",)),
+        )
         self.input = folder.features[self._keys[0]]
         self.num_classes = folder.features[self._keys[1]].num_classes
         if not 0 < self.num_classes < 2**31:
@@ -99,7 +102,7 @@ class ClassificationRecords:
     def encoded(self, index: int) -> tuple[bytes, int]:
         """An image's file, and its label."""
         images, labels = read_example(self.shards, index, self._keys)
-        return one_file(images, self.describe(index)), self._label(labels, index)
+        return one_image(images, self.describe(index)), self._label(labels, index)
 
     def is_labelled(self) -> bool:
         """TFDS gives the label -1 to test sets whose labels are not published."""
@@ -137,7 +140,7 @@ def _labelled_splits(folder: TfdsFolder) -> dict[str, ClassificationRecords]:
 
 
 def _split_names(names: list[str]) -> dict[str, str]:
-    """A set may have many variants of a split. The usual name wins, or else the only variant."""
+    """The TFDS name of each split: the usual one, or else the only variant, such as `train_v2`."""
     found: dict[str, str] = {}
     for split, usual in _SPLIT_NAMES.items():
         exact = [name for name in usual if name in names][:1]
@@ -152,18 +155,18 @@ def _split_names(names: list[str]) -> dict[str, str]:
     )
 
 
-def _key(folder: TfdsFolder, position: int, kinds: tuple[str, ...]) -> str:
+def _feature_key(folder: TfdsFolder, position: int, kinds: tuple[str, ...]) -> str:
     """The supervised key at `position`, or else the only feature of the first of `kinds`."""
-    fitting = {
+    candidates = {
         key: feature.kind
         for key, feature in folder.features.items()
         if feature.kind in kinds and feature.dtype not in ("string", "object", "str")
     }
     for key in folder.supervised_keys[position : position + 1]:
-        if key in fitting:
+        if key in candidates:
             return key
     for kind in kinds:
-        keys = [key for key in fitting if fitting[key] == kind]
+        keys = [key for key in candidates if candidates[key] == kind]
         if len(keys) == 1:
             return keys[0]
         if usual := {"image", "label"}.intersection(keys):

@@ -43,7 +43,7 @@ class TfdsFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with _description(path / _INFO) as info:
+        with _reading_json(path / _INFO) as info:
             self.name = str(info["name"])
             self._format = str(info.get("fileFormat", "tfrecord"))
             self._splits = {
@@ -51,7 +51,7 @@ class TfdsFolder:
             }
             self.split_names = list(self._splits)
             self.supervised_keys = _supervised_keys(info.get("supervisedKeys", {}))
-        with _description(path / "features.json") as features:
+        with _reading_json(path / "features.json") as features:
             self.features = dict(_flatten(features, ""))
 
     def records(self, split: str) -> Shards:
@@ -117,13 +117,13 @@ def find_tfds(root: Path, name: str) -> TfdsFolder | None:
     for file in (*base.glob(_INFO), *base.glob(f"*/{_INFO}"), *base.glob(f"*/*/{_INFO}")):
         if "incomplete" in file.parent.name:  # TFDS's name for a preparation in progress.
             continue
-        with _description(file) as info:
-            its_config, version = info.get("configName", ""), info.get("version", "")
+        with _reading_json(file) as info:
+            file_config, version = info.get("configName", ""), info.get("version", "")
             fits = Path(version or "none").match(parts["version"] or "*")
-            if info["name"] == parts["name"] and config in (None, its_config) and fits:
+            if info["name"] == parts["name"] and config in (None, file_config) and fits:
                 order = [int(n) for n in version.split(".")] if _VERSION.fullmatch(version) else []
-                found.append((its_config, order, file.parent))
-    configs = sorted({its_config for its_config, _, _ in found})
+                found.append((file_config, order, file.parent))
+    configs = sorted({file_config for file_config, _, _ in found})
     if len(configs) > 1:
         raise InputError(
             f"{base} holds several kinds of {name}: {', '.join(configs)}. "
@@ -136,12 +136,12 @@ def _default_config(base: Path) -> str | None:
     file = base / ".config" / "metadata.json"
     if not file.is_file():
         return None
-    with _description(file) as metadata:
+    with _reading_json(file) as metadata:
         return metadata.get("default_config_name")
 
 
 @contextlib.contextmanager
-def _description(file: Path) -> Iterator[Any]:
+def _reading_json(file: Path) -> Iterator[Any]:
     """The JSON in `file`. A missing or malformed entry in the block becomes an `InputError`."""
     try:
         yield json.loads(file.read_bytes())

@@ -47,7 +47,7 @@ def read_example(shards: Shards, index: int, keys: Sequence[str]) -> list[Sequen
     return [feature.bytes.value or feature.ints.value or feature.floats.value for feature in found]
 
 
-def one_file(values: Sequence[Any], record: str) -> bytes:
+def one_image(values: Sequence[Any], record: str) -> bytes:
     if len(values) != 1 or not isinstance(values[0], bytes):
         raise InputError(f"{record} does not hold one image.")
     return values[0]

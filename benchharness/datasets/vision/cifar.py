@@ -101,12 +101,11 @@ class _Cifar:
         return records
 
 
-def _randomly_shifted(images: jax.Array, most: int, key: jax.Array) -> jax.Array:
+def _randomly_shifted(images: jax.Array, max_shift: int, key: jax.Array) -> jax.Array:
     """A crop of each image padded with zeros, which after standardizing are the mean colour."""
-    padded = jnp.pad(images, ((0, 0), (most, most), (most, most), (0, 0)))
-    corners = jax.random.randint(
-        key, (len(images), 3), 0, jnp.array([2 * most + 1, 2 * most + 1, 1])
-    )
+    margins, num_offsets = (max_shift, max_shift), 2 * max_shift + 1
+    padded = jnp.pad(images, ((0, 0), margins, margins, (0, 0)))
+    corners = jax.random.randint(key, (len(images), 3), 0, jnp.array([num_offsets, num_offsets, 1]))
     crop = functools.partial(jax.lax.dynamic_slice, slice_sizes=images.shape[1:])
     return jax.vmap(crop)(padded, corners)
 

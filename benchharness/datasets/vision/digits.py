@@ -24,7 +24,7 @@ def digits(location: Location) -> Dataset:
 
 
 def _load() -> tuple[np.ndarray, np.ndarray]:
-    # Importing scikit-learn takes seconds, so read its file directly while it stays in this place.
+    # Importing scikit-learn takes seconds, so read its data file directly if it is there.
     package = importlib.util.find_spec("sklearn")
     file = Path(getattr(package, "origin", "")).parent / "datasets" / "data" / "digits.csv.gz"
     if file.is_file():

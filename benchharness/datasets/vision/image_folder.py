@@ -15,7 +15,7 @@ from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.datasets.core.listing import composed, visible
 from benchharness.datasets.core.split_names import by_split, describe_origin, split_words
 from benchharness.datasets.core.splits import Split, hold_out_tenths
-from benchharness.datasets.vision.preprocessing.decoding import SUFFIXES, UNREAD_SUFFIXES
+from benchharness.datasets.vision.preprocessing.decoding import SUFFIXES, UNSUPPORTED_SUFFIXES
 from benchharness.datasets.vision.preprocessing.stream import (
     ImageOptions,
     ImageStream,
@@ -26,7 +26,7 @@ from benchharness.formats.files import reading
 from benchharness.registry import datasets
 from benchharness.registry.signature import with_hparams_of
 
-_MAX_FILES_MEASURED = 10_000
+_MAX_SIZES_HASHED = 10_000
 _FAULT = "folders in {} that are named as splits are read as classes, or not used"
 
 
@@ -37,21 +37,21 @@ def image_folder(location: Location, **hparams: Any) -> Dataset:
     options = ImageOptions(**hparams)
     root = location.existing("image_folder", "a folder with one folder of images for each class")
     folders = format_1.unless_begun(
-        lambda: _layout(root), lambda: _released_layout(root), _FAULT.format(root)
+        lambda: _layout(root), lambda: _format_1_layout(root), _FAULT.format(root)
     )
     if folders == {"train": root}:
-        _check_are_classes(root)
-    defining = folders.get("train") or folders.get("valid") or folders["test"]
-    classes = [name for name, folder in _subfolders(defining).items() if _has_images(folder)]
+        _check_folders_are_classes(root)
+    class_source = folders.get("train") or folders.get("valid") or folders["test"]
+    classes = [name for name, folder in _subfolders(class_source).items() if _has_images(folder)]
     splits: dict[str, Split] = {
         split: ImageStream(
-            ClassFolders(folder, classes, f"the classes in {defining}"), options, upright=True
+            ClassFolders(folder, classes, f"the classes in {class_source}"), options, upright=True
         )
         for split, folder in folders.items()
     }
     if len(classes) < 2:
         raise InputError(
-            f"{defining} has only the class {classes[0]}. data_dir must be the folder directly "
+            f"{class_source} has only the class {classes[0]}. data_dir must be the folder directly "
             "above the folders of the classes."
         )
     origin = describe_origin(folders, ["valid", "test"])
@@ -102,13 +102,13 @@ def _layout(root: Path) -> dict[str, Path]:
     return found
 
 
-def _released_layout(root: Path) -> dict[str, Path]:
+def _format_1_layout(root: Path) -> dict[str, Path]:
     found = format_1.split_folders(_subfolders(root).values())
     return found if any(map(_subfolders, found.values())) else {"train": root}
 
 
-def _check_are_classes(root: Path) -> None:
-    """Refuses splits that would be read as classes, or be mixed within them."""
+def _check_folders_are_classes(root: Path) -> None:
+    """Refuses split folders that would be read as classes, or that lie inside the classes."""
     inner = {name: set(_subfolders(f)) for name, f in _subfolders(root).items() if _has_images(f)}
     if len(inner) < 2:
         return
@@ -120,7 +120,7 @@ def _check_are_classes(root: Path) -> None:
         legacy.refuse(
             f"each class in {root} has a folder {held_out[0]}, which would be trained on. {advice}"
         )
-    elif copies := [name for name in inner if _holds_out_another(name, inner)]:
+    elif copies := [name for name in inner if _is_held_out_split(name, inner)]:
         legacy.refuse(
             f"{copies[0]} in {root} is named as held-out images of the other classes, but would "
             f"be a class. {advice}"
@@ -138,8 +138,8 @@ def _check_are_classes(root: Path) -> None:
         warnings.warn(f"{root / plain[0]} is a class, not a split. {advice}", stacklevel=1)
 
 
-def _holds_out_another(name: str, inner: dict[str, set[str]]) -> bool:
-    """As `cats_test/` or `my_test/cats/` does, beside `cats/`."""
+def _is_held_out_split(name: str, inner: dict[str, set[str]]) -> bool:
+    """Whether `name` holds test images of another class, like `cats_test/` or `my_test/cats/`."""
     if not split_words(name) - {"train"}:
         return False
     stems = {other for other in inner if name.startswith(other) and other != name}
@@ -162,7 +162,7 @@ class ClassFolders:
         targets: list[int] = []
         for name, folder in _subfolders(root).items():
             files = list(_image_files(folder, folder.name, frozenset()))
-            _warn_of_unread(root, files)
+            _warn_of_unsupported(root, files)
             if files := [file for file in files if file.lower().endswith(SUFFIXES)]:
                 self._files += files
                 if name not in labels:
@@ -189,7 +189,7 @@ class ClassFolders:
         """Hashes every name and label, the sizes of many files and the content of a few."""
         digest = hashlib.sha256(os.fsencode(composed("\n".join(self._files))))
         digest.update(self.labels.astype("<i4").tobytes())
-        for file in self._files[:: len(self) // _MAX_FILES_MEASURED + 1]:
+        for file in self._files[:: len(self) // _MAX_SIZES_HASHED + 1]:
             path = self.root / file
             digest.update(b"%d " % (path.stat().st_size if path.exists() else 0))
         for index in range(0, len(self), len(self) // 16 + 1):
@@ -202,10 +202,10 @@ def _has_images(folder: Path) -> bool:
     return any(file.lower().endswith(SUFFIXES) for file in files)
 
 
-def _warn_of_unread(root: Path, files: list[str]) -> None:
-    if unread := [file for file in files if file.lower().endswith(UNREAD_SUFFIXES)]:
+def _warn_of_unsupported(root: Path, files: list[str]) -> None:
+    if unsupported := [file for file in files if file.lower().endswith(UNSUPPORTED_SUFFIXES)]:
         warnings.warn(
-            f"{len(unread)} photographs such as {root / unread[0]} are left out, as their format "
+            f"{len(unsupported)} photographs such as {root / unsupported[0]} are left out, as their format "
             "is not read. Convert them to JPEG or PNG.",
             stacklevel=1,
         )
@@ -213,10 +213,10 @@ def _warn_of_unread(root: Path, files: list[str]) -> None:
 
 def _image_files(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
     real = folder.resolve()
-    if real in ancestors:  # A link that leads back up.
+    if real in ancestors:  # A cycle of symbolic links.
         return
     for entry in visible(folder):
         if entry.is_dir():
             yield from _image_files(Path(entry), f"{prefix}/{entry.name}", ancestors | {real})
-        elif entry.name.lower().endswith(SUFFIXES + UNREAD_SUFFIXES):
+        elif entry.name.lower().endswith(SUFFIXES + UNSUPPORTED_SUFFIXES):
             yield f"{prefix}/{entry.name}"

@@ -12,7 +12,7 @@ from benchharness.datasets.core.split_names import describe_origin
 from benchharness.datasets.tfds.classification import ClassificationRecords
 from benchharness.datasets.tfds.folder import find_tfds
 from benchharness.datasets.tfds.record_files import TFRecordShards
-from benchharness.datasets.tfds.tf_example import one_file, one_label, read_example
+from benchharness.datasets.tfds.tf_example import one_image, one_label, read_example
 from benchharness.datasets.vision.image_folder import ClassFolders, split_folders
 from benchharness.datasets.vision.preprocessing.stream import (
     ImageOptions,
@@ -101,4 +101,4 @@ class _ClassicRecords(TFRecordShards):
     def encoded(self, index: int) -> tuple[bytes, int]:
         images, labels = read_example(self, index, ("image/encoded", "image/class/label"))
         record = self.describe(index)
-        return one_file(images, record), one_label(labels, range(1, NUM_CLASSES + 1), record) - 1
+        return one_image(images, record), one_label(labels, range(1, NUM_CLASSES + 1), record) - 1

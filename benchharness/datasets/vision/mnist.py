@@ -16,8 +16,8 @@ from benchharness.errors import InputError
 from benchharness.registry import datasets
 
 SPEC = DataSpec(input_shape=(28, 28, 1), output_shape=(10,))
-KNOWN_SPECS.update(mnist=lambda: SPEC, fashion_mnist=lambda: SPEC)
 AUTOENCODER_SPEC = DataSpec(input_shape=(28, 28, 1), output_shape=(784,), target_kind="binary")
+KNOWN_SPECS["mnist"] = KNOWN_SPECS["fashion_mnist"] = lambda: SPEC
 KNOWN_SPECS["mnist_autoencoder"] = lambda: AUTOENCODER_SPEC
 
 _EXPECTED = "a folder with train-images-idx3-ubyte.gz and the three other IDX files, or a TFDS one"

@@ -21,10 +21,13 @@ def random_box(width: int, height: int, min_area: float, rng: np.random.Generato
     for u_area, u_aspect, u_left, u_top in rng.random((_ATTEMPTS, 4)).tolist():
         area = width * height * (min_area + (1 - min_area) * u_area)
         aspect = math.exp((2 * u_aspect - 1) * _MAX_LOG_ASPECT)
-        across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
-        if 0 < across <= width and 0 < down <= height:
-            left, top = int(u_left * (width - across + 1)), int(u_top * (height - down + 1))
-            return left, top, left + across, top + down
+        crop_width, crop_height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < crop_width <= width and 0 < crop_height <= height:
+            left, top = (
+                int(u_left * (width - crop_width + 1)),
+                int(u_top * (height - crop_height + 1)),
+            )
+            return left, top, left + crop_width, top + crop_height
     return None
 
 

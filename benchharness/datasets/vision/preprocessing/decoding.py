@@ -16,7 +16,7 @@ SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif"),
     *(".ppm", ".pgm", ".tif", ".tiff", ".webp"),
 )
-UNREAD_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw")
+UNSUPPORTED_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dng", ".cr2", ".nef", ".arw")
 """Photograph formats that we cannot decode. Skipping them gives a warning."""
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
 

@@ -43,7 +43,7 @@ def standard_splits(
 
 
 def _hashes(inputs: np.ndarray) -> np.ndarray:
-    """Hashes each example: its words times fixed random numbers, summed modulo 2^64."""
+    """Hashes each example: a dot product with fixed random integers, modulo 2^64."""
     num_bytes = inputs.itemsize * math.prod(inputs.shape[1:])
     rows = np.ascontiguousarray(inputs).reshape(-1).view(np.uint8).reshape(len(inputs), num_bytes)
     words = rows.view(f"<u{math.gcd(num_bytes, 4)}")

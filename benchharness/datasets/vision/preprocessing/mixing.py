@@ -51,7 +51,7 @@ def _blend(examples: jax.Array, kept: jax.Array) -> jax.Array:
 
 
 def _outside_random_boxes(key: jax.Array, count: int, height: int, width: int) -> jax.Array:
-    """0 in a box around a random point whose sides are sqrt(1 - u) of the image's, else 1."""
+    """CutMix's masks: 0 in a random box with sides sqrt(1 - u) of the image's, and 1 outside."""
     u, y, x = jax.random.uniform(key, (3, count, 1))
 
     def inside(centre: jax.Array, length: int) -> jax.Array:

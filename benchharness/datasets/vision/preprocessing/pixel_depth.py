@@ -1,4 +1,4 @@
-"""Makes deep, signed, floating-point and transparent images opaque and 8-bit."""
+"""Converts 16-bit, signed, floating-point and transparent images to opaque 8-bit ones."""
 
 import re
 
@@ -22,7 +22,7 @@ def with_8_bits(image: Image.Image, pixel_range: PixelRange | None) -> Image.Ima
     values = np.asarray(image).view(np.int8) if is_int8 else np.asarray(image)
     low, high = values.min().item(), values.max().item()
     if pixel_range is None and low >= 0:
-        # Where the values fill enough of the usual range, the plain conversion is right.
+        # Values that fill enough of the usual range need no rescaling.
         least, most = (32, 255) if image.mode == "F" else (4096, 65535)
         if is_int8 or high == 0 or least <= high <= most:
             return image
@@ -42,7 +42,7 @@ def with_8_bits(image: Image.Image, pixel_range: PixelRange | None) -> Image.Ima
 
 
 def has_16_bit_colour(image: Image.Image) -> bool:
-    """Only an image that is not yet loaded shows this."""
+    """Call it before the image is loaded, which discards the tiles that tell the depth."""
     tiles = getattr(image, "tile", ())
     return image.mode in ("RGB", "RGBA") and any(re.search(";16[BLN]", str(t.args)) for t in tiles)
 
@@ -55,7 +55,7 @@ def check_is_not_dark(image: Image.Image) -> None:
 
 
 def opaque(image: Image.Image) -> Image.Image:
-    """Shown on white, as viewers do; or on black, if all that is visible is nearly white."""
+    """Composites over white, as viewers do, or over black if the content is nearly white."""
     if not image.has_transparency_data or image.mode.startswith("I"):
         return image
     layer = image.convert("RGBA")

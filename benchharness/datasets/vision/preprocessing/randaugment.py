@@ -24,29 +24,28 @@ def randaugment(
     return np.asarray(image)
 
 
-def _enhancing(kind: Callable) -> Operation:
+def _enhancement(kind: Callable) -> Operation:
     return lambda image, m, rng: kind(image).enhance(0.1 + 0.18 * m)
 
 
-def _signed(amount: float, rng: np.random.Generator) -> float:
+def _with_random_sign(amount: float, rng: np.random.Generator) -> float:
     return amount if rng.random() < 0.5 else -amount
 
 
-def _moving(entry: int, per_magnitude: float) -> Operation:
+def _affine(entry: int, per_magnitude: float) -> Operation:
     """Sets one entry of the affine map (a, b, c, d, e, f), which reads (ax+by+c, dx+ey+f)."""
 
-    def move(image: Image.Image, magnitude: float, rng: np.random.Generator) -> Image.Image:
+    def transform(image: Image.Image, magnitude: float, rng: np.random.Generator) -> Image.Image:
         matrix = [1.0, 0.0, 0.0, 0.0, 1.0, 0.0]
-        matrix[entry] = _signed(per_magnitude * magnitude, rng)
+        matrix[entry] = _with_random_sign(per_magnitude * magnitude, rng)
         return image.transform(image.size, Image.Transform.AFFINE, matrix, fillcolor=_GREY)
 
-    return move
+    return transform
 
 
 def _posterize(image: Image.Image, magnitude: float, rng: np.random.Generator) -> Image.Image:
-    dropped = max(
-        8 - int(0.4 * magnitude), 0
-    )  # `ImageOps.posterize` refuses to drop all eight bits.
+    # Not `ImageOps.posterize`, which refuses to drop all eight bits.
+    dropped = max(8 - int(0.4 * magnitude), 0)
     return image.point([v >> dropped << dropped for v in range(256)] * 3)
 
 
@@ -67,18 +66,18 @@ OPERATIONS: dict[str, Operation] = {
     "auto_contrast": lambda image, m, rng: ImageOps.autocontrast(image),
     "equalize": lambda image, m, rng: ImageOps.equalize(image),
     "invert": lambda image, m, rng: ImageOps.invert(image),
-    "rotate": lambda image, m, rng: image.rotate(_signed(3 * m, rng), fillcolor=_GREY),
-    "shear_x": _moving(1, 0.03),
-    "shear_y": _moving(3, 0.03),
-    "translate_x": _moving(2, 10),
-    "translate_y": _moving(5, 10),
+    "rotate": lambda image, m, rng: image.rotate(_with_random_sign(3 * m, rng), fillcolor=_GREY),
+    "shear_x": _affine(1, 0.03),
+    "shear_y": _affine(3, 0.03),
+    "translate_x": _affine(2, 10),
+    "translate_y": _affine(5, 10),
     "posterize": _posterize,
     "solarize": lambda image, m, rng: ImageOps.solarize(image, int(25.6 * m)),
     "solarize_add": _solarize_add,
     "cutout": _cutout,
-    "color": _enhancing(ImageEnhance.Color),
-    "contrast": _enhancing(ImageEnhance.Contrast),
-    "brightness": _enhancing(ImageEnhance.Brightness),
-    "sharpness": _enhancing(ImageEnhance.Sharpness),
+    "color": _enhancement(ImageEnhance.Color),
+    "contrast": _enhancement(ImageEnhance.Contrast),
+    "brightness": _enhancement(ImageEnhance.Brightness),
+    "sharpness": _enhancement(ImageEnhance.Sharpness),
 }
 """Seeded runs depend on this order."""
