@@ -120,7 +120,7 @@ class CurvatureEvaluator:
         }
 
     def _blocks(self, matrix: Operator) -> Results:
-        """The top eigenvalue of each layer's diagonal block. Masking lets them share one program."""
+        """The top eigenvalue of each layer's diagonal block. With masks, one program serves all."""
         layers = collections.defaultdict(set)
         for path in self._sizes:
             layers[path.rpartition("/")[0] or path].add(path)

@@ -114,10 +114,8 @@ class Landscape:
     def product(self, matrix: str, vector: Vector) -> Vector:
         """`matrix` times `vector`, where `matrix` is `hessian` or `gauss_newton`."""
         # Linearizing keeps all activations, which is what sharding and remat are there to avoid.
-        can_linearize = (
-            self._workload.layout.shards == 1 and self._workload.training.remat == "none"
-        )
-        if len(self._batches) == 1 and can_linearize:
+        saves_memory = self._workload.layout.shards > 1 or self._workload.training.remat != "none"
+        if len(self._batches) == 1 and not saves_memory:
             return self._program(_apply)(self._linearized(matrix), vector)
         return self._ravel(self._mean(matrix, self.as_tree(vector), self._batches))
 

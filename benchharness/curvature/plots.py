@@ -31,11 +31,11 @@ def spectra(densities: Mapping[int, tuple[np.ndarray, np.ndarray]], matrix: str)
     for step, colour in zip(shown, _colours(len(shown)), strict=True):
         values, weights = densities[step]
         distances = (grid[:, None] - values) / width
-        gaussians = np.exp(-0.5 * distances**2) / (width * (2 * np.pi) ** 0.5)
-        left.plot(grid, gaussians @ weights + 1e-300, color=colour, lw=1.3, label=f"step {step:,}")
+        bumps = np.exp(-0.5 * distances**2) / (width * (2 * np.pi) ** 0.5)
+        left.plot(grid, bumps @ weights + 1e-300, color=colour, lw=1.3, label=f"step {step:,}")
         peaks += [
-            max(weights[values.argmax()], 1e-12) * gaussians.max(),
-            (gaussians @ weights).max(),
+            max(weights[values.argmax()], 1e-12) * bumps.max(),
+            (bumps @ weights).max(),
         ]
     left.set(yscale="log", ylim=(min(peaks) / 30, max(peaks) * 3), ylabel="Density")
     left.set(xlabel=f"{_MATRIX_NAMES[matrix]} eigenvalue")

@@ -39,6 +39,6 @@ class InitContext:
     roles: Roles = dataclasses.field(default_factory=Roles)
 
     def for_tree(self, params: Tree) -> "InitContext":
-        """Internal: restricts `roles` to `params`, since a user's initializer may pass a subtree."""
+        """Internal: restricts `roles` to `params`, since a plugin may pass a subtree."""
         roles = roles_for(params, self.roles)
         return dataclasses.replace(self, roles=Roles((p, roles[p]) for p in by_path(params)))

@@ -31,11 +31,8 @@ class Quantizer:
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
-        with (
-            nn.intercept_methods(self._intercept)
-            if self._settings.is_on
-            else contextlib.nullcontext()
-        ):
+        is_on = self._settings.is_on
+        with nn.intercept_methods(self._intercept) if is_on else contextlib.nullcontext():
             yield
 
     def check_reach(self, params: Tree) -> None:
@@ -72,9 +69,8 @@ class Quantizer:
         own = getattr(layer, field)
         if isinstance(own, _QuantizedProduct):  # A subclass is calling its parent's __call__.
             return method(*args, **kwargs)
-        with swapped(
-            layer, field, _QuantizedProduct(self._product, layer, own or getattr(jax.lax, field))
-        ):
+        product = _QuantizedProduct(self._product, layer, own or getattr(jax.lax, field))
+        with swapped(layer, field, product):
             return method(*args, **kwargs)
 
     def _product(

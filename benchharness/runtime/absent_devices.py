@@ -1,4 +1,4 @@
-"""Devices that are not here, for which XLA's GPU compiler can still build programs."""
+"""Compile-only GPUs, for ahead-of-time compilation on a machine without them."""
 
 import dataclasses
 import importlib.util
@@ -57,7 +57,7 @@ def find_gpu(name: str) -> Gpu:
 
 
 def absent_devices(gpu: Gpu, count: int) -> list[Any]:
-    """`count` of them, on hosts of eight."""
+    """`count` compile-only devices, eight per host."""
     hosts, per_host = -(-count // _DEVICES_PER_HOST), min(count, _DEVICES_PER_HOST)
     if hosts * per_host != count or count > _MAX_DEVICES:
         raise InputError(

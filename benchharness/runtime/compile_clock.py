@@ -1,4 +1,4 @@
-"""Measures the time that JAX spends tracing and compiling inside someone else's code."""
+"""Measures the time that JAX spends tracing and compiling inside a user's code."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ class CompileClock:
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        listener = self._note
+        listener = self._on_event
         jax.monitoring.register_event_time_span_listener(listener)
         try:
             yield
@@ -29,7 +29,7 @@ class CompileClock:
         seconds, self._spans = self.seconds, []
         return seconds
 
-    def _note(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
+    def _on_event(self, event: str, start_time: float, end_time: float, **_: Any) -> None:
         if event.startswith("/jax/core/compile/"):
             # A trace ends after those nested in it, which must not count twice.
             while self._spans and self._spans[-1][0] >= start_time:

@@ -7,10 +7,10 @@ from typing import Any
 
 @contextlib.contextmanager
 def swapped(layer: Any, field: str, value: Any) -> Iterator[None]:
-    """For an interceptor, whose layer is a private, bound copy and frozen only by convention."""
-    own = getattr(layer, field)
+    """Temporarily sets a field of a frozen layer. Safe in an interceptor, which gets a copy."""
+    original = getattr(layer, field)
     object.__setattr__(layer, field, value)
     try:
         yield
     finally:
-        object.__setattr__(layer, field, own)
+        object.__setattr__(layer, field, original)

@@ -1,7 +1,7 @@
-"""Where a trial's tensors lie: a mesh, and a rule from a tensor's shape to its sharding.
+"""How a trial's tensors are sharded: a mesh, and a rule from a tensor's shape to its sharding.
 
 The rule sees only shapes, so it serves any model and any optimizer: state that is shaped like a
-parameter lies like it.
+parameter is sharded like it.
 """
 
 import contextlib
@@ -20,31 +20,31 @@ from benchharness.params.paths import Tree
 from benchharness.runtime import devices
 
 SHARD_AXIS = "param_shards"
-_LONG_VECTOR = 2**14
-"""A shorter one stays replicated: gathering it would cost more than its memory is worth."""
+_MIN_SHARDED_VECTOR = 2**14
+"""Shorter vectors stay replicated: the all-gather would cost more than the memory saved."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """With sharded parameters, the mesh is replicas by shards. Batches are divided over both."""
+    """With sharded parameters, the mesh has the axes (replicas, shards). Batches use both."""
 
     mesh: Mesh | AbstractMesh
 
     @classmethod
     def of(cls, param_shards: int | Literal["all"]) -> "Layout":
-        whole = devices.mesh()
-        shards = whole.size if param_shards == "all" else param_shards
-        if whole.size % shards:
-            fitting = [str(n) for n in range(1, whole.size + 1) if whole.size % n == 0]
+        flat_mesh = devices.mesh()
+        shards = flat_mesh.size if param_shards == "all" else param_shards
+        if flat_mesh.size % shards:
+            divisors = [str(n) for n in range(1, flat_mesh.size + 1) if flat_mesh.size % n == 0]
             raise InputError(
                 f"param_shards is {shards}, which does not divide the number of devices "
-                f"({whole.size}). Use {', '.join(fitting)} or all."
+                f"({flat_mesh.size}). Use {', '.join(divisors)} or all."
             )
-        return cls(_in_two_axes(whole, shards) if shards > 1 else whole)
+        return cls(_two_axis_mesh(flat_mesh, shards) if shards > 1 else flat_mesh)
 
     @classmethod
     def holding(cls, tree: Tree) -> "Layout":
-        """That of the arrays or shardings in `tree`."""
+        """The layout of the arrays or shardings in `tree`."""
         for leaf in jax.tree.leaves(tree):
             mesh = getattr(getattr(leaf, "sharding", leaf), "mesh", None)
             if isinstance(mesh, Mesh) and SHARD_AXIS in mesh.axis_names:
@@ -53,7 +53,7 @@ class Layout:
 
     @classmethod
     def tracing(cls) -> "Layout":
-        """That of the program being traced."""
+        """The layout of the program being traced."""
         return cls(jax.sharding.get_abstract_mesh())
 
     @property
@@ -65,17 +65,17 @@ class Layout:
         return NamedSharding(self.mesh, PartitionSpec())
 
     def in_use(self) -> contextlib.AbstractContextManager:
-        """Inside, programs are traced and compiled for this mesh."""
+        """A context in which programs are traced and compiled for this mesh."""
         assert isinstance(self.mesh, Mesh)
         return jax.set_mesh(self.mesh)
 
     def rows(self, axis: int = 0) -> NamedSharding:
-        """Divided among all devices along `axis`, as a batch is."""
+        """Sharded over all devices along `axis`, as a batch is."""
         return NamedSharding(self.mesh, PartitionSpec(*[None] * axis, self.mesh.axis_names))
 
     def of_shape(self, shape: tuple[int, ...]) -> NamedSharding:
         """Sharded along the longest axis that divides evenly, or else replicated."""
-        is_small = sum(size > 1 for size in shape) < 2 and math.prod(shape) < _LONG_VECTOR
+        is_small = sum(size > 1 for size in shape) < 2 and math.prod(shape) < _MIN_SHARDED_VECTOR
         axes = [axis for axis, size in enumerate(shape) if size % self.shards == 0]
         if self.shards == 1 or is_small or not axes or 0 in shape:
             return self.replicated
@@ -89,13 +89,13 @@ class Layout:
         return jax.tree.map(lambda leaf: devices.place(leaf, self.of_shape(leaf.shape)), tree)
 
     def constrain(self, tree: Tree) -> Tree:
-        """Inside a program: lays out `tree` by the rule."""
+        """Under `jit`, constrains each leaf of `tree` to the sharding for its shape."""
         if self.shards == 1:
             return tree
         return jax.lax.with_sharding_constraint(tree, self.shardings(tree))
 
-    def dividing_activations(self, inputs: Tree) -> contextlib.AbstractContextManager:
-        """Keeps the output of each Linen module divided by examples.
+    def sharding_activations(self, inputs: Tree) -> contextlib.AbstractContextManager:
+        """Keeps the output of each Linen module sharded along the batch axis.
 
         XLA then gathers each weight where it is used, as FSDP does. Left to itself, it would pass
         the weights' sharding on to the activations, and move those, which are far larger.
@@ -104,7 +104,7 @@ class Layout:
             return contextlib.nullcontext()
         batch_size = len(jax.tree.leaves(inputs)[0])
 
-        def divided(x: Any) -> Any:
+        def shard_batch_axis(x: Any) -> Any:
             has_rows = isinstance(x, jax.Array) and x.ndim > 1 and len(x) == batch_size
             if not has_rows or batch_size % self.mesh.size:
                 return x
@@ -112,12 +112,16 @@ class Layout:
 
         def call(method: Callable[..., Tree], args: Any, kwargs: Any, context: Any) -> Tree:
             outputs = method(*args, **kwargs)
-            return jax.tree.map(divided, outputs) if context.method_name == "__call__" else outputs
+            return (
+                jax.tree.map(shard_batch_axis, outputs)
+                if context.method_name == "__call__"
+                else outputs
+            )
 
         return nn.intercept_methods(call)
 
     def adopted(self, sharding: Any) -> Any:
-        """A sharding on the plain mesh, as the same one on this mesh."""
+        """Converts a sharding on the one-axis mesh to the equivalent one on this mesh."""
         if (
             self.shards == 1
             or not isinstance(sharding, NamedSharding)
@@ -129,7 +133,7 @@ class Layout:
 
 
 @functools.cache
-def _in_two_axes(whole: Mesh, shards: int) -> Mesh:
+def _two_axis_mesh(flat_mesh: Mesh, shards: int) -> Mesh:
     # Neighbouring devices, which have the fastest links, share one copy of the state.
-    grid = whole.devices.reshape(-1, shards)
+    grid = flat_mesh.devices.reshape(-1, shards)
     return Mesh(grid, (devices.MESH_AXIS, SHARD_AXIS), axis_types=(AxisType.Auto,) * 2)

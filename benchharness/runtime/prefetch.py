@@ -21,17 +21,19 @@ def prefetched(
 ) -> Generator[Tree]:
     """Yields `to_device(read(number))` in order. Close it to end the threads.
 
-    `on_host` and `on_device` are how many batches wait there. -1 chooses automatically.
+    `on_host` and `on_device` are the sizes of the two buffers. -1 chooses automatically.
     """
     if threads < 0:
         threads = min(available_cores(), _MAX_AUTOMATIC_THREADS)
     if on_host < 0:
         on_host = threads + 2
+    if on_device < 0:
+        on_device = 1
     pool = ThreadPoolExecutor(max(threads, 1))
     futures = _buffered((pool.submit(read, number) for number in numbers), on_host)
     batches = map(Future.result, futures) if threads and on_host else map(read, numbers)
     try:
-        yield from _buffered(map(to_device, batches), abs(on_device))
+        yield from _buffered(map(to_device, batches), on_device)
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -1,4 +1,4 @@
-"""Settings for a whole process, which commands and workers may change and the library may not."""
+"""Process-wide settings. Commands and workers apply them, but library calls do not."""
 
 import ctypes
 import importlib.util
@@ -13,20 +13,22 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def tune() -> None:
-    """Call it before JAX computes anything."""
+    """Sets up the compilation cache, CPU dispatch and malloc. Call it before JAX computes."""
     compilation_cache.enable()
     if "JAX_CPU_ENABLE_ASYNC_DISPATCH" not in os.environ:
         # Handing a small program to another thread takes longer than running it.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-    is_users_choice = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
+    user_tunes_malloc = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     has_accelerator = any(map(importlib.util.find_spec, ("jax_plugins", "libtpu")))
-    if platform.libc_ver()[0] == "glibc" and not is_users_choice and not has_accelerator:
-        _reuse_large_blocks()
+    if platform.libc_ver()[0] == "glibc" and not user_tunes_malloc and not has_accelerator:
+        _tune_malloc()
 
 
-def _reuse_large_blocks() -> None:
-    """XLA allocates its scratch memory at every step. Past 32 MB, glibc would map it anew each
-    time, and the page faults can cost as much as the arithmetic.
+def _tune_malloc() -> None:
+    """Makes glibc reuse large blocks.
+
+    XLA allocates scratch memory at every step. Above 32 MB, glibc would `mmap` it each time, and
+    the page faults can cost as much as the arithmetic.
     """
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_MAX, 0)

@@ -1,4 +1,4 @@
-"""Several processes that train one trial: joining them, and keeping them in agreement."""
+"""Multi-process training: starting `jax.distributed`, collectives, and shared failures."""
 
 import contextlib
 import ipaddress
@@ -24,22 +24,22 @@ from benchharness.runtime.join_timeout import JOIN_TIMEOUT_VARIABLE, join_timeou
 _HEARTBEAT_TIMEOUT_SECS = 30
 
 
-def join(address: str | None, count: int | None, own: int | None, detect_cluster: bool) -> None:
-    """Starts `jax.distributed` as process `own` of `count`, if any argument asks for it."""
-    wanted = detect_cluster or address is not None or (count or 1) > 1 or own
+def join(address: str | None, count: int | None, rank: int | None, detect_cluster: bool) -> None:
+    """Starts `jax.distributed` as process `rank` of `count`, if any argument asks for it."""
+    wanted = detect_cluster or address is not None or (count or 1) > 1 or rank
     if not wanted or jax.distributed.is_initialized():
         return
-    # That service would replace our handler of SIGTERM.
+    # JAX's preemption service would replace our SIGTERM handler.
     jax.config.update("jax_enable_preemption_service", False)
     bind_address = None
     if not detect_cluster:
-        if address is None or count is None or own is None:
+        if address is None or count is None or rank is None:
             raise InputError("give coordinator_address, num_processes and process_id together.")
-        if own >= count:
-            raise InputError(f"process_id {own} must be below num_processes ({count}).")
+        if rank >= count:
+            raise InputError(f"process_id {rank} must be below num_processes ({count}).")
         host, port = _host_and_port(address)
         bind_address = address if _is_loopback(host) else None
-        if own == 0:
+        if rank == 0:
             _check_port_is_free(host, port)
         else:
             _wait_for_coordinator(host, port)
@@ -49,7 +49,7 @@ def join(address: str | None, count: int | None, own: int | None, detect_cluster
         jax.distributed.initialize(
             address,
             count,
-            own,
+            rank,
             cluster_detection_method=None if detect_cluster else "deactivate",
             coordinator_bind_address=bind_address,
             initialization_timeout=join_timeout() + 10,
@@ -63,7 +63,7 @@ def join(address: str | None, count: int | None, own: int | None, detect_cluster
 
 
 def is_first() -> bool:
-    """Whether this is the process that writes."""
+    """Whether this is process 0, which writes the files."""
     return jax.process_index() == 0
 
 
@@ -72,12 +72,12 @@ def gather(*values: float) -> np.ndarray:
     own = np.array(values, np.float64)
     if jax.process_count() == 1:
         return own[None]
-    # As raw words, because JAX would round them to 32 bits.
+    # Sent as pairs of uint32, because JAX would round float64 to float32.
     return np.ascontiguousarray(multihost_utils.process_allgather(own.view(np.uint32))).view(float)
 
 
 def from_first(value: Any) -> Any:
-    """The first process's `value`, of JSON's types. Every process must call this."""
+    """Broadcasts process 0's JSON-serializable `value`. Every process must call this."""
     if jax.process_count() == 1:
         return value
     own = np.frombuffer(json.dumps(value).encode(), np.uint8)
@@ -95,7 +95,7 @@ def check_same(what: str, value: object) -> None:
 
 @contextlib.contextmanager
 def failing_together(what: str = "stopped with an error") -> Iterator[None]:
-    """Bad input on one process becomes an error on all. The block must not communicate."""
+    """Bad input on one process becomes an error on all. The block must not use collectives."""
     try:
         yield
     except InputError:
@@ -107,7 +107,7 @@ def failing_together(what: str = "stopped with an error") -> Iterator[None]:
 
 @contextlib.contextmanager
 def ending_if_a_peer_is_lost() -> Iterator[None]:
-    """For the command line: exits at once, where JAX's exit hook would wait for the lost one."""
+    """Exits at once on an unexpected error, since JAX's exit hook would wait for a dead peer."""
     try:
         yield
     except (InputError, TrainingDivergedError):  # All processes raise these, and exit in order.
@@ -170,7 +170,7 @@ def _check_port_is_free(host: str, port: int) -> None:
 
 
 def _wait_for_coordinator(host: str, port: int) -> None:
-    """JAX aborts the process, with no word of the address, when it cannot connect."""
+    """JAX aborts the process, without naming the address, when it cannot connect."""
     deadline = time.monotonic() + join_timeout()
     while True:
         try:

@@ -7,7 +7,7 @@ import platformdirs
 
 
 def cache_folder() -> Path:
-    """It may be impossible to write to, which must only cost time."""
+    """It may be unwritable, so callers must also work without a cache."""
     try:
         return platformdirs.user_cache_path("benchharness")
     except RuntimeError:  # A user without a home folder, as in some containers.

@@ -173,9 +173,8 @@ def _rows_of(starts: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.nd
     """The table's rows for these graphs, and each row's graph as an index into the batch."""
     sizes = starts[indices + 1] - starts[indices]
     graph_ids = np.arange(len(indices)).repeat(sizes)
-    return np.arange(sizes.sum()) + (starts[indices] - (sizes.cumsum() - sizes))[
-        graph_ids
-    ], graph_ids
+    offsets = starts[indices] - (sizes.cumsum() - sizes)
+    return np.arange(sizes.sum()) + offsets[graph_ids], graph_ids
 
 
 def _padded(rows: np.ndarray, count: int, width: int) -> np.ndarray:

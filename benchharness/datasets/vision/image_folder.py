@@ -205,8 +205,8 @@ def _has_images(folder: Path) -> bool:
 def _warn_of_unsupported(root: Path, files: list[str]) -> None:
     if unsupported := [file for file in files if file.lower().endswith(UNSUPPORTED_SUFFIXES)]:
         warnings.warn(
-            f"{len(unsupported)} photographs such as {root / unsupported[0]} are left out, as their format "
-            "is not read. Convert them to JPEG or PNG.",
+            f"{len(unsupported)} photographs such as {root / unsupported[0]} are left out, as "
+            "their format is not read. Convert them to JPEG or PNG.",
             stacklevel=1,
         )
 

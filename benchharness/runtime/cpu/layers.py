@@ -1,4 +1,4 @@
-"""Gives Linen's layers products that are the same to rounding, and faster to train on a CPU."""
+"""Replaces Linen's matmuls and convolutions with equivalents that train faster on a CPU."""
 
 import contextlib
 import math
@@ -15,12 +15,12 @@ from benchharness.runtime.layer_override import swapped
 
 
 def intercepting() -> contextlib.AbstractContextManager:
-    # Among several devices the batch is divided, and a loop over it would gather it again.
+    # On several devices the batch is sharded, and a loop over it would gather it.
     helps = devices.platform() == "cpu" and devices.mesh().size == 1
-    return nn.intercept_methods(_call) if helps else contextlib.nullcontext()
+    return nn.intercept_methods(_intercept) if helps else contextlib.nullcontext()
 
 
-def _call(method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
+def _intercept(method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
     layer = context.module
     swap: contextlib.AbstractContextManager = contextlib.nullcontext()
     # Not subclasses, which may lay out their products in other ways.
@@ -33,12 +33,12 @@ def _call(method: Callable, args: Any, kwargs: Any, context: Any) -> Any:
 
 
 def _as_matrices(x: jax.Array, kernel: jax.Array, axes: Any, **options: Any) -> jax.Array:
-    """`lax.dot_general`, whose gradient is slower with more axes, as over tokens and heads."""
-    (of_x, of_kernel), (batched, _) = axes
-    kept = x.ndim - len(of_x)
-    if batched or (*of_x, *of_kernel) != (*range(kept, x.ndim), *range(len(of_x))):
+    """`lax.dot_general` as a 2-D matmul, whose gradient is faster than with more axes."""
+    (x_axes, kernel_axes), (batched, _) = axes
+    kept = x.ndim - len(x_axes)
+    if batched or (*x_axes, *kernel_axes) != (*range(kept, x.ndim), *range(len(x_axes))):
         return lax.dot_general(x, kernel, axes, **options)
-    rows, summed, columns = x.shape[:kept], x.shape[kept:], kernel.shape[len(of_x) :]
-    left = x.reshape(math.prod(rows), math.prod(summed))
-    right = kernel.reshape(math.prod(summed), math.prod(columns))
+    rows, contracted, columns = x.shape[:kept], x.shape[kept:], kernel.shape[len(x_axes) :]
+    left = x.reshape(math.prod(rows), math.prod(contracted))
+    right = kernel.reshape(math.prod(contracted), math.prod(columns))
     return lax.dot(left, right, **options).reshape(*rows, *columns)

@@ -138,7 +138,7 @@ class Network:
         def forward() -> tuple[Tree, Tree]:
             with (
                 matmul.computing_in(self.training.matmul_precision),
-                Layout.tracing().dividing_activations(inputs),
+                Layout.tracing().sharding_activations(inputs),
                 multiplying(self.multipliers),
                 cpu_layers,
                 quantizer.intercepting(),

@@ -23,10 +23,8 @@ def random_box(width: int, height: int, min_area: float, rng: np.random.Generato
         aspect = math.exp((2 * u_aspect - 1) * _MAX_LOG_ASPECT)
         crop_width, crop_height = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
         if 0 < crop_width <= width and 0 < crop_height <= height:
-            left, top = (
-                int(u_left * (width - crop_width + 1)),
-                int(u_top * (height - crop_height + 1)),
-            )
+            left = int(u_left * (width - crop_width + 1))
+            top = int(u_top * (height - crop_height + 1))
             return left, top, left + crop_width, top + crop_height
     return None
 
