@@ -115,7 +115,8 @@ def ending_if_a_peer_is_lost() -> Iterator[None]:
     except Exception as error:
         if not jax.distributed.is_initialized():
             raise
-        cause = f"{type(error).__name__}: {str(error).splitlines()[0]:.300}"
+        first_line = str(error).partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line:.300}"
         _exit(1, f"this process or another failed ({cause}). {_advice_for(error)}")
 
 
