@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 
 from benchharness.errors import InputError
 from benchharness.runtime import devices
+from benchharness.runtime.memory import free_device_bytes, free_host_bytes
 
 Vector = Any
 """A flat NumPy or JAX array."""
@@ -24,20 +24,13 @@ def fits_on_device(num_vectors: int, size: int, itemsize: int = 4, shard_size: i
     needed = num_vectors * size * itemsize
     if num_vectors * (shard_size or size) * itemsize <= _USABLE_FRACTION * free_device_bytes():
         return True
-    if needed > (room := _USABLE_FRACTION * psutil.virtual_memory().available):
+    if needed > (room := _USABLE_FRACTION * free_host_bytes()):
         raise InputError(
             f"a Lanczos basis of {num_vectors:,} vectors of {size:,} numbers takes "
             f"{needed / 1e9:,.1f} GB, and this machine has room for {room / 1e9:,.1f} GB. "
             f"Use at most {int(room / (size * itemsize)):,} Lanczos steps."
         )
     return False
-
-
-def free_device_bytes() -> float:
-    stats = jax.local_devices()[0].memory_stats()
-    if stats and "bytes_limit" in stats:
-        return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
-    return psutil.virtual_memory().available / jax.local_device_count()  # CPU devices share it.
 
 
 class Basis:

@@ -19,7 +19,7 @@ from benchharness.runtime.layout import Layout
 T = TypeVar("T")
 
 _MAX_ENTRIES = 128
-_entries: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
+_cache: collections.OrderedDict[Hashable, Any] = collections.OrderedDict()
 
 
 class Program:
@@ -56,7 +56,7 @@ class Program:
         layout = Layout.holding((arguments, self._options))
         key: Hashable = self._key, shapes(arguments), layout
         if layout.shards > 1:
-            arguments = jax.tree.map(functools.partial(_described_on, layout), arguments)
+            arguments = jax.tree.map(functools.partial(_abstract_on, layout), arguments)
             key = (
                 key,
                 *(leaf.sharding.shard_shape(leaf.shape) for leaf in jax.tree.leaves(arguments)),
@@ -92,7 +92,7 @@ class _Entry:
     """The trace, until the executable replaces it."""
 
 
-def _described_on(layout: Layout, leaf: Any) -> jax.ShapeDtypeStruct:
+def _abstract_on(layout: Layout, leaf: Any) -> jax.ShapeDtypeStruct:
     sharding = getattr(leaf, "sharding", None)
     on_mesh = isinstance(sharding, jax.sharding.NamedSharding)
     return abstract(leaf, layout.adopted(sharding) if on_mesh else layout.replicated)
@@ -139,17 +139,17 @@ def shapes(tree: Tree) -> Hashable:
 def abstract(tree: Tree, sharding: jax.sharding.Sharding | None = None) -> Tree:
     """The shapes and dtypes that the arrays of `tree` have on a device."""
     return jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, _on_device(x.dtype), sharding=sharding), tree
+        lambda x: jax.ShapeDtypeStruct(x.shape, _canonical_dtype(x.dtype), sharding=sharding), tree
     )
 
 
-def _on_device(dtype: Any) -> Any:
+def _canonical_dtype(dtype: Any) -> Any:
     return jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)
 
 
 def _look_up(key: Hashable, build: Callable[[], T]) -> T:
-    value = _entries.pop(key) if key in _entries else build()
-    _entries[key] = value
-    if len(_entries) > _MAX_ENTRIES:
-        _entries.popitem(last=False)  # The least recently used.
+    value = _cache.pop(key) if key in _cache else build()
+    _cache[key] = value
+    if len(_cache) > _MAX_ENTRIES:
+        _cache.popitem(last=False)  # The least recently used.
     return value

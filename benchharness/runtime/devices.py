@@ -36,21 +36,21 @@ class Sharded:
     count: int = flax.struct.field(pytree_node=False)
 
 
-_chosen: list[Mesh] = []
+_mesh_overrides: list[Mesh] = []
 
 
 def mesh() -> Mesh:
-    return _chosen[-1] if _chosen else _whole_mesh()
+    return _mesh_overrides[-1] if _mesh_overrides else _whole_mesh()
 
 
 @contextlib.contextmanager
 def using(chosen: Sequence[Any]) -> Iterator[None]:
     """Inside, the mesh has only these devices. They may be absent ones, to compile for."""
-    _chosen.append(_mesh_of(chosen))
+    _mesh_overrides.append(_mesh_of(chosen))
     try:
         yield
     finally:
-        _chosen.pop()
+        _mesh_overrides.pop()
 
 
 def platform() -> str:

@@ -1,5 +1,6 @@
 """How much memory each device has."""
 
+import contextlib
 import functools
 import os
 from pathlib import Path
@@ -15,14 +16,26 @@ LIMIT_VARIABLE = "BENCHHARNESS_DEVICE_MEMORY_GB"
 def device_bytes() -> float:
     """The total, not what is free now, so that a neighbour cannot make a trial be refused."""
     if given := os.environ.get(LIMIT_VARIABLE):
-        try:
-            return float(given) * 1e9
-        except ValueError:
-            raise InputError(f"{LIMIT_VARIABLE} must be a number, not {given!r}.") from None
+        with contextlib.suppress(ValueError):
+            if float(given) > 0:
+                return float(given) * 1e9
+        raise InputError(f"{LIMIT_VARIABLE} must be a positive number, not {given!r}.")
     stats = jax.local_devices()[0].memory_stats()
     if stats and "bytes_limit" in stats:
         return stats["bytes_limit"]
     return _host_bytes() / jax.local_device_count()  # Virtual CPU devices share the host's.
+
+
+def free_device_bytes() -> float:
+    stats = jax.local_devices()[0].memory_stats()
+    if stats and "bytes_limit" in stats:
+        return stats["bytes_limit"] - stats.get("bytes_in_use", 0)
+    return free_host_bytes() / jax.local_device_count()
+
+
+def free_host_bytes() -> float:
+    below_limit = max(_host_bytes() - psutil.Process().memory_info().rss, 0)
+    return min(psutil.virtual_memory().available, below_limit)
 
 
 @functools.cache

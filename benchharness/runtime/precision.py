@@ -19,7 +19,7 @@ from benchharness.params.tracing.scans import carried_operands
 
 _FAULT = "sums over a batch are taken in 16 bits, which spoils gradients"
 _LONG_SCAN = 32
-_HALVES = (jnp.bfloat16, jnp.float16)
+_16_BIT_TYPES = (jnp.bfloat16, jnp.float16)
 _SUMMING = ("cumsum", "gather", "reduce_sum", "scatter-add", "scatter_add", "tile")
 _BROADCASTING = ("add", "div", "max", "min", "mul", "sub")
 # Their bodies are typed for one device's shard or one block, and a replacement would not be.
@@ -51,7 +51,7 @@ def _rewritten_equation(equation: JaxprEqn) -> JaxprEqn:
     params = {name: _rewritten(value) for name, value in equation.params.items()}
     if not _are_same(params.values(), equation.params.values()):
         equation = equation.replace(params=params)
-    replacement = _replacement(equation) or _scan_replacement(equation)
+    replacement = _upcast_sum(equation) or _upcast_scan(equation)
     if not replacement or legacy.keeps(_FAULT):
         return equation
     shapes = [jax.ShapeDtypeStruct(*_type(variable)) for variable in equation.invars]
@@ -59,38 +59,38 @@ def _rewritten_equation(equation: JaxprEqn) -> JaxprEqn:
     return call.replace(invars=equation.invars, outvars=equation.outvars)
 
 
-def _scan_replacement(equation: JaxprEqn) -> Callable[..., Tree] | None:
-    """The gradient of what all turns share, such as a recurrent kernel, is a sum over them."""
+def _upcast_scan(equation: JaxprEqn) -> Callable[..., Tree] | None:
+    """The gradient of what all iterations share, such as a recurrent kernel, is a sum over them."""
     params = equation.params
     if equation.primitive.name != "scan" or params["length"] < _LONG_SCAN or equation.effects:
         return None
     carried = carried_operands(equation)
     start, end = carried.start, carried.stop
     dtypes = [_type(variable)[1] for variable in equation.invars[:start]]
-    if not any(dtype in _HALVES for dtype in dtypes):
+    if not any(dtype in _16_BIT_TYPES for dtype in dtypes):
         return None
 
     def widened(*operands: jax.Array) -> Tree:
-        wide = [x.astype(jnp.float32) if x.dtype in _HALVES else x for x in operands[:start]]
+        wide = [x.astype(jnp.float32) if x.dtype in _16_BIT_TYPES else x for x in operands[:start]]
 
-        def turn(carry: Tree, slices: Tree) -> Tree:
+        def body(carry: Tree, slices: Tree) -> Tree:
             shared = (x if x.dtype == d else x.astype(d) for x, d in zip(wide, dtypes, strict=True))
             results = jaxpr_as_fun(params["jaxpr"])(*shared, *carry, *slices)
             return tuple(results[: len(carry)]), results[len(carry) :]
 
         options = {key: params[key] for key in ("length", "reverse", "unroll")}
-        return jax.lax.scan(turn, operands[start:end], operands[end:], **options)
+        return jax.lax.scan(body, operands[start:end], operands[end:], **options)
 
     return widened
 
 
-def _replacement(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
+def _upcast_sum(equation: JaxprEqn) -> Callable[..., jax.Array] | None:
     name, params = equation.primitive.name, equation.params
     if name not in (*_SUMMING, *_BROADCASTING, "broadcast_in_dim"):
         return None
     shape, dtype = _type(equation.outvars[0])
     shapes = [_type(v)[0] for v in equation.invars if not isinstance(v, Literal)]
-    if dtype not in _HALVES or not shapes:
+    if dtype not in _16_BIT_TYPES or not shapes:
         return None
 
     def widened(*operands: jax.Array) -> jax.Array:

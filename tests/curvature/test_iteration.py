@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import benchharness as bh
 from benchharness.curvature import basis
+from benchharness.runtime import memory
 
 
 def with_eigenvalues(values, seed=0, dtype=np.float64):
@@ -56,6 +57,13 @@ def test_the_start_can_be_a_tree():
     start = {"a": jnp.ones((2, 2)), "b": jnp.array(1)}
     result = bh.lanczos(lambda v: {"a": 3 * v["a"], "b": -v["b"]}, start, 5)
     np.testing.assert_allclose([result.eigenvalues, result.weights], [[-1, 3], [0.2, 0.8]], 1e-5)
+
+
+def test_a_basis_beyond_the_limit_of_a_container_is_refused(monkeypatch):
+    assert basis.fits_on_device(10, 10**6)
+    monkeypatch.setattr(memory, "_host_bytes", lambda: 10**7)
+    with pytest.raises(bh.InputError, match="this machine has room for"):
+        basis.fits_on_device(10, 10**6)
 
 
 def test_a_basis_too_large_for_the_device_lies_on_the_host_with_the_same_result(monkeypatch):

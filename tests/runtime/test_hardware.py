@@ -31,7 +31,7 @@ def test_the_loop_form_for_a_gpu_has_no_loop_and_the_same_result(tmp_path, monke
     hps = hparams(model="noisy_net", dataset="noisy_arrays", batch_size=20)
     run(hps, tmp_path / "cpu", num_train_steps=30)
     monkeypatch.setattr(devices, "loops_wait_for_host", lambda: True)
-    monkeypatch.setattr(compiler, "_entries", collections.OrderedDict())
+    monkeypatch.setattr(compiler, "_cache", collections.OrderedDict())
     run(hps, tmp_path / "gpu", num_train_steps=30)
     assert_close(tmp_path / "gpu", tmp_path / "cpu")
     loops = [line for line in step_text().splitlines() if " while(" in line]
@@ -44,7 +44,7 @@ def test_matmul_precision_reaches_the_model_and_the_optimizer(monkeypatch, preci
     monkeypatch.setattr(
         jax.stages.Lowered, "compile", lambda lowered: found.append(lowered.as_text()) or lowered
     )
-    monkeypatch.setattr(compiler, "_entries", collections.OrderedDict())
+    monkeypatch.setattr(compiler, "_cache", collections.OrderedDict())
     step_text(optimizer="muon", hid_sizes=[8, 8], matmul_precision=precision)
     products = [line for line in found[-1].splitlines() if "dot_general" in line]
     assert len(products) > 8

@@ -173,7 +173,7 @@ def test_trials_that_differ_in_floats_seed_or_schedule_compile_nothing(tmp_path)
     with count_compilations() as compiled:
         trial("shared", 0.5, 1, 3)
         assert compiled == []
-        compiler._entries.clear()
+        compiler._cache.clear()
         trial("alone", 0.5, 1, 3)
         assert compiled
     assert_same_trial(tmp_path / "shared", tmp_path / "alone")

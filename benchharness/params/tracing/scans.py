@@ -9,7 +9,7 @@ from benchharness.params.tracing.views import shape_of
 
 
 def carried_operands(scan: JaxprEqn) -> slice:
-    """Those before are shared by all turns, and those after are scanned over."""
+    """Those before are shared by all iterations, and those after are scanned over."""
     body = scan.params["jaxpr"].jaxpr
     end = _num_unstacked(scan.invars, body.invars)
     return slice(end - _num_unstacked(scan.outvars, body.outvars), end)

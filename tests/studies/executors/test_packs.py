@@ -76,7 +76,7 @@ def assert_same_lanes(expected, found):
 def device(request, monkeypatch):
     monkeypatch.setattr(programs, "has_accelerator", lambda: request.param == "vmap")
     monkeypatch.setattr(devices, "loops_wait_for_host", lambda: request.param == "vmap")
-    monkeypatch.setattr(compiler, "_entries", collections.OrderedDict())
+    monkeypatch.setattr(compiler, "_cache", collections.OrderedDict())
     monkeypatch.setattr(programs, "LANES_IN_A_GROUP", 2)
 
 

@@ -87,3 +87,10 @@ def test_the_limit_of_a_job_or_container_counts(tmp_path, membership, files):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert memory.cgroup_limits(tmp_path) == [4000]
+
+
+@pytest.mark.parametrize("limit", ["lots", "nan", "0", "-8"])
+def test_a_limit_must_be_a_positive_number(monkeypatch, limit):
+    monkeypatch.setenv(memory.LIMIT_VARIABLE, limit)
+    with pytest.raises(bh.InputError, match="must be a positive number"):
+        memory.device_bytes()
