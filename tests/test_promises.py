@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import jax
 import pandas as pd
 import pytest
 
@@ -41,7 +42,8 @@ def test_a_stored_trial_opens_and_resumes(tmp_path, version):
     assert bh.load_checkpoint(trial)["global_step"] == 10
     assert bh.load_measurements(trial)["global_step"].tolist() == [5, 10]
     hps = bh.build_hparams(hparam_file=trial / "hparams.json")
-    assert len(list(bh.train(hps, trial, num_train_steps=20, eval_frequency=5))) == 2
+    with jax.default_matmul_precision("highest"):  # A CPU made those rows.
+        assert len(list(bh.train(hps, trial, num_train_steps=20, eval_frequency=5))) == 2
     shutil.copy(trial / "finished.csv", tmp_path / "measurements.csv")
     for row, expected in zip(*(repeatable(rows(t)) for t in (trial, tmp_path)), strict=True):
         numbers = [{key: float(value) for key, value in r.items()} for r in (row, expected)]

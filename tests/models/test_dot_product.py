@@ -68,6 +68,36 @@ def test_cudnn_is_asked_only_where_it_has_a_kernel(monkeypatch, capability, dtyp
     assert asked == (["cudnn"] if is_fused else [])
 
 
+def test_no_two_calls_of_cudnn_are_identical_but_all_have_one_scale(monkeypatch):
+    scales = []
+    monkeypatch.setattr(dot_product, "_can_fuse", lambda q: True)
+    monkeypatch.setattr(
+        jax.nn, "dot_product_attention", lambda q, *_, scale, **kw: scales.append(scale) or q
+    )
+    jax.eval_shape(
+        lambda *qkv: [attend(*qkv, "auto", causal=True) for _ in range(50)], *operands(4)
+    )
+    assert len(set(scales)) == 50
+    assert set(np.float32(scales)) == {np.float32(8**-0.5)}
+
+
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
+def test_several_fused_layers_have_a_deterministic_gradient_near_the_dense_one():
+    def gradient(form):
+        def loss(q, k, v):
+            for _ in range(3):
+                q = attend(q, k, v, form, causal=True)
+            return jnp.sin(q.astype(jnp.float32)).sum()
+
+        options = devices.compiler_options(deterministic=True, has_batch_norm=False)
+        point = (x.astype(jnp.bfloat16) for x in operands(512))
+        return np.float32(jax.jit(jax.grad(loss, 2), compiler_options=options)(*point))
+
+    fused, dense = gradient("auto"), gradient("dense")
+    np.testing.assert_array_equal(gradient("auto"), fused)
+    assert 0 < np.linalg.norm(fused - dense) < 2e-2 * np.linalg.norm(dense)
+
+
 @pytest.mark.parametrize("causal", [True, False])
 def test_an_odd_length_is_padded_for_cudnn_without_changing_the_result(monkeypatch, causal):
     own = jax.nn.dot_product_attention

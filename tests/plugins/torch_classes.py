@@ -36,11 +36,11 @@ class Restless(torch.optim.Optimizer):
             for p in group["params"]:
                 state = self.state[p]
                 if not state:
-                    both = torch.zeros(2, *p.shape, dtype=torch.bfloat16)
+                    both = torch.zeros(2, *p.shape, dtype=torch.bfloat16, device=p.device)
                     state.update(both=both, momentum=both[1], average=Average(np.float64(0)))
                 state["momentum"].lerp_(p.grad.bfloat16(), 0.5)
                 state["average"].value += random.random() + np.random.rand() + self.python.random()
-                noise = torch.randn_like(p) + torch.randn(p.shape, generator=self.torch)
+                noise = torch.randn_like(p) + torch.randn(p.shape, generator=self.torch).to(p)
                 size = group["noise"] * state["average"].value * self.shrink(self.count)
                 p -= group["lr"] * (state["both"].sum(0) + size * noise)
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import contextvars
+import itertools
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from benchharness.models.parts.slices import map_slices
 from benchharness.runtime import devices
@@ -16,6 +18,7 @@ AttentionForm = Literal["auto", "blockwise", "dense"]
 
 _QUERIES_PER_BLOCK = 256
 _may_fuse = contextvars.ContextVar("may_fuse", default=True)
+_fused_calls = itertools.count()
 
 
 @contextlib.contextmanager
@@ -73,11 +76,20 @@ def _fused(operands: tuple[jax.Array, ...], causal: bool, scale: float) -> jax.A
         q,
         k,
         v,
-        scale=scale,
+        scale=_made_unique(scale),
         is_causal=causal,
         key_value_seq_lengths=lengths,
         implementation="cudnn",
     )[:, :length]
+
+
+def _made_unique(scale: float) -> float:
+    """Another float64 for each call, all of which cuDNN rounds to the same float32.
+
+    XLA builds one cuDNN graph for identical calls, but marks only the first as deterministic. It
+    then finds no graph for the others, and the step fails with an IndexError.
+    """
+    return float(np.float32(scale)) * (1 + next(_fused_calls) % 2**20 * 2.0**-48)
 
 
 def _can_fuse(q_BxLxHxK: jax.Array) -> bool:

@@ -210,6 +210,7 @@ def test_an_hparam_that_cannot_apply_is_refused(tmp_path, override):
 def test_hparams_without_effect_get_warnings(tmp_path):
     own = {"learning_rate": 0.01, "beta_1": 0.5, "dropout_rate": 0.1}
     hps = hparams(optimizer="adamw_submission", opt_hparams=own, lr_hparams={"base_lr": 1.0})
+    hps.deterministic = False  # On a GPU, it would add a warning of its own.
     with pytest.warns(UserWarning, match="hparams") as caught:
         run(hps, tmp_path, num_train_steps=1)
     assert {str(warning.message) for warning in caught} == {

@@ -229,7 +229,8 @@ def test_the_retest_runs_alone_and_keeps_its_checkpoints_and_packed_times_are_ma
     assert saved == list(trials.phase == "retest")
     with pytest.raises(bh.InputError, match=r"no checkpoints.*use a retest trial"):
         bh.load_checkpoint(tmp_path / trials.trial_dir[0])
-    assert list(trials.pack) == [16] * len(RATES) + [1, 1]
+    width = 64 if programs.has_accelerator() else 16
+    assert list(trials.pack) == [width] * len(RATES) + [1, 1]
     assert "ran in packs" in outcome.report.text and "side by side" not in outcome.report.text
 
 
@@ -248,6 +249,7 @@ def test_a_pack_that_would_not_fit_is_made_narrower(tmp_path, monkeypatch):
     assert 1 < width < 64
 
 
+@pytest.mark.skipif(programs.has_accelerator(), reason="the limit suits a CPU's scratch memory")
 def test_the_data_that_groups_share_counts_once(tmp_path, monkeypatch):
     # The training split has 0.3 MB, and a pack may take half of the 3 MB.
     monkeypatch.setenv(memory.LIMIT_VARIABLE, "0.003")
