@@ -26,6 +26,9 @@ _NO_RESPONSE = 1e-3
 Layer = tuple[str, int]
 """A kernel's path, and a position in its stack."""
 
+Reporter = Callable[[str, jax.Array], object]
+"""Receives a kernel's path and the variance of its layer's output."""
+
 
 @initializers.register("lsuv")
 def lsuv(
@@ -83,36 +86,31 @@ def _variance_meter(context: InitContext) -> Callable[..., dict[Layer, float]]:
     """`(params, inputs) ->` the output variance of each layer, in the order of their calls."""
     calls: list[tuple[str, float]] = []
 
-    # A value cannot be returned from inside a scan or a remat, so a callback reports it. Flax's
-    # scan refuses a body with callbacks, but does not see those that a derivative adds later.
-    @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-    def report(path: str, variance: jax.Array, trigger: jax.Array) -> jax.Array:
-        return trigger
+    def report(path: str, variance: jax.Array) -> None:
+        # A callback, since a value cannot be returned from inside a scan or a remat.
+        jax.debug.callback(lambda v: calls.append((path, float(v))), variance, ordered=True)
 
-    @report.defjvp
-    def report_when_differentiated(path: str, primals: Any, tangents: Any) -> Any:
-        jax.debug.callback(lambda v: calls.append((path, float(v))), primals[0], ordered=True)
-        return primals[1], tangents[1]
+    def forward(report: Reporter, params: Tree, inputs: Tree) -> Tree:
+        def observe(method: Callable[..., Any], args: Any, kwargs: Any, call: Any) -> Any:
+            output = method(*args, **kwargs)
+            is_output = call.method_name == "__call__" and isinstance(output, jax.Array)
+            if is_output and (path := _only_kernel(call.module.path, context.roles)):
+                report(path, jnp.var(output.astype(jnp.float32), where=_real_rows(args, output)))
+            return output
 
-    def observe(trigger: jax.Array, method: Any, args: Any, kwargs: Any, call: Any) -> Any:
-        output = method(*args, **kwargs)
-        is_output = call.method_name == "__call__" and isinstance(output, jax.Array)
-        if is_output and (path := _only_kernel(call.module.path, context.roles)):
-            variance = jnp.var(output.astype(jnp.float32), where=_real_rows(args, output))
-            report(path, variance, trigger)
-        return output
+        with nn.intercept_methods(observe):
+            return context.apply(params, inputs)
 
-    @jax.jit
-    def run(params: Tree, inputs: Tree) -> Tree:
-        def forward(trigger: jax.Array) -> jax.Array:
-            with nn.intercept_methods(functools.partial(observe, trigger)):
-                return context.apply(params, inputs)
-
-        return jax.jvp(forward, (0.0,), (1.0,))[0]
+    run = jax.jit(functools.partial(forward, report))
 
     def measure(params: Tree, inputs: Tree) -> dict[Layer, float]:
+        nonlocal run
         calls.clear()
-        run(params, inputs)
+        try:
+            run(params, inputs)
+        except ValueError:  # The scan of recent Flax versions refuses a body with callbacks.
+            run = jax.jit(functools.partial(_report_from_derivative, forward, report))
+            run(params, inputs)
         jax.effects_barrier()
         seen: collections.Counter[str] = collections.Counter()
         variances = {}
@@ -123,6 +121,27 @@ def _variance_meter(context: InitContext) -> Callable[..., dict[Layer, float]]:
         return {(p, i): v for (p, i), v in variances.items() if i < stacks[p] <= seen[p]}
 
     return measure
+
+
+def _report_from_derivative(forward: Callable[..., Tree], report: Reporter, *args: Tree) -> Tree:
+    """`forward(report, *args)`, with the callbacks added by a derivative after Flax's checks.
+
+    It is only a fallback, since its tracer cannot enter a layer with a custom derivative.
+    """
+
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+    def deferred(trigger: jax.Array, path: str, variance: jax.Array) -> jax.Array:
+        return trigger
+
+    @deferred.defjvp
+    def report_when_differentiated(path: str, primals: Any, tangents: Any) -> Any:
+        report(path, primals[1])
+        return primals[0], tangents[0]
+
+    def triggered(trigger: jax.Array) -> Tree:
+        return forward(functools.partial(deferred, trigger), *args)
+
+    return jax.jvp(triggered, (0.0,), (1.0,))[0]
 
 
 def _only_kernel(module_path: tuple[str, ...], roles: Roles) -> str | None:

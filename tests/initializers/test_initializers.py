@@ -145,6 +145,22 @@ def test_lsuv_gives_each_layer_unit_variance_in_the_order_of_their_calls():
         np.testing.assert_allclose(gram / scale, np.eye(size), atol=1e-5)
 
 
+class CustomGradient(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        def call(layer, x):
+            return layer(x)
+
+        custom = nn.custom_vjp(call, lambda layer, x: nn.vjp(call, layer, x), lambda vjp, g: vjp(g))
+        return custom(nn.Dense(10), x.reshape(len(x), -1))
+
+
+def test_lsuv_scales_a_layer_inside_a_custom_derivative():
+    params, context, _ = started(CustomGradient())
+    outputs = context.apply(initialize("lsuv", params, context), BATCH["inputs"])
+    assert outputs.var() == pytest.approx(1, abs=0.01)
+
+
 def test_gradient_quotient_matches_a_dense_hessian():
     rng = np.random.default_rng(0)
     hessian = np.cov(rng.normal(size=(5, 20))).astype("f")
