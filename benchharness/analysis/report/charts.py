@@ -158,6 +158,10 @@ def draw_curves(axes: Axes, curves: Curves, x: str, y: str) -> None:
         runs = [kept for run in runs if len(kept := run[np.isfinite(run).all(axis=1)])]
         if not runs:
             continue
+        if x == "train_time" and all(len(run) == 1 for run in runs):
+            # Single reports share no moment to interpolate at, so draw them at their median time.
+            median_time = np.median([run[0, 0] for run in runs])
+            runs = [np.array([[median_time, run[0, 1]]]) for run in runs]
         grid = np.unique(np.concatenate([run[:, 0] for run in runs]))
         grid = grid[np.linspace(0, len(grid) - 1, min(len(grid), _MAX_POINTS)).astype(int)]
         values = np.array([np.interp(grid, run[:, 0], run[:, 1], np.nan, np.nan) for run in runs])

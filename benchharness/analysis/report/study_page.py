@@ -148,6 +148,8 @@ def _seeds(workload: WorkloadResults, pairs: list[Comparison]) -> Plot:
         "of pairs."
     )
     draw = partial(study_plots.seeds_and_differences, workload=workload, comparisons=pairs)
+    if not pairs:
+        return Plot(f"{workload.plan.folder}-seeds", "Every seed", f"Each {_SEEDS}", draw)
     return Plot(f"{workload.plan.folder}-seeds", "Every seed, and every pair", caption, draw)
 
 

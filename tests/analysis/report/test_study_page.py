@@ -40,6 +40,21 @@ def test_the_columns_of_the_first_release_come_first():
     ]
 
 
+def test_runs_with_one_report_are_drawn_at_their_median_time_and_value():
+    def outcome(algorithm, point, seed):
+        return trial((1, 2, 6)[seed % 3], seconds=(30, 10, 11)[seed % 3])
+
+    by_step, by_time = drawn(page_of(plan(["a"], seeds=3), outcome), "curves").axes
+    assert [line.get_xydata().tolist() for line in by_step.lines] == [[[10, 2]]]
+    assert [line.get_xydata().tolist() for line in by_time.lines] == [[[11, 2]]]
+
+
+def test_the_caption_for_a_single_algorithm_mentions_no_pairs():
+    [plot] = [plot for plot in page_of(plan(["a"])).plots if plot.name.endswith("seeds")]
+    assert plot.title == "Every seed"
+    assert "pair" not in plot.caption
+
+
 def test_a_lead_is_positive_where_higher_is_better_too():
     page = page_of(plan(seeds=3, mode="above"), retests(a=[1, 2, 3], b=[11, 13, 15]))
     assert page.verdicts["w"].endswith("b beats a by 11 (8.52 to 13.5).")  # 4.303 / sqrt(3)
