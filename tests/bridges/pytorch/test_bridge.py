@@ -58,6 +58,8 @@ def test_every_class_trains_digits_by_name_and_resumes(tmp_path, name):
         "RAdam": 0.1,
     }
     hps = hparams(optimizer=name, lr_hparams={"base_lr": rate.get(name.split(".")[-1], 0.02)})
+    if name.endswith("LBFGS"):  # Without a line search, rounding decides whether it diverges.
+        hps.opt_hparams.line_search_fn = "strong_wolfe"
     options = {"num_train_steps": 30, "eval_steps": [0, 7]}
     first, _, last = run(hps, tmp_path / "unbroken", **options)
     assert last["valid/ce_loss"] < 0.9 * first["valid/ce_loss"]
