@@ -20,14 +20,12 @@ from benchharness.params.roles import Roles
 from benchharness.registry import initializers
 from benchharness.runtime import devices
 from benchharness.runtime.layout import Layout
+from benchharness.runtime.observing import Report, observed
 
 _NO_RESPONSE = 1e-3
 
 Layer = tuple[str, int]
 """A kernel's path, and a position in its stack."""
-
-Reporter = Callable[[str, jax.Array], object]
-"""Receives a kernel's path and the variance of its layer's output."""
 
 
 @initializers.register("lsuv")
@@ -86,11 +84,7 @@ def _variance_meter(context: InitContext) -> Callable[..., dict[Layer, float]]:
     """`(params, inputs) ->` the output variance of each layer, in the order of their calls."""
     calls: list[tuple[str, float]] = []
 
-    def report(path: str, variance: jax.Array) -> None:
-        # A callback, since a value cannot be returned from inside a scan or a remat.
-        jax.debug.callback(lambda v: calls.append((path, float(v))), variance, ordered=True)
-
-    def forward(report: Reporter, params: Tree, inputs: Tree) -> Tree:
+    def forward(report: Report, params: Tree, inputs: Tree) -> Tree:
         def observe(method: Callable[..., Any], args: Any, kwargs: Any, call: Any) -> Any:
             output = method(*args, **kwargs)
             is_output = call.method_name == "__call__" and isinstance(output, jax.Array)
@@ -101,17 +95,11 @@ def _variance_meter(context: InitContext) -> Callable[..., dict[Layer, float]]:
         with nn.intercept_methods(observe):
             return context.apply(params, inputs)
 
-    run = jax.jit(functools.partial(forward, report))
+    run = observed(forward, lambda path, variance: calls.append((path, float(variance))))
 
     def measure(params: Tree, inputs: Tree) -> dict[Layer, float]:
-        nonlocal run
         calls.clear()
-        try:
-            run(params, inputs)
-        except ValueError:  # The scan of recent Flax versions refuses a body with callbacks.
-            run = jax.jit(functools.partial(_report_from_derivative, forward, report))
-            run(params, inputs)
-        jax.effects_barrier()
+        run(params, inputs)
         seen: collections.Counter[str] = collections.Counter()
         variances = {}
         for path, variance in calls:
@@ -121,27 +109,6 @@ def _variance_meter(context: InitContext) -> Callable[..., dict[Layer, float]]:
         return {(p, i): v for (p, i), v in variances.items() if i < stacks[p] <= seen[p]}
 
     return measure
-
-
-def _report_from_derivative(forward: Callable[..., Tree], report: Reporter, *args: Tree) -> Tree:
-    """`forward(report, *args)`, with the callbacks added by a derivative after Flax's checks.
-
-    It is only a fallback, since its tracer cannot enter a layer with a custom derivative.
-    """
-
-    @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-    def deferred(trigger: jax.Array, path: str, variance: jax.Array) -> jax.Array:
-        return trigger
-
-    @deferred.defjvp
-    def report_when_differentiated(path: str, primals: Any, tangents: Any) -> Any:
-        report(path, primals[1])
-        return primals[0], tangents[0]
-
-    def triggered(trigger: jax.Array) -> Tree:
-        return forward(functools.partial(deferred, trigger), *args)
-
-    return jax.jvp(triggered, (0.0,), (1.0,))[0]
 
 
 def _only_kernel(module_path: tuple[str, ...], roles: Roles) -> str | None:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -17,6 +16,7 @@ from benchharness.mup.multipliers import Site, mapping_outputs
 from benchharness.mup.slopes import OUTPUTS, sizes_table
 from benchharness.params.paths import Tree
 from benchharness.runtime import devices
+from benchharness.runtime.observing import Report, observed
 from benchharness.training.initial_state import initialize, state_at_step_0
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
@@ -109,31 +109,31 @@ def _recorder(workload: Workload) -> Callable[[TrainState, Tree], Outputs]:
     def keep(layer: str, sample: jax.Array) -> None:
         seen[layer].append(np.asarray(sample, np.float64))
 
-    def observe(layer: str, output: jax.Array) -> None:
-        sample = output.ravel().astype(jnp.float32)
-        if sample.size > _MAX_ENTRIES:
-            sample = sample[np.random.default_rng(0).integers(sample.size, size=_MAX_ENTRIES)]
-        # A callback, since a value cannot be returned from inside a scan.
-        jax.debug.callback(functools.partial(keep, layer), sample, ordered=True)
+    def forward(report: Report, params: Tree, model_state: Tree, stored: Tree) -> None:
+        def observe_module(site: Site, output: jax.Array) -> jax.Array:
+            if site[1] == "__call__" and site[0] != "/" and is_floating(output):
+                report(site[0], _sample_of(output))
+            return output
 
-    def observe_module(site: Site, output: jax.Array) -> jax.Array:
-        if site[1] == "__call__" and site[0] != "/" and is_floating(output):
-            observe(site[0], output)
-        return output
-
-    @jax.jit
-    def run(params: Tree, model_state: Tree, stored: Tree) -> None:
         inputs = workload.prepare(stored)["inputs"]
         with mapping_outputs(observe_module):
             outputs, _ = network.apply(params, model_state, inputs, 0, jax.random.key(0))
         for output in filter(is_floating, jax.tree.leaves(outputs)):
-            observe(OUTPUTS, output)
+            report(OUTPUTS, _sample_of(output))
+
+    run = observed(forward, keep)
 
     def record(state: TrainState, stored: Tree) -> Outputs:
         seen.clear()
         # Through the host, since ordered callbacks work only on a single device.
         run(*jax.tree.map(devices.to_host, (state.params, state.model_state)), stored)
-        jax.effects_barrier()
         return {layer: np.concatenate(samples) for layer, samples in seen.items()}
 
     return record
+
+
+def _sample_of(output: jax.Array) -> jax.Array:
+    entries = output.ravel().astype(jnp.float32)
+    if entries.size <= _MAX_ENTRIES:
+        return entries
+    return entries[np.random.default_rng(0).integers(entries.size, size=_MAX_ENTRIES)]
