@@ -8,7 +8,7 @@ import jax
 
 from benchharness.params.paths import Tree
 
-Report = Callable[[str, jax.Array], object]
+Report = Callable[[str, jax.Array], Any]
 """Takes a name and a value."""
 
 
