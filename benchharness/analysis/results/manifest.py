@@ -124,6 +124,8 @@ class WorkloadPlan:
     max_train_secs: Positive | None = None
     variation: Variation | None = None
     cell: Cell | None = None
+    num_trials: int | None = None
+    """What each search has been given so far, if that is more than the study's `num_trials`."""
     searches: tuple[Search, ...]
 
     @property
@@ -150,6 +152,12 @@ class Manifest:
     prune: bool = False
     num_trials: int | None = None
     """None in a plan of the first release. Read `budget`."""
+    max_trials: int | None = None
+    """Up to here, searches go on past `num_trials` while they gain. None if the user fixed it."""
+    earlier_num_trials: tuple[int, ...] = ()
+    """Each `num_trials` that was reported on, and then raised."""
+    setup_warnings: tuple[str, ...] = ()
+    """What the study's file asks for that may be unfair, each as a sentence."""
     exploratory: bool = False
     """Whether the study was edited after a report, and not confirmed since."""
     edits: tuple[str, ...] = ()
@@ -169,7 +177,7 @@ class Manifest:
 
     def trials_of(self, workload: WorkloadPlan) -> int:
         """The budget of one search on this workload."""
-        return len(NEIGHBOURS) if workload.tuned_at else self.budget
+        return len(NEIGHBOURS) if workload.tuned_at else workload.num_trials or self.budget
 
 
 def folder_name(name: str) -> str:
