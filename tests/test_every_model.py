@@ -1,11 +1,13 @@
 """Every registered model on the one trainer, with Shampoo and with curvature."""
 
+import jax
 import numpy as np
 import pytest
 
 import benchharness as bh
 from benchharness.hyperparameters.building import recipe_names
 from benchharness.hyperparameters.config import read_config
+from benchharness.params.names import roles_from_names
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from tests.datasets.written_data import write, write_idx_folder
@@ -93,10 +95,12 @@ VARIANTS = [
 @pytest.mark.parametrize(
     ("model", "more"), [*((name, {}) for name in BUILT_IN), *VARIANTS], ids=str
 )
-def test_the_traced_roles_treat_a_model_as_its_names_did_in_format_1(tmp_path, model, more):
+def test_the_traced_roles_of_a_built_in_model_agree_with_its_names(tmp_path, model, more):
     config = read_config(hparams(model=model, **SMALL[model] | more))
     options = RunOptions(data_dir=data_for(config.dataset.name, tmp_path))
-    roles = TrialSetup.for_training(config, options).workload.model_roles
+    workload = TrialSetup.for_training(config, options).workload
+    params, _ = jax.eval_shape(workload.network.init, jax.random.key(0), workload.abstract_inputs)
+    roles, from_names = workload.model_roles, roles_from_names(params)
 
     def treatment(tensor):
         layout = tensor.is_kernel and (tensor.factors, tensor.role == "head")
@@ -104,7 +108,7 @@ def test_the_traced_roles_treat_a_model_as_its_names_did_in_format_1(tmp_path, m
 
     assert roles.unclear == []
     for path, traced in roles.traced.items():
-        named = roles.from_names[path]
+        named = from_names[path]
         assert treatment(traced) == treatment(named), path
         if named.role in ("bias", "scale", "embedding"):
             assert traced.role == named.role, path

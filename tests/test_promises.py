@@ -68,7 +68,5 @@ def test_a_stored_study_opens_reports_and_resumes(tmp_path, version):
     assert list(after.trial_dir) == list(before.trial_dir)
     assert [files_under(trial) for trial in after.trial_dir[:2]] == finished
     assert [row["preemption_count"] for row in rows(after.trial_dir[2])] == list("0000011111")
-    files = [study / "study.json", *study.rglob("meta_data.json")]
-    assert {json.loads(file.read_text())["format_version"] for file in files} == {version}
     unbroken = [1.600301, 1.606294, 1.562998]  # As the release that wrote the study gave them.
     assert list(after["test/ce_loss"].dropna()) == pytest.approx(unbroken, rel=1e-4)

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchharness import legacy
 from benchharness.analysis.results.explanations import MISMATCH
 from benchharness.analysis.results.records import Record
 from benchharness.explanation.measuring import Meter
@@ -43,7 +42,7 @@ def replay(
     """A row for each measured step. Every row has the replay's largest mismatch."""
     directory, last = TrialDirectory(stored.path), stored.metadata["global_step"]
     options = _options(stored, data_dir, allow_code_change)
-    with legacy.reading(directory.is_format_1()), contextlib.ExitStack() as resources:
+    with contextlib.ExitStack() as resources:
         hparams = directory.read_hparams()
         trial = start_trial(hparams, scratch, options, Monitor(), resources, replay_of=directory)
         assert trial

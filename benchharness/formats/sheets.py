@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from benchharness import legacy
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.delimited import NumberedRow, open_rows
 from benchharness.formats.numbers import (
@@ -113,7 +112,7 @@ def read_data_sheet(path: Path, column: str, hparam: str, has_header: bool | Non
             position = _header_position(first, path, column, hparam, has_header)
             header = first[position][1]
         if has_header is None and _is_an_example([cells for _, cells in first], position, column):
-            legacy.refuse(
+            raise InputError(
                 f"{path}, line {first[position][0]}: the first row with {column!r} looks like an "
                 f"example, not a header. {_NO_HEADER} If it is the header, set has_header to true."
             )

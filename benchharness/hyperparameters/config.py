@@ -71,8 +71,6 @@ class Config:
     training: TrainingHparams
     sizes: SplitSizes
     rate_scaling: RateScaling
-    is_format_1: bool = False
-    """Whether the trial keeps the faults of the release that began it: see `legacy.py`."""
 
     @property
     def choices(self) -> list[Choice]:
@@ -133,7 +131,6 @@ def read_config(hparams: Any) -> Config:
         training=_fill(TrainingHparams, values),
         sizes=_fill(SplitSizes, values),
         rate_scaling=_fill(RateScaling, lr_hparams, prefix="lr_hparams."),
-        is_format_1=False,
     )
     if config.training.l2_decay_factor and config.optimizer.explicit_hparams.get("weight_decay"):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Guesses roles from Flax's usual names: outside the harness, and for trials of format 1."""
+"""Guesses roles from Flax's usual names, for parameters that come without their model."""
 
 import dataclasses
 import re

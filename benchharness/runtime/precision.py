@@ -13,11 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
-from benchharness import legacy
 from benchharness.params.paths import Tree
 from benchharness.params.tracing.scans import carried_operands
 
-_FAULT = "sums over a batch are taken in 16 bits, which spoils gradients"
 _LONG_SCAN = 32
 _16_BIT_TYPES = (jnp.bfloat16, jnp.float16)
 _SUMMING = ("cumsum", "gather", "reduce_sum", "scatter-add", "scatter_add", "tile")
@@ -52,7 +50,7 @@ def _rewritten_equation(equation: JaxprEqn) -> JaxprEqn:
     if not _are_same(params.values(), equation.params.values()):
         equation = equation.replace(params=params)
     replacement = _upcast_sum(equation) or _upcast_scan(equation)
-    if not replacement or legacy.keeps(_FAULT):
+    if not replacement:
         return equation
     shapes = [jax.ShapeDtypeStruct(*_type(variable)) for variable in equation.invars]
     [call] = jax.make_jaxpr(jax.jit(replacement))(*shapes).eqns

@@ -91,9 +91,6 @@ class TrialDirectory:
             )
         return metadata
 
-    def is_format_1(self) -> bool:
-        return self.read_metadata()["format_version"] == 1
-
     def write_metadata(self, metadata: Metadata) -> None:
         write_json(self.metadata_file, {"format_version": FORMAT_VERSION} | metadata)
 

@@ -1,6 +1,5 @@
 """A stored trial, rebuilt from its own files for evaluation and curvature."""
 
-import dataclasses
 import warnings
 from pathlib import Path
 from typing import Any
@@ -32,9 +31,7 @@ def load_setup(path: Path, **options: Any) -> TrialSetup:
     metadata = directory.read_metadata()
     inherited = {name: metadata["run_options"].get(name) for name in _INHERITED}
     merged = read_options(inherited | {k: v for k, v in options.items() if v is not None})
-    config = read_config(directory.read_hparams())
-    config = dataclasses.replace(config, is_format_1=directory.is_format_1())
-    config = _for_these_devices(config)
+    config = _for_these_devices(read_config(directory.read_hparams()))
     dataset = load_dataset(config, location_of(merged, directory))
     if dataset.fingerprint != metadata["data_fingerprint"]:
         warnings.warn(f"{directory.path} was trained on other data than this.", stacklevel=1)

@@ -1,7 +1,5 @@
 """In 16 bits, long sums are as good as their inputs."""
 
-import dataclasses
-
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -91,12 +89,6 @@ def test_a_long_sum_in_the_model_is_accurate_and_the_model_stays_in_16_bits(func
 
     outputs, _ = network(checked).apply({"w": jnp.ones((3, WIDTH))}, {}, (IDS, TERMS), 0)
     assert error(outputs, expected) < 0.005
-
-
-def test_a_trial_of_format_1_keeps_its_sums_and_is_told_so():
-    released = dataclasses.replace(network(LOOKUPS["index"]), is_format_1=True)
-    with pytest.warns(UserWarning, match="taken in 16 bits"):
-        assert error(gradient(released), ONE_HOT.T @ TERMS) > 0.2
 
 
 @pytest.mark.exhaustive

@@ -19,7 +19,6 @@ from benchharness.formats.text import read_text
 from benchharness.hyperparameters.bounds import Check, NonNegative, Positive
 from benchharness.hyperparameters.values import build, to_plain
 from benchharness.storage.files import to_json, write_atomically
-from benchharness.storage.trial import TrialDirectory
 
 FORMAT_VERSION = 2
 READABLE_VERSIONS = (1, 2)
@@ -242,14 +241,6 @@ def _check_range(key: str, dimension: Dimension, points: Iterable[Point]) -> Non
         raise ValueError(f"{key} has no range")
     for point in points:
         dimension.position(point.hparams.get(key, dimension.min))  # Raises outside its scale.
-
-
-def stored_format(directory: Path) -> int:
-    """The format that a study began in. If its plan was deleted, its trials tell."""
-    if is_study(directory):
-        return read_manifest(directory).format_version
-    file = next(directory.glob("trials/*/*/*/meta_data.json"), None)
-    return 1 if file and TrialDirectory(file.parent).is_format_1() else FORMAT_VERSION
 
 
 def write_manifest(directory: Path, manifest: Manifest) -> None:

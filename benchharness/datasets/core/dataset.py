@@ -41,13 +41,11 @@ class Location:
 
     Attributes:
         kept_files: For a stored trial, the `files` of the dataset that it began with.
-        predates_tokenizers: Internal: whether a release without tokenizers began the trial.
     """
 
     data_dir: Path | None = None
     download: bool = False
     kept_files: Mapping[str, bytes] = dataclasses.field(default_factory=dict, hash=False)
-    predates_tokenizers: bool = False
 
     def existing(self, dataset: str, expected: str) -> Path:
         """`data_dir`, or an error that says what `dataset` expects to find there."""

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from benchharness.datasets import format_1
 from benchharness.errors import InputError
 
 _WORDS = {
@@ -59,15 +58,6 @@ def by_split(paths: Iterable[Path]) -> dict[str, list[Path]]:
                 )
             found[free[0]] = found.pop(word)
     return found
-
-
-def files_by_split(paths: Sequence[Path]) -> dict[str, list[Path]]:
-    """`by_split`, except for trials of format 1."""
-    held_out = [path for path in paths if split_words(path.name) - {"train"}]
-    fault = f"files that are named as held out are trained on, among: {_listed(held_out)}"
-    return format_1.unless_begun(
-        lambda: by_split(paths), lambda: format_1.files_by_split(paths), fault
-    )
 
 
 def describe_origin(found: Mapping[str, Sequence[Path] | Path], tenths: Sequence[str] = ()) -> str:

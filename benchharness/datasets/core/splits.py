@@ -8,7 +8,6 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from benchharness import legacy
 from benchharness.datasets.core.batch_order import fixed_shuffle
 from benchharness.errors import InputError
 from benchharness.params.paths import Tree
@@ -107,7 +106,6 @@ class Records(Split):
         self.source = source
         self.transform = transform
         self._num_classes, self._name = num_classes, name
-        self._is_format_1 = legacy.is_active()
 
     def __len__(self) -> int:
         return len(self.source)
@@ -129,8 +127,7 @@ class Records(Split):
                 f"the examples of {self._name} differ in shape: {two}. Pad them to one size."
             ) from None
         if self._num_classes:
-            with legacy.reading(self._is_format_1):
-                check_weighted_labels(batch, self._num_classes, self._name, indices)
+            check_weighted_labels(batch, self._num_classes, self._name, indices)
         return batch
 
     def _example(self, record: Any, index: int) -> Batch:
@@ -218,7 +215,7 @@ def check_labels(
     is_class = (targets >= 0) & (targets < num_classes)
     if is_float:
         is_class &= targets == np.floor(targets)
-    if is_class.all() or legacy.keeps(f"{where} has labels outside 0 to {num_classes - 1}"):
+    if is_class.all():
         return
     place = tuple(np.argwhere(~is_class)[0])
     raise InputError(

@@ -7,12 +7,11 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from benchharness.datasets import format_1
 from benchharness.datasets.core.data_files import FlatFile, converted
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS, constant_dataset
 from benchharness.datasets.core.listing import unpacked_name, without_packed_copies
-from benchharness.datasets.core.split_names import describe_origin, files_by_split
+from benchharness.datasets.core.split_names import by_split, describe_origin
 from benchharness.datasets.core.splits import Batch, Split, hold_out_tenths
 from benchharness.datasets.tabular.click_cells import CATEGORIES, COUNTS, RECORD
 from benchharness.datasets.tabular.click_logs import convert, is_unlabelled
@@ -144,8 +143,7 @@ def _logs_in(folder: Path) -> dict[str, list[Path]]:
         for name, path in by_name.items()
         if not ((part := _PART_OF_DAY.fullmatch(name)) and part[1] in by_name)
     ]
-    paths = format_1.click_logs(sorted(paths, key=lambda path: (len(path.stem), path.stem)))
-    found = files_by_split(paths)
+    found = by_split(sorted(paths, key=lambda path: (len(path.stem), path.stem)))
     for path in list(filter(is_unlabelled, found.get("test", []))):
         warnings.warn(f"{path} has no labels, and is not used.", stacklevel=1)
         found["test"].remove(path)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchharness import legacy
+from benchharness.errors import InputError
 from benchharness.formats.sheets import Sheet
 
 Statistic = Callable[[np.ndarray], Any]
@@ -48,16 +48,14 @@ def check_no_summary_rows(sheet: Sheet, ignored: Iterable[np.ndarray]) -> None:
         group = slice(labelled[number - 1] + 1 if number else 0, row)  # For a subtotal.
         if any(_chance(numbers, row, rows, statistics, 0.5) < 0.2 for rows in (is_example, group)):
             cause = f"the row {labels[row][0]!r} summarizes other rows, and is no example"
-            legacy.refuse(f"{sheet.place(row)}: {cause}. {_ADVICE}")
-            return
+            raise InputError(f"{sheet.place(row)}: {cause}. {_ADVICE}")
     ends = {row: slice(row) for row in range(count - _FOOTER_ROWS, count)} | {0: slice(1, None)}
     for row, rows in ends.items():
         lacks_text = any(text[row] == "" and (text[rows] != "").all() for text in texts)
         in_all, in_half = (_chance(numbers, row, rows, _SUM_AND_MEAN, s) for s in (1, 0.5))
         if in_all < (0.05 if lacks_text else 1e-3) or in_half < 1e-6:
             cause = "the row is the total or the mean of the other rows, and no example"
-            legacy.refuse(f"{sheet.place(row)}: {cause}. {_ADVICE}")
-            return
+            raise InputError(f"{sheet.place(row)}: {cause}. {_ADVICE}")
         if row in labels and not labels[row]["other"]:
             message = (
                 f"the row {labels[row][0]!r} counts as an example. Delete it if it is a total."

@@ -10,7 +10,6 @@ from typing import Literal
 
 import numpy as np
 
-from benchharness.datasets import format_1
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.split_names import describe_origin
 from benchharness.datasets.core.splits import Arrays, hold_out_tenths, stratified_tenths
@@ -174,8 +173,7 @@ def _with_types(sheet: Sheet, categorical: Collection[str], mark: DecimalMark | 
     """Each column is floats with NaN where missing, or text with "". Arrays may have more axes."""
     others = {name: cells for name, cells in sheet.columns.items() if name not in categorical}
     if sheet.lines:
-        undecided = dataclasses.replace(sheet, columns=others)
-        mark = mark or format_1.decimal_mark(undecided, lambda: _decimal_mark(undecided))
+        mark = mark or _decimal_mark(dataclasses.replace(sheet, columns=others))
         columns = {
             name: _parsed(sheet, name, mark) if name in others else cells.astype(TEXT)
             for name, cells in sheet.columns.items()

@@ -4,8 +4,8 @@ import re
 import unicodedata
 import warnings
 
-from benchharness import legacy
 from benchharness.datasets.tabular.cells import binary_label, is_missing
+from benchharness.errors import InputError
 from benchharness.formats.sheets import Sheet, folded
 
 WAYS_OUT = "list the column in ignore_columns or categorical_columns."
@@ -76,7 +76,7 @@ def check_holds_categories(sheet: Sheet, name: str) -> None:
             )
         return
     row = next(row for row, cell in enumerate(cells) if cell in wrong)
-    legacy.refuse(
+    raise InputError(
         f"{sheet.place(row, name)}: {cells[row]!r:.40} {kind}, so each value of the column "
         f"would be a category. {advice}; or {WAYS_OUT}"
     )
@@ -117,9 +117,8 @@ def category_names(sheet: Sheet, name: str, case_sensitive: bool | None) -> dict
         )
         advice = "Set case_sensitive to true to keep them apart, or to false to merge them."
         if codes:
-            legacy.refuse(f"{pair}, and may be one category or two. {advice}")
-        else:
-            warnings.warn(f"{pair}, and count as one category. {advice}", stacklevel=1)
+            raise InputError(f"{pair}, and may be one category or two. {advice}")
+        warnings.warn(f"{pair}, and count as one category. {advice}", stacklevel=1)
     return names
 
 

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benchharness import legacy
 from benchharness.errors import InputError
 
 TEXT = np.dtypes.StringDType()
@@ -36,14 +35,14 @@ def read_parquet(path: Path) -> dict[str, np.ndarray]:
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from None
     if table.num_rows != file.metadata.num_rows:
-        legacy.refuse(f"{path} is damaged: it does not have the rows that it declares.")
+        raise InputError(f"{path} is damaged: it does not have the rows that it declares.")
     arrays = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         kind = column.type.value_type if pa.types.is_dictionary(column.type) else column.type
         if name.startswith("__index_level_"):  # Written by pandas.
             continue
         if name in arrays:
-            legacy.refuse(f"{path} has two columns named {name}.")
+            raise InputError(f"{path} has two columns named {name}.")
         if pa.types.is_string(kind) or pa.types.is_large_string(kind):
             arrays[name] = np.array([cell or "" for cell in column.to_pylist()], TEXT)
             continue

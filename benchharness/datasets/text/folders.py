@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from benchharness.datasets.core.listing import unpacked_name, without_packed_copies
-from benchharness.datasets.core.split_names import files_by_split, split_words
+from benchharness.datasets.core.split_names import by_split, split_words
 from benchharness.datasets.text import documents
 from benchharness.errors import InputError
 
@@ -18,10 +18,10 @@ def holds_tokens(path: Path) -> bool:
     return path.suffix.lower() in (".bin", ".npy")
 
 
-def files_in(root: Path, keeps_notes: bool) -> dict[str, list[Path]]:
-    """Reads one family of files. Those of earlier releases come first, so their trials go on.
+def files_in(root: Path) -> dict[str, list[Path]]:
+    """Reads one family of files: `.bin`, or else `.txt`, `.npy` or documents, in that order.
 
-    Unless `keeps_notes`, a README.txt is not taken for the text beside files of another kind.
+    A README.txt is not taken for the text beside files of another kind.
     """
     if root.is_file():
         return {"train": [root]}
@@ -30,12 +30,10 @@ def files_in(root: Path, keeps_notes: bool) -> dict[str, list[Path]]:
     texts = [path for path in visible if path.name.lower().endswith((".txt", ".txt.gz"))]
     readable = [p for p in visible if documents.kind_of(p) and not _NOTES.fullmatch(p.name)]
     readable = without_packed_copies(readable)
-    is_only_notes = all(
-        _NOTES.fullmatch(p.name) for p in files_by_split(bins or texts).get("train", [])
-    )
-    if not bins and is_only_notes and not (keeps_notes and texts):
+    is_only_notes = all(_NOTES.fullmatch(p.name) for p in by_split(bins or texts).get("train", []))
+    if not bins and is_only_notes:
         texts = arrays or readable or texts
-    found = files_by_split(bins or texts)
+    found = by_split(bins or texts)
     if "train" not in found:
         raise InputError(f"{root} has no training text. data_dir must be {EXPECTED}.")
     _warn_of_doubtful_names(found)

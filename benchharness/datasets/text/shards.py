@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 
-from benchharness import legacy
 from benchharness.datasets.core.data_files import FlatFile, cached_bytes, stamp_of
 from benchharness.datasets.text.token_files import (
     MAX_VOCABULARY,
@@ -65,11 +64,11 @@ class Shards:
 
     @classmethod
     def open_all(
-        cls, found: Mapping[str, Sequence[Path]], token_dtype: TokenDtype | None, is_old: bool
+        cls, found: Mapping[str, Sequence[Path]], token_dtype: TokenDtype | None
     ) -> dict[str, "Shards"]:
         """Checks every header before it scans any tokens, so that a torn shard is found at once."""
         layouts = {path: layout_of(path, token_dtype) for paths in found.values() for path in paths}
-        _check_no_lost_header(layouts, token_dtype, is_old)
+        _check_no_lost_header(layouts, token_dtype)
         with concurrent.futures.ThreadPoolExecutor(_SCANNING_THREADS) as pool:
             shards = dict(
                 zip(layouts, pool.map(Shard.scan, layouts, layouts.values()), strict=True)
@@ -90,17 +89,17 @@ class Shards:
 
 
 def _check_no_lost_header(
-    layouts: Mapping[Path, TokenLayout], token_dtype: TokenDtype | None, is_old: bool
+    layouts: Mapping[Path, TokenLayout], token_dtype: TokenDtype | None
 ) -> None:
     """A damaged or cut header would be read as tokens. `token_dtype` vouches for bare shards."""
     if not any(layout.offset for layout in layouts.values()):
         return
     for path, (_, offset, num_bytes) in layouts.items():
         if not offset and (token_dtype is None or num_bytes < _MIN_BARE_BYTES):
-            fault = f"{path} has {num_bytes:,} bytes, and not the header that the other shards have"
-            if not is_old:
-                raise InputError(f"{fault}. Copy it again, or for bare tokens set token_dtype.")
-            legacy.warn(fault)
+            raise InputError(
+                f"{path} has {num_bytes:,} bytes, and not the header that the other shards have. "
+                "Copy it again, or for bare tokens set token_dtype."
+            )
 
 
 def _summarize(path: Path, layout: TokenLayout) -> bytes:

@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from benchharness import legacy
 from benchharness.datasets.core.data_files import cached_bytes
 from benchharness.errors import InputError
 from benchharness.formats.files import reading
@@ -91,20 +90,17 @@ def _bin_layout(path: Path, size: int, token_dtype: TokenDtype | None) -> tuple[
         start = file.read(_HEADER_BYTES)
     for prefix, container in _CONTAINERS.items():
         if start.startswith(prefix):
-            legacy.refuse(f"{path} is {container}. Save bare tokens, with NumPy's `tofile`.")
+            raise InputError(f"{path} is {container}. Save bare tokens, with NumPy's `tofile`.")
     magic, version, count = struct.unpack("<3i", start[:12].ljust(12))
     if (dtype := _LLM_C_DTYPES.get((magic, version))) is not None:
-        if legacy.keeps(f"llm.c's header in {path} is read as tokens"):
-            return _UINT16, 0
         _check_header(path, size, dtype, _HEADER_BYTES, count, token_dtype)
         return dtype, _HEADER_BYTES
     is_padded = size > _HEADER_BYTES and not any(start[32:_HEADER_BYTES])
     if is_padded and 2000_00_00 < magic < 2100_00_00:  # llm.c's magic numbers are dates.
-        legacy.refuse(
+        raise InputError(
             f"{path} has a header of an unknown kind (magic number {magic}, version {version}). "
             "Save its tokens bare, with NumPy's `tofile`."
         )
-        return _UINT16, 0
     dtype = np.dtype(token_dtype or "uint16").newbyteorder("<")
     if size % dtype.itemsize:
         amount = "an odd number of" if dtype.itemsize == 2 else f"{size:,}"
@@ -121,13 +117,13 @@ def _check_is_uint16(path: Path) -> None:
     little_endian = "Save the tokens as little-endian integers, and set token_dtype."
     match cached_bytes("token-type-1", [path], lambda: _apparent_type(path)):
         case b"float":
-            legacy.refuse(f"{path} seems to hold floats or big-endian numbers. {little_endian}")
+            raise InputError(f"{path} seems to hold floats or big-endian numbers. {little_endian}")
         case b"wide":
-            legacy.refuse(f"{path} seems to hold tokens of 32 or 64 bits. {advice}")
+            raise InputError(f"{path} seems to hold tokens of 32 or 64 bits. {advice}")
         case b"byte":
-            legacy.refuse(f"{path} seems to hold tokens of 8 bits. {advice}")
+            raise InputError(f"{path} seems to hold tokens of 8 bits. {advice}")
         case b"big-endian":
-            legacy.refuse(f"{path} seems to hold big-endian numbers. {little_endian}")
+            raise InputError(f"{path} seems to hold big-endian numbers. {little_endian}")
         case b"uniform":
             doubt = f"{path} is read as uint16, but uses its whole range, as bytes would."
             warnings.warn(f"{doubt} {advice}", stacklevel=1)

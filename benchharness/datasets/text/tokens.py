@@ -4,7 +4,6 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from benchharness import legacy
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS
 from benchharness.datasets.core.split_names import describe_origin
@@ -46,8 +45,7 @@ def text(
         text_column: Where JSON Lines and Parquet have their text.
     """
     name, root = str(tokenizer), location.existing("text", folders.EXPECTED)
-    is_old = location.predates_tokenizers or legacy.is_active()
-    corpus = Corpus(folders.files_in(root, keeps_notes=is_old), text_column)
+    corpus = Corpus(folders.files_in(root), text_column)
     first = corpus.paths["train"][0]
     has_shards = folders.holds_tokens(first)
     if token_dtype and not has_shards:
@@ -61,8 +59,8 @@ def text(
     if chosen:
         vocab_size = vocab_size or bpe_size(name) or chosen.vocab_size
     if has_shards:
-        spans, vocab_size = _from_shards(corpus, token_dtype, vocab_size, is_old)
-    elif chosen or _has_documents(corpus, root, is_old):
+        spans, vocab_size = _from_shards(corpus, token_dtype, vocab_size)
+    elif chosen or _has_documents(corpus, root):
         spans = corpus.as_tokens(chosen)
     else:
         spans = corpus.as_plain_bytes()
@@ -126,10 +124,10 @@ def _tokenizer(
 
 
 def _from_shards(
-    corpus: Corpus, token_dtype: TokenDtype | None, vocab_size: int | None, is_old: bool
+    corpus: Corpus, token_dtype: TokenDtype | None, vocab_size: int | None
 ) -> tuple[dict[str, Span], int]:
     """The tokens of each split, and the size of their vocabulary."""
-    splits = Shards.open_all(corpus.paths, token_dtype, is_old)
+    splits = Shards.open_all(corpus.paths, token_dtype)
     top = max((s for shards in splits.values() for s in shards.files), key=lambda s: s.largest)
     if vocab_size is not None and vocab_size <= top.largest:
         raise InputError(
@@ -142,10 +140,7 @@ def _from_shards(
     return spans, vocab_size or top.largest + 1
 
 
-def _has_documents(corpus: Corpus, root: Path, is_old: bool) -> bool:
-    if root.is_file() and is_old and documents.kind_of(root) == "json":
-        legacy.warn(f"{root} is read as plain text, with its JSON syntax")
-        return False
+def _has_documents(corpus: Corpus, root: Path) -> bool:
     if root.suffix.lower() == ".json" and root.is_file():
         message = f"{root} is read as plain text. If it is JSON Lines, name it .jsonl."
         warnings.warn(message, stacklevel=1)

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from benchharness import legacy
-from benchharness.datasets import format_1
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.split_names import EITHER_HELD_OUT, describe_origin, split_words
 from benchharness.datasets.core.splits import Records, Split, hold_out_tenths
@@ -80,7 +78,7 @@ class ClassificationRecords:
         if not 0 < self.num_classes < 2**31:
             raise InputError(f"{folder.path} declares {self.num_classes} classes.")
         self.shards = folder.records(split)
-        self.paths, self._is_format_1 = self.shards.paths, legacy.is_active()
+        self.paths = self.shards.paths
         self.describe, self.fingerprint = self.shards.describe, self.shards.fingerprint
 
     def __len__(self) -> int:
@@ -89,8 +87,7 @@ class ClassificationRecords:
     def __getitem__(self, index: int) -> tuple[np.ndarray, np.int32]:
         if self.input.kind == "image":
             content, label = self.encoded(index)
-            with legacy.reading(self._is_format_1):
-                pixels = decode_pixels(content, self.input.shape, self.describe(index))
+            pixels = decode_pixels(content, self.input.shape, self.describe(index))
             return pixels, np.int32(label)
         values, labels = read_example(self.shards, index, self._keys)
         label = self._label(labels, index)
@@ -149,10 +146,7 @@ def _split_names(names: list[str]) -> dict[str, str]:
         variants = ([name for name in unused if split_words(name) == {word}] for word in words)
         if only := next((group for group in (exact, *variants) if len(group) == 1), None):
             found[split] = only[0]
-    fault = f"of the TFDS splits {', '.join(names)}, those with unusual names are not used"
-    return format_1.unless_begun(
-        lambda: found, lambda: format_1.tfds_splits(names, _SPLIT_NAMES), fault
-    )
+    return found
 
 
 def _feature_key(folder: TfdsFolder, position: int, kinds: tuple[str, ...]) -> str:

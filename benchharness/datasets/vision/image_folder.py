@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from benchharness import legacy
-from benchharness.datasets import format_1
 from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.datasets.core.listing import composed, visible
 from benchharness.datasets.core.split_names import by_split, describe_origin, split_words
@@ -27,7 +25,6 @@ from benchharness.registry import datasets
 from benchharness.registry.signature import with_hparams_of
 
 _MAX_SIZES_HASHED = 10_000
-_FAULT = "folders in {} that are named as splits are read as classes, or not used"
 
 
 @datasets.register("image_folder")
@@ -36,9 +33,7 @@ def image_folder(location: Location, **hparams: Any) -> Dataset:
     """Images in CLASS/, or in train/CLASS/, val/CLASS/ and test/CLASS/. Classes sort by name."""
     options = ImageOptions(**hparams)
     root = location.existing("image_folder", "a folder with one folder of images for each class")
-    folders = format_1.unless_begun(
-        lambda: _layout(root), lambda: _format_1_layout(root), _FAULT.format(root)
-    )
+    folders = _layout(root)
     if folders == {"train": root}:
         _check_folders_are_classes(root)
     class_source = folders.get("train") or folders.get("valid") or folders["test"]
@@ -60,15 +55,7 @@ def image_folder(location: Location, **hparams: Any) -> Dataset:
 
 def split_folders(root: Path, wanted: Collection[str]) -> dict[str, Path]:
     """The folders in `root` whose names say that they hold the `wanted` splits."""
-
-    def only_wanted(found: dict[str, Path]) -> dict[str, Path]:
-        return {split: folder for split, folder in found.items() if split in wanted}
-
-    return format_1.unless_begun(
-        lambda: only_wanted(_named_as_splits(root)),
-        lambda: only_wanted(format_1.split_folders(_subfolders(root).values())),
-        _FAULT.format(root),
-    )
+    return {split: folder for split, folder in _named_as_splits(root).items() if split in wanted}
 
 
 def _named_as_splits(root: Path) -> dict[str, Path]:
@@ -102,11 +89,6 @@ def _layout(root: Path) -> dict[str, Path]:
     return found
 
 
-def _format_1_layout(root: Path) -> dict[str, Path]:
-    found = format_1.split_folders(_subfolders(root).values())
-    return found if any(map(_subfolders, found.values())) else {"train": root}
-
-
 def _check_folders_are_classes(root: Path) -> None:
     """Refuses split folders that would be read as classes, or that lie inside the classes."""
     inner = {name: set(_subfolders(f)) for name, f in _subfolders(root).items() if _has_images(f)}
@@ -115,25 +97,24 @@ def _check_folders_are_classes(root: Path) -> None:
     names, shared = ", ".join(list(inner)[:3]), sorted(set.intersection(*inner.values()))
     advice = "Arrange the images as train/CLASS/ and val/CLASS/, or rename these folders."
     if all(map(split_words, inner)) and any("train" in split_words(name) for name in inner):
-        legacy.refuse(f"{names} in {root} are named as splits, but would be classes. {advice}")
-    elif held_out := [name for name in shared if split_words(name) - {"train"}]:
-        legacy.refuse(
+        raise InputError(f"{names} in {root} are named as splits, but would be classes. {advice}")
+    if held_out := [name for name in shared if split_words(name) - {"train"}]:
+        raise InputError(
             f"each class in {root} has a folder {held_out[0]}, which would be trained on. {advice}"
         )
-    elif copies := [name for name in inner if _is_held_out_split(name, inner)]:
-        legacy.refuse(
+    if copies := [name for name in inner if _is_held_out_split(name, inner)]:
+        raise InputError(
             f"{copies[0]} in {root} is named as held-out images of the other classes, but would "
             f"be a class. {advice}"
         )
-    elif len(shared) > 1:
+    if len(shared) > 1:
         message = (
             f"{names} in {root} would be the classes, but each has the folders {shared[0]} and "
             f"{shared[1]}, as splits do. {advice}"
         )
         if any(map(split_words, inner)):
-            legacy.refuse(message)
-        else:
-            warnings.warn(message, stacklevel=1)
+            raise InputError(message)
+        warnings.warn(message, stacklevel=1)
     elif plain := [name for name in inner if name.isalpha() and split_words(name) - {"train"}]:
         warnings.warn(f"{root / plain[0]} is a class, not a split. {advice}", stacklevel=1)
 

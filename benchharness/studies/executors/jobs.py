@@ -35,7 +35,6 @@ class Job:
     hparams: Mapping[str, Any]
     options: RunOptions
     plugins: tuple[str, ...]
-    is_format_1: bool
     packing: Packing | None = None
     spares_last_save: bool = False
 
@@ -99,8 +98,7 @@ class Plan:
             hparams, options, packing = self.trials[workload.name, point.id]
             path = self.directory / workload.trial_folder(search, point, seed)
             about = workload.name, search.algorithm, path, workload.target, point
-            is_format_1 = self.manifest.format_version == 1
-            job = Job(*about, {**hparams, "rng_seed": seed}, options, self.plugins, is_format_1)
+            job = Job(*about, {**hparams, "rng_seed": seed}, options, self.plugins)
             if phase == "tune":
                 spares = not self.keeps_all_checkpoints
                 job = dataclasses.replace(job, packing=packing, spares_last_save=spares)

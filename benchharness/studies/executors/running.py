@@ -1,7 +1,6 @@
 """How any executor runs jobs, alone or in a pack, and records how they ended."""
 
 import contextlib
-import dataclasses
 import os
 import socket
 import time
@@ -10,7 +9,6 @@ import warnings
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING
 
-from benchharness import legacy
 from benchharness.analysis.results.records import CRASH_FILE, PLACEMENT_FILE
 from benchharness.errors import InputError, TrainingDivergedError
 from benchharness.registry.plugins import load_missing_plugins
@@ -30,17 +28,16 @@ def run_batch(jobs: Sequence[Job], monitor: Monitor) -> None:
     A signal, a full disk and a second writer are not a trial's fault, so they propagate and end
     the sweep. Recorded as crashes, they would exclude the trial from the selection.
     """
-    with legacy.reading(jobs[0].is_format_1):
-        while jobs:
-            pack = _pack_for(jobs[0])
-            count = pack.width if pack else 1
-            lanes, jobs = jobs[:count], jobs[count:]
-            _take_turns([_turns(job, monitor, pack) for job in lanes])
-            if pack and pack.has_failed and len(lanes) > 1:
-                # One lane may be to blame, so each goes on in a pack of its own.
-                for job in lanes:
-                    if job.status() == "crashed":
-                        run_batch([job], monitor)
+    while jobs:
+        pack = _pack_for(jobs[0])
+        count = pack.width if pack else 1
+        lanes, jobs = jobs[:count], jobs[count:]
+        _take_turns([_turns(job, monitor, pack) for job in lanes])
+        if pack and pack.has_failed and len(lanes) > 1:
+            # One lane may be to blame, so each goes on in a pack of its own.
+            for job in lanes:
+                if job.status() == "crashed":
+                    run_batch([job], monitor)
 
 
 def record_crash(job: Job, cause: str) -> None:
@@ -57,7 +54,7 @@ def _pack_for(job: Job) -> "Pack | None":
 
     try:
         load_missing_plugins(job.plugins)
-        config = dataclasses.replace(read_config(job.hparams), is_format_1=job.is_format_1)
+        config = read_config(job.hparams)
         setup = TrialSetup.for_training(config, job.options)
         width = fitting_width(setup, job.packing.width)
         return Pack(setup, width) if width > 1 else None

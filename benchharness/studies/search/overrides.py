@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from benchharness import legacy, registry
+from benchharness import registry
 from benchharness.errors import InputError
 from benchharness.hyperparameters.building import build_hparams, chosen_hparams
 from benchharness.hyperparameters.config import select
 from benchharness.hyperparameters.merging import flatten
-from benchharness.studies.search import format_1
 from benchharness.studies.spec.spaces import Hparams
 
 _OWNERS = (
@@ -27,7 +26,7 @@ def join(recipe: Path | None, earlier: Hparams, later: Hparams) -> Hparams:
             # A key that neither has stays, and is refused as a mistake.
             unusable = {prefix + name for name in old.keys() - new.keys()} - later.keys()
             joined = {name: value for name, value in joined.items() if name not in unusable}
-    return format_1.join(earlier, later, joined) if legacy.is_active() else joined
+    return joined
 
 
 def build(recipe: Path | None, given: Hparams) -> Hparams:

@@ -8,7 +8,6 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchharness import legacy
 from benchharness.analysis.results.manifest import (
     FORMAT_VERSION,
     Manifest,
@@ -20,7 +19,6 @@ from benchharness.analysis.results.manifest import (
     folder_name,
     is_study,
     read_manifest,
-    stored_format,
 )
 from benchharness.analysis.results.records import read_record
 from benchharness.analysis.results.study_results import Run, check_has_target
@@ -104,7 +102,6 @@ class Planner:
             load_plugins(study.plugins)
         self._code = tuple(source_files(study.plugins))
         self._study, self._directory, self._allow_code_change = study, directory, allow_code_change
-        self._is_format_1 = stored_format(directory) == 1
         stored = read_manifest(directory).workloads if is_study(directory) else ()
         self._stored = {(w.name, s.algorithm): s.repeats for w in stored for s in w.searches}
         self._trials: dict[tuple[str, str], PlannedTrial] = {}
@@ -114,14 +111,13 @@ class Planner:
 
     def plan(self) -> Plan:
         study = self._study
-        with legacy.reading(self._is_format_1):
-            # A scale that takes its points from another is planned after it.
-            order = sorted(study.workloads, key=lambda w: bool(w.cell and w.cell.tuned_at))
-            planned = {workload.name: self._workload(workload) for workload in order}
+        # A scale that takes its points from another is planned after it.
+        order = sorted(study.workloads, key=lambda w: bool(w.cell and w.cell.tuned_at))
+        planned = {workload.name: self._workload(workload) for workload in order}
         workloads = tuple(planned[workload.name] for workload in study.workloads)
         lengths = (len(points) for w in workloads for s in w.searches for points in s.repeats)
         manifest = Manifest(
-            format_version=1 if self._is_format_1 else FORMAT_VERSION,
+            format_version=FORMAT_VERSION,
             name=study.path.stem,
             tuning_seeds=seeds.tuning_seeds(study, max(study.num_trials, *lengths)),
             retest_seeds=seeds.retest_seeds(study),
@@ -283,8 +279,7 @@ class Planner:
 
 
 def _setup(hparams: Hparams, options: RunOptions) -> TrialSetup:
-    config = dataclasses.replace(read_config(hparams), is_format_1=legacy.is_active())
-    setup = TrialSetup.for_training(config, options)
+    setup = TrialSetup.for_training(read_config(hparams), options)
     if not (options.eval_frequency or options.eval_steps):
         frequency = max(setup.num_steps // _NUM_REPORTS, 1)
         options = dataclasses.replace(setup.options, eval_frequency=frequency)

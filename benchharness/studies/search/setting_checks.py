@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from benchharness import legacy, registry
+from benchharness import registry
 from benchharness.analysis.formatting import join_with_and
 from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.errors import InputError
@@ -168,8 +168,6 @@ def _warn_if_not_inherited(
     workload: StudyWorkload, algorithm: Algorithm, given: Hparams, built: Hparams
 ) -> None:
     """An algorithm must not silently lose the weight decay that its rivals have, or a `vary`."""
-    if legacy.is_active():
-        return
     recipe = flatten(read_recipe(workload.hparam_file)) if workload.hparam_file else {}
     is_regularized = flatten(built).get(_DECAY) or given.get("l2_decay_factor")
     wanted = {_DECAY} if (recipe | workload.hparams).get(_DECAY) and not is_regularized else set()

@@ -11,7 +11,6 @@ from typing import Any, Literal
 import numpy as np
 from scipy.stats import qmc
 
-from benchharness import legacy
 from benchharness.analysis.results.dimension import Dimension
 from benchharness.analysis.results.manifest import digest
 from benchharness.errors import InputError, suggestion
@@ -96,7 +95,7 @@ class Space:
                     key: value_at(self.dimensions[key], quantile, key in integer_keys)
                     for key, quantile in zip(keys, quantiles, strict=True)
                 }
-                if math.isfinite(size) and not legacy.is_active():
+                if math.isfinite(size):
                     skipped += 1
                     if digest(point) in seen and skipped < MAX_SKIPS:
                         continue

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from benchharness import legacy
+from benchharness.errors import InputError
 from benchharness.training.setup import TrialSetup
 
 _RANKING_METRICS = ("auc_roc", "average_precision")
@@ -24,11 +24,9 @@ def check_has_two_classes(
             f"so {undefined[0]} is undefined. Evaluate more examples, split by class (a table has "
             "the hparam stratify), or choose other metrics."
         )
-        if split == "test":
-            warnings.warn(message, stacklevel=1)
-        else:
-            with legacy.reading(setup.config.is_format_1):
-                legacy.refuse(message)
+        if split != "test":
+            raise InputError(message)
+        warnings.warn(message, stacklevel=1)
 
 
 def _has_two_classes(setup: TrialSetup, split: str, indices: np.ndarray) -> bool:

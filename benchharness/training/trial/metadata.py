@@ -79,7 +79,7 @@ def describe_run(
     teacher = setup.workload.teacher.fingerprint if setup.workload.teacher else None
     if stored is None:
         return now | {
-            "format_version": 1 if setup.config.is_format_1 else FORMAT_VERSION,
+            "format_version": FORMAT_VERSION,
             "worker_id": int(directory.name) if directory.name.isdecimal() else 1,
             "timestamp": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "preemption_count": 0,

@@ -8,7 +8,6 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchharness import legacy
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config, read_config
 from benchharness.registry.plugins import load_plugins
@@ -50,8 +49,7 @@ def start_trial(
     A replay reads the data as the original does, with the tokenizer that the original kept.
     """
     loaded = load_plugins(options.plugin)
-    # A study of format 1 runs its new trials in that format too.
-    config = dataclasses.replace(read_config(hparams), is_format_1=legacy.is_active())
+    config = read_config(hparams)
     choose_callbacks(options.callback_configs)  # Checked now, since loading data can take long.
     peers = options.coordinator_address, options.num_processes, options.process_id
     processes.join(*peers, detect_cluster=options.distributed)
@@ -135,7 +133,6 @@ def _inspect(recorder: Recorder, config: Config, drawn_seed: int) -> tuple[Confi
     if draws_seed:
         config = config.with_seed(stored_hparams["rng_seed"])
     resuming.check_same_hparams(directory.path, stored_hparams, config)
-    config = dataclasses.replace(config, is_format_1=directory.is_format_1())
     return config, directory.read_metadata()
 
 

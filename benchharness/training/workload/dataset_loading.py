@@ -4,7 +4,6 @@ import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
-from benchharness import legacy
 from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.errors import InputError
 from benchharness.formats.files import reading
@@ -45,13 +44,11 @@ def location_of(options: RunOptions, stored: TrialDirectory | None) -> Location:
     for name in stored.read_metadata().get("dataset_files", ()):
         with reading(stored.path / name):
             kept[name] = (stored.path / name).read_bytes()
-    hparams = stored.read_hparams()
-    predates_tokenizers = hparams["dataset"] == "text" and "tokenizer" not in hparams
-    return Location(options.data_dir, options.download, kept, predates_tokenizers)
+    return Location(options.data_dir, options.download, kept)
 
 
 def load_dataset(config: Config, location: Location) -> Dataset:
-    key = config.dataset, config.sizes, config.is_format_1, location
+    key = config.dataset, config.sizes, location
     return reused("dataset", key, lambda: _load(config, location))
 
 
@@ -59,8 +56,7 @@ def _load(config: Config, location: Location) -> Dataset:
     for earlier in _reusable[-1:]:
         earlier.clear()
     try:
-        with legacy.reading(config.is_format_1):
-            dataset = config.dataset(location)
+        dataset = config.dataset(location)
     except MemoryError as error:
         raise InputError(
             f"the dataset {config.dataset.name} does not fit in the host's memory: {error}"

@@ -52,7 +52,6 @@ class Workload(compiler.Keyed):
     loss: Choice
     training: TrainingHparams
     has_cpu_layers: bool
-    is_format_1: bool
     contents: Hashable
     layout: Layout
     dataset: Dataset = dataclasses.field(compare=False)
@@ -69,8 +68,7 @@ class Workload(compiler.Keyed):
         contents = dataset.spec, dataset.fingerprint, teacher
         choices = config.model, config.dataset, config.loss
         training, layout = static_training(config), Layout.of(config.training.param_shards)
-        flags = has_cpu_layers, config.is_format_1
-        return cls(*choices, training, *flags, contents, layout, dataset)
+        return cls(*choices, training, has_cpu_layers, contents, layout, dataset)
 
     @functools.cached_property
     def module(self) -> nn.Module:
@@ -88,14 +86,12 @@ class Workload(compiler.Keyed):
 
     @property
     def roles(self) -> Roles:
-        by_name = self.is_format_1 and not self.training.param_roles
-        return self.model_roles.from_names if by_name else self.model_roles.traced
+        return self.model_roles.traced
 
     @functools.cached_property
     def network(self) -> Network:
         training = with_paths_for_roles(self.training, lambda: self.roles)
-        flags = self.has_cpu_layers, self.is_format_1
-        return Network(self.module, training, *flags, self.scaling.multipliers)
+        return Network(self.module, training, self.has_cpu_layers, self.scaling.multipliers)
 
     @functools.cached_property
     def scaling(self) -> MupScaling:
@@ -120,7 +116,7 @@ class Workload(compiler.Keyed):
                 "teacher_checkpoint needs one array of outputs with a target for each, but here "
                 "they are dicts or sequences."
             )
-        return Teacher.load(path, self.dataset.spec, self.abstract_inputs, self.is_format_1)
+        return Teacher.load(path, self.dataset.spec, self.abstract_inputs)
 
     @property
     def train_split(self) -> Split:

@@ -11,7 +11,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from benchharness import legacy
 from benchharness.datasets.core.splits import Batch
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.models.parts.slices import map_slices
@@ -38,7 +37,6 @@ class Network:
     module: nn.Module
     training: TrainingHparams
     has_cpu_layers: bool = True
-    is_format_1: bool = False
     multipliers: Mapping[Site, float] = dataclasses.field(default_factory=dict)
     _blocks: set[remat.Block] = dataclasses.field(default_factory=set, init=False, compare=False)
 
@@ -155,8 +153,7 @@ class Network:
         if self.training.model_dtype == "float32":
             outputs, changed = forward()
         else:
-            with legacy.reading(self.is_format_1):
-                outputs, changed = with_sums_in_float32(forward)
+            outputs, changed = with_sums_in_float32(forward)
         return outputs, {**model_state, **changed}
 
     def _recomputing(self, inputs: Tree) -> contextlib.AbstractContextManager:

@@ -8,18 +8,14 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 
-from benchharness import legacy
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
 from benchharness.hyperparameters.schema import Role, TrainingHparams
-from benchharness.params.names import roles_from_names
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import ROLE_PREFIX, first_matches, matching
 from benchharness.params.roles import PRODUCT_ROLES, Roles, TensorRole
 from benchharness.params.tracing.interpreter import trace_roles
 from benchharness.training.workload.network import Network
-
-_USED_ROLES_IN_FORMAT_1 = ("muon", "orthogonal", "variance_scaling", "lsuv", "sparse_init")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +23,6 @@ class ModelRoles:
     """`unclear` has the matrices whose role neither the trace nor the user gave."""
 
     traced: Roles
-    from_names: Roles
     unclear: list[str]
 
 
@@ -49,7 +44,7 @@ def find_roles(module: nn.Module, inputs: Tree, rules: tuple[tuple[str, Role], .
     unclear = [
         p for p, r in roles.items() if r.role == "other" and _is_matrix(r) and p not in chosen
     ]
-    return ModelRoles(roles, roles_from_names(params), unclear)
+    return ModelRoles(roles, unclear)
 
 
 def _roles_in_training(
@@ -66,21 +61,13 @@ def _roles_in_training(
 
 
 def warn_of_doubts(roles: ModelRoles, config: Config) -> None:
-    if not config.is_format_1 or config.training.param_roles:
-        if roles.unclear:
-            warnings.warn(
-                f"the role of {', '.join(roles.unclear[:5])} is unclear, so Muon gives it to AdamW "
-                "and initializers leave it alone. Set it with param_roles, as in "
-                f'[["{roles.unclear[0]}", "hidden"]]. (benchharness params)',
-                stacklevel=1,
-            )
-        return
-    chosen = config.optimizer.name, config.initializer.name
-    uses_roles = config.training.adaptive_grad_clip or {*chosen} & {*_USED_ROLES_IN_FORMAT_1}
-    for path, traced in roles.traced.items():
-        if traced.stack > 1 or (uses_roles and _use(traced) != _use(roles.from_names[path])):
-            legacy.warn(f"the role and layers of {path} are guessed from its name, and wrongly")
-            return
+    if roles.unclear:
+        warnings.warn(
+            f"the role of {', '.join(roles.unclear[:5])} is unclear, so Muon gives it to AdamW "
+            "and initializers leave it alone. Set it with param_roles, as in "
+            f'[["{roles.unclear[0]}", "hidden"]]. (benchharness params)',
+            stacklevel=1,
+        )
 
 
 def with_paths_for_roles(training: TrainingHparams, roles: Callable[[], Roles]) -> TrainingHparams:
@@ -110,9 +97,3 @@ def with_paths_for_roles(training: TrainingHparams, roles: Callable[[], Roles]) 
 
 def _is_matrix(tensor: TensorRole) -> bool:
     return sum(size > 1 for size in tensor.layer_shape) > 1
-
-
-def _use(tensor: TensorRole) -> Tree:
-    """All that optimizers and initializers read of a role."""
-    layout = tensor.is_kernel and [factor.part for factor in tensor.factors]
-    return layout, tensor.role == "head", tensor.role in ("input", "hidden")

@@ -28,7 +28,7 @@ class Teacher:
     target_kind: TargetKind
 
     @classmethod
-    def load(cls, path: Path, data: DataSpec, inputs: Tree, is_format_1: bool) -> "Teacher":
+    def load(cls, path: Path, data: DataSpec, inputs: Tree) -> "Teacher":
         """The model of the trial or checkpoint at `path`, for `inputs` of the student's shapes."""
         try:
             checkpoint = find_checkpoint(path)
@@ -38,7 +38,7 @@ class Teacher:
                 config.training, lambda: find_roles(module, inputs, rules).traced
             )
             multipliers = find_scaling(config.model, training, data, inputs).multipliers
-            network = Network(module, training, is_format_1=is_format_1, multipliers=multipliers)
+            network = Network(module, training, multipliers=multipliers)
             params, model_state = jax.eval_shape(network.init, jax.random.key(0), inputs)
             template = {"params": params, "model_state": model_state}
             for name, wanted in by_path(template).items():

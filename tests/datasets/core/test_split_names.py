@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import benchharness as bh
-from benchharness import legacy
 from benchharness.cli.app import run
 from tests.datasets.written_data import encode, load, photograph, read_all, write
 from tests.datasets.written_workloads import as_text, click_rows
@@ -63,11 +62,6 @@ def test_eval_is_the_test_split_beside_dev(tmp_path):
 def test_an_ambiguous_name_is_refused(tmp_path, names):
     with pytest.raises(bh.InputError, match=f"{names[-1]}.txt.*Rename it"):
         texts(tmp_path, "train.txt", *(f"{name}.txt" for name in names))
-
-
-def test_format_1_still_trains_on_eval_and_says_so(tmp_path):
-    with legacy.reading(True), pytest.warns(UserWarning, match="trained on, among: eval.txt"):
-        assert texts(tmp_path, "train.txt", "eval.txt")["train"] == b"ab"
 
 
 def test_an_archive_unpacked_into_its_own_name_is_read(tmp_path):

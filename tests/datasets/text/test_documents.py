@@ -9,7 +9,6 @@ import pyarrow.parquet as pq
 import pytest
 
 import benchharness as bh
-from benchharness.datasets.core.dataset import Location
 from tests.datasets.text.test_tokens import all_tokens
 from tests.datasets.written_data import load, write
 
@@ -67,13 +66,6 @@ def test_a_file_of_another_kind_is_pointed_out_and_a_packed_copy_is_not_read(tmp
     write(tmp_path / "b.txt", b"x" * 50)
     with pytest.warns(UserWarning, match=r"a\.jsonl is not read"):
         assert all_tokens(load("text", tmp_path)) == list(b"x" * 50)
-
-
-def test_a_trial_from_before_json_lines_goes_on_with_the_files_bytes(tmp_path):
-    path = write(tmp_path / "a.jsonl", json_lines(DOCUMENTS))
-    with pytest.warns(UserWarning, match="with its JSON syntax"):
-        dataset = bh.registry.datasets.get("text")(Location(path, predates_tokenizers=True))
-    assert dataset.fingerprint == load("text", path.rename(tmp_path / "a.txt")).fingerprint
 
 
 @pytest.mark.parametrize(

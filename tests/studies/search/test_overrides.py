@@ -1,13 +1,11 @@
-"""What an algorithm inherits from its workload, in new studies and in those of format 1."""
+"""What an algorithm inherits from its workload."""
 
 import json
-import warnings
 
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.results.manifest import read_manifest
-from tests.studies.support import planned, run_phases, study_file
+from tests.studies.support import planned, study_file
 
 DECAY = "opt_hparams.weight_decay"
 NAMED = {"optimizer": "momentum", DECAY: 0.1, "opt_hparams.momentum": 0.5}
@@ -49,30 +47,3 @@ def test_a_recipe_merges_as_in_train_and_a_lost_decay_is_pointed_out(tmp_path):
         found = first_hparams(study(tmp_path, {}, hparam_file="recipe.json"))
     expected = bh.build_hparams(hparam_file=recipe, **ADAM).to_dict()
     assert found["opt_hparams"] == expected["opt_hparams"]
-
-
-def trial_facts(out):
-    return {
-        (
-            json.loads(file.read_text())["format_version"],
-            json.loads(file.with_name("hparams.json").read_text())["opt_hparams"]["weight_decay"],
-        )
-        for file in out.rglob("meta_data.json")
-    }
-
-
-def test_a_study_stays_in_the_format_and_under_the_rule_that_it_began_with(tmp_path):
-    path, new, old = study(tmp_path, NAMED), tmp_path / "new", tmp_path / "old"
-    assert run_phases(path, new) == 2
-    assert (read_manifest(new).format_version, trial_facts(new)) == (2, {(2, 0.1)})
-
-    old.mkdir()
-    plan = json.loads((new / "study.json").read_text()) | {"format_version": 1}
-    (old / "study.json").write_text(json.dumps(plan))
-    for expected in (2, 0):
-        with pytest.warns(UserWarning, match=f"does not inherit {DECAY}. This run was begun"):
-            assert run_phases(path, old) == expected
-        assert (read_manifest(old).format_version, trial_facts(old)) == (1, {(1, 0.0)})
-        (old / "study.json").unlink()  # Then its trials tell the format.
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        planned(study(tmp_path, {DECAY: 0.1}), old)

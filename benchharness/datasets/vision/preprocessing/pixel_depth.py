@@ -5,8 +5,6 @@ import re
 import numpy as np
 from PIL import Image
 
-from benchharness import legacy
-
 PixelRange = tuple[float, float]
 """The values of black and white."""
 
@@ -26,8 +24,6 @@ def with_8_bits(image: Image.Image, pixel_range: PixelRange | None) -> Image.Ima
         least, most = (32, 255) if image.mode == "F" else (4096, 65535)
         if is_int8 or high == 0 or least <= high <= most:
             return image
-    if legacy.keeps("images of floats or wide integers are clipped, or nearly black"):
-        return image
     if not np.isfinite([low, high]).all():
         raise ValueError("it holds NaN or infinity")
     is_fraction = image.mode == "F" and low >= 0 and 1 / 255 <= high <= 1
@@ -49,8 +45,7 @@ def has_16_bit_colour(image: Image.Image) -> bool:
 
 def check_is_not_dark(image: Image.Image) -> None:
     """Pillow keeps only the high byte of 16-bit colour, which leaves little of 12 bits or fewer."""
-    is_dark = np.asarray(image)[..., :3].max() < 16
-    if is_dark and not legacy.keeps("16-bit colour images with small values are nearly black"):
+    if np.asarray(image)[..., :3].max() < 16:
         raise ValueError("it has 16-bit colour, but only values below 4096. Save it with 8 bits")
 
 
@@ -60,7 +55,7 @@ def opaque(image: Image.Image) -> Image.Image:
         return image
     layer = image.convert("RGBA")
     alpha = np.asarray(layer.getchannel("A"))
-    if alpha.min() == 255 or legacy.keeps("the transparency of images is ignored"):
+    if alpha.min() == 255:
         return image
     is_light = np.asarray(layer.convert("L"))[alpha > 0].min(initial=255) >= _LIGHT
     background = Image.new("RGBA", image.size, "black" if is_light and alpha.any() else "white")

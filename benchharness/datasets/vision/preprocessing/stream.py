@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchharness import legacy
 from benchharness.datasets.core.dataset import Dataset, DataSpec
 from benchharness.datasets.core.splits import Batch, Split
 from benchharness.datasets.vision.preprocessing import crops
@@ -69,7 +68,6 @@ class ImageStream(Split):
     def __init__(self, images: EncodedImages, options: ImageOptions, upright: bool = False) -> None:
         self._images, self._options, self._upright = images, options, upright
         self._eval_size = options.eval_image_size or options.image_size
-        self._is_format_1 = legacy.is_active()
 
     def __len__(self) -> int:
         return len(self._images)
@@ -84,12 +82,11 @@ class ImageStream(Split):
         for row, index in enumerate(indices.tolist()):
             content, targets[row] = self._images.encoded(index)
             name = self._images.describe(index)
-            with legacy.reading(self._is_format_1):
-                if seeds is None:
-                    inputs[row] = self._evaluation_view(content, name)
-                else:
-                    rng = np.random.default_rng(seeds[row])
-                    inputs[row] = self._training_view(content, name, rng)
+            if seeds is None:
+                inputs[row] = self._evaluation_view(content, name)
+            else:
+                rng = np.random.default_rng(seeds[row])
+                inputs[row] = self._training_view(content, name, rng)
         return {"inputs": inputs, "targets": targets}
 
     def _evaluation_view(self, content: bytes, name: str) -> np.ndarray:
