@@ -11,9 +11,11 @@ from matplotlib.figure import Figure
 from benchharness.analysis.formatting import format_interval, format_value, join_some
 from benchharness.analysis.report import charts
 from benchharness.analysis.report.page import PageTable, Plot, Section
+from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.results.manifest import folder_name
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.scaling.critical_batch import MIN_SIZES, CriticalBatch
+from benchharness.analysis.statistics.verdicts import scope_of
 
 Fits = Mapping[str, CriticalBatch]
 """By algorithm."""
@@ -30,6 +32,7 @@ def csv_table(by_workload: Mapping[str, Fits]) -> pd.DataFrame:
             "min_steps": fit.min_steps,
             "extrapolated": fit.extrapolated,
             "batch_sizes": list(fit.steps),
+            "scope": scope_of(fit.entries),
         }
         for workload, fits in by_workload.items()
         for name, fit in fits.items()
@@ -40,7 +43,7 @@ def headline(fits: Fits) -> str:
     each = [f"{_describe(fit)} for {name}" for name, fit in _fitted(fits).items()]
     if not each:
         return f"None: it needs {MIN_SIZES} batch sizes at which every retest reached the target."
-    return f"{join_some(each)}."
+    return f"{join_some(each)}. {_limit(fits)}".strip()
 
 
 def section(workload: str, fits: Fits) -> Section:
@@ -57,7 +60,7 @@ def section(workload: str, fits: Fits) -> Section:
         "The fit of S = S_min (1 + B_crit/B) to the mean steps, with a 95% interval. It needs "
         f"{MIN_SIZES} batch sizes, and leaves out any at which a retest missed the target."
     )
-    blocks: list[Plot | PageTable] = [PageTable("The fit", caption, rows)]
+    blocks: list[Plot | PageTable] = [PageTable("The fit", caption, rows, _limit(fits))]
     if drawn := dict(list(_fitted(fits).items())[: charts.MAX_LINES]):
         caption = (
             "Marks are the retest's means with their 95% intervals, and lines the fits. The "
@@ -65,10 +68,13 @@ def section(workload: str, fits: Fits) -> Section:
             "and the band its interval."
         )
         name = f"{folder_name(workload)}-critical-batch"
-        blocks.insert(
-            0, Plot(name, "Steps against batch size", caption, partial(_draw, fits=drawn))
-        )
+        draw = partial(_draw, fits=drawn)
+        blocks.insert(0, Plot(name, "Steps against batch size", caption, draw, _limit(fits)))
     return Section(f"Critical batch size on {workload}", blocks)
+
+
+def _limit(fits: Fits) -> str:
+    return limit_of_scope([entry for fit in fits.values() for entry in fit.entries])
 
 
 def _fitted(fits: Fits) -> Fits:

@@ -17,7 +17,7 @@ from benchharness.analysis.results.study_results import (
     median_to_target,
 )
 from benchharness.analysis.statistics import inference, scoring
-from benchharness.analysis.statistics.verdicts import Comparison
+from benchharness.analysis.statistics.verdicts import Comparison, scope_of
 
 
 def summary_row(workload: WorkloadResults, entry: Entry, spending: Spending) -> dict[str, Any]:
@@ -35,8 +35,8 @@ def summary_row(workload: WorkloadResults, entry: Entry, spending: Spending) -> 
         "mean": mean,
         "ci_low": low,
         "ci_high": high,
-        "steps_to_target": median_to_target(runs, "steps"),
-        "time_to_target": median_to_target(runs, "time"),
+        "steps_to_target": median_to_target(runs, "steps", entry.num_lost),
+        "time_to_target": median_to_target(runs, "time", entry.num_lost),
         "num_runs": len(runs),
         "num_hits": hits if has_value else math.nan,
         "num_diverged": sum(run.status == "diverged" for run in runs),
@@ -47,6 +47,7 @@ def summary_row(workload: WorkloadResults, entry: Entry, spending: Spending) -> 
         ),
         "trials_spent": spending.trials,
         "steps_spent": spending.steps,
+        "scope": scope_of([entry]),
     } | _selected_hparams(entry)
 
 

@@ -5,15 +5,20 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from benchharness.analysis.formatting import counted, format_value, join_with_and
+from benchharness.analysis.report import tuning_sentences
+from benchharness.analysis.report.hparam_sentences import about_hparams
 from benchharness.analysis.report.page import POWER_LAW
-from benchharness.analysis.results.dimension import Dimension
 from benchharness.analysis.results.ledger import Ledger
 from benchharness.analysis.results.manifest import NEIGHBOURS
 from benchharness.analysis.results.study_results import Results, Run, WorkloadResults
 from benchharness.analysis.statistics.inference import ALPHA, MIN_REPEATS
 from benchharness.analysis.statistics.scaling.study_speedups import Scaling
+from benchharness.analysis.statistics.verdicts import Comparison
 
-_SCALINGS = {"linear": "", "log": ", log scale", "one_minus_log": ", log scale in 1 - x"}
+_SEARCHES = {
+    "halton": "quasi-random (Halton) search",
+    "adaptive": "Bayesian optimization with a Gaussian process",
+}
 
 
 def unit_of_noise(results: Results) -> str:
@@ -27,21 +32,27 @@ def unit_of_noise(results: Results) -> str:
 def methods(results: Results, ledger: Ledger, scalings: Sequence[Scaling]) -> str:
     families = collections.defaultdict(list)
     for workload in results.workloads:
-        plan = workload.plan
-        origin = plan.cell or plan.variation
-        families[origin.workload if origin else plan.name].append(workload)
+        families[workload.family].append(workload)
     names = join_with_and(results.manifest.algorithms)
     return " ".join(
         [
             f"We compared {names} on {counted(len(families), 'workload')}.",
             *(text for name, family in families.items() for text in _workload(name, family)),
             *_tuning(results, ledger),
-            *_spaces(results),
+            *about_hparams(results),
             *_tests(results),
             *_speedups(scalings),
             *_environment(results),
         ]
     )
+
+
+def caveats(results: Results, comparisons: Sequence[Comparison]) -> list[str]:
+    withheld = dict.fromkeys((row.workload, row.withheld) for row in comparisons if row.withheld)
+    return [
+        *results.manifest.setup_warnings,
+        *(f"A verdict on {name} is withheld, because {reason}." for name, reason in withheld),
+    ]
 
 
 def _listed(values: Iterable[Any]) -> str:
@@ -79,20 +90,33 @@ def _workload(name: str, family: Sequence[WorkloadResults]) -> Iterator[str]:
     if variations := [plan.variation for plan in plans if plan.variation]:
         values = _listed(str(variation.value) for variation in variations)
         yield f"It was tuned anew at {variations[0].key} = {values}."
-    goal = f"the final {target.metric}"
-    verdict = f", and results are the final {family[0].metric}"
-    if target.objective != "final":
-        unit = "steps" if target.objective == "steps" else "seconds"
-        goal, verdict = f"the {unit} to a {target.metric} of {target.value:g}", ""
+    yield _measures(family)
     margin = "a tenth of the standard deviation over seeds"
     margin = margin if target.margin is None else f"{target.margin:g}"
-    yield f"Points were selected by {goal}{verdict}. A winner must lead by more than {margin}."
+    yield f"A winner must lead by more than {margin}."
     if tuned_at := _listed(plan.tuned_at for plan in plans):
         yield (
             f"Each budget was tuned at {tuned_at} only. At the other scales, every algorithm tried "
             f"its selected point at {_listed(sorted(NEIGHBOURS))} times the learning rate, and "
             "kept the best."
         )
+
+
+def _measures(family: Sequence[WorkloadResults]) -> str:
+    """What selected the points, and on which split the verdict rests."""
+    target, metric = family[0].plan.target, family[0].metric
+    goal, result = f"the final {target.metric}", f"the final {metric}"
+    if target.objective != "final":
+        unit, metric = "steps" if target.objective == "steps" else "seconds", target.metric
+        goal = result = f"the {unit} to a {metric} of {target.value:g}"
+    split = metric.partition("/")[0]
+    where = f", on the {split} split" if split in ("train", "valid", "test") else ""
+    verdict = f"The verdict rests on {result}{where}"
+    if not any(entry.is_tuned for workload in family for entry in workload.entries):
+        return f"{verdict}."
+    if goal == result:
+        return f"{verdict}, which also selected the hparams."
+    return f"Points were selected by {goal}. {verdict}, which played no part in tuning."
 
 
 def _size(runs: Sequence[Run]) -> str:
@@ -103,20 +127,34 @@ def _size(runs: Sequence[Run]) -> str:
 
 def _tuning(results: Results, ledger: Ledger) -> Iterator[str]:
     manifest = results.manifest
-    how = {
-        "halton": "quasi-random (Halton) search",
-        "adaptive": "Bayesian optimization with a Gaussian process",
-    }[manifest.search]
-    budget = f"up to {counted(manifest.budget, 'trial')}"
-    if manifest.prune:
-        budget = f"the steps of {counted(manifest.budget, 'full trial')}, with pruning"
-    has_budgets = any(w.cell and w.cell.budget for w in manifest.workloads)
-    where = " at each budget, as a whole run with its own schedule," if has_budgets else ""
-    yield f"Each algorithm was tuned{where} by {how} in {budget}."
-    seeds = counted(len(manifest.retest_seeds[0]), "other seed")
-    yield f"The selected point was trained again on {seeds}, the same for all algorithms."
-    if (repeats := len(manifest.retest_seeds)) > 1:
-        yield f"Tuning and retest were done {repeats} times independently."
+    yield from tuning_sentences.amounts(results)
+    entries = [
+        entry for own in tuning_sentences.searched_entries(results).values() for entry in own
+    ]
+    if any(entry.is_tuned and entry.search.space for entry in entries):
+        pruning = ", with pruning" if manifest.prune else ""
+        yield f"Ranges were searched by {_SEARCHES[manifest.search]}{pruning}."
+    if any(workload.cell and workload.cell.budget for workload in manifest.workloads):
+        tuned = ", and was tuned by itself" if results.is_tuned else ""
+        yield f"Each budget is a whole run with its own schedule{tuned}."
+    yield from tuning_sentences.raised(results)
+    count, repeats = len(manifest.retest_seeds[0]), len(manifest.retest_seeds)
+    if results.is_tuned:
+        seeds = counted(count, "other seed")
+        yield f"The selected point was trained again on {seeds}, the same for all algorithms."
+        if repeats > 1:
+            yield f"Tuning and retest were done {repeats} times independently."
+    else:
+        yield f"Results are from {counted(count * repeats, 'seed')}, the same for all algorithms."
+    if results.is_tuned or any(spending.dropped_trials for spending in ledger.values()):
+        yield _spent(ledger)
+    if manifest.exploratory:
+        yield "The study was changed after results had been seen, so it is exploratory."
+    if manifest.confirmations:
+        yield f"The study was redrawn on new seeds {counted(manifest.confirmations, 'time')}."
+
+
+def _spent(ledger: Ledger) -> str:
     spent = collections.defaultdict(list)
     for (_, name), spending in ledger.items():
         spent[name].append(spending)
@@ -125,44 +163,24 @@ def _tuning(results: Results, ledger: Ledger) -> Iterator[str]:
         f"({sum(s.steps for s in own):,} steps) for {name}"
         for name, own in spent.items()
     ]
-    yield f"In all, with any earlier versions of the study, tuning took {join_with_and(each)}."
-    if manifest.exploratory:
-        yield "The study was changed after results had been seen, so it is exploratory."
-    if manifest.confirmations:
-        yield f"The retest was redrawn on new seeds {counted(manifest.confirmations, 'time')}."
-
-
-def _spaces(results: Results) -> Iterator[str]:
-    ranges: dict[str, dict[str, list[Dimension]]] = collections.defaultdict(dict)
-    for workload in results.manifest.workloads:
-        for search in () if workload.tuned_at else workload.searches:
-            points = [point.hparams for repeat in search.repeats for point in repeat]
-            for key in dict.fromkeys(key for point in points for key in point):
-                listed = Dimension(feasible_points=tuple(p[key] for p in points if key in p))
-                ranges[search.algorithm].setdefault(key, []).append(search.space.get(key, listed))
-    for name in results.manifest.algorithms:
-        searched = [f"{key} ({_range(dimensions)})" for key, dimensions in ranges[name].items()]
-        yield f"For {name} we searched {join_with_and(searched) or 'no hparams'}."
-
-
-def _range(dimensions: Sequence[Dimension]) -> str:
-    """The widest that any search made it."""
-    if listed := [value for each in dimensions for value in each.feasible_points]:
-        return ", ".join(dict.fromkeys(map(str, listed)))
-    ends = [end for each in dimensions for end in (each.min, each.max) if end is not None]
-    unit = "%" if dimensions[0].is_percent else ""
-    return f"{min(ends):.3g}{unit} to {max(ends):.3g}{unit}{_SCALINGS[dimensions[0].scaling]}"
+    return f"In all, with any earlier versions of the study, tuning took {join_with_and(each)}."
 
 
 def _tests(results: Results) -> Iterator[str]:
     yield (
         f"Intervals are {1 - ALPHA:.0%} t-intervals over {unit_of_noise(results)}. Pairs were "
         f"compared by two-sided paired t-tests at {ALPHA:.0%} with Holm's correction within each "
-        "workload, or by sign tests where final values were lost to divergence."
+        "workload."
     )
+    entries = [entry for workload in results.workloads for entry in workload.entries]
+    yield from filter(None, [tuning_sentences.limit_of_scope(entries)])
     retests = [run for run in results.runs if run.phase == "retest"]
     diverged = sum(run.status == "diverged" for run in retests)
     yield f"Of {counted(len(retests), 'retest run')}, {diverged or 'none'} diverged."
+    if failed := sum(entry.failed_searches for entry in entries):
+        yield f"In {failed} of the searches, every trial diverged."
+    if diverged or failed:
+        yield ("Tests count a divergence as the worst result, and the table's means leave it out.")
 
 
 def _speedups(scalings: Sequence[Scaling]) -> Iterator[str]:

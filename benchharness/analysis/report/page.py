@@ -2,7 +2,7 @@
 
 import base64
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,8 @@ class Plot:
     title: str
     caption: str
     draw: "Callable[[Figure], None]"
+    limit: str = ""
+    """As for a table."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,8 @@ class PageTable:
     title: str
     caption: str
     rows: list[dict[str, str]]
+    limit: str = ""
+    """What its intervals are about, if not the algorithms. No caption may go without it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +59,8 @@ class Page:
     lead: list[Section] = dataclasses.field(default_factory=list)
     """The evidence for the headlines, which comes before the verdicts too."""
     methods: str = ""
+    caveats: list[str] = dataclasses.field(default_factory=list)
+    """What a paper's reader must know beside the methods."""
     paper_table: PageTable | None = None
 
     @property
@@ -77,10 +83,12 @@ def to_latex(tables: Iterable[PageTable]) -> str:
     return _PREAMBLE + "".join(_latex_table(table, table.title, 1) for table in tables)
 
 
-def paper_to_latex(methods: str, table: PageTable) -> str:
+def paper_to_latex(methods: str, table: PageTable, caveats: Sequence[str] = ()) -> str:
     labels = list(table.rows[0]).index("Algorithm") + 1
     text = _latex(methods).replace(_latex(POWER_LAW), "$L = a D^{-B} + c$")
     paragraph = rf"\paragraph{{Methods.}} {text}"
+    if caveats:
+        paragraph += "\n\n" + rf"\paragraph{{Caveats.}} {_latex(' '.join(caveats))}"
     return f"{_PREAMBLE}{paragraph}\n\n{_latex_table(table, table.caption, labels)}"
 
 
@@ -90,6 +98,8 @@ def _latex_table(table: PageTable, caption: str, num_labels: int) -> str:
         " & ".join(f"{{{_latex(cell)}}}" for cell in cells) + r" \\"
         for cells in (table.rows[0], *(row.values() for row in table.rows))
     )
+    if table.limit:
+        caption = f"{caption.removesuffix('.')}. {table.limit}"
     columns = ("l" * num_labels).ljust(len(table.rows[0]), "r")
     lines = [r"\begin{table}", r"\centering\small", rf"\caption{{{_latex(caption)}}}"]
     lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header]

@@ -1,16 +1,18 @@
 """The tables that a study's page shows for each workload."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchharness.analysis.formatting import NO_VALUE, format_interval, format_value
 from benchharness.analysis.report.page import PageTable
+from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.report.verdict_sentences import measure_in_words, more_needed
 from benchharness.analysis.results.ledger import Ledger
 from benchharness.analysis.results.study_results import Entry, WorkloadResults
-from benchharness.analysis.statistics.edges import edges_of
+from benchharness.analysis.statistics.edges import open_edges
 from benchharness.analysis.statistics.pairing import objective_sign
 from benchharness.analysis.statistics.search_progress import halfway_and_final
 from benchharness.analysis.statistics.verdicts import Comparison
@@ -19,9 +21,12 @@ _MAX_HPARAM_COLUMNS = 6
 
 
 def summary(workload: WorkloadResults, rows: list[dict[str, Any]]) -> PageTable:
+    lost = {entry.name: entry.failed_searches for entry in workload.entries}
+
     def cells(row: dict[str, Any]) -> dict[str, str]:
+        failed = lost[row["algorithm"]]
         final = format_interval(row["mean"], row["ci_low"], row["ci_high"])
-        if row["num_diverged"] and math.isfinite(row["mean"]):
+        if (row["num_diverged"] or failed) and math.isfinite(row["mean"]):
             final += ", survivors only"
         to_target = {
             "Reached target": f"{row['num_hits']} of {row['num_runs']}",
@@ -32,13 +37,17 @@ def summary(workload: WorkloadResults, rows: list[dict[str, Any]]) -> PageTable:
             "Algorithm": row["algorithm"],
             f"Final {workload.metric}": final,
             **({} if workload.plan.target.value is None else to_target),
-            "Diverged": f"{row['num_diverged']} of {row['num_runs']}",
+            "Diverged": f"{row['num_diverged']} of {row['num_runs']}"
+            + (f", and {failed} of the searches" if failed else ""),
             "ms a step": format_value(1000 * row["seconds_per_step"]),
             "Optimizer state, kB": format_value(row["optimizer_state_bytes"] / 1000),
         }
 
     caption = "Final values are means with their 95% intervals. Steps and times are medians."
-    return PageTable(f"Retest on {workload.plan.name}", caption, [cells(row) for row in rows])
+    limit = limit_of_scope(workload.entries)
+    return PageTable(
+        f"Retest on {workload.plan.name}", caption, [cells(row) for row in rows], limit
+    )
 
 
 def with_groups(table: PageTable, groups: Mapping[str, range]) -> PageTable:
@@ -50,7 +59,7 @@ def with_groups(table: PageTable, groups: Mapping[str, range]) -> PageTable:
         for rank, row in enumerate(table.rows)
     ]
     caption = f"Best first. Algorithms that share a group cannot be told apart. {table.caption}"
-    return PageTable(table.title, caption, rows)
+    return dataclasses.replace(table, caption=caption, rows=rows)
 
 
 def comparisons(workload: WorkloadResults, pairs: Sequence[Comparison], total: int) -> PageTable:
@@ -59,9 +68,9 @@ def comparisons(workload: WorkloadResults, pairs: Sequence[Comparison], total: i
         return {
             "A": row.algorithm_a,
             "B": row.algorithm_b,
-            "A \N{MINUS SIGN} B": difference + (", survivors only" if row.test == "sign" else ""),
+            "A \N{MINUS SIGN} B": difference,
             "Margin": format_value(row.margin),
-            "p": format_value(row.p_value) + (" (sign test)" if row.test == "sign" else ""),
+            "p": format_value(row.p_value),
             "Better": _outcome(row),
             "Detectable": format_value(row.detectable_difference),
             "To decide": more_needed(row) or NO_VALUE,
@@ -77,9 +86,12 @@ def comparisons(workload: WorkloadResults, pairs: Sequence[Comparison], total: i
         caption += " More tuning of the loser might overturn a fragile verdict."
     if workload.plan.target.objective != "final":
         caption += " A run that missed the target counts as the budget that both shared."
+    elif any(entry.num_diverged or entry.num_lost for entry in workload.entries):
+        caption += " A run that diverged counts as worse than any other of the pair."
     if len(pairs) < total:
         caption += f" These are the leader's pairs; comparisons.csv has all {total}."
-    return PageTable("Comparisons", caption, _without_empty_columns(list(map(cells, pairs))))
+    rows = _without_empty_columns(list(map(cells, pairs)))
+    return PageTable("Comparisons", caption, rows, limit_of_scope(workload.entries))
 
 
 def _outcome(row: Comparison) -> str:
@@ -107,16 +119,17 @@ def tuning(workload: WorkloadResults, ledger: Ledger) -> PageTable:
             "Steps spent": f"{spending.steps:,}",
             "Best halfway": halfway,
             "Best": final,
-            "At an edge": ", ".join(edge.key for edge in edges_of(entry)) or NO_VALUE,
+            "At an edge": ", ".join(edge.key for edge in open_edges(entry)) or NO_VALUE,
         }
 
     target = workload.plan.target
     best = f"final {target.metric}" if target.objective == "final" else measure_in_words(workload)
     caption = (
         "All the tuning ever run in this directory. Best is the selected tuning trial's result "
-        f"({best}), as a mean over any repeats. A search that still gained in its second half, or "
-        "whose best lies at an edge, might have gained more."
+        f"({best}), as a mean over any repeats."
     )
+    if not all(entry.has_settled for entry in workload.entries):
+        caption += " A search that still gained in its second half might have gained more."
     rows = [cells(entry) for entry in workload.entries]
     return PageTable("What tuning spent", caption, _without_empty_columns(rows))
 

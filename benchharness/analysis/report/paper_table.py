@@ -7,8 +7,10 @@ from typing import Any
 from benchharness.analysis.formatting import NO_VALUE, format_interval, format_value
 from benchharness.analysis.report.page import PageTable
 from benchharness.analysis.report.speedup_section import EXTRAPOLATED, format_factor, format_speedup
-from benchharness.analysis.results.study_results import Results, WorkloadResults
+from benchharness.analysis.report.tuning_sentences import limit_of_scope
+from benchharness.analysis.results.study_results import Entry, Results, WorkloadResults
 from benchharness.analysis.statistics.scaling.study_speedups import Scaling
+from benchharness.analysis.statistics.withholding import why_unjudged
 
 
 def paper_table(
@@ -30,7 +32,7 @@ def paper_table(
             row = {"Workload": "" if index else name}
             if any(scale for _, scale in largest):
                 row["Scale"] = "" if index else scale or NO_VALUE
-            row |= {"Algorithm": entry.name, "Result": _result(workload, by_name[key])}
+            row |= {"Algorithm": entry.name, "Result": _result(workload, entry, by_name[key])}
             if scalings:
                 own = measured.get(key) if entry.name != results.manifest.baseline else None
                 row["Speed-up"] = format_speedup(own) if own else NO_VALUE
@@ -42,7 +44,8 @@ def paper_table(
         caption += f" Speed-ups are over {results.manifest.baseline}, in data and in time."
     if any(EXTRAPOLATED in row.get("Speed-up", "") for row in rows):
         caption += f" {EXTRAPOLATED}: extrapolated."
-    return PageTable("Results", caption, rows)
+    entries = [entry for workload in largest.values() for entry in workload.entries]
+    return PageTable("Results", caption, rows, limit_of_scope(entries))
 
 
 def _measure(workload: WorkloadResults) -> str:
@@ -54,9 +57,13 @@ def _measure(workload: WorkloadResults) -> str:
     return f"the median {unit} to a {target.metric} of {target.value:g}"
 
 
-def _result(workload: WorkloadResults, row: Mapping[str, Any]) -> str:
+def _result(workload: WorkloadResults, entry: Entry, row: Mapping[str, Any]) -> str:
+    if not entry.why_unfinished and why_unjudged(entry):
+        return "withheld"
     if (objective := workload.plan.target.objective) != "final":
         median = row[f"{objective}_to_target"]
         return "missed" if math.isinf(median) else format_value(median)
     text = format_interval(row["mean"], row["ci_low"], row["ci_high"])
-    return f"{text}, {row['num_diverged']} diverged" if row["num_diverged"] else text
+    if entry.failed_searches:
+        text += f", {entry.failed_searches} of the searches diverged"
+    return f"{text}, {entry.num_diverged} diverged" if entry.num_diverged else text

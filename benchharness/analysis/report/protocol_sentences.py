@@ -3,45 +3,45 @@
 from collections.abc import Sequence
 
 from benchharness.analysis.formatting import counted, join_counted, join_some
+from benchharness.analysis.report import tuning_sentences
+from benchharness.analysis.report.verdict_sentences import what_would_decide
 from benchharness.analysis.results.ledger import Ledger
 from benchharness.analysis.results.manifest import Manifest
+from benchharness.analysis.results.study_results import Results
 from benchharness.analysis.statistics.inference import MIN_REPEATS
 from benchharness.analysis.statistics.verdicts import Comparison
 
 
-def introduction(manifest: Manifest, ledger: Ledger) -> str:
-    sentences = [*_tuning(manifest, ledger), *_retest(manifest, ledger)]
+def introduction(results: Results, ledger: Ledger) -> str:
+    manifest = results.manifest
+    sentences = [*_tuning(results, ledger), *_retest(results, ledger)]
     if (repeats := len(manifest.retest_seeds)) > 1:
         sentences.append(f"All this was repeated independently, {repeats} times in all.")
     sentences.append("Verdicts rest on the retest alone, and brackets hold 95% intervals.")
     return " ".join(sentences)
 
 
-def notes(manifest: Manifest, ledger: Ledger, comparisons: Sequence[Comparison]) -> list[str]:
+def notes(results: Results, ledger: Ledger, comparisons: Sequence[Comparison]) -> list[str]:
+    manifest = results.manifest
     found = [_confirmations(manifest, ledger)] if manifest.confirmations else []
-    if len(manifest.retest_seeds) < MIN_REPEATS and any(row.test for row in comparisons):
-        what = "speed-ups and verdicts" if manifest.baseline else "verdicts"
+    found += tuning_sentences.raised(results)
+    is_tested = any(row.test for row in comparisons)
+    if is_tested and results.is_tuned and len(manifest.retest_seeds) < MIN_REPEATS:
         found.append(
-            f"These {what} hold for the selected configurations, and one algorithm may just have "
-            "been luckier in its search. To judge the algorithms themselves, set num_studies to "
-            f"{MIN_REPEATS} or more."
+            "One algorithm may just have been luckier in its search. To judge the algorithms "
+            f"themselves, set num_studies to {MIN_REPEATS} or more."
         )
-    return found
+    return found + what_would_decide(comparisons)
 
 
-def _tuning(manifest: Manifest, ledger: Ledger) -> list[str]:
-    if manifest.prune:
-        budget = f"the steps of {counted(manifest.budget, 'full trial')}"
-    else:
-        budget = counted(manifest.budget, "trial")
+def _tuning(results: Results, ledger: Ledger) -> list[str]:
+    manifest, sentences = results.manifest, list(tuning_sentences.amounts(results))
     if dropped := sum(spending.dropped_trials for spending in ledger.values()):
         names = dict.fromkeys(name for (_, name), own in ledger.items() if own.dropped_trials)
-        sentences = [
-            f"Each search may now use {budget}, but earlier versions of this study spent "
-            f"{counted(dropped, 'more tuning trial')} on {join_some(list(names))}."
-        ]
-    else:
-        sentences = [f"Each algorithm's hparams were tuned in up to {budget}."]
+        sentences.append(
+            f"Earlier versions of this study spent {counted(dropped, 'more tuning trial')} on "
+            f"{join_some(list(names))}."
+        )
     searches = (search for workload in manifest.workloads for search in workload.searches)
     if manifest.search == "adaptive" and any(s.space and s.had_rounds for s in searches):
         sentences.append("The search went in rounds, each guided by the results before it.")
@@ -50,7 +50,7 @@ def _tuning(manifest: Manifest, ledger: Ledger) -> list[str]:
             f"Scales that were not searched took the best point at {join_some(scales)}, and "
             "checked half and twice its learning rate."
         )
-    if manifest.prune:
+    if manifest.prune and results.is_tuned:
         sentences.append("Hopeless trials could be stopped early, to leave room for more.")
     return sentences
 
@@ -59,11 +59,11 @@ def _reuses_seeds(ledger: Ledger) -> bool:
     return any(spending.reuses_seeds for spending in ledger.values())
 
 
-def _retest(manifest: Manifest, ledger: Ledger) -> list[str]:
-    is_reused = _reuses_seeds(ledger)
+def _retest(results: Results, ledger: Ledger) -> list[str]:
+    manifest, is_reused = results.manifest, _reuses_seeds(ledger)
     kind = "seed" if is_reused or manifest.exploratory else "fresh seed"
     sentences = [
-        "The best point was then retested: trained again on "
+        f"{'The best point' if results.is_tuned else 'Each'} was then retested: trained again on "
         f"{counted(len(manifest.retest_seeds[0]), kind)}, the same for every algorithm."
     ]
     if is_reused:

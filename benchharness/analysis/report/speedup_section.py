@@ -9,10 +9,12 @@ import pandas as pd
 from benchharness.analysis.formatting import NO_VALUE, format_value, join_with_and
 from benchharness.analysis.report import charts, speedup_plots
 from benchharness.analysis.report.page import PageTable, Plot, Section
+from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.results.manifest import folder_name
 from benchharness.analysis.statistics.inference import ALPHA
 from benchharness.analysis.statistics.scaling.study_speedups import CellResult, Scale, Scaling
 from benchharness.analysis.statistics.scaling.trend import Trend
+from benchharness.analysis.statistics.verdicts import scope_of
 
 _MAX_HEADLINES = 4
 EXTRAPOLATED = "\N{DAGGER}"
@@ -30,12 +32,15 @@ def csv_tables(scalings: Sequence[Scaling]) -> dict[str, pd.DataFrame]:
             "ci_high": m.speedup.ci_high,
             "speedup_by_time": m.speedup_by_time,
             "extrapolated": m.speedup.extrapolated,
+            "scope": scope_of(scaling.entries_of(m.algorithm)),
         }
         for scaling in scalings
         for m in scaling.measurements
     ]
     trends = [
-        {"workload": scaling.name, "algorithm": name} | vars(trend)
+        {"workload": scaling.name, "algorithm": name}
+        | vars(trend)
+        | {"scope": scope_of(scaling.entries_of(name))}
         for scaling in scalings
         for name, trend in scaling.trends().items()
     ]
@@ -54,6 +59,7 @@ def headlines(scaling: Scaling, candidates: Sequence[str]) -> dict[str, str]:
             text = f"{join_with_and(list(map(_in_words, measurements)))}, after {budget:,} steps."
             if name in trends:
                 text += f" {_describe_trend(scaling, trends[name])}"
+            text = f"{text} {limit_of_scope(scaling.entries_of(name))}".strip()
         found[f"Speed-up of {name} over {scaling.baseline} on {scaling.name}"] = text
     return found
 
@@ -64,6 +70,7 @@ def section(scaling: Scaling, candidates: Sequence[str], unit: str) -> Section:
     folder, shown = folder_name(scaling.name), _leading(scaling, candidates, charts.MAX_LINES - 1)
     names = [name for name in scaling.algorithms if name in (*shown, scaling.baseline)]
     which = f" Only {len(shown)} leading rivals are drawn." if shown != scaling.rivals else ""
+    limit = limit_of_scope([m.entry for m in scaling.measurements])
     if any(not m.withheld and m.algorithm in shown for m in scaling.measurements):
         caption = (
             f"The data that {scaling.baseline} needs to reach the same final {scaling.metric}, "
@@ -71,16 +78,18 @@ def section(scaling: Scaling, candidates: Sequence[str], unit: str) -> Section:
             "is extrapolated, and an arrowhead means that the interval goes on."
         )
         draw = partial(speedup_plots.speedups, scaling=scaling, names=names)
-        blocks.append(Plot(f"{folder}-speedup", "Speed-up", caption + which, draw))
+        blocks.append(Plot(f"{folder}-speedup", "Speed-up", caption + which, draw, limit))
     if scaling.rivals:
-        blocks.append(_table(scaling))
+        blocks.append(_table(scaling, limit))
     if any(m.losses for m in scaling.measurements):
         caption = (
             f"Each mark is the mean of whole runs. The line is the curve of {scaling.baseline}, "
             "dotted where it is extrapolated. A mark's speed-up is its horizontal distance from it."
         )
         draw = partial(speedup_plots.losses, scaling=scaling, names=names)
-        blocks.append(Plot(f"{folder}-budgets", "What more data buys", caption + which, draw))
+        blocks.append(
+            Plot(f"{folder}-budgets", "What more data buys", caption + which, draw, limit)
+        )
     return Section(f"Speed-up on {scaling.name}", blocks)
 
 
@@ -142,7 +151,7 @@ def _describe_trend(scaling: Scaling, trend: Trend) -> str:
     return f"{text} The trend is {which} after {steps} steps."
 
 
-def _table(scaling: Scaling) -> PageTable:
+def _table(scaling: Scaling, limit: str) -> PageTable:
     rows = [
         ({"Scale": scale.name} if scale.name else {})
         | {
@@ -164,4 +173,4 @@ def _table(scaling: Scaling) -> PageTable:
         caption += (
             f" {EXTRAPOLATED} marks a result outside the baseline's range: it is extrapolated."
         )
-    return PageTable("Every scale and budget", caption, rows)
+    return PageTable("Every scale and budget", caption, rows, limit)

@@ -16,9 +16,10 @@ from benchharness.analysis.report import (
     study_plots,
     tuning_plots,
 )
-from benchharness.analysis.report.methods import methods, unit_of_noise
+from benchharness.analysis.report.methods import caveats, methods, unit_of_noise
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
 from benchharness.analysis.report.paper_table import paper_table
+from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.report.variations import variation_sections
 from benchharness.analysis.report.verdict_sentences import describe_verdicts
 from benchharness.analysis.results.ledger import Ledger, read_ledger
@@ -27,6 +28,7 @@ from benchharness.analysis.results.study_results import Results, WorkloadResults
 from benchharness.analysis.statistics import ranking, scoring
 from benchharness.analysis.statistics.edges import is_rate
 from benchharness.analysis.statistics.fairness import warnings_about
+from benchharness.analysis.statistics.groups import groups_of
 from benchharness.analysis.statistics.scaling.critical_batch import critical_batches
 from benchharness.analysis.statistics.scaling.study_speedups import (
     scalings_of,
@@ -78,9 +80,9 @@ def study_page(results: Results) -> Page:
         lead.append(batch_size_section.section(name, fits))
     return Page(
         title=f"Study: {manifest.name}",
-        introduction=protocol_sentences.introduction(manifest, ledger),
+        introduction=protocol_sentences.introduction(results, ledger),
         verdicts=verdicts,
-        notes=protocol_sentences.notes(manifest, ledger, comparisons),
+        notes=protocol_sentences.notes(results, ledger, comparisons),
         warnings=warnings,
         sections=[*variation_sections(results), *sections],
         tables=files,
@@ -88,6 +90,7 @@ def study_page(results: Results) -> Page:
         headlines=headlines,
         lead=lead,
         methods=methods(results, ledger, scalings),
+        caveats=caveats(results, comparisons),
         paper_table=paper_table(results, summary_rows, scalings),
     )
 
@@ -107,14 +110,17 @@ def _evidence(
         study_plots.names_of(workload),
         study_plots.first_few(workload, manifest.candidates),
     )
-    groups = ranking.groups(names, pairs) if is_ranked else {}
+    groups = groups_of(names, pairs) if is_ranked else {}
     which = f" Only {len(drawn.entries)} leading algorithms are drawn."
     which = which if len(drawn.entries) < len(names) else ""
     summary = page_tables.summary(workload, [rows[name] for name in names])
     summary = page_tables.with_groups(summary, groups) if groups else summary
     blocks: list[Plot | PageTable] = []
     if any(run.status == "done" for entry in workload.entries for run in entry.retests):
-        blocks.append(_ranking(workload, groups, drawn) if is_ranked else _seeds(workload, pairs))
+        has_order = any(row.test for row in pairs)
+        blocks.append(
+            _ranking(workload, groups, drawn, has_order) if is_ranked else _seeds(workload, pairs)
+        )
     curves, sharpness = _curves(drawn, which)
     blocks += [*curves, summary]
     listed = pairs
@@ -124,11 +130,12 @@ def _evidence(
         listed.sort(key=lambda row: names.index(row.algorithm_b))
     if listed:
         blocks.append(page_tables.comparisons(workload, listed, len(pairs)))
-    is_tuned = any(run.status == "done" for run in workload.runs)
+    has_results = any(run.status == "done" for run in workload.runs)
+    is_tuned = has_results and any(entry.is_tuned for entry in workload.entries)
     has_dropped = any(ledger[workload.plan.name, name].dropped_trials for name in names)
-    if has_dropped or (workload.searched_keys and is_tuned):
+    if has_dropped or is_tuned:
         blocks.append(page_tables.tuning(workload, ledger))
-    if workload.searched_keys and is_tuned:
+    if is_tuned:
         blocks += [] if workload.plan.tuned_at else [_progress(drawn, manifest, which)]
         blocks += [page_tables.selected(workload)]
         blocks += [_tried(drawn, which)] if drawn.searched_keys else []
@@ -150,16 +157,23 @@ def _seeds(workload: WorkloadResults, pairs: list[Comparison]) -> Plot:
     draw = partial(study_plots.seeds_and_differences, workload=workload, comparisons=pairs)
     if not pairs:
         return Plot(f"{workload.plan.folder}-seeds", "Every seed", f"Each {_SEEDS}", draw)
-    return Plot(f"{workload.plan.folder}-seeds", "Every seed, and every pair", caption, draw)
+    limit = limit_of_scope(workload.entries)
+    return Plot(f"{workload.plan.folder}-seeds", "Every seed, and every pair", caption, draw, limit)
 
 
-def _ranking(workload: WorkloadResults, groups: dict[str, range], drawn: WorkloadResults) -> Plot:
-    caption = f"Best first, by the retest's mean. Each {_SEEDS}"
+def _ranking(
+    workload: WorkloadResults, groups: dict[str, range], drawn: WorkloadResults, has_order: bool
+) -> Plot:
+    title, caption = "Every seed", f"Each {_SEEDS}"
+    if has_order:
+        title, caption = "Ranking", f"Best first, by the retest's mean and divergences. {caption}"
     if groups:
         caption += " Algorithms beside one bar on the right cannot be told apart."
     coloured = study_plots.names_of(drawn)
     draw = partial(study_plots.ranking, workload=workload, groups=groups, coloured=coloured)
-    return Plot(f"{workload.plan.folder}-seeds", "Ranking", caption, draw)
+    return Plot(
+        f"{workload.plan.folder}-seeds", title, caption, draw, limit_of_scope(workload.entries)
+    )
 
 
 def _curves(workload: WorkloadResults, which: str) -> tuple[list[Plot], list[Plot]]:

@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 
+import numpy as np
+
 from benchharness.analysis.formatting import (
     counted,
     format_interval,
@@ -10,8 +12,9 @@ from benchharness.analysis.formatting import (
     join_some,
     join_with_and,
 )
+from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.results.manifest import UNDECIDED
-from benchharness.analysis.results.study_results import WorkloadResults
+from benchharness.analysis.results.study_results import Entry, WorkloadResults
 from benchharness.analysis.statistics.inference import ALPHA
 from benchharness.analysis.statistics.pairing import objective_sign
 from benchharness.analysis.statistics.ranking import ranked
@@ -50,6 +53,9 @@ def describe_verdicts(
     ]
     if alike:
         sentences.append(f"Among the others, {join_some(alike, _MAX_RIVALS)}.")
+    judged = {name for row in tested for name in (row.algorithm_a, row.algorithm_b)}
+    entries = [entry for entry in workload.entries if entry.name in judged]
+    sentences += filter(None, [_divergences(entries), limit_of_scope(entries)])
     if reasons:
         sentences.append(f"Some pairs have no verdict, because {join_some(reasons)}.")
     return " ".join(sentences)
@@ -65,7 +71,7 @@ def measure_in_words(workload: WorkloadResults) -> str:
 def more_needed(row: Comparison) -> str:
     """`12 more seeds`, or empty if no number would help."""
     count, noun = (
-        (row.more_repeats, "repeat") if row.scope == "algorithms" else (row.more_seeds, "seed")
+        (row.more_seeds, "seed") if math.isnan(row.more_repeats) else (row.more_repeats, "repeat")
     )
     if math.isnan(count):
         return ""
@@ -74,14 +80,47 @@ def more_needed(row: Comparison) -> str:
     )
 
 
+def what_would_decide(comparisons: Sequence[Comparison]) -> list[str]:
+    """A note on the undecided pairs that more seeds or repeats could settle, cheapest first."""
+    sizes = [(np.fmin(row.more_seeds, row.more_repeats), row) for row in comparisons]
+    each = [
+        f"{more_needed(row)} to "
+        + ("show {} and {} equivalent" if _is_within(row) else "decide {} against {}").format(
+            row.algorithm_a, row.algorithm_b
+        )
+        + f" on {row.workload}"
+        for _, row in sorted((s for s in sizes if math.isfinite(s[0])), key=lambda s: s[0])
+    ]
+    return [f"It would take about {join_with_and(each[:_MAX_RIVALS])}."] if each else []
+
+
+def _is_within(row: Comparison) -> bool:
+    return abs(row.difference) <= row.margin
+
+
+def _divergences(entries: Sequence[Entry]) -> str:
+    each = [
+        f"{entry.num_diverged} of {len(entry.retests)} retest runs of {entry.name}"
+        for entry in entries
+        if entry.num_diverged
+    ]
+    each += [
+        f"every trial in {entry.failed_searches} of {len(entry.repeats)} repeats of {entry.name}"
+        for entry in entries
+        if entry.failed_searches
+    ]
+    if not each:
+        return ""
+    return f"Note that {join_some(each, _MAX_RIVALS)} diverged, which counts as the worst result."
+
+
 def _about(
     workload: WorkloadResults, name: str, tested: Sequence[Comparison], order: list[str]
 ) -> Iterator[str]:
     """Sentences of which the first may follow a comma."""
     rows = [row for row in tested if name in (row.algorithm_a, row.algorithm_b)]
     rows.sort(key=lambda row: order.index(row.rival_of(name)))
-    is_general = all(row.scope == "algorithms" for row in rows)
-    subject = name if is_general else f"this configuration of {name}"
+    subject = name
     for predicate in _predicates(workload, name, rows):
         yield f"{subject} {predicate}."
         subject = "It"
@@ -114,40 +153,37 @@ def _predicates(workload: WorkloadResults, name: str, rows: list[Comparison]) ->
 
 
 def _by_how_much(workload: WorkloadResults, row: Comparison) -> str:
-    if row.test != "sign":
-        return f"by {_lead(workload, row.verdict, row)}"
     if math.isnan(row.difference):
-        return "in a sign test, since runs diverged"
-    standing = _standing(workload, row.verdict, row, subject=row.verdict)
-    return f"in a sign test (where neither diverged, {standing})"
+        return "outright"
+    return f"by {_lead(workload, row.verdict, row)}"
 
 
 def _without_winner(workload: WorkloadResults, name: str, row: Comparison) -> str:
     if math.isnan(row.difference):
-        text = "on every seed, at least one of them diverged"
-    elif row.test == "sign":
-        text = f"where neither diverged, {_standing(workload, name, row)}"
-    else:
-        text = _standing(workload, name, row)
-    is_within = row.test != "sign" and abs(row.difference) <= row.margin
+        return "one of them always diverged, but there are too few runs to rule out chance"
+    text = _standing(workload, name, row)
     if row.equivalent:
         return f"{text}, within the margin of {format_value(row.margin)}"
-    if is_within and row.p_value < ALPHA:  # Significant, so say why it does not win.
-        text += f", which is less than the margin of {format_value(row.margin)}"
-    if not (needed := more_needed(row)):
-        return f"{text}, but runs missed the target, which may hide more"
+    if _is_within(row) and row.p_value < ALPHA:  # Significant, so say why it does not win.
+        return f"{text}, which is less than the margin of {format_value(row.margin)}"
+    if not more_needed(row):
+        return f"{text}, but runs {_mishap(workload, row)}, which may hide more"
     if row.unadjusted_p_value < ALPHA <= row.p_value:  # Its interval excludes 0.
-        text += ", which could be chance among several pairs"
-    goal = "show them equivalent" if is_within else "decide"
-    return f"{text}. It would take {needed} to {goal}"
+        return f"{text}, which could be chance among several pairs"
+    return text
 
 
-def _standing(workload: WorkloadResults, name: str, row: Comparison, subject: str = "it") -> str:
+def _mishap(workload: WorkloadResults, row: Comparison) -> str:
+    pair = (entry for entry in workload.entries if entry.name in (row.algorithm_a, row.algorithm_b))
+    return "diverged" if any(e.num_diverged or e.num_lost for e in pair) else "missed the target"
+
+
+def _standing(workload: WorkloadResults, name: str, row: Comparison) -> str:
     if not row.difference:
         return f"the difference is {_lead(workload, name, row)}"
     if _direction(workload, name, row) * row.difference > 0:
-        return f"{subject} is ahead by {_lead(workload, name, row)}"
-    return f"{subject} is behind by {_lead(workload, row.rival_of(name), row)}"
+        return f"it is ahead by {_lead(workload, name, row)}"
+    return f"it is behind by {_lead(workload, row.rival_of(name), row)}"
 
 
 def _direction(workload: WorkloadResults, name: str, row: Comparison) -> int:

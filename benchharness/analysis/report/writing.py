@@ -37,12 +37,11 @@ def write_report(directories: Sequence[Path], output: Path | None = None) -> Wri
     first = directories[0]
     output = output or (first.parent if first.is_file() else first)
     if any(map(is_study, directories)):
-        results, warnings = _load_studies(directories)
+        results = _load_studies(directories)
         for run in results.runs:
             check_has_target(run.workload, run.record)
         page = study_page(results)
         add_explanations(page, results)
-        page.warnings[:0] = warnings
     else:
         paths = trial_paths(directories)
         page = trials_page([read_record(path) for path in paths])
@@ -61,7 +60,7 @@ def write_report(directories: Sequence[Path], output: Path | None = None) -> Wri
         REPORT_FILE: to_html(page, {name: formats["svg"] for name, formats in pictures.items()}),
     }
     if page.paper_table:
-        files["paper.tex"] = paper_to_latex(page.methods, page.paper_table)
+        files["paper.tex"] = paper_to_latex(page.methods, page.paper_table, page.caveats)
     _prepare_folder(output, list(files))
     for name, content in files.items():
         write_atomically(output / name, content)
@@ -70,12 +69,12 @@ def write_report(directories: Sequence[Path], output: Path | None = None) -> Wri
     return WrittenReport(page.tables, "\n".join([*lines, str(output / REPORT_FILE)]))
 
 
-def _load_studies(directories: Sequence[Path]) -> tuple[Results, list[str]]:
-    """One study, or several joined, with any warnings about the join."""
+def _load_studies(directories: Sequence[Path]) -> Results:
+    """One study, or several joined."""
     if plain := [directory for directory in directories if not is_study(directory)]:
         raise InputError(f"{plain[0]} is no study, and a study can be joined only with studies.")
     studies = [load_results(directory, read_manifest(directory)) for directory in directories]
-    return join_studies(studies) if len(studies) > 1 else (studies[0], [])
+    return join_studies(studies) if len(studies) > 1 else studies[0]
 
 
 def _prepare_folder(output: Path, names: list[str]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from benchharness.analysis.formatting import format_value, join_some
+from benchharness.analysis.results.manifest import Manifest
 from benchharness.analysis.results.study_results import Entry, Repeat, Results, WorkloadResults
 from benchharness.errors import InputError
 
@@ -12,7 +13,7 @@ _OF_THE_ALGORITHM = (
     *("optimizer", "opt_hparams", "lr_hparams", "initializer", "rng_seed", "num_epochs"),
     *("l2_decay", "grad_clip", "adaptive_grad_clip", "weight_decay_exclude", "lr_multipliers"),
     *("sam_rho", "cautious", "hyperball", "ema_", "param_roles", "param_shards", "remat"),
-    *("parameterization", "base_hparams"),
+    *("parameterization", "base_hparams", "embedding_lr_ratio", "head_lr_ratio"),
 )
 """Prefixes of the hparams that belong to the algorithm, and not to the problem."""
 _OF_THE_PROBLEM = (
@@ -22,8 +23,8 @@ _OF_THE_PROBLEM = (
 """Options of `train`."""
 
 
-def join_studies(studies: Sequence[Results]) -> tuple[Results, list[str]]:
-    """The joined results, and warnings about them. Raises with the reasons if they do not fit."""
+def join_studies(studies: Sequence[Results]) -> Results:
+    """Warnings about the join go to the manifest. Raises with the reasons if they do not fit."""
     first = studies[0]
     for index, one in enumerate(studies):
         for other in studies[index + 1 :]:
@@ -37,7 +38,7 @@ def join_studies(studies: Sequence[Results]) -> tuple[Results, list[str]]:
     for study in sorted(studies, key=lambda study: study.manifest.baseline is None):
         renamed = _renamed(study, workloads)
         warnings += [
-            f"{study.directory} ran other trials under the name {old}, which is {new} here."
+            f"In {study.directory.resolve().name}, other trials ran as {old}, which is {new} here."
             for old, new in renamed.items()
         ]
         for workload in study.workloads:
@@ -51,17 +52,22 @@ def join_studies(studies: Sequence[Results]) -> tuple[Results, list[str]]:
                 plan = dataclasses.replace(known.plan, searches=tuple(e.search for e in entries))
                 workloads[plan.name] = WorkloadResults(plan, entries)
     manifests = [study.manifest for study in studies]
+    warnings += [warning for each in manifests for warning in each.setup_warnings]
+    growths = {(each.budget, each.max_trials) for each in manifests}
     manifest = dataclasses.replace(
         first.manifest,
         name=" + ".join(dict.fromkeys(each.name for each in manifests)),
         candidates=tuple(dict.fromkeys(name for each in manifests for name in each.candidates)),
         baseline=next((each.baseline for each in manifests if each.baseline), None),
         num_trials=max(each.budget for each in manifests),
+        max_trials=first.manifest.max_trials if len(growths) == 1 else None,
+        earlier_num_trials=tuple(n for each in manifests for n in each.earlier_num_trials),
+        setup_warnings=tuple(dict.fromkeys(warnings)),
         exploratory=any(each.exploratory for each in manifests),
         edits=tuple(edit for each in manifests for edit in each.edits),
         workloads=tuple(workload.plan for workload in workloads.values()),
     )
-    return Results(first.directory, manifest, list(workloads.values())), warnings
+    return Results(first.directory, manifest, list(workloads.values()))
 
 
 def _differences(one: Results, other: Results) -> Iterator[str]:
@@ -120,13 +126,14 @@ def _settings(workload: WorkloadResults) -> dict[str, list[Any]]:
 
 
 def _about_tuning(studies: Sequence[Results]) -> Iterator[str]:
-    protocols = {
-        str(study.directory): f"{study.manifest.budget} trials of {study.manifest.search} search"
-        + (" with pruning" if study.manifest.prune else "")
-        for study in studies
-    }
-    if len(set(protocols.values())) > 1:
-        each = "; ".join(f"{protocol} in {place}" for place, protocol in protocols.items())
+    def protocol(manifest: Manifest) -> str:
+        cap = f" to {manifest.max_trials}" if manifest.max_trials else ""
+        pruning = " with pruning" if manifest.prune else ""
+        return f"{manifest.budget}{cap} trials of {manifest.search} search{pruning}"
+
+    protocols = [(protocol(study.manifest), study.directory.resolve().name) for study in studies]
+    if len({text for text, _ in protocols}) > 1:
+        each = "; ".join(f"{text} in {name}" for text, name in protocols)
         yield f"The joined studies were tuned unequally: {each}."
 
 
@@ -156,7 +163,9 @@ def _named(entry: Entry, name: str | None) -> Entry:
             [runs[id(run)] for run in repeat.tuning],
             runs.get(id(repeat.selected)),
             [runs[id(run)] for run in repeat.retests],
+            repeat.num_lost,
         )
         for repeat in entry.repeats
     ]
-    return Entry(dataclasses.replace(entry.search, algorithm=name), repeats)
+    search = dataclasses.replace(entry.search, algorithm=name)
+    return dataclasses.replace(entry, search=search, repeats=repeats)

@@ -72,6 +72,8 @@ class Repeat:
     tuning: list[Run]
     selected: Run | None
     retests: list[Run]
+    num_lost: int = 0
+    """The retests that never ran, since every trial of the search diverged."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,6 +82,10 @@ class Entry:
 
     search: Search
     repeats: list[Repeat]
+    budget: int
+    """The trials that each of its searches may use."""
+    has_settled: bool
+    """Whether the searches were free to go on, and ended because none of them gained any more."""
 
     @property
     def name(self) -> str:
@@ -102,8 +108,33 @@ class Entry:
         return [repeat.selected for repeat in self.repeats if repeat.selected]
 
     @property
-    def why_withheld(self) -> str | None:
-        """Why a verdict on these runs is withheld, or None."""
+    def is_tuned(self) -> bool:
+        """Whether its search had points to choose from."""
+        return bool(self.search.open_repeats) or any(len(r.tuning) > 1 for r in self.repeats)
+
+    @property
+    def trials_given(self) -> list[int]:
+        """For each repeat. Pruning fits more into a budget, and an open search will use it."""
+        return [
+            self.budget if number in self.search.open_repeats else min(len(points), self.budget)
+            for number, points in enumerate(self.search.repeats)
+        ]
+
+    @property
+    def num_diverged(self) -> int:
+        return sum(run.status == "diverged" for run in self.retests)
+
+    @property
+    def failed_searches(self) -> int:
+        return sum(bool(repeat.num_lost) for repeat in self.repeats)
+
+    @property
+    def num_lost(self) -> int:
+        return sum(repeat.num_lost for repeat in self.repeats)
+
+    @property
+    def why_unfinished(self) -> str:
+        """Empty once all its trials have finished."""
         statuses = [run.status for run in self.runs]
         if count := statuses.count("crashed"):
             return f"{count} of the trials of {self.name} crashed"
@@ -111,9 +142,7 @@ class Entry:
             return f"{count} of the trials of {self.name} did not finish"
         if self.search.open_repeats:
             return f"the search for {self.name} has rounds left"
-        if len(self.selected) < len(self.repeats):
-            return f"a search for {self.name} diverged in every trial"
-        return None
+        return ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,6 +153,12 @@ class WorkloadResults:
     @property
     def runs(self) -> list[Run]:
         return [run for entry in self.entries for run in entry.runs]
+
+    @property
+    def family(self) -> str:
+        """The study file's workload, of which this may be one scale, budget or varied value."""
+        origin = self.plan.cell or self.plan.variation
+        return origin.workload if origin else self.plan.name
 
     @property
     def searched_keys(self) -> list[str]:
@@ -148,6 +183,10 @@ class Results:
     def runs(self) -> Iterator[Run]:
         return (run for workload in self.workloads for run in workload.runs)
 
+    @property
+    def is_tuned(self) -> bool:
+        return any(entry.is_tuned for workload in self.workloads for entry in workload.entries)
+
 
 def load_results(
     directory: Path, manifest: Manifest, read: Callable[[Path], Record] = read_record
@@ -159,13 +198,19 @@ def load_results(
 
         pairs = zip(search.repeats[number], manifest.tuning_seeds[number], strict=False)
         tuning = [run("tune", point, seed) for point, seed in pairs]
-        if number in search.open_repeats or (best := select(tuning)) is None:
-            return Repeat(tuning, None, [])
         seeds = manifest.retest_seeds[number]
+        if number in search.open_repeats or (best := select(tuning)) is None:
+            has_failed = number not in search.open_repeats and all(
+                run.status in FINISHED for run in tuning
+            )
+            return Repeat(tuning, None, [], len(seeds) if has_failed else 0)
         return Repeat(tuning, best, [run("retest", best.point, seed) for seed in seeds])
 
     def entry(plan: WorkloadPlan, search: Search) -> Entry:
-        return Entry(search, [repeat(plan, search, n) for n in range(len(search.repeats))])
+        repeats = [repeat(plan, search, number) for number in range(len(search.repeats))]
+        budget = manifest.trials_of(plan)
+        has_settled = not plan.tuned_at and budget < (manifest.max_trials or 0)
+        return Entry(search, repeats, budget, has_settled)
 
     workloads = [
         WorkloadResults(plan, [entry(plan, search) for search in plan.searches])
@@ -208,8 +253,8 @@ def pruned_at(target: Target, point: Point, reports: pd.DataFrame) -> int | None
     return None
 
 
-def median_to_target(runs: Sequence[Run], unit: str) -> float:
-    """A miss counts as infinity. NaN without a target value, or before any run has finished."""
+def median_to_target(runs: Sequence[Run], unit: str, num_lost: int = 0) -> float:
+    """A miss or a lost run is infinite. NaN without a target value, or before any has finished."""
     times = [run.to_target(unit) for run in runs if run.status in FINISHED]
     has_target = times and runs[0].workload.target.value is not None
-    return float(np.median(times)) if has_target else math.nan
+    return float(np.median(times + [math.inf] * num_lost)) if has_target else math.nan

@@ -73,6 +73,12 @@ def edges_of(entry: Entry) -> list[Edge]:
     return edges
 
 
+def open_edges(entry: Entry) -> list[Edge]:
+    """Those that may have held it back: a search that settled had widened whatever it could."""
+    widens = {key for key, dimension in entry.search.space.items() if dimension.widen}
+    return [edge for edge in edges_of(entry) if not (entry.has_settled and edge.key in widens)]
+
+
 def _places(runs: Sequence[Run], key: str, dimension: Dimension | None) -> np.ndarray | None:
     """Each run's value on its range's scale, or else its rank. None unless all are numbers."""
     numbers = np.array([as_number(run.point.hparams.get(key)) for run in runs])

@@ -1,39 +1,20 @@
-"""The margin below which a difference does not matter, and the test for lying within it."""
+"""The test that a pair's difference lies within its margin."""
 
 import math
 
-import numpy as np
-
 from benchharness.analysis.statistics import inference
-from benchharness.analysis.statistics.pairing import ROUNDING, Pair
-
-_SHARE_OF_DEVIATION = 0.1
-_SHARE_OF_VALUE = 1e-4
+from benchharness.analysis.statistics.pairing import Pair
 
 
-def margin_of(pair: Pair) -> float:
-    """`target.margin`, or else a tenth of the pooled standard deviation over seeds."""
-    if (given := pair.workload.plan.target.margin) is not None:
-        return float(given)
-    finite = pair.values[np.isfinite(pair.values)]
-    size = float(np.abs(finite).mean()) if len(finite) else 0.0
-    _, repeats, seeds = pair.values.shape
-    # With one seed in each repeat, the repeats are the seeds.
-    deviation = inference.pooled_deviation(pair.values.reshape(-1, seeds if seeds > 1 else repeats))
-    if deviation > ROUNDING * size:
-        return _SHARE_OF_DEVIATION * deviation
-    return _SHARE_OF_VALUE * size  # The seed changes nothing, and rounding must still not win.
-
-
-def is_equivalent(pair: Pair, margin: float) -> bool:
+def is_equivalent(pair: Pair) -> bool:
     """By two one-sided t-tests, with more caution where ties may hide a difference."""
-    mean, count = float(pair.differences.mean()), len(pair.differences)
+    mean, count, margin = float(pair.differences.mean()), len(pair.differences), pair.margin
     deviation = float(pair.differences.std(ddof=1))
     if pair.missed.all() or inference.tost(mean, deviation, count, margin) >= inference.ALPHA:
         return False
     if pair.has_same_losses():
         return True
-    if pair.missed.any():  # Counting a miss as the budget understates the difference.
+    if pair.missed.any():  # A miss or a divergence may hide a difference of any size.
         return False
     return inference.tost(*cautious_estimates(pair), count, margin) < inference.ALPHA
 

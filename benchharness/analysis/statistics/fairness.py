@@ -5,16 +5,18 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from benchharness.analysis.formatting import join_counted, join_some, join_with_and
-from benchharness.analysis.results.ledger import Ledger, read_ledger, steps_trained
+from benchharness.analysis.results.ledger import Ledger, read_ledger
 from benchharness.analysis.results.manifest import Manifest
-from benchharness.analysis.results.records import CRASH_FILE, ENDED, read_placement
+from benchharness.analysis.results.records import CRASH_FILE, ENDED
 from benchharness.analysis.results.study_results import Entry, Results, Run, WorkloadResults
 from benchharness.analysis.statistics import rate_transfer
-from benchharness.analysis.statistics.edges import edges_of
+from benchharness.analysis.statistics.edges import edges_of, open_edges
 from benchharness.analysis.statistics.plateaus import stuck_repeats
 from benchharness.analysis.statistics.step_costs import about_bridges, about_passes
+from benchharness.analysis.statistics.withholding import why_times_differ
 
 _MAX_ALIKE = 3
 """More algorithms than this share one warning."""
@@ -27,50 +29,32 @@ def warnings_about(results: Results, ledger: Ledger | None = None) -> list[str]:
         for warning in (
             *_about_dropped_trials(workload, manifest, ledger),
             *_about_entries(workload),
-            *_about_budgets(workload.entries, manifest.trials_of(workload.plan)),
-            *_about_patience(workload),
-            *_about_evaluated_examples(workload),
-            *_about_measurements(workload),
+            *_about_budgets(workload.entries),
+            *_about_costs(workload),
+            *_about_the_target(workload),
         ):
             places[warning].append(workload.plan.name)
     for (name, key), family in rate_transfer.families(results).items():
         for warning in itertools.islice(rate_transfer.about_resolution(key, family), _MAX_ALIKE):
             places[warning].append(name)
     found = [_exploratory(manifest)] if manifest.exploratory else []
+    found += manifest.setup_warnings
     found += [f"{join_with_and(names)}: {warning}" for warning, names in places.items()]
-    found += _about_test_splits(results.workloads)
     if left := sum(run.status not in ENDED for run in results.runs):
         found.append(
             f"{left} of the trials have not finished. Means leave them out, and hits and scores "
             "count them as misses. Run the sweep again to finish them."
         )
-    if _shared_hardware(list(results.runs)):
-        found.append("Trials ran side by side on one machine, so their times are not comparable.")
     return found
 
 
 def _exploratory(manifest: Manifest) -> str:
-    # The first release recorded no edits, and marked only this one.
+    # A plan of format 1 lists no edits, and was marked only for this one.
     edits = join_counted(manifest.edits, 6) or "its retest seeds changed"
     return (
         f"This study is exploratory: after a report, {edits}. That makes a false winner likelier "
-        "than 5%. Run the sweep with --confirm to retest on seeds never used."
+        "than 5%. Run the sweep with --confirm to search and retest on seeds never used."
     )
-
-
-def _about_test_splits(workloads: list[WorkloadResults]) -> Iterator[str]:
-    without = [
-        workload
-        for workload in workloads
-        if workload.plan.target.objective == "final" and workload.metric.startswith("valid/")
-        if any(run.status == "done" for run in workload.runs)
-    ]
-    if without:
-        metrics = join_with_and(list(dict.fromkeys(workload.metric for workload in without)))
-        yield (
-            f"{join_with_and([workload.plan.name for workload in without])}: there is no test "
-            f"split, so the verdict rests on {metrics}, which also selected the hparams."
-        )
 
 
 def _about_dropped_trials(
@@ -93,23 +77,16 @@ def _about_dropped_trials(
         )
 
 
-def _about_budgets(entries: list[Entry], allowed: int) -> Iterator[str]:
-    def trials(entry: Entry) -> int:
-        """A search that prunes fits more trials into the same budget. An open one will use it."""
-        return sum(
-            allowed if number in entry.search.open_repeats else min(len(points), allowed)
-            for number, points in enumerate(entry.search.repeats)
-        )
-
+def _about_budgets(entries: list[Entry]) -> Iterator[str]:
     budgets = {
-        "tuning trials": trials,
-        "steps": lambda entry: max(run.point.num_train_steps for run in entry.tuning),
-        "training examples": lambda entry: max(
-            run.point.num_train_steps * run.point.examples_per_step for run in entry.tuning
-        ),
+        "tuning trials": {entry.name: sum(entry.trials_given) for entry in entries if entry.tuning},
+        "training examples": {
+            entry.name: max(r.point.num_train_steps * r.point.examples_per_step for r in runs)
+            for entry in entries
+            if (runs := entry.tuning)
+        },
     }
-    for unit, budget in budgets.items():
-        amounts = {entry.name: budget(entry) for entry in entries if entry.tuning}
+    for unit, amounts in budgets.items():
         if len(set(amounts.values())) > 1:
             yield f"the budgets differ in {unit}: {_for_each(amounts)}."
 
@@ -123,49 +100,25 @@ def _for_each(amounts: Mapping[str, int]) -> str:
     return join_with_and(parts) if len(names) == len(amounts) else "; ".join(parts)
 
 
-def _about_patience(workload: WorkloadResults) -> Iterator[str]:
-    done = [run for run in workload.runs if run.status == "done"]
-    if stopped := [run for run in done if run.record.metadata.get("stop_reason") == "patience"]:
-        yield (
-            f"early_stopping_patience ended {len(stopped)} of the trials, the shortest after "
-            f"{min(map(steps_trained, stopped)):,} of {stopped[0].point.num_train_steps:,} steps. "
-            "Runs of unequal length are compared, and those cut short miss the end of their "
-            "schedule. See global_step in trials.csv."
-        )
-
-
-def _about_evaluated_examples(workload: WorkloadResults) -> Iterator[str]:
-    """`eval_num_batches` counts batches, whose size is by default each trial's own."""
-    done = [run.record for run in workload.runs if run.status == "done"]
-    for metric in dict.fromkeys((workload.metric, workload.plan.target.metric)):
-        split = metric.partition("/")[0]
-        counts = [record.last(f"{split}/num_examples") for record in done]
-        if len(known := {count for count in counts if not math.isnan(count)}) > 1:
-            yield (
-                f"trials were evaluated on different samples of {split}, of {min(known):,.0f} to "
-                f"{max(known):,.0f} examples, so their results are not comparable. With "
-                "eval_num_batches, set eval_batch_size too."
-            )
-            return
-
-
-def _about_measurements(workload: WorkloadResults) -> Iterator[str]:
-    target, entries = workload.plan.target, workload.entries
-    done = [run for run in workload.runs if run.status == "done"]
+def _about_costs(workload: WorkloadResults) -> Iterator[str]:
+    target, entries, cell = workload.plan.target, workload.entries, workload.plan.cell
     if target.objective != "time":
         # A search over `sam_rho`, say, is judged at the cost of the point that it selected.
         yield from about_passes({e.name: [r.record for r in e.retests or e.runs] for e in entries})
-    yield from about_bridges({e.name: [run.record for run in e.runs] for e in entries})
     is_scored_by_time = target.value is not None and target.objective != "steps"
-    if is_scored_by_time and any("pack" in run.record.metadata for run in done):
+    if is_scored_by_time or (cell and cell.budget):
+        yield from about_bridges({e.name: [run.record for run in e.runs] for e in entries})
+    if is_scored_by_time and any("pack" in run.record.metadata for run in workload.runs):
         yield (
             "tuning trials ran in packs, so their times, and `score`, are only shares of a "
             "pack's. The retest ran alone: use `retest_score`."
         )
-    if len({str(run.record.metadata.get("devices")) for run in done}) > 1:
-        yield "the trials ran on different hardware, so their times are not comparable."
-    elif len({run.record.metadata.get("cores") for run in done} - {None}) > 1:
-        yield "the trials ran on different numbers of cores, so their times are not comparable."
+    if reason := why_times_differ(workload.runs):
+        yield f"the trials {reason}, so their times are not comparable."
+
+
+def _about_the_target(workload: WorkloadResults) -> Iterator[str]:
+    target, done = workload.plan.target, [run for run in workload.runs if run.status == "done"]
     if done and target.value is not None and all(math.isinf(r.to_target("steps")) for r in done):
         yield f"no trial reached the target of {target.value:g}. Ease it, or train for longer."
     if done and all(run.to_target("steps") == _first_step(run) for run in done):
@@ -194,13 +147,13 @@ def _about_entries(workload: WorkloadResults) -> Iterator[str]:
 def _crashes(entry: Entry) -> str | None:
     if not (crashed := [run for run in entry.runs if run.status == "crashed"]):
         return None
-    cause = crashed[0].record.path / CRASH_FILE
+    cause = Path(*crashed[0].record.path.parts[-4:], CRASH_FILE)  # Within the study.
     return f"{len(crashed)} of the trials of {entry.name} crashed. See {cause}."
 
 
 def _divergence(entry: Entry) -> str | None:
     diverged = sum(run.status == "diverged" for run in entry.tuning)
-    if 2 * diverged <= len(entry.tuning):
+    if 2 * diverged <= len(entry.tuning) or (entry.has_settled and not entry.failed_searches):
         return None
     return (
         f"{diverged} of the {len(entry.tuning)} tuning trials of {entry.name} diverged, so "
@@ -219,7 +172,7 @@ def _plateau(workload: WorkloadResults, entry: Entry) -> str | None:
 
 
 def _edges(entry: Entry) -> str | None:
-    if not (edges := edges_of(entry)):
+    if not (edges := open_edges(entry)):
         return None
     return (
         f"the best point of {entry.name} lies at the edge of those tried "
@@ -234,18 +187,4 @@ def _transfer(entry: Entry) -> str | None:
     return (
         f"the best rate of {entry.name} lies at the edge of those checked, {which} than the "
         "transferred one. It may be undertuned here: remove tune_at to search every scale."
-    )
-
-
-def _shared_hardware(runs: list[Run]) -> bool:
-    spans = collections.defaultdict(list)
-    for run in runs:
-        place = read_placement(run.record.path)
-        if place and "pack" not in run.record.metadata:
-            for gpu in set(place["gpus"].split(",")):
-                spans[place["host"], gpu].append((place["began"], place["ended"]))
-    return any(
-        began < ended
-        for ordered in map(sorted, spans.values())
-        for (_, ended), (began, _) in itertools.pairwise(ordered)
     )

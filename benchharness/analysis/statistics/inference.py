@@ -20,12 +20,12 @@ def independent_values(by_repeat: Sequence[Sequence[float]]) -> np.ndarray:
     return np.array([value for group in groups for value in group])
 
 
-def mean_interval(values: np.ndarray) -> tuple[float, float, float]:
-    """The mean, and the ends of its 95% t-interval."""
+def mean_interval(values: np.ndarray, alpha: float = ALPHA) -> tuple[float, float, float]:
+    """The mean, and the ends of its t-interval."""
     if len(values) < 2:
         return float(values[0]) if len(values) else math.nan, math.nan, math.nan
     mean = float(values.mean())
-    margin = float(stats.t.isf(ALPHA / 2, len(values) - 1)) * _standard_error(values)
+    margin = float(stats.t.isf(alpha / 2, len(values) - 1)) * _standard_error(values)
     return mean, mean - margin, mean + margin
 
 
@@ -57,12 +57,6 @@ def pooled_deviation(groups: np.ndarray) -> float:
     rows = [kept for row in groups if len(kept := row[np.isfinite(row)]) > 1]
     squares = sum(((row - row.mean()) ** 2).sum() for row in rows)
     return math.sqrt(squares / sum(len(row) - 1 for row in rows)) if rows else 0.0
-
-
-def sign_test(differences: np.ndarray) -> float:
-    """The exact two-sided p-value. Zeros and NaN are ties, and are left out."""
-    above, below = int((differences > 0).sum()), int((differences < 0).sum())
-    return min(1.0, 2 * float(stats.binom.cdf(min(above, below), above + below, 0.5)))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

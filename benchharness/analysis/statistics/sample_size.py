@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from benchharness.analysis.statistics import inference
 
@@ -37,17 +37,6 @@ def for_equivalence(mean: float, deviation: float, margin: float) -> float:
         return sum(powers) - 1 >= inference.POWER
 
     return _smallest(is_enough) if deviation else math.inf
-
-
-def for_a_sign_test(signs: np.ndarray, alpha: float) -> float:
-    """Assumes that the share of ties stays as it is."""
-    if not (untied := np.count_nonzero(signs)):
-        return math.inf
-    share_lost = min((signs > 0).sum(), (signs < 0).sum()) / untied
-    sizes = np.arange(1, MAX_SIZE * untied // len(signs) + 1)
-    most_losses = stats.binom.ppf(alpha / 2, sizes, 0.5) - 1
-    enough = sizes[stats.binom.cdf(most_losses, sizes, share_lost) >= inference.POWER]
-    return math.ceil(enough[0] * len(signs) / untied) if len(enough) else math.inf
 
 
 def _power(shift: float, size: int, alpha: float) -> float:

@@ -94,6 +94,6 @@ def _check_header(sheet: Sheet, corner: str, workloads: list[str]) -> None:
 
 def _time(entry: Entry, phase: str, unit: str) -> float:
     if phase == "retest":
-        return median_to_target(entry.retests, unit)
+        return median_to_target(entry.retests, unit, entry.num_lost)
     fastest = [min(run.to_target(unit) for run in repeat.tuning) for repeat in entry.repeats]
     return float(np.median(fastest))

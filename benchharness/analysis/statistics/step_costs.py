@@ -45,7 +45,7 @@ def about_bridges(trials: Trials) -> Iterator[str]:
 def _passes(record: Record) -> tuple[float | None, float | None]:
     if recorded := record.metadata.get("passes_per_step"):
         return recorded.get("forward"), recorded.get("backward")
-    # Before passes were recorded, only SAM could add any.
+    # In a stored trial that has no count, only SAM could add any.
     return (2, 2) if record.hparams.get("sam_rho") else (1, 1)
 
 

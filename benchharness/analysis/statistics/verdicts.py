@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -11,9 +11,11 @@ from benchharness.analysis.formatting import format_value, join_with_and
 from benchharness.analysis.results.manifest import UNDECIDED
 from benchharness.analysis.results.study_results import Entry, WorkloadResults
 from benchharness.analysis.statistics import equivalence, inference, sample_size
-from benchharness.analysis.statistics.edges import edges_of
+from benchharness.analysis.statistics.edges import open_edges
 from benchharness.analysis.statistics.pairing import Pair, objective_sign
+from benchharness.analysis.statistics.ranking import ranked
 from benchharness.analysis.statistics.search_progress import halfway_and_final
+from benchharness.analysis.statistics.withholding import why_incomparable
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,15 +64,16 @@ class Comparison:
 def compare(workload: WorkloadResults, candidates: Collection[str] = ()) -> list[Comparison]:
     """Tests every pair of algorithms, or with `candidates` every pair that has one of them.
 
-    The algorithm that is ahead wins if its Holm-adjusted p-value is below `inference.ALPHA`, and
-    its lead is beyond the margin. Otherwise the verdict is `undecided`.
+    The algorithm that is ahead wins if its Holm-adjusted p-value is below `inference.ALPHA`, its
+    lead is beyond the margin, and it ranks higher. Otherwise the verdict is `undecided`.
     """
     pairs = [
         Pair(workload, a, b) if not candidates or a.name in candidates else Pair(workload, b, a)
         for a, b in itertools.combinations(workload.entries, 2)
         if not candidates or a.name in candidates or b.name in candidates
     ]
-    tested = [_test(pair) for pair in pairs]
+    order = [entry.name for entry in ranked(workload)]
+    tested = [_test(pair, order) for pair in pairs]
     adjusted = inference.holm([row.unadjusted_p_value for row in tested])
     edges: dict[str, list[str]] = {}
     rows = []
@@ -79,7 +82,7 @@ def compare(workload: WorkloadResults, candidates: Collection[str] = ()) -> list
         if p < inference.ALPHA and row.verdict != UNDECIDED:
             loser = pair.b if row.verdict == pair.a.name else pair.a
             if loser.name not in edges:
-                edges[loser.name] = [edge.key for edge in edges_of(loser)]
+                edges[loser.name] = [edge.key for edge in open_edges(loser)]
             why = _why_fragile(pair, row, loser, edges[loser.name])
             rows.append(dataclasses.replace(row, fragile=bool(why), why_fragile=why))
         else:
@@ -92,8 +95,14 @@ def measure_of(workload: WorkloadResults) -> str:
     return workload.metric if objective == "final" else f"{objective}_to_target"
 
 
-def _test(pair: Pair) -> Comparison:
-    """A paired t-test, or a sign test if runs diverged. `verdict` is whichever is clearly ahead."""
+def scope_of(entries: Sequence[Entry]) -> str:
+    """What a result is about. Only repeated searches show how much of it is luck in tuning."""
+    is_general = all(e.is_tuned and len(e.repeats) >= inference.MIN_REPEATS for e in entries)
+    return "algorithms" if is_general else "configurations"
+
+
+def _test(pair: Pair, order: list[str]) -> Comparison:
+    """A paired t-test. `verdict` is whichever is clearly ahead, and comes first in `order`."""
     workload, a, b = pair.workload, pair.a, pair.b
     row = Comparison(
         workload=workload.plan.name,
@@ -101,65 +110,46 @@ def _test(pair: Pair) -> Comparison:
         algorithm_b=b.name,
         measure=measure_of(workload),
     )
-    if why_withheld := a.why_withheld or b.why_withheld:
-        return dataclasses.replace(row, withheld=why_withheld)
-    mean, low, high = inference.mean_interval(pair.differences)
-    row = dataclasses.replace(row, difference=mean, ci_low=low, ci_high=high, budget=pair.budget)
-    margin = equivalence.margin_of(pair)
-    if not np.isfinite(pair.values).all():
-        signs = _signs(pair, margin)
-        return dataclasses.replace(
-            row,
-            verdict=a.name if signs.sum() < 0 else b.name,
-            test="sign",
-            scope="configurations",
-            unadjusted_p_value=inference.sign_test(signs),
-            margin=margin,
-        )
+    if reason := why_incomparable(workload, (a, b)):
+        return dataclasses.replace(row, withheld=reason)
+    if not (a.retests or b.retests) or not np.isfinite(pair.measured).any():
+        return dataclasses.replace(row, withheld=f"{a.name} and {b.name} always diverged")
+    mean, low, high = inference.mean_interval(pair.differences, inference.ALPHA / pair.caution)
+    row = dataclasses.replace(row, budget=pair.budget, scope=scope_of((a, b)))
+    if np.isfinite(pair.measured).any(axis=(1, 2)).all():  # Else its size would be made up.
+        row = dataclasses.replace(row, difference=mean, ci_low=low, ci_high=high)
     if len(pair.differences) < 2:
         return dataclasses.replace(row, withheld="a test needs num_seeds of 2 or more")
-    ahead = a if objective_sign(workload) * mean < 0 else b
+    ahead, behind = (a, b) if objective_sign(workload) * mean < 0 else (b, a)
+    is_clear = abs(mean) > pair.margin and order.index(ahead.name) < order.index(behind.name)
     return dataclasses.replace(
         row,
-        verdict=ahead.name if abs(mean) > margin else UNDECIDED,
+        verdict=ahead.name if is_clear else UNDECIDED,
         test="paired_t",
-        scope="algorithms" if len(a.repeats) >= inference.MIN_REPEATS else "configurations",
-        unadjusted_p_value=inference.t_test(pair.differences),
-        margin=margin,
+        unadjusted_p_value=min(pair.caution * inference.t_test(pair.differences), 1.0),
+        margin=pair.margin,
     )
-
-
-def _signs(pair: Pair, margin: float) -> np.ndarray:
-    """1 where a is worse by more than the margin, and -1 where b is. Divergence is the worst.
-
-    There is one for each seed, since a sign test on a few repeats cannot reach p < 0.05.
-    """
-    values = objective_sign(pair.workload) * pair.values.reshape(2, -1)
-    one, other = np.where(np.isfinite(values), values, np.inf)
-    return (one > other + margin).astype(int) - (other > one + margin)
 
 
 def _undecided(pair: Pair, row: Comparison, strictest_alpha: float) -> Comparison:
     """Adds whether the pair is equivalent, and if not, what it would take to decide it."""
-    row, repeats = dataclasses.replace(row, verdict=UNDECIDED), len(pair.a.repeats)
+    has_leader, repeats = row.verdict != UNDECIDED, len(pair.a.repeats)
+    row = dataclasses.replace(row, verdict=UNDECIDED)
     if row.withheld:
         return row
-    if row.test == "sign":
-        signs = _signs(pair, row.margin)
-        more = sample_size.for_a_sign_test(signs, strictest_alpha) - len(signs)
+    strictest_alpha /= pair.caution
+    detectable = inference.detectable_difference(pair.differences, strictest_alpha)
+    row = dataclasses.replace(row, detectable_difference=detectable)
+    if equivalence.is_equivalent(pair):
+        return dataclasses.replace(row, equivalent=True)
+    if has_leader:
+        size = sample_size.for_a_winner(pair.differences, row.margin, strictest_alpha)
+    elif pair.missed.any() or abs(row.difference) > row.margin:  # No number of seeds would help.
+        return row
     else:
-        detectable = inference.detectable_difference(pair.differences, strictest_alpha)
-        row = dataclasses.replace(row, detectable_difference=detectable)
-        if equivalence.is_equivalent(pair, row.margin):
-            return dataclasses.replace(row, equivalent=True)
-        if abs(row.difference) > row.margin:
-            size = sample_size.for_a_winner(pair.differences, row.margin, strictest_alpha)
-        elif pair.missed.any():  # No number of seeds would show equivalence.
-            return row
-        else:
-            size = sample_size.for_equivalence(*equivalence.cautious_estimates(pair), row.margin)
-        more = size - len(pair.differences)
-    if row.scope == "algorithms":
+        size = sample_size.for_equivalence(*equivalence.cautious_estimates(pair), row.margin)
+    more = size - len(pair.differences)
+    if repeats >= inference.MIN_REPEATS:
         return dataclasses.replace(row, more_repeats=float(max(more, 1)))
     return dataclasses.replace(row, more_seeds=float(max(np.ceil(more / repeats), 1)))
 
@@ -169,11 +159,14 @@ def _why_fragile(pair: Pair, row: Comparison, loser: Entry, edges: list[str]) ->
     reasons = []
     if edges:
         reasons.append(f"had its best {join_with_and(edges)} at the edge of those tried")
-    if pair.workload.plan.tuned_at:  # Three rates have no second half.
+    # Three rates have no second half, and a settled search went on until it gained no more.
+    if pair.workload.plan.tuned_at or loser.has_settled or not loser.is_tuned:
         return f"{loser.name} {reasons[0]}" if reasons else ""
     gap = objective_sign(pair.workload) * (row.difference if loser is pair.a else -row.difference)
     halfway, final = halfway_and_final(loser, math.inf if math.isnan(row.budget) else row.budget)
-    if math.isinf(halfway):
+    if loser.failed_searches:
+        reasons.append(f"had no usable trial in {loser.failed_searches} of its searches")
+    elif math.isinf(halfway):
         reasons.append("had no usable trial in the first half of its search")
     elif halfway - final > gap / 2 > 0:
         reasons.append(f"gained {format_value(halfway - final)} in the second half of its search")

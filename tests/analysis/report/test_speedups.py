@@ -19,6 +19,7 @@ from tests.analysis import support
 from tests.analysis.support import FIRST_RETEST_SEED, RATE, plan, results, retests, trial
 
 SIZES = {"large": 9000, "small": 100, "a little larger": 11000}
+POINTS = [{RATE: 0.1}, {RATE: 0.2}]
 
 
 def scaled(speedups, rival="b", examples=8, broken=lambda algorithm, budget, seed: None, **target):
@@ -30,7 +31,7 @@ def scaled(speedups, rival="b", examples=8, broken=lambda algorithm, budget, see
         manifest = plan(names, name=cell.name, seeds=4, **target)
         for name, size in (("a", 8), (rival, examples)):
             length = {"num_train_steps": budget, "examples_per_step": size}
-            manifest = support.with_points(manifest, [{RATE: 0.1}], only=name, **length)
+            manifest = support.with_points(manifest, POINTS, only=name, **length)
 
         def outcome(algorithm, point, seed, scale=scale, budget=budget):
             data = budget * (1 if algorithm == "a" else speedups[scale])
@@ -108,7 +109,7 @@ def test_a_result_beyond_the_baselines_is_marked_everywhere():
     [
         ("b", 200, "diverged", [False, True], "retest runs of b diverged"),
         ("a", 800, "incomplete", [True, True], "1 of the trials of a did not finish"),
-        ("a", 800, "diverged", [False, False], "leaves out its retest runs that diverged"),
+        ("a", 800, "diverged", [False, False], "counts only as the worst of its budget's"),
     ],
 )
 def test_lost_runs_never_flatter_the_rival(who, where, status, missing, warning):
@@ -120,14 +121,41 @@ def test_lost_runs_never_flatter_the_rival(who, where, status, missing, warning)
     assert warning in " ".join(page.warnings)
 
 
+def test_a_baselines_diverged_run_counts_as_its_worst_and_keeps_the_seeds_paired():
+    def with_first(outcome):
+        others = {FIRST_RETEST_SEED: outcome, FIRST_RETEST_SEED + 1: trial(1.6)}
+        page = scaled({"small": 1.5}, broken=lambda *r: r[:2] == ("a", 400) and others.get(r[2]))
+        return rival_rows(page)[["speedup", "ci_low", "ci_high"]]
+
+    pd.testing.assert_frame_equal(with_first(trial(status="diverged")), with_first(trial(1.6)))
+
+
+@pytest.mark.parametrize("who", "ab")
+def test_runs_that_were_cut_short_give_no_speed_up(who):
+    def broken(algorithm, budget, seed):
+        return trial(1, stop_reason="max_train_secs") if algorithm == who else None
+
+    page = scaled({"small": 1.5}, broken=broken)
+    assert rival_rows(page).speedup.isna().all()
+    [headline] = page.headlines.values()
+    assert headline.startswith(f"None, because max_train_secs cut the schedule of {who} short")
+
+
+def test_speed_ups_from_one_search_are_about_two_configurations_everywhere():
+    page, limit = scaled({"small": 1.5, "large": 1.5}), "about two configurations only"
+    assert all(limit in text for text in page.headlines.values())
+    assert all(limit in block.limit for block in page.lead[0].blocks)
+    assert {*page.tables["speedups"].scope, *page.tables["trends"].scope} == {"configurations"}
+
+
 def test_the_paper_has_the_protocol_and_one_table_in_which_names_stay_text():
     page = scaled({"small": 1.5, "large": 1.5}, rival=r"\input{x}_50%&$#")
     for fact in (
         "for 100 and 200 steps of 8 examples, and the baseline also for 400 and 800 steps",
         "large (9,000 parameters)",
-        "in up to 2 trials",
+        "tuned in 2 trials",
         "on 4 other seeds",
-        "8 trials (80 steps) for a",
+        "16 trials (160 steps) for a",
         "95% t-intervals over 4 seeds",
         "Of 48 retest runs, none diverged",
     ):
@@ -163,10 +191,28 @@ def test_joined_studies_give_the_comparisons_of_one_that_had_all(tmp_path):
 
 
 def test_a_join_keeps_namesakes_apart_and_warns_of_unequal_tuning():
-    joined, warnings = join_studies([study("ab"), study("ac", trials=5)])
+    joined = join_studies([study("ab"), study("ac", trials=5)])
     assert joined.manifest.algorithms == ["a", "b", "a (ac)", "c"]
     assert set(study_page(joined).tables["trials"].algorithm) == {"a", "b", "a (ac)", "c"}
-    assert "2 trials of halton search in ab; 5 trials" in warnings[0]
+    assert "2 trials of halton search in ab; 5 trials" in joined.manifest.setup_warnings[0]
+
+
+def test_joined_studies_keep_their_warnings_and_how_far_each_search_went(tmp_path):
+    grown = plan("ab", trials=4, seeds=3)
+    workloads = (dataclasses.replace(grown.workloads[0], num_trials=4),)
+    growth = {"num_trials": 2, "max_trials": 8}
+    manifests = {
+        "ab": dataclasses.replace(grown, **growth, workloads=workloads, setup_warnings=("B_1.",)),
+        "c": dataclasses.replace(plan("c", seeds=3), **growth, earlier_num_trials=(1,)),
+    }
+    for name, manifest in manifests.items():
+        support.write_study(tmp_path / name, manifest, retests(**LOSSES))
+    report = write_report([tmp_path / "c", tmp_path / "ab"], tmp_path / "out")
+    assert "Warning: B_1." in report.text
+    assert "<li>B_1.</li>" in (tmp_path / "out/report.html").read_text()
+    paper = (tmp_path / "out/paper.tex").read_text()
+    for fact in (r"Caveats.} B\_1.", "2 trials for c; 4 trials for a and b", "raised 1 time"):
+        assert fact in paper
 
 
 @pytest.mark.parametrize(

@@ -31,7 +31,7 @@ def table(page, title):
     return next(b.rows for b in blocks if isinstance(b, PageTable) and b.title == title)
 
 
-def test_the_columns_of_the_first_release_come_first():
+def test_comparisons_have_the_columns_that_the_manual_shows():
     assert list(page_of(plan()).tables["comparisons"]) == [
         *("workload", "algorithm_a", "algorithm_b", "difference", "ci_low", "ci_high", "p_value"),
         *("verdict", "measure", "test", "scope", "unadjusted_p_value", "detectable_difference"),
@@ -57,14 +57,7 @@ def test_the_caption_for_a_single_algorithm_mentions_no_pairs():
 
 def test_a_lead_is_positive_where_higher_is_better_too():
     page = page_of(plan(seeds=3, mode="above"), retests(a=[1, 2, 3], b=[11, 13, 15]))
-    assert page.verdicts["w"].endswith("b beats a by 11 (8.52 to 13.5).")  # 4.303 / sqrt(3)
-
-
-def test_a_winner_by_divergence_gives_the_survivors_difference():
-    page = page_of(plan(seeds=10), retests(a=[1] + [math.nan] * 9, b=[2] * 10))
-    assert (
-        "b beats a in a sign test (where neither diverged, b is behind by 1)" in page.verdicts["w"]
-    )
+    assert "b beats a by 11 (8.52 to 13.5)." in page.verdicts["w"]  # 4.303 / sqrt(3)
 
 
 @pytest.mark.parametrize(("edits", "said"), [((EDIT,), EDIT), ((), "its retest seeds changed")])
@@ -83,23 +76,6 @@ def test_confirmations_are_counted_and_keep_the_edits_in_view():
     assert EDIT in once.notes[0]
     again = page_of(plan(), edits=(EDIT,), confirmations=2, exploratory=True)
     assert "has had 2 confirmations. It was edited again" in again.notes[0]
-
-
-def test_patience_gets_a_warning_and_every_trial_its_length():
-    def outcome(algorithm, point, seed):
-        return trial(2, 1, stop_reason="patience") if seed == 1001 else trial(4, 3, 2, 1)
-
-    page = page_of(plan(seeds=2), outcome)
-    [warning] = page.warnings
-    assert "early_stopping_patience ended 2 of the trials, the shortest after 20 of 40" in warning
-    assert list(page.tables["trials"].global_step) == [40, 40, 40, 20] * 2
-
-
-def test_workloads_without_a_test_split_share_one_warning():
-    [warning] = page_of(
-        varied(plan(trials=1), "x", [1, 2, 3]), lambda *_: trial(1, test=False)
-    ).warnings
-    assert warning.startswith("w1, w2 and w3: there is no test split")
 
 
 def test_the_best_result_is_drawn_in_the_order_tried_and_a_pruned_trial_costs_its_share():
@@ -243,7 +219,7 @@ def test_the_verdict_is_about_the_leader_though_a_steadier_rival_has_more_wins()
     noise = np.array([1, -1] * 3)
     losses = {"a": 1 + 2 * noise, "b": 2 + noise / 100, "c": 3 - noise / 100, "d": 50 + noise}
     verdict = page_of(plan("abcd"), retests(**losses)).verdicts["w"]
-    assert "this configuration of a beats d by 49" in verdict
+    assert "test/loss, a beats d by 49" in verdict
 
 
 def test_a_significant_difference_that_does_not_win_names_the_margin():

@@ -30,10 +30,10 @@ def spent(page):
 def test_an_unedited_study_spent_its_plan(tmp_path):
     page = study_page(results(PLAN, outcome, tmp_path))
     assert (spent(page), page.warnings) == ([[3, 120], [3, 120]], [])
-    assert "up to 3 trials" in page.introduction
+    assert "tuned in 3 trials" in page.introduction
     assert "2 fresh seeds" in page.introduction
     columns = list(page.tables["summary"])
-    assert columns[-4:] == ["optimizer_state_bytes", "trials_spent", "steps_spent", RATE]
+    assert columns[-5:] == ["optimizer_state_bytes", "trials_spent", "steps_spent", "scope", RATE]
 
 
 def test_a_range_that_was_moved_twice_is_disclosed(tmp_path):
@@ -45,7 +45,6 @@ def test_a_range_that_was_moved_twice_is_disclosed(tmp_path):
     assert "tuning was unequal" in warning
     assert "9 for a and 3 for b" in warning
     assert "6 more tuning trials on a" in page.introduction
-    assert "up to 3" not in page.introduction
     assert "fresh" not in page.introduction
 
 

@@ -1,5 +1,6 @@
 """Edges and fragile verdicts, on landscapes whose optimum is known."""
 
+import dataclasses
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ from scipy.stats import qmc
 
 from benchharness.analysis.report.study_page import study_page
 from benchharness.analysis.results.dimension import Dimension
-from benchharness.analysis.statistics.edges import edges_of
+from benchharness.analysis.statistics.edges import edges_of, is_rate
 from benchharness.analysis.statistics.fairness import warnings_about
 from tests.analysis.support import RATE, compared, plan, results, trial, with_points
 
@@ -112,7 +113,35 @@ def test_a_verdict_is_fragile_if_the_loser_had_more_to_gain(losses, why):
     page = study_page(results(plan(trials=4), a_wins_by_one_over(*losses)))
     [row] = page.tables["comparisons"].itertuples()
     assert (row.verdict, row.fragile, row.why_fragile) == ("a", bool(why), why)
-    assert page.verdicts["w"].endswith(f"Fragile: {why}." if why else ").")
+    assert (f"). Fragile: {why}. This is" if why else "). This is") in page.verdicts["w"]
+
+
+@pytest.mark.parametrize(
+    ("max_trials", "widen", "doubts"),
+    [
+        (8, True, []),
+        (8, False, ["edge"]),
+        (4, True, ["edge", "gained"]),
+        (None, True, ["edge", "gained"]),
+    ],
+)
+def test_a_search_that_settled_is_doubted_only_for_a_range_that_could_not_widen(
+    max_trials, widen, doubts
+):
+    points = [{RATE: rate} for rate in (1.2, 1.4, 1.6, 1.8)]
+    space = {RATE: dataclasses.replace(RANGE, widen=widen)}
+    manifest = dataclasses.replace(
+        with_points(plan(trials=4), points, space), max_trials=max_trials
+    )
+    page = study_page(results(manifest, a_wins_by_one_over(5, 4, 3, 2)))
+    [why] = page.tables["comparisons"].why_fragile
+    assert [word for word in ("edge", "gained") if word in why] == doubts
+    assert bool(page.warnings) == bool(doubts)
+
+
+def test_a_ratio_of_rates_is_not_the_rate():
+    ratios = ("embedding_lr_ratio", "head_lr_ratio", "opt_hparams.adam_lr_ratio")
+    assert [key for key in (*ratios, RATE) if is_rate(key)] == [RATE]
 
 
 def test_gains_are_measured_in_the_objective_and_its_direction():

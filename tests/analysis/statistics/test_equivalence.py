@@ -92,21 +92,17 @@ def test_runs_that_missed_the_target_are_not_equivalent_for_that():
     assert compared(manifest, lambda a, point, seed: outcome("a", point, seed))[0].equivalent
 
 
-def test_a_sign_test_counts_differences_within_the_margin_as_ties():
-    b = np.append(math.nan, SPREAD[1:] + 5e-6)
-    [row] = compared(plan(seeds=10), retests(a=SPREAD, b=b))
-    assert (row.test, row.p_value, row.verdict, row.equivalent) == ("sign", 1, "undecided", False)
-    assert compared(plan(seeds=10), retests(a=SPREAD, b=b + 0.1))[0].verdict == "a"
-
-
 @pytest.mark.slow
 def test_real_copies_of_adam_are_equivalent(tmp_path):
     def adam(optimizer, rate):
-        return {"hparam_overrides": {"optimizer": optimizer, RATE: rate}}
+        return {"hparam_overrides": {"optimizer": optimizer, RATE: rate}, "search_space": {}}
 
     workload = {"hparam_overrides": {"hid_sizes": [8]}, "num_train_steps": 15, "eval_frequency": 5}
     study = {
+        "num_studies": 1,
         "num_seeds": 4,
+        "num_trials": 1,
+        "search": "halton",
         "workloads": {"w": workload | {"target": {"metric": "valid/ce_loss", "mode": "below"}}},
         "algorithms": {
             "ours": adam("adam", 0.01),

@@ -13,15 +13,13 @@ from benchharness.analysis.statistics import inference
 from tests.analysis.support import compared, plan
 
 
-def test_the_t_test_its_interval_and_the_sign_test_are_scipys():
+def test_the_t_test_and_its_interval_are_scipys():
     rng = np.random.default_rng(0)
     for size in (2, 3, 10, 40):
         a, b = rng.normal(size=(2, size))
         expected = stats.ttest_rel(a, b)
         assert inference.t_test(a - b) == pytest.approx(expected.pvalue)
         assert inference.mean_interval(a - b)[1:] == pytest.approx(expected.confidence_interval())
-        signs = stats.binomtest(int((a > b).sum()), size)
-        assert inference.sign_test(np.append(a - b, [0, 0])) == pytest.approx(signs.pvalue)
 
 
 def test_differences_that_are_equal_but_for_rounding_are_no_certainty():

@@ -33,32 +33,26 @@ def test_so_many_seeds_show_equivalence_four_times_in_five():
     assert np.mean((low > -0.5) & (high < 0.5)) == pytest.approx(0.8, abs=0.02)
 
 
-def test_a_sign_test_needs_six_untied_seeds_or_more():
-    assert sample_size.for_a_sign_test(np.array([1, 1, 1]), 0.05) == 6
-    assert sample_size.for_a_sign_test(np.array([1, 1, 0, 0]), 0.05) == 12
-    assert sample_size.for_a_sign_test(np.array([1, -1]), 0.05) == math.inf
-    size = sample_size.for_a_sign_test(np.array([1, 1, 1, -1]), 0.05)
-    wins = [k for k in range(size + 1) if stats.binomtest(k, size).pvalue < 0.05]
-    assert stats.binom.pmf(wins, size, 0.75).sum() == pytest.approx(0.82, abs=0.02)
-
-
 def test_an_undecided_pair_says_how_many_more_seeds_or_repeats():
     """Cohen's tables give 34 pairs for half a standard deviation."""
     a, b = 10 + UNIT + 0.5, np.full(6, 10)
     page = study_page(results(plan(), retests(a=a, b=b)))
     assert list(page.tables["comparisons"].more_seeds) == [28]
-    assert page.verdicts["w"] == (
-        "Undecided. Judged by final test/loss, this configuration of b cannot be told apart from "
-        "a: it is ahead by 0.5 (-0.549 to 1.55). It would take 28 more seeds to decide."
+    assert page.verdicts["w"].startswith(
+        "Undecided. Judged by final test/loss, b cannot be told apart from a: it is ahead by 0.5 "
+        "(-0.549 to 1.55). This is"
     )
+    assert page.notes[-1] == "It would take about 28 more seeds to decide a against b on w."
     [twice] = compared(plan(seeds=3, repeats=2), retests(a=a.reshape(2, 3), b=b.reshape(2, 3)))
     assert twice.more_seeds == 14
     page = study_page(results(plan(seeds=1, repeats=6), retests(a=a[:, None], b=b[:, None])))
     [row] = page.tables["comparisons"].itertuples()
     assert (row.more_repeats, math.isnan(row.more_seeds)) == (28, True)
-    assert "28 more repeats" in page.verdicts["w"]
+    assert "28 more repeats" in page.notes[-1]
 
 
-def test_a_hopeless_pair_says_so():
+def test_a_hopeless_pair_says_so_only_in_its_table():
     page = study_page(results(plan(margin=0), retests(a=10 + UNIT + 1e-3, b=[10] * 6)))
-    assert "over 1,000 seeds" in page.verdicts["w"]
+    assert "1,000" not in " ".join([page.verdicts["w"], *page.notes])
+    [table] = (block for block in page.sections[0].blocks if block.title == "Comparisons")
+    assert table.rows[0]["To decide"] == "over 1,000 seeds"

@@ -31,6 +31,7 @@ def test_an_unknown_cost_is_pointed_out():
 def test_equal_costs_and_comparisons_by_time_need_no_warning():
     assert not warnings({}, passes(1.0) | {"bridge": None})
     assert not warnings(passes(1), passes(2), "time")
+    assert not warnings({}, {"bridge": "PyTorch"}, "steps")
 
 
 def test_a_bridge_is_pointed_out():

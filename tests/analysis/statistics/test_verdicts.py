@@ -7,6 +7,7 @@ import math
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from scipy import stats
 
 from benchharness.analysis.report.charts import draw_curves
 from benchharness.analysis.report.study_page import study_page
@@ -76,15 +77,16 @@ def test_a_miss_does_not_win_by_ending_sooner():
     assert (row.difference, row.budget, row.verdict) == (0, 2, "undecided")
 
 
-def test_divergence_in_the_retest_ranks_last_in_a_sign_test():
+def test_divergence_in_the_retest_loses_though_the_survivor_is_ahead():
     def outcome(algorithm, point, seed):
         if algorithm == "b":
             return trial(2)
         return trial(status="diverged") if seed > 1000 else trial(1)
 
     [row] = compared(plan(seeds=10), outcome)
-    assert (row.test, row.verdict, row.difference) == ("sign", "b", -1)
-    assert row.p_value == pytest.approx(22 / 1024)
+    differences = [1 - 2] + [2 * 2 - 2] * 9  # A diverged run counts as twice the worst loss.
+    assert (row.verdict, row.difference) == ("b", pytest.approx(1.7))
+    assert row.p_value == pytest.approx(2 * stats.ttest_1samp(differences, 0).pvalue)
     [table] = study_page(results(plan(seeds=10), outcome)).summaries
     assert [row["Final test/loss"] for row in table.rows] == ["1, survivors only", "2 (2 to 2)"]
 
@@ -108,13 +110,14 @@ def test_a_candidate_is_tested_against_the_others_only():
     assert math.isnan(rows[0].detectable_difference)
     assert rows[1].detectable_difference > 0
     sentence = study_page(results(manifest, a_is_lower)).verdicts["w"]
-    assert "of b loses to a by 1 (0.979 to 1.02). It cannot be told apart from c: " in sentence
+    assert "b loses to a by 1 (0.979 to 1.02). It cannot be told apart from c: " in sentence
 
 
 def test_only_three_repeats_speak_of_the_algorithm_itself():
     twice, thrice = (study_page(results(plan(repeats=n), a_is_lower)) for n in (2, 3))
     assert twice.verdicts["w"] == (
-        "Judged by final test/loss, this configuration of a beats b by 1 (0.988 to 1.01)."
+        "Judged by final test/loss, a beats b by 1 (0.988 to 1.01). This is about two "
+        "configurations only, since tuning was done only twice."
     )
     assert "num_studies" in twice.notes[0]
     assert thrice.verdicts["w"] == "Judged by final test/loss, a beats b by 1 (1 to 1)."
@@ -127,7 +130,6 @@ def test_only_three_repeats_speak_of_the_algorithm_itself():
         (lambda a, point, seed: trial(-point), "best point of a lies at the edge"),
         (lambda a, point, seed: trial(1, status="done" if point == 9 else "diverged"), "29 of the"),
         (lambda a, point, seed: trial(abs(point - 9), devices=a), "different hardware"),
-        (lambda a, point, seed: trial(abs(point - 9), test=False), "no test split"),
     ],
 )
 def test_an_unfair_comparison_gets_a_warning(outcome, warning):

@@ -26,6 +26,8 @@ class CriticalBatch:
     ci_low: float = math.nan
     ci_high: float = math.nan
     min_steps: float = math.nan
+    entries: Sequence[Entry] = ()
+    """The algorithm at each size."""
 
     @property
     def extrapolated(self) -> bool:
@@ -36,7 +38,9 @@ def critical_batches(results: Results) -> dict[str, dict[str, CriticalBatch]]:
     """By workload and algorithm, for each `vary` over the batch size with the objective `steps`."""
     return {
         name: {
-            entries[0].name: fit_critical_batch(_steps_by_size(entries))
+            entries[0].name: dataclasses.replace(
+                fit_critical_batch(_steps_by_size(entries)), entries=entries
+            )
             for entries in zip(*(workload.entries for workload in family), strict=True)
         }
         for (name, key), family in families(results).items()
@@ -49,7 +53,7 @@ def _steps_by_size(entries: Sequence[Entry]) -> dict[int, Sample]:
     found = {}
     for entry in entries:
         sizes = {run.point.examples_per_step for run in entry.retests}
-        if entry.why_withheld or len(sizes) > 1:
+        if entry.why_unfinished or entry.failed_searches or len(sizes) > 1:
             continue
         steps = [{run.seed: run.to_target("steps") for run in r.retests} for r in entry.repeats]
         if all(0 < value < math.inf for seeds in steps for value in seeds.values()):

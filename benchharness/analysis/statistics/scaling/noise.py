@@ -16,7 +16,7 @@ Sample = Mapping[Any, float]
 def sample_of(by_repeat: Sequence[Mapping[int, float]]) -> Sample:
     """Each repeat's mean, or with too few repeats each seed's value."""
     if len(by_repeat) >= MIN_REPEATS:
-        return {i: float(np.mean([*seeds.values()])) for i, seeds in enumerate(by_repeat) if seeds}
+        return {i: float(np.mean([*seeds.values()])) for i, seeds in enumerate(by_repeat)}
     return {seed: value for seeds in by_repeat for seed, value in seeds.items()}
 
 

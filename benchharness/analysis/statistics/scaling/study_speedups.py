@@ -13,6 +13,7 @@ from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.scaling.noise import sample_of
 from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses, Speedup
 from benchharness.analysis.statistics.scaling.trend import Trend, trend_of
+from benchharness.analysis.statistics.withholding import why_incomparable, why_unjudged
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,12 +21,15 @@ class CellResult:
     """One algorithm at one scale and budget."""
 
     cell: Cell
-    algorithm: str
+    entry: Entry
     losses: Losses | None
     speedup: Speedup
     speedup_by_time: float
     withheld: str
-    num_diverged: int
+
+    @property
+    def algorithm(self) -> str:
+        return self.entry.name
 
     @property
     def budget(self) -> int:
@@ -70,6 +74,10 @@ class Scaling:
         """The scales' parameter counts, or empty if those do not tell them apart."""
         sizes = [scale.num_params for scale in self.scales if scale.num_params]
         return sizes if len(set(sizes)) == len(self.scales) else []
+
+    def entries_of(self, algorithm: str) -> list[Entry]:
+        """All that its speed-ups rest on: its own, and the baseline's."""
+        return [m.entry for m in self.measurements if m.algorithm in (algorithm, self.baseline)]
 
     def trends(self) -> dict[str, Trend]:
         """By rival, with p-values corrected for their number. Empty with one scale."""
@@ -121,10 +129,9 @@ def _scale(name: str, cells: Sequence[tuple[Cell, WorkloadResults]], baseline: s
     for (cell, workload), reference in zip(cells, own, strict=True):
         for entry in workload.entries:
             losses = _losses(workload, entry)
-            withheld = gaps[0] if gaps else fault
-            diverged = sum(run.status == "diverged" for run in entry.retests)
-            # Leaving out diverged runs flatters an algorithm, which only the baseline may be.
-            if not losses or (entry is not reference and diverged):
+            withheld = gaps[0] if gaps else why_incomparable(workload, [entry, *own]) or fault
+            # Any finite loss in a diverged run's place would flatter the speed-up.
+            if not losses or (entry is not reference and entry.num_diverged):
                 withheld = _why_none(entry)
             speedup, by_time = Speedup(), math.nan
             if losses and not withheld:
@@ -132,15 +139,17 @@ def _scale(name: str, cells: Sequence[tuple[Cell, WorkloadResults]], baseline: s
                 by_time = (
                     speedup.value * _seconds_per_example(reference) / _seconds_per_example(entry)
                 )
-            measurements.append(
-                CellResult(cell, entry.name, losses, speedup, by_time, withheld, diverged)
-            )
+            measurements.append(CellResult(cell, entry, losses, speedup, by_time, withheld))
     sizes = (run.record.metadata.get("num_params") for entry in own for run in entry.runs)
     return Scale(name, next(filter(None, sizes), None), curve, measurements)
 
 
 def _why_none(entry: Entry) -> str:
-    return entry.why_withheld or f"retest runs of {entry.name} diverged"
+    if reason := why_unjudged(entry):
+        return reason
+    if entry.failed_searches:
+        return f"a search for {entry.name} diverged in every trial"
+    return f"retest runs of {entry.name} diverged"
 
 
 def _done(entry: Entry) -> list[Run]:
@@ -152,13 +161,13 @@ def _examples(run: Run) -> int:
 
 
 def _losses(workload: WorkloadResults, entry: Entry) -> Losses | None:
-    if entry.why_withheld or not _done(entry):
+    """A diverged run counts as the worst of the others, so that every repeat keeps its seeds."""
+    if why_unjudged(entry) or entry.failed_searches or not _done(entry):
         return None
     sign = workload.plan.target.sign
-    finals = [
-        {run.seed: sign * run.final(workload.metric) for run in r.retests if run.status == "done"}
-        for r in entry.repeats
-    ]
+    known = {run.seed: sign * run.final(workload.metric) for run in _done(entry)}
+    worst = max(known.values())
+    finals = [{run.seed: known.get(run.seed, worst) for run in r.retests} for r in entry.repeats]
     return Losses(statistics.fmean(map(_examples, _done(entry))), sample_of(finals))
 
 
@@ -193,8 +202,11 @@ def warnings_about_speedups(scaling: Scaling) -> Iterator[str]:
                 f"{place}: {baseline} does not improve with every budget. If it overfits or is "
                 "undertuned there, the speed-ups are too high."
             )
-        if any(m.num_diverged and not m.withheld for m in scale.measurements):
-            yield f"{place}: the curve of {baseline} leaves out its retest runs that diverged."
+        if any(m.entry.num_diverged and not m.withheld for m in scale.measurements):
+            yield (
+                f"{place}: retest runs of {baseline} diverged. Each counts only as the worst of "
+                "its budget's other runs, so the speed-ups may be too low."
+            )
         counts = {len(point.sample) for point in scale.baseline.points}
         if counts == {1}:
             yield f"{place}: an interval for the speed-up needs num_seeds of 2 or more."
