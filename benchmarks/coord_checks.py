@@ -51,8 +51,11 @@ OPTIMIZERS = {
     "sgd": ("sgd", 0.03, {}),
     "muon": ("muon", 5e-3, {}),
     "soap": ("soap", 1e-3, {}),
-    "soap_unmerged": ("soap", 1e-3, {"best_effort_shape_interpretation": False}),
-    "soap_paper": ("soap", 1e-3, {"variant": "paper"}),
+    "soap_unmerged": (
+        "soap",
+        1e-3,
+        {"variant": "blocked", "best_effort_shape_interpretation": False},
+    ),
 }
 
 

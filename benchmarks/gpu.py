@@ -18,7 +18,7 @@ from measuring import run
 
 import benchharness as bh
 
-MUON, SOAP = {"optimizer": "muon"}, {"optimizer": "soap"}
+MUON, SOAP = {"optimizer": "muon"}, {"optimizer": "soap", "opt_hparams.variant": "blocked"}
 FASTEST = {"deterministic": False}
 ON_ONE = {"batch_size": 4}
 IMAGES = {"dataset": "random_images", "batch_size": 256, "lr_hparams.base_lr": 0.01}

@@ -37,8 +37,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.datasets.written_workloads import as_text, click_rows, molecule_rows
 
 MUON = {"optimizer": "muon"}
-# By default it would leave the MLP's matrices, which are longer than 4,096, to Adam.
-SOAP = {"optimizer": "soap", "opt_hparams.skip_preconditioning_dim_size_gt": 16384}
+BLOCKED = {
+    "variant": "blocked",
+    "merge_small_dims_block_size": 4096,
+    "skip_preconditioning_dim_size_gt": 16384,
+}
+SOAP = {"optimizer": "soap", "opt_hparams": BLOCKED}
 TABLE = [["a", "b", "label", "target"], *([i % 7, i % 5, i % 3, i / 9] for i in range(200))]
 FILES = {
     "criteo1tb": as_text(click_rows(400), "\t"),

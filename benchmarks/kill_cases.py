@@ -68,7 +68,7 @@ def optimizer_cases() -> dict[str, Case]:
     return {
         f"muon-{'fashion' if fashion else 'digits'}": trial("muon", 0.01, 1000, *fashion),
         "shampoo-digits": trial("distributed_shampoo", 0.01, 600, **blocks),
-        "soap-digits": trial("soap", 0.003, 1500, ema_decay=0.9, **blocks),
+        "soap-digits": trial("soap", 0.003, 1500, ema_decay=0.9, **SMALL),
         "schedule_free-digits": trial("schedule_free_adamw", 0.02, 6000, *patience),
         # Saves by the clock fall between reports, at other steps in every run.
         "lion-digits": trial(

@@ -54,8 +54,8 @@ algorithms:
   soap:
     hparam_overrides:
       optimizer: soap
-      # Blocks of one size at every width keep muP exact, and the MLPs are preconditioned too.
+      # Blocks of one size at every width keep muP exact.
+      opt_hparams.variant: blocked
       opt_hparams.best_effort_shape_interpretation: false
       opt_hparams.block_size: 384
-      opt_hparams.skip_preconditioning_dim_size_gt: 16384
     search_space: *with_embedding_rate

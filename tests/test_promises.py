@@ -35,7 +35,7 @@ def test_components_keep_their_names_and_hparams(kind):
 
 
 @pytest.mark.filterwarnings("ignore:.*goes on with other")
-@pytest.mark.parametrize("version", [1, 2, "2_sharded"])
+@pytest.mark.parametrize("version", [1, "1_muon", 2, "2_sharded", 3])
 def test_a_stored_trial_opens_and_resumes(tmp_path, version):
     """It stopped at step 10 of 20. `finished.csv` has the rows of the unbroken run."""
     trial = shutil.copytree(STORED / f"trial_format_{version}", tmp_path / "trial")

@@ -15,7 +15,7 @@ from benchharness.storage.trial import TrialDirectory
 from benchharness.training.options import RunOptions, read_options
 from benchharness.training.packs.widths import TIMINGS
 from benchharness.training.step.state import TrainState
-from benchharness.training.trial import metadata, resuming
+from benchharness.training.trial import former_faults, metadata, resuming
 from benchharness.training.trial.monitor import Monitor
 from benchharness.training.trial.running import ReportRow, Trial
 from benchharness.training.trial.start import start_trial
@@ -54,6 +54,7 @@ def replay(
             metadata.plugin_hashes([], setup),
             advice="Check --data_dir.",
         )
+        former_faults.check_ran_without(stored.path, stored.metadata, setup)
         steps = np.linspace(min(trial.step + 1, last - 1), last - 1, _NUM_POINTS).round()
         due, meter = sorted({*steps.astype(int).tolist()}), Meter(setup)
         rows, mismatch = [], 0.0

@@ -12,6 +12,7 @@ from benchharness.formats.documents import PathLike, load_document, parse_json, 
 from benchharness.hyperparameters.config import nested, read_config, select
 from benchharness.hyperparameters.merging import expand, merge
 from benchharness.hyperparameters.values import convert
+from benchharness.storage.migrations.trial import migrate_hparams
 
 _DEFAULTS: dict[str, Any] = {
     "model": "fully_connected",
@@ -99,7 +100,8 @@ def read_recipe(name_or_path: PathLike) -> dict[str, Any]:
         )
     recipe = expand(load_document(path), str(path))
     recipe.pop("description", None)
-    return recipe
+    is_of_a_trial = path.name == "hparams.json" and path.with_name("meta_data.json").is_file()
+    return migrate_hparams(recipe) if is_of_a_trial else recipe
 
 
 def _over_defaults(from_user: list[dict[str, Any]]) -> dict[str, Any]:

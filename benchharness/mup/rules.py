@@ -14,6 +14,7 @@ from benchharness.optimizers.core.factors import Factors
 from benchharness.optimizers.core.matrices import is_matrix
 from benchharness.optimizers.orthogonal.muon import ADAM_ROLES, shape_factor
 from benchharness.optimizers.shampoo.blocking import merged_shape
+from benchharness.optimizers.shampoo.whole_soap import longest_rotated_side
 from benchharness.params.roles import Roles, TensorRole
 
 Hparams = Mapping[str, Any]
@@ -50,9 +51,9 @@ def _warn_of_growing_blocks(
     if changed := [path for path, gain in gains.items() if not 0.5 <= gain**2 <= 2]:
         warnings.warn(
             f"{optimizer.name} rotates {changed[0]} in blocks of another size than in the base "
-            "model. muP's rule is then only approximate, and the best rate may drift. With the "
-            "variant blocked of soap, set best_effort_shape_interpretation to false and block_size "
-            "to at most the smaller width. (benchharness coord_check)",
+            "model. muP's rule is then only approximate, and the best rate may drift. For an exact "
+            "one, give soap the variant blocked, a best_effort_shape_interpretation of false and a "
+            "block_size of at most the smaller width. (benchharness coord_check)",
             stacklevel=1,
         )
 
@@ -91,14 +92,15 @@ def _soap(ratios: Ratios, hparams: Hparams) -> Factors:
 
 
 def _rotated_size(tensor: TensorRole, hparams: Hparams) -> float:
-    limit = hparams.get("max_precond_dim", math.inf) if is_matrix(tensor) else 0
+    limit = longest_rotated_side(tensor, hparams.get("max_precond_dim", math.inf))
     return math.prod(side for side in (tensor.fan_in, tensor.fan_out) if side <= limit)
 
 
 def _block_size(tensor: TensorRole, hparams: Hparams) -> float:
     """The mean number of entries in a block."""
     shape = tensor.layer_shape
-    if max(shape, default=1) > hparams["skip_preconditioning_dim_size_gt"]:
+    limit = hparams["skip_preconditioning_dim_size_gt"]
+    if limit is not None and max(shape, default=1) > limit:
         return 1
     if hparams["best_effort_shape_interpretation"]:
         shape = merged_shape(shape, hparams["merge_small_dims_block_size"])

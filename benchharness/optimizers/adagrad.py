@@ -19,8 +19,8 @@ def adagrad(
     learning_rate: Rate,
     decay_mask: Mask = None,
     *,
-    initial_accumulator_value: NonNegative = 0.1,
-    epsilon: NonNegative = 1e-7,
+    initial_accumulator_value: NonNegative = 0.0,
+    epsilon: NonNegative = 1e-20,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:
     """Divides by the square root of the sum of all squared gradients (Duchi et al. 2011).
@@ -47,7 +47,7 @@ def rmsprop(
     decay_mask: Mask = None,
     *,
     beta2: BelowOne = 0.9,
-    epsilon: NonNegative = 1e-8,
+    epsilon: NonNegative = 1e-16,
     momentum: BelowOne = 0.0,
     weight_decay: NonNegative = 0.0,
 ) -> optax.GradientTransformation:

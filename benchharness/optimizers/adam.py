@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Steps
 from benchharness.optimizers.core.diagonal import adam_diagonal, with_diagonal
 from benchharness.optimizers.core.rates import Rate
@@ -101,6 +102,7 @@ def adabelief(
 def ademamix(
     learning_rate: Rate,
     decay_mask: Mask = None,
+    num_steps: float | None = None,
     *,
     beta1: BelowOne = 0.9,
     beta2: BelowOne = 0.999,
@@ -108,43 +110,54 @@ def ademamix(
     alpha: NonNegative = 5.0,
     epsilon: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
-    alpha_warmup_steps: Steps = 0,
-    beta3_warmup_steps: Steps = 0,
+    alpha_warmup_steps: Steps | None = None,
+    beta3_warmup_steps: Steps | None = None,
 ) -> optax.GradientTransformation:
     """AdamW plus `alpha` times a second, slow momentum (Pagliardini et al. 2024).
 
     Args:
         learning_rate: A number or an optax schedule.
         decay_mask: An optax mask of the tensors to decay; all of them by default.
+        num_steps: The length of the run, which the harness supplies.
         beta1: Decay rate of the first moment.
         beta2: Decay rate of the second moment.
         beta3: Decay rate of the slow momentum.
         alpha: Weight of the slow momentum.
         epsilon: Added to the square root of the second moment.
         weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
-        alpha_warmup_steps: Steps over which `alpha` grows linearly from 0.
+        alpha_warmup_steps: Steps over which `alpha` grows linearly from 0. By default the whole
+            run, as in the paper; 0 turns it off.
         beta3_warmup_steps: Steps over which the slow momentum's half-life grows linearly from
-            that of `beta1`. The paper sets both warm-ups to the length of the run.
+            that of `beta1`. By default the whole run; 0 turns it off.
 
     Example:
-        >>> optimizer = bh.registry.optimizers.get("ademamix")(1e-3, alpha=2.0)
+        >>> optimizer = bh.registry.optimizers.get("ademamix")(1e-3, num_steps=10_000)
         >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
 
+    def progress_of(warmup_steps: int | None, count: Any) -> jax.Array:
+        length = num_steps if warmup_steps is None else warmup_steps
+        if length is None:
+            raise InputError(
+                "ademamix warms up over the whole run, whose length it does not know. Pass "
+                "num_steps, or alpha_warmup_steps and beta3_warmup_steps."
+            )
+        return (count + 1) / length
+
     def warm_alpha(count: Any) -> jax.Array:
-        return alpha * jnp.minimum((count + 1) / alpha_warmup_steps, 1)
+        return alpha * jnp.minimum(progress_of(alpha_warmup_steps, count), 1)
 
     def warm_beta3(count: Any) -> jax.Array:
         # A half-life is proportional to 1 / log(beta).
         first, last = (1 / jnp.log(jnp.maximum(beta, 1e-8)) for beta in (beta1, beta3))
-        progress = (count + 1) / beta3_warmup_steps
+        progress = progress_of(beta3_warmup_steps, count)
         return jnp.where(progress < 1, jnp.exp(1 / (first + progress * (last - first))), beta3)
 
     scale = optax.contrib.scale_by_ademamix(
         beta1,
         beta2,
-        warm_beta3 if beta3_warmup_steps else beta3,
-        warm_alpha if alpha_warmup_steps else alpha,
+        beta3 if beta3_warmup_steps == 0 else warm_beta3,
+        alpha if alpha_warmup_steps == 0 else warm_alpha,
         epsilon,
     )
     return _adam_like(scale, learning_rate, weight_decay, decay_mask, beta2, epsilon)

@@ -1,11 +1,13 @@
 """Prodigy, which estimates its own step size."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
-from benchharness.optimizers.core.rates import Rate
+from benchharness.optimizers.core.rates import Rate, rate_at
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
@@ -25,6 +27,7 @@ def prodigy(
     estimate_coefficient: Positive = 1.0,
     safeguard_warmup: bool = False,
     weight_decay: NonNegative = 0.0,
+    bias_correction: bool = False,
 ) -> optax.GradientTransformation:
     """AdamW scaled by an estimate of the distance to the solution (Mishchenko and Defazio 2024).
 
@@ -39,13 +42,20 @@ def prodigy(
         safeguard_warmup: Leaves the learning rate out of the estimate's denominator, for use with a
             warm-up.
         weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
+        bias_correction: Whether to correct the moments as Adam does, which the paper does not.
 
     Example:
         >>> optimizer = bh.registry.optimizers.get("prodigy")(1.0)
         >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
+
+    def uncorrected(count: Any) -> jax.Array:
+        """Cancels the bias correction that optax always puts into the rate."""
+        correction = jnp.sqrt(1 - beta2 ** (count + 1)) / (1 - beta1 ** (count + 1))
+        return rate_at(learning_rate, count) / correction
+
     inner = optax.contrib.prodigy(
-        learning_rate,
+        learning_rate if bias_correction else uncorrected,
         (beta1, beta2),
         eps=epsilon,
         estim_lr0=initial_estimate,

@@ -8,9 +8,10 @@ from typing import Any
 from benchharness.errors import InputError
 from benchharness.formats.documents import load_document
 from benchharness.storage.files import write_json
+from benchharness.storage.migrations.trial import migrate_hparams
 
-FORMAT_VERSION = 2
-READABLE_VERSIONS = (1, 2)
+FORMAT_VERSION = 3
+READABLE_VERSIONS = (1, 2, 3)
 
 Metadata = dict[str, Any]
 
@@ -72,7 +73,7 @@ class TrialDirectory:
         return False
 
     def read_hparams(self) -> dict[str, Any]:
-        return _read_mapping(self.hparams_file)
+        return migrate_hparams(_read_mapping(self.hparams_file))
 
     def read_metadata(self) -> Metadata:
         metadata = _read_mapping(self.metadata_file)
@@ -90,6 +91,12 @@ class TrialDirectory:
                 "or restore it from a copy."
             )
         return metadata
+
+    def migrate(self) -> None:
+        """Writes the present format. If it is cut short, the files still mean the same."""
+        if (metadata := self.read_metadata())["format_version"] != FORMAT_VERSION:
+            write_json(self.hparams_file, self.read_hparams())
+            self.write_metadata(metadata | {"format_version": FORMAT_VERSION})
 
     def write_metadata(self, metadata: Metadata) -> None:
         write_json(self.metadata_file, {"format_version": FORMAT_VERSION} | metadata)

@@ -53,7 +53,7 @@ class TrialSetup:
 
     @functools.cached_property
     def floats(self) -> traced_hparams.Floats:
-        return traced_hparams.floats_of(self.config)
+        return traced_hparams.floats_of_run(self.config, self.num_steps)
 
     @functools.cached_property
     def rates(self) -> Rates:

@@ -219,7 +219,11 @@ UNMERGED = {"best_effort_shape_interpretation": False}
     [
         ("adam", {"epsilon": 1e-4}, adam_inverse),
         ("distributed_shampoo", {"beta2": 1, "matrix_epsilon": 1e-3} | UNMERGED, shampoo_inverse),
-        ("soap", {"epsilon": 1e-4, "precondition_frequency": 3} | UNMERGED, soap_inverse),
+        (
+            "soap",
+            {"variant": "blocked", "epsilon": 1e-4, "precondition_frequency": 3} | UNMERGED,
+            soap_inverse,
+        ),
     ],
 )
 @pytest.mark.sampled("adam-opt_hparams0-adam_inverse")

@@ -88,12 +88,15 @@ def test_muons_step_keeps_its_size_as_an_operator_between_rms_norms(optimizer, o
     np.testing.assert_allclose(sizes(256), sizes(16), rtol=0.2)
 
 
+UNMERGED = {"variant": "blocked", "best_effort_shape_interpretation": False}
+
+
 @pytest.mark.parametrize(
     ("own", "rate", "epsilon"),
     [
-        ({"variant": "paper"}, 1 / 2, 1),
-        ({"best_effort_shape_interpretation": False, "block_size": 32}, 2**0.5 / 4, 1 / 2),
-        ({"best_effort_shape_interpretation": False, "block_size": 16}, 1 / 4, 1 / 4),
+        ({}, 1 / 2, 1),
+        (UNMERGED | {"block_size": 32}, 2**0.5 / 4, 1 / 2),
+        (UNMERGED | {"block_size": 16}, 1 / 4, 1 / 4),
     ],
 )
 @pytest.mark.filterwarnings("ignore:soap rotates")
@@ -104,7 +107,7 @@ def test_soaps_rate_goes_as_the_fourth_root_of_a_blocks_size(own, rate, epsilon)
 
 def test_the_first_step_of_blocked_soap_has_adams_rate_and_growing_blocks_warn():
     with pytest.warns(UserWarning, match="soap rotates .* in blocks of another size"):
-        _, grads, updates = first_update("soap", {"best_effort_shape_interpretation": False})
+        _, grads, updates = first_update("soap", UNMERGED)
     for path, (i, _) in FANS.items():
         np.testing.assert_allclose(updates[path], -RATE / i * np.sign(grads[path]), rtol=1e-3)
 

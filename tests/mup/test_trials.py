@@ -87,7 +87,7 @@ def test_params_shows_the_factors(capsys):
     [
         ({"parameterization": "mup"}, "width", "32,512", 0),
         ({"parameterization": "standard"}, "width", "32,512", 1),
-        ({"optimizer": "soap"}, "width", "32,256", 0),
+        ({"optimizer": "soap", "opt_hparams": {"variant": "blocked"}}, "width", "32,256", 0),
         ({"parameterization": "completep", "style": "scan"}, "depth", "2,32", 0),
         ({"parameterization": "mup", "style": "scan"}, "depth", "2,32", 1),
     ],

@@ -10,6 +10,7 @@ from benchharness.hyperparameters.building import build_hparams
 from benchharness.hyperparameters.config import read_config
 from benchharness.optimizers.core.assembly import assemble
 from benchharness.params.names import roles_from_names
+from benchharness.training.workload.traced_hparams import follows_run_length
 
 SHAPES = {
     "Dense_0": {"kernel": (5, 4), "bias": (4,)},
@@ -36,7 +37,9 @@ def plain(name, rate=0.1, **hparams):
 
 def assembled(params, rate=0.1, **overrides):
     config = read_config(build_hparams(hparam_overrides={"l2_decay_factor": None, **overrides}))
-    return assemble(config.optimizer, rate, config.training, roles_from_names(params))
+    choice = config.optimizer
+    choice = choice.replace(num_steps=100) if follows_run_length(choice) else choice
+    return assemble(choice, rate, config.training, roles_from_names(params))
 
 
 def run(optimizer, params, gradients):

@@ -23,7 +23,16 @@ INPUTS = FIXTURES.pop("inputs")
 
 @pytest.mark.parametrize("name", FIXTURES)
 @pytest.mark.sampled(
-    "ademamix", "cautious", "hyperball", "kl_shampoo", "mars", "normuon", "scion", "soap_paper"
+    "ademamix",
+    "cautious",
+    "hyperball",
+    "kl_shampoo",
+    "mars",
+    "muon",
+    "normuon",
+    "prodigy",
+    "scion",
+    "soap_paper",
 )
 def test_the_steps_are_those_of_the_authors_program(name):
     fixture = FIXTURES[name]

@@ -27,9 +27,12 @@ MATRIX = {"w": (4, 3)}
 @pytest.mark.parametrize(
     ("name", "hparams"),
     [
-        *((name, {}) for name in ("normuon", "kl_shampoo", "kron", "scion", "mars")),
-        ("soap", {"variant": "paper"}),
-        ("muon", {"coefficients": "polar_express", "bias_correction": False}),
+        *(
+            (name, {})
+            for name in ("normuon", "kl_shampoo", "kron", "scion", "mars", "soap", "ademamix")
+        ),
+        ("soap", {"variant": "blocked"}),
+        ("muon", {"coefficients": "polar_express", "bias_correction": True}),
         ("ademamix", {"alpha_warmup_steps": 20, "beta3_warmup_steps": 20, "beta1": 0.0}),
     ],
 )
@@ -63,7 +66,7 @@ def test_exclusions_apply_when_only_the_adamw_part_decays():
 
 def test_the_preconditioner_of_the_papers_soap_gives_its_step():
     params, gradients = random_tree(0, MATRIX), random_gradients(5, MATRIX)
-    optimizer = plain("soap", variant="paper", beta1=0.0)
+    optimizer = plain("soap", beta1=0.0)
     before, state = run(optimizer, params, gradients[:-1])
     updates, state = jax.jit(optimizer.update)(gradients[-1], state, before)
     half = dense_preconditioner(optimizer, state, params)

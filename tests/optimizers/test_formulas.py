@@ -26,8 +26,8 @@ def moving(s, name, value, beta, t=None):
     return s[name] if t is None else s[name] / (1 - beta**t)
 
 
-def summed(s, name, value, beta=1.0, start=0):
-    s[name] = beta * s.get(name, start) + value
+def summed(s, name, value, beta=1.0):
+    s[name] = beta * s.get(name, 0) + value
     return s[name]
 
 
@@ -56,7 +56,10 @@ def adabelief(s, w, g, t):
 
 
 def ademamix(s, w, g, t):
-    mixed = moving(s, "m", g, 0.9, t) + 5 * moving(s, "slow", g, 0.9999)
+    """Both warm-ups last for the run's five steps."""
+    fast, slow = np.log([0.9, 0.9999])
+    beta3 = np.exp(fast * slow / ((1 - t / 5) * slow + t / 5 * fast))
+    mixed = moving(s, "m", g, 0.9, t) + 5 * t / 5 * moving(s, "slow", g, beta3)
     return divided(s, mixed, adam_root(s, g, t)) + DECAY * w
 
 
@@ -65,7 +68,7 @@ def rmsprop(s, w, g, t):
 
 
 def adagrad(s, w, g, t):
-    return divided(s, g, np.sqrt(summed(s, "v", g**2, start=0.1) + EPSILON)) + DECAY * w
+    return divided(s, g, np.sqrt(summed(s, "v", g**2) + EPSILON)) + DECAY * w
 
 
 def adafactor(s, w, g, t):
@@ -131,7 +134,8 @@ DIRECTIONS = [
 def test_steps_preconditioner_and_evaluated_parameters_follow_the_formula(direction):
     name = direction.__name__
     epsilon = {"epsilon": EPSILON} if "epsilon" in bh.registry.optimizers.hparams(name) else {}
-    optimizer = plain(name, RATE, weight_decay=DECAY, **epsilon)
+    length = {"num_steps": 5} if name == "ademamix" else {}
+    optimizer = plain(name, RATE, weight_decay=DECAY, **epsilon, **length)
     params, gradients = random_tree(0, SHAPES), random_gradients(5, SHAPES)
     final, state = run(optimizer, params, gradients)
 
@@ -154,10 +158,12 @@ def test_the_rate_may_be_a_schedule(name):
     assert_close(run(stopping, params, gradients)[0], expected)
 
 
-def test_prodigy_takes_optaxs_steps_and_survives_a_first_rate_of_zero():
+def test_corrected_prodigy_takes_optaxs_steps_and_survives_a_first_rate_of_zero():
     params, gradients = random_tree(0, SHAPES), random_gradients(1, SHAPES) * 12
     expected, _ = run(optax.contrib.prodigy(1.0, weight_decay=DECAY), params, gradients)
-    final, _ = run(plain("prodigy", 1.0, weight_decay=DECAY), params, gradients)
+    final, _ = run(
+        plain("prodigy", 1.0, weight_decay=DECAY, bias_correction=True), params, gradients
+    )
     np.testing.assert_allclose(flat(final) - flat(params), flat(expected) - flat(params), 1e-4)
     _, state = run(plain("prodigy", optax.linear_schedule(0, 1, 3)), params, gradients)
     assert state.estim_lr > 1e-5
@@ -175,7 +181,8 @@ def test_muon_treats_a_kernel_as_its_matrix(layer, shape, matrix):
     params, *gradients = random_gradients(3, {layer: {"kernel": shape}})
     as_matrices = jax.tree.map(lambda kernel: kernel.reshape(matrix), (params, gradients))
     expected, _ = run(optax.contrib.muon(0.1, weight_decay=DECAY), *as_matrices)
-    assert_close(run(plain("muon", weight_decay=DECAY), params, gradients)[0], expected)
+    muon = plain("muon", weight_decay=DECAY, bias_correction=True)
+    assert_close(run(muon, params, gradients)[0], expected)
 
 
 @pytest.mark.parametrize("head", ["head", "Dense_10"])
@@ -183,6 +190,6 @@ def test_muon_leaves_embeddings_the_head_and_biases_to_adamw(head):
     rest = {"Embed_0": {"embedding": (5, 4)}, head: {"kernel": (4, 3)}, "key": {"bias": (2, 2)}}
     params, *gradients = random_gradients(3, rest | {"Dense_9": {"kernel": (4, 4)}})
     final, _ = run(plain("muon", adam_lr_ratio=0.5, weight_decay=DECAY), params, gradients)
-    expected, _ = run(optax.adamw(0.05, weight_decay=DECAY), params, gradients)
+    expected, _ = run(optax.adamw(0.05, 0.9, 0.95, 1e-10, weight_decay=DECAY), params, gradients)
     assert not np.allclose(flat(final.pop("Dense_9")), flat(expected.pop("Dense_9")), atol=0.01)
     assert_close(final, expected)

@@ -28,8 +28,12 @@ def final(optimizer):
     [
         ("adam", {"beta2": 0.5}, [{"name": "scale_by_adam", "hparams": {"beta2": 0.5}}]),
         ("lion", {}, [{"name": "scale_by_lion"}]),
-        ("rmsprop", {}, [{"name": "scale_by_rms"}]),
-        ("adagrad", {}, [{"name": "scale_by_rss"}]),
+        ("rmsprop", {"epsilon": 1e-8}, [{"name": "scale_by_rms"}]),
+        (
+            "adagrad",
+            {"initial_accumulator_value": 0.1, "epsilon": 1e-7},
+            [{"name": "scale_by_rss"}],
+        ),
         (
             "nesterov",
             {},

@@ -46,7 +46,7 @@ def stored_bytes(trial):
 @pytest.mark.parametrize("name", built_in_names(bh.registry.optimizers))
 @pytest.mark.sampled("muon")
 def test_trains_digits_and_resumes_bit_for_bit(name, tmp_path):
-    blocks = SMALL_BLOCKS if "block_size" in bh.registry.optimizers.hparams(name) else {}
+    blocks = SMALL_BLOCKS if name == "distributed_shampoo" else {}
     chosen = hparams(name, RATES.get(name, 0.01), **blocks)
     options = {"num_train_steps": 300, "eval_frequency": 155}
     *_, last = bh.train(chosen, tmp_path / "unbroken", **options)

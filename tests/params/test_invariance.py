@@ -97,7 +97,7 @@ SETTINGS = {
         "matrix_epsilon": 0.01,
     },
     # Bases for blocks of 2, which the first gradient determines.
-    "soap": {"block_size": 2, "best_effort_shape_interpretation": False},
+    "soap": {"variant": "blocked", "block_size": 2, "best_effort_shape_interpretation": False},
     # Only the short sides of the layers, whose bases the first gradient determines.
     "kl_shampoo": {"max_precond_dim": WIDTH},
     "kitchen_sink": {

@@ -60,6 +60,7 @@ ALGORITHMS = {
         # Vectors and the embedding have singular statistics, whose eigenbases rounding decides.
         "frozen_params": ["role:scale"],
         "opt_hparams": {
+            "variant": "blocked",
             "skip_preconditioning_dim_size_gt": 100,
             "block_size": 16,
             "epsilon": 3e-2,

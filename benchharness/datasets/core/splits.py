@@ -152,16 +152,21 @@ def checked_weights(given: Any, where: str) -> np.ndarray:
 
 class _Part(Split):
     def __init__(self, whole: Split, start: int, stop: int) -> None:
-        self._whole, self._start, self._stop = whole, start, stop
+        self.whole, self._start, self._stop = whole, start, stop
 
     def __len__(self) -> int:
         return self._stop - self._start
 
     def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
-        return self._whole.read(fixed_shuffle(indices + self._start, len(self._whole)), seeds)
+        return self.whole.read(fixed_shuffle(indices + self._start, len(self.whole)), seeds)
 
     def fingerprint(self) -> str:
-        return f"{self._whole.fingerprint()}[{self._start}:{self._stop}]"
+        return f"{self.whole.fingerprint()}[{self._start}:{self._stop}]"
+
+
+def whole_of(split: Split) -> Split:
+    """The streamed split that `split` is a part of, or else `split` itself."""
+    return whole_of(split.whole) if isinstance(split, _Part) else split
 
 
 def hold_out_tenths(splits: dict[str, Split]) -> dict[str, Split]:

@@ -42,14 +42,14 @@ def muon(
     newton_schulz_steps: PositiveInt = 5,
     adam_lr_ratio: NonNegative = 0.1,
     beta1: BelowOne = 0.9,
-    beta2: BelowOne = 0.999,
-    epsilon: NonNegative = 1e-8,
+    beta2: BelowOne = 0.95,
+    epsilon: NonNegative = 1e-10,
     weight_decay: NonNegative = 0.0,
     adam_weight_decay: NonNegative | None = None,
     adam_roles: tuple[Role, ...] = ADAM_ROLES,
     coefficients: Literal["standard", "polar_express"] = "standard",
     scaling: Literal["aspect", "rms"] = "aspect",
-    bias_correction: bool = True,
+    bias_correction: bool = False,
 ) -> optax.GradientTransformation:
     """Muon (Jordan et al. 2024), with AdamW for embeddings, the output layer and vectors.
 
@@ -62,7 +62,7 @@ def muon(
         adam_lr_ratio: AdamW's learning rate, as a multiple of Muon's.
         beta1: Decay rate of AdamW's first moment.
         beta2: Decay rate of AdamW's second moment.
-        epsilon: Added to the denominators of both Muon and AdamW.
+        epsilon: Added to AdamW's denominator, and with `bias_correction` to Muon's too.
         weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
         adam_weight_decay: AdamW's weight decay, if it differs from `weight_decay`.
         adam_roles: The roles of the matrices that AdamW updates. It always updates vectors.

@@ -95,9 +95,12 @@ class Blocking:
         counts: The number of block axes of each `Kind`.
     """
 
-    def __init__(self, tree: Tree, block_size: int, merge_limit: int | None, max_side: int) -> None:
+    def __init__(
+        self, tree: Tree, block_size: int, merge_limit: int | None, max_side: int | None
+    ) -> None:
         shapes = [jnp.shape(leaf) for leaf in jax.tree.leaves(tree)]
-        self.is_blocked = [bool(s) and 0 < min(s) <= max(s) <= max_side for s in shapes]
+        longest = math.inf if max_side is None else max_side
+        self.is_blocked = [bool(s) and 0 < min(s) <= max(s) <= longest for s in shapes]
         self._shapes = {
             index: merged_shape(shape, merge_limit) if merge_limit else shape
             for index, shape in enumerate(shapes)

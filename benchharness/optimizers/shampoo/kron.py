@@ -53,7 +53,7 @@ def kron(
     weight_decay: NonNegative = 0.0,
     preconditioner_lr: BelowOne = 0.1,
     preconditioner_init_scale: Positive = 1.0,
-    preconditioner_update_probability: Fraction = 0.05,
+    preconditioner_update_probability: Fraction = 0.03,
     update_prob_flat_start: Steps = 500,
     max_size_triangular: Count = 8192,
 ) -> optax.GradientTransformation:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, Count, NonNegative, PositiveInt
 from benchharness.hyperparameters.values import convert
 from benchharness.optimizers.core.diagonal import adam_diagonal
@@ -25,6 +26,8 @@ from benchharness.optimizers.shampoo.whole_soap import WholeSoap
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
+
+_BLOCK_SIZE = 128
 
 
 class SoapState(NamedTuple):
@@ -47,13 +50,13 @@ def soap(
     epsilon: NonNegative = 1e-8,
     weight_decay: NonNegative = 0.0,
     precondition_frequency: PositiveInt = 10,
-    block_size: PositiveInt = 128,
+    block_size: PositiveInt = _BLOCK_SIZE,
     best_effort_shape_interpretation: bool = True,
-    merge_small_dims_block_size: PositiveInt = 4096,
-    skip_preconditioning_dim_size_gt: Count = 4096,
+    merge_small_dims_block_size: PositiveInt = 128,
+    skip_preconditioning_dim_size_gt: Count | None = None,
     precision: lax.Precision = lax.Precision.HIGHEST,
-    variant: Literal["blocked", "paper"] = "blocked",
-    max_precond_dim: Count = 10_000,
+    variant: Literal["blocked", "paper"] = "paper",
+    max_precond_dim: Count | None = None,
 ) -> optax.GradientTransformation:
     """AdamW in the eigenbases of Shampoo's statistics (Vyas et al. 2024).
 
@@ -65,21 +68,28 @@ def soap(
         epsilon: Added to the square root of the second moment.
         weight_decay: Decoupled weight decay, which is multiplied by the learning rate.
         precondition_frequency: Steps between updates of the eigenbases.
-        block_size: Axes are cut into blocks of at most this size.
+        block_size: With `blocked`, axes are cut into blocks of at most this size.
         best_effort_shape_interpretation: Whether to merge adjacent small axes before blocking.
         merge_small_dims_block_size: The largest size of a merged axis.
-        skip_preconditioning_dim_size_gt: Tensors with a longer axis get plain AdamW.
+        skip_preconditioning_dim_size_gt: With `blocked`, tensors with a longer axis get plain
+            AdamW.
         precision: Precision of the matrix products: DEFAULT, HIGH or HIGHEST.
-        variant: `blocked` merges and blocks tensors as Shampoo does. `paper` is the authors'
-            program, which takes whole matrices and ignores the four hparams of blocking.
-        max_precond_dim: With `paper`, a longer side of a matrix is not rotated.
+        variant: `paper` is the authors' program, which takes whole matrices. `blocked` merges and
+            blocks tensors as Shampoo does.
+        max_precond_dim: With `paper`, a longer side of a matrix is not rotated. By default it is
+            10,000, but a hidden matrix always has its shorter side rotated.
 
     Example:
-        >>> optimizer = bh.registry.optimizers.get("soap")(3e-3, block_size=64)
+        >>> optimizer = bh.registry.optimizers.get("soap")(3e-3, weight_decay=0.1)
         >>> state = optimizer.init({"kernel": jnp.ones((3, 2))})
     """
     precision = convert(precision, lax.Precision, "precision")
     if variant == "paper":
+        if block_size != _BLOCK_SIZE or not best_effort_shape_interpretation:
+            raise InputError(
+                "soap takes whole matrices, so block_size and best_effort_shape_interpretation "
+                "would have no effect. Remove them, or set opt_hparams.variant to blocked."
+            )
         rule = WholeSoap(beta1, beta2, epsilon, precondition_frequency, max_precond_dim, precision)
         return rule.optimizer(learning_rate, weight_decay, decay_mask)
     merge_limit = merge_small_dims_block_size if best_effort_shape_interpretation else None

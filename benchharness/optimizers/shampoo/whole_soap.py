@@ -26,6 +26,18 @@ from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.params.roles import TensorRole
 
+_AUTHORS_MAX_SIDE = 10_000
+
+
+def longest_rotated_side(tensor: TensorRole, max_precond_dim: int | None) -> int:
+    if not is_matrix(tensor):
+        return 0
+    if max_precond_dim is not None:
+        return max_precond_dim
+    # With neither side rotated, a hidden matrix would get plain Adam.
+    shorter = min(tensor.fan_in, tensor.fan_out) if tensor.role == "hidden" else 0
+    return max(_AUTHORS_MAX_SIDE, shorter)
+
 
 class WholeSoapState(NamedTuple):
     """`mu` is in parameter space, and `nu` in the eigenbases."""
@@ -41,7 +53,7 @@ class WholeSoap:
     beta2: float
     epsilon: float
     frequency: int
-    max_size: int
+    max_size: int | None
     precision: lax.Precision
 
     def optimizer(self, rate: Rate, weight_decay: float, decay_mask: Mask) -> Optimizer:
@@ -62,7 +74,7 @@ class WholeSoap:
         return as_optimizer(chain, precondition=precondition)
 
     def _init(self, role: TensorRole) -> WholeSoapState:
-        sides = initial_sides(role, self.max_size if is_matrix(role) else 0)
+        sides = initial_sides(role, longest_rotated_side(role, self.max_size))
         return WholeSoapState(sides, zero_stack(role), zero_stack(role))
 
     def _update(self, role: TensorRole, grads: jax.Array, state: Tree, count: jax.Array) -> Tree:

@@ -16,7 +16,7 @@ from benchharness.params.names import roles_from_names
 from benchharness.params.paths import Tree, by_path
 from benchharness.runtime import devices
 from benchharness.training.step.state import from_arrays, shardings_of, to_arrays, with_shardings
-from benchharness.training.workload.traced_hparams import Floats, floats_of
+from benchharness.training.workload.traced_hparams import Floats, floats_of_run
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -41,7 +41,7 @@ class Problem:
 
     def __init__(self, config: Config, shapes: Shapes) -> None:
         self._config, self._shapes = config, shapes
-        self._floats = floats_of(config)
+        self._floats = floats_of_run(config, _DESCENT_STEPS)
         rng = np.random.default_rng(0)
         self._params = {name: np.array(rng.normal(size=s), "f") for name, s in shapes.items()}
         self._init, self._step = jax.jit(self._first_point), jax.jit(self._next_point)

@@ -23,6 +23,7 @@ from benchharness.training.setup import TrialSetup
 from benchharness.training.step.rates import Rates
 from benchharness.training.step.state import TrainState
 from benchharness.training.trial.callbacks import choose_callbacks
+from benchharness.training.workload.traced_hparams import follows_run_length
 
 _LIBRARIES = ("benchharness", "jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
 
@@ -63,6 +64,7 @@ def describe_run(
     """The metadata of a run that starts now; `stored` is that of the run before."""
     training = setup.config.training
     now: Metadata = {
+        "format_version": FORMAT_VERSION,
         "status": "incomplete",
         "stop_reason": None,
         "global_step": None,
@@ -79,7 +81,6 @@ def describe_run(
     teacher = setup.workload.teacher.fingerprint if setup.workload.teacher else None
     if stored is None:
         return now | {
-            "format_version": FORMAT_VERSION,
             "worker_id": int(directory.name) if directory.name.isdecimal() else 1,
             "timestamp": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "preemption_count": 0,
@@ -133,7 +134,7 @@ def _schedule_changes(stored: Metadata, setup: TrialSetup, step: int) -> list[di
         return []
     size = setup.dataset.spec.train_size
     old, new = (Rates(setup.config, n, size).sample(step) for n in (before, after))
-    if np.array_equal(old, new):
+    if np.array_equal(old, new) and not follows_run_length(setup.config.optimizer):
         return []
     warnings.warn(
         f"the first {step} steps followed the schedule for {before} steps, so this trial differs "

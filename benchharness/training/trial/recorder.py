@@ -69,6 +69,10 @@ class Recorder:
             shutil.rmtree(aside, ignore_errors=True)
             damaged.rename(aside)
 
+    def migrate(self) -> None:
+        if self._writes:
+            self.directory.migrate()
+
     def update_metadata(self, **changes: Any) -> None:
         self.metadata |= changes
         if self._writes:

@@ -12,15 +12,17 @@ from benchharness.hyperparameters.values import to_plain
 from benchharness.storage.trial import Metadata
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
-from benchharness.training.trial import stopping
+from benchharness.training.trial import former_faults, stopping
 from benchharness.training.trial.metadata import PluginHashes
 
 _ADVICE = "Use another directory or --worker_id."
 
 
-def check_same_hparams(directory: Path, stored: Mapping[str, Any], config: Config) -> None:
+def check_same_hparams(
+    directory: Path, stored: Mapping[str, Any], config: Config, advice: str = _ADVICE
+) -> None:
     try:
-        stored = read_config(stored).to_dict()  # Fills in the hparams that later releases added.
+        stored = read_config(stored).to_dict()  # Fills in the hparams that it lacks.
     except InputError as error:
         raise InputError(f"{directory} holds a trial with other hparams: {error}") from None
     there, here = flatten(stored), flatten(config.to_dict())
@@ -30,7 +32,7 @@ def check_same_hparams(directory: Path, stored: Mapping[str, Any], config: Confi
         changes = "; ".join(
             f"{key} is {there.get(key)!r} there, {here.get(key)!r} here" for key in keys[:4]
         )
-        raise InputError(f"{directory} holds a trial with other hparams: {changes}. {_ADVICE}")
+        raise InputError(f"{directory} holds a trial with other hparams: {changes}. {advice}")
 
 
 def check_same_origin(
@@ -42,6 +44,7 @@ def check_same_origin(
 ) -> None:
     """Refuses other data, other code or another checkpoint to start from."""
     options = setup.options
+    former_faults.check_data_was_read_alike(directory, stored, setup)
     if stored["data_fingerprint"] != setup.dataset.fingerprint:
         raise InputError(f"{directory} holds a trial that was trained on other data. {advice}")
     changed = [f"plugin {name}" for name in _changed_plugins(stored["plugins"], plugins.sources)]

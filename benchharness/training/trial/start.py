@@ -21,7 +21,7 @@ from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import Progress, TrainState
 from benchharness.training.steppers.protocol import stepper_for
-from benchharness.training.trial import metadata, resuming
+from benchharness.training.trial import former_faults, metadata, resuming
 from benchharness.training.trial.callbacks import choose_callbacks
 from benchharness.training.trial.checks import check_trial
 from benchharness.training.trial.memory import check_step_fits
@@ -76,6 +76,9 @@ def start_trial(
         check_trial(setup)
     saved = recorder.directory.checkpoints() if stored else []
     processes.check_same("the checkpoint to resume from", [path.name for path in saved])
+    if stored and saved:  # Without a checkpoint it starts again, and keeps nothing.
+        with processes.failing_together():
+            former_faults.check_ran_without(path, stored, setup)
     checkpoint = read_newest(saved, setup.workload.layout)
     stepper = stepper_for(setup)
     resources.callback(stepper.close)
@@ -111,6 +114,7 @@ def start_trial(
             recorder.create(config, described, files)
         else:
             recorder.rewind(checkpoint, progress)
+            recorder.migrate()
             recorder.update_metadata(**described)
         recorder.write_init_measurements(init_rows)
         recorder.open_trackers(options, config, progress.reported_step + 1)
@@ -132,7 +136,11 @@ def _inspect(recorder: Recorder, config: Config, drawn_seed: int) -> tuple[Confi
     stored_hparams = directory.read_hparams()
     if draws_seed:
         config = config.with_seed(stored_hparams["rng_seed"])
-    resuming.check_same_hparams(directory.path, stored_hparams, config)
+    advice = (
+        "Use another directory or --worker_id. To go on with that trial, pass "
+        f"--hparam_file={directory.hparams_file} and no other hparams."
+    )
+    resuming.check_same_hparams(directory.path, stored_hparams, config, advice)
     return config, directory.read_metadata()
 
 

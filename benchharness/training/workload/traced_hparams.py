@@ -22,6 +22,20 @@ def floats_of(config: Config) -> Floats:
     return {"training": _floats(vars(config.training)), "optimizer": _floats(optimizer)}
 
 
+def floats_of_run(config: Config, num_steps: int) -> Floats:
+    """`floats_of`, and the run's length for an optimizer that follows it."""
+    floats = floats_of(config)
+    if follows_run_length(config.optimizer):
+        floats["optimizer"]["num_steps"] = np.float32(max(num_steps, 1))
+    return floats
+
+
+def follows_run_length(optimizer: Choice) -> bool:
+    """A built-in optimizer's warm-up of None lasts for the whole run."""
+    lengths = [value for key, value in optimizer.hparams.items() if key.endswith("_warmup_steps")]
+    return optimizer.component.is_built_in and None in lengths
+
+
 def static_training(config: Config) -> TrainingHparams:
     traced = dict.fromkeys(["rng_seed", *floats_of(config)["training"]], _PLACEHOLDER)
     return dataclasses.replace(config.training, **traced)

@@ -52,11 +52,12 @@ def test_decay_spares_the_excluded_tensors_and_scales_with_the_rate(name):
     @jax.jit
     def first_update(rate, weight_decay):
         component = bh.registry.optimizers.component(name)
-        choice = Choice(component, {"weight_decay": weight_decay})
+        length = {"num_steps": 10} if name == "ademamix" else {}
+        choice = Choice(component, {"weight_decay": weight_decay, **length})
         training = TrainingHparams(weight_decay_exclude=("/bias",))
         optimizer = assemble(choice, rate, training, roles_from_names(params))
         state = optimizer.init(params)
-        if name == "kl_shampoo":  # Its first step only starts the statistics.
+        if name in ("kl_shampoo", "soap"):  # Their first step only starts the statistics.
             _, state = optimizer.update(grads, state, params)
         return optimizer.update(grads, state, params)[0]
 

@@ -22,7 +22,7 @@ SETTINGS = {
     "eigh": ("distributed_shampoo", SHAMPOO),
     "sharded": ("distributed_shampoo", SHAMPOO | {"shard_optimizer_states": True}),
     "newton": ("distributed_shampoo", SHAMPOO | {"root_method": "newton"}),
-    "soap": ("soap", COMMON | {"precondition_frequency": 2}),
+    "soap": ("soap", COMMON | {"variant": "blocked", "precondition_frequency": 2}),
 }
 
 

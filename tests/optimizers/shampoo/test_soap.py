@@ -41,7 +41,7 @@ def soap_in_float64(w, gradients, rate=0.1, beta=0.95, epsilon=1e-8, decay=0.0):
 
 def test_steps_and_preconditioner_match_float64():
     params, gradients = random_tree(0, SHAPES), random_gradients(14, SHAPES)
-    optimizer = plain("soap", weight_decay=0.1, **HPARAMS)
+    optimizer = plain("soap", variant="blocked", weight_decay=0.1, **HPARAMS)
     final, state = run(optimizer, params, gradients)
     preconditioner = dense_preconditioner(optimizer, state, params)
     for first in (0, 4):
@@ -56,4 +56,7 @@ def test_steps_and_preconditioner_match_float64():
 def test_with_the_identity_as_basis_it_is_adamw(identity):
     params, gradients = random_tree(0, SHAPES), random_gradients(12, SHAPES)
     expected, _ = run(optax.adamw(0.1, 0.95, 0.95, weight_decay=0.1), params, gradients)
-    assert_close(run(plain("soap", weight_decay=0.1, **identity), params, gradients)[0], expected)
+    assert_close(
+        run(plain("soap", variant="blocked", weight_decay=0.1, **identity), params, gradients)[0],
+        expected,
+    )

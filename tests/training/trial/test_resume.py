@@ -299,7 +299,7 @@ def test_a_second_writer_is_refused(tmp_path, unbroken):
     assert_same_trial(tmp_path, unbroken)
 
 
-@pytest.mark.parametrize("metadata", [None, "{}", '{"format_version": 1}', '{"format_version": 3}'])
+@pytest.mark.parametrize("metadata", [None, "{}", '{"format_version": 1}', '{"format_version": 4}'])
 def test_a_directory_of_another_program_or_release_is_left_alone(tmp_path, metadata):
     (tmp_path / "measurements.csv").write_text("global_step\n1\n")
     if metadata:

@@ -44,6 +44,12 @@ def opened(
         raise InputError(f"cannot read the image {name}: {error}. Replace or remove it.") from None
 
 
+def needs_conversion(content: bytes, name: str) -> bool:
+    """Whether `opened` rescales the image's values, or fills in a background."""
+    with opened(content, name) as image:
+        return image.format is None  # Only an image that comes straight from a file has one.
+
+
 def in_mode(image: Image.Image, mode: str) -> Image.Image:
     """Like `Image.convert`, but scales 16-bit greys instead of clipping them."""
     if image.mode.startswith("I"):

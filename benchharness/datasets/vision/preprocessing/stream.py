@@ -66,22 +66,22 @@ class ImageStream(Split):
     """With `upright`, a camera's EXIF rotation is applied. ImageNet's convention ignores it."""
 
     def __init__(self, images: EncodedImages, options: ImageOptions, upright: bool = False) -> None:
-        self._images, self._options, self._upright = images, options, upright
+        self.images, self._options, self._upright = images, options, upright
         self._eval_size = options.eval_image_size or options.image_size
 
     def __len__(self) -> int:
-        return len(self._images)
+        return len(self.images)
 
     def fingerprint(self) -> str:
-        return self._images.fingerprint()
+        return self.images.fingerprint()
 
     def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
         size = self._eval_size if seeds is None else self._options.image_size
         inputs = np.empty((len(indices), size, size, 3), np.uint8)
         targets = np.empty(len(indices), np.int32)
         for row, index in enumerate(indices.tolist()):
-            content, targets[row] = self._images.encoded(index)
-            name = self._images.describe(index)
+            content, targets[row] = self.images.encoded(index)
+            name = self.images.describe(index)
             if seeds is None:
                 inputs[row] = self._evaluation_view(content, name)
             else:
