@@ -2,19 +2,23 @@
 
 import os
 import shlex
+import tempfile
 import warnings
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+from benchharness.analysis.report.writing import write_report
 from benchharness.analysis.results import explanations
 from benchharness.analysis.results.manifest import FILE_NAME, is_study, read_manifest
 from benchharness.analysis.results.records import FINISHED
 from benchharness.analysis.results.study_results import Results, load_results
 from benchharness.errors import InputError
-from benchharness.storage.files import check_writable, writing
+from benchharness.formats.sheets import to_csv
+from benchharness.storage.files import check_writable, write_atomically, writing
 from benchharness.storage.trial import checkpoint_step
 from benchharness.studies.provenance import source
+from benchharness.studies.provenance.anonymous_copy import copy_anonymously
 
 _LEFT_OUT = ("latest", "profile", "tensorboard", "wandb")
 
@@ -29,31 +33,22 @@ def export_study(directory: Path, output: Path | None) -> Path:
     check_writable(output.parent)
     if left := sum(run.status not in FINISHED for run in results.runs):
         warnings.warn(f"{left} of the study's trials have not finished.", stacklevel=1)
-    instructions, staged = _instructions(results), output.with_name(f".{output.name}.tmp")
-    try:
-        with writing(output):
-            output.parent.mkdir(parents=True, exist_ok=True)
-            with zipfile.ZipFile(
-                staged, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False
-            ) as archive:
-                archive.writestr(f"{name}/README.txt", instructions)
-                for file in _files(directory):
-                    archive.write(file, Path(name, file.relative_to(directory)))
+    with writing(output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as staging:
+            copy, staged = Path(staging, "copy", name), Path(staging, "archive")
+            copy_anonymously(results, list(_files(directory)), copy)
+            _add_report(copy, directory)
+            _zip(copy, staged)
             staged.replace(output)
-    finally:
-        staged.unlink(missing_ok=True)
     return output
 
 
 def _files(directory: Path) -> Iterator[Path]:
     """Only what a study writes, since its directory may hold the user's other files too."""
-    marker = directory / "plots" / ".report"
-    listed = marker.read_text(errors="replace").split() if marker.exists() else []
-    for file in sorted([*directory.glob("*"), *marker.parent.glob("*")]):
-        is_listed = file.relative_to(directory).as_posix() in (FILE_NAME, *listed)
-        if (is_listed or file == marker) and file.is_file():
-            yield file
-    for top in (source.FOLDER, explanations.FOLDER, "trials"):
+    yield directory / FILE_NAME
+    yield from source.current_files(directory)
+    for top in (explanations.FOLDER, "trials"):
         for folder, subfolders, files in os.walk(directory / top, followlinks=True):
             is_trial = "meta_data.json" in files
             subfolders[:] = [
@@ -66,7 +61,25 @@ def _files(directory: Path) -> Iterator[Path]:
             yield from (Path(folder, name) for name in sorted(files) if not name.startswith("."))
 
 
-def _instructions(results: Results) -> str:
+def _add_report(copy: Path, original: Path) -> None:
+    """It is made anew, since a stored one may be stale, and its plots may show a path."""
+    trials = write_report([copy]).tables["trials"]
+    folders = [Path(path).relative_to(copy.absolute()).as_posix() for path in trials["trial_dir"]]
+    write_atomically(copy / "trials.csv", to_csv(trials.assign(trial_dir=folders)))
+    instructions = _instructions(load_results(copy, read_manifest(copy)), original)
+    write_atomically(copy / "README.txt", instructions)
+
+
+def _zip(folder: Path, output: Path) -> None:
+    """Without dates, which would give away a time zone."""
+    with zipfile.ZipFile(output, "w") as archive:
+        for file in sorted(filter(Path.is_file, folder.rglob("*"))):
+            entry = zipfile.ZipInfo(file.relative_to(folder.parent).as_posix())
+            entry.external_attr = 0o100644 << 16
+            archive.writestr(entry, file.read_bytes(), zipfile.ZIP_DEFLATED)
+
+
+def _instructions(results: Results, original: Path) -> str:
     manifest = results.manifest
     lines = [f"The study {manifest.name}, without checkpoints or data. Open report.html.", ""]
     lines += ["To rebuild the report, in this folder:", "", "    benchharness report .", ""]
@@ -79,7 +92,7 @@ def _instructions(results: Results) -> str:
         lines += ["", f"    {' && '.join(commands)}", ""]
     else:
         warnings.warn(
-            f"{results.directory} has not kept its study file, so the archive can rebuild the "
+            f"{original} has not kept its study file, so the archive can rebuild the "
             "report but not rerun it. Running its sweep again adds the file, and reruns no trial.",
             stacklevel=1,
         )

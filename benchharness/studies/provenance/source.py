@@ -11,33 +11,54 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.datasets.text.tokenizer import FILE_NAME as TOKENIZER_FILE
+from benchharness.formats.text import read_text
 from benchharness.hyperparameters.values import to_plain
 from benchharness.registry.plugins import SourceFile
 from benchharness.storage.files import write_atomically
 from benchharness.studies.spec.study_file import Study
 
 FOLDER = "study_source"
+_EARLIER, _AS_WRITTEN = "earlier", "as_written"
+_INDEX = ".current"
 _NOT_KEPT = ("data_dir", "external_checkpoint_path", "teacher_checkpoint")
 _PATH_KEYS = (*_NOT_KEPT, "hparam_file", "plugin", "plugins", "search_space", "tokenizer")
 
 
 def keep_source(directory: Path, study: Study, code: Sequence[SourceFile]) -> None:
     """A file that has changed since an earlier sweep moves to `earlier/`."""
-    folder = directory / FOLDER
+    folder, files = directory / FOLDER, _files(study, code)
+    index = json.dumps(sorted(name.as_posix() for name in files), indent=0)
+    if not (folder / _INDEX).is_file() or (folder / _INDEX).read_bytes() != index.encode():
+        write_atomically(folder / _INDEX, index)
     if study.path.parent.resolve() == folder.resolve():
         return
-    for name, content in _files(study, code).items():
+    for name, content in files.items():
         if (file := folder / name).is_file():
             if (old := file.read_bytes()) == content:
                 continue
-            write_atomically(folder / "earlier" / f"{_hash(old)}-{file.name}", old)
+            write_atomically(folder / _EARLIER / f"{_hash(old)}-{file.name}", old)
         write_atomically(file, content)
+
+
+def current_files(directory: Path) -> list[Path]:
+    """What the last sweep used. A file that it no longer used may hold what the user took back."""
+    folder = directory / FOLDER
+    names = [file.relative_to(folder) for file in sorted(folder.rglob("*")) if file.is_file()]
+    if (folder / _INDEX).is_file():
+        listed = read_text(folder / _INDEX)
+        names = [name for name in names if json.dumps(name.as_posix()) in listed]
+    return [
+        folder / name
+        for name in names
+        if name.parts[0] not in (_EARLIER, _AS_WRITTEN) and "__pycache__" not in name.parts
+        if not name.name.startswith(".")
+    ]
 
 
 def kept_study_file(directory: Path, name: str) -> Path | None:
     """`name` is the study's, which is that of its file without the suffix."""
-    files = [file for file in (directory / FOLDER).glob("*") if file.stem == name]
-    return next((file for file in sorted(files) if file.is_file() and file.suffix != ".py"), None)
+    files = [file for file in current_files(directory) if file.parent.name == FOLDER]
+    return next((file for file in files if file.stem == name and file.suffix != ".py"), None)
 
 
 def _files(study: Study, code: Sequence[SourceFile]) -> dict[Path, bytes]:
@@ -69,7 +90,7 @@ def _files(study: Study, code: Sequence[SourceFile]) -> dict[Path, bytes]:
     if study.is_file and not renamed:
         return files | {name: study.path.read_bytes()}
     if study.is_file:
-        files[Path("as_written", name)] = study.path.read_bytes()
+        files[Path(_AS_WRITTEN, name)] = study.path.read_bytes()
     document = _with_paths(to_plain(study.document), renamed)
     # JSON is YAML too. A dict from Python may hold NumPy's numbers.
     text = json.dumps(document, indent=2, ensure_ascii=False, default=lambda array: array.tolist())
