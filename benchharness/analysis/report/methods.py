@@ -180,7 +180,10 @@ def _tests(results: Results) -> Iterator[str]:
     if failed := sum(entry.failed_searches for entry in entries):
         yield f"In {failed} of the searches, every trial diverged."
     if diverged or failed:
-        yield ("Tests count a divergence as the worst result, and the table's means leave it out.")
+        yield (
+            "A divergence counts as the worst result in a test, and doubles the p-value of final "
+            "values. Means leave it out."
+        )
 
 
 def _speedups(scalings: Sequence[Scaling]) -> Iterator[str]:
