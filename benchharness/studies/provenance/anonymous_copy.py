@@ -21,9 +21,9 @@ def copy_anonymously(results: Results, files: Sequence[Path], copy: Path) -> Non
     directory = results.directory
     anonymizer = Anonymizer(directory, _documents(files))
     folders = {  # A `vary` over paths puts them into its workloads' names.
-        plan.folder: folder_name(name)
+        plan.folder: folder_name(renamed)
         for plan in results.manifest.workloads
-        if (name := anonymizer.without_paths(plan.name)) != plan.name
+        if (renamed := anonymizer.without_paths(plan.name)) != plan.name
     }
     left = collections.defaultdict(list)
     for file in files:
