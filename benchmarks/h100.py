@@ -36,7 +36,7 @@ from benchharness.training.trial.memory import bytes_of, needed_by
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.datasets.written_workloads import as_text, click_rows, molecule_rows
 
-MUON = {"optimizer": "muon"}
+MUON = {"optimizer": "muon", "opt_hparams.bias_correction": True}
 BLOCKED = {
     "variant": "blocked",
     "merge_small_dims_block_size": 4096,

@@ -1,11 +1,12 @@
-"""Checks that what release 395100f stored gives that release's numbers with the present code.
+"""Checks that what each release stored gives that release's numbers with the present code.
 
-    python benchmarks/release_check.py [--only PATTERN ...] [--keep DIR]
+    python benchmarks/release_check.py [--release COMMIT ...] [--only PATTERN ...] [--keep DIR]
 
-The release is installed from git history, with no network. It stores each case of
-`release_cases/`, and finishes a copy of it. The present code then finishes what was stored.
-Every repeatable column and every array of the final checkpoint must be equal, bit for bit. A
-study must rerun no finished trial, and give the same summary.
+A release is installed from git history, with no network. It stores each case of `release_cases/`,
+and finishes a copy of it. The present code then finishes what was stored. Every repeatable column
+and every array of the final checkpoint must be equal, bit for bit. A trial that ran under a fault
+must open, and be refused by the fault's name. A study must rerun no finished trial, and give the
+same summary. Release 395100f needs the package grain for its cases of text and photographs.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-RELEASE = "395100f"
+RELEASES = ("395100f", "a7ac7bf")
 ROOT = Path(__file__).resolve().parent.parent
 TIMINGS = {"train_time", "eval_time", "train_steps_per_sec", "overall_steps_per_sec"}
 STUDY_TIMINGS = TIMINGS | {"seconds_per_step", "time_to_target"}
@@ -41,6 +42,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("--release", nargs="+", default=RELEASES, choices=RELEASES)
     parser.add_argument("--only", nargs="+", default=["*"], metavar="PATTERN", help="as 'table-*'")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="reuse the release's side here")
     flags = parser.parse_args()
@@ -54,24 +56,41 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as temporary:
         scratch = Path(temporary)
         kept = (flags.keep or scratch / "kept").resolve()
-        folders = [kept / "cases" / name for name in names]
-        if new := [folder for folder in folders if not is_stored(folder, CASES[folder.name].spec)]:
-            for folder in new:
-                shutil.rmtree(folder, ignore_errors=True)
-                (folder / "data").mkdir(parents=True)
-                with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints its progress.
-                    CASES[folder.name].write_data(folder / "data")
-                (folder / "case.json").write_text(json.dumps(CASES[folder.name].spec))
-            start_side("release", install_release(kept, scratch), new, kept, scratch)
-        start_side("present", ROOT, folders, kept, scratch)
         failed = 0
-        for folder in folders:
-            expected = read_json(folder / "release.json")
-            problem = compare(expected, read_json(scratch / "present" / f"{folder.name}.json"))
-            print(f"{folder.name:44}{problem or f'same in {len(expected)} columns and arrays'}")
-            failed += problem is not None
-    print(f"{len(folders) - failed} of {len(folders)} cases give the numbers of {RELEASE}.")
+        for release in flags.release:
+            cases = {name: CASES[name] for name in names if release in CASES[name].releases}
+            (scratch / release).mkdir()
+            failed += check_release(release, cases, kept, scratch / release)
     return 1 if failed else 0
+
+
+def check_release(release: str, cases: Mapping[str, Any], kept: Path, scratch: Path) -> int:
+    """Prints each case's result, and returns how many failed."""
+    folders = [kept / "cases" / release / name for name in cases]
+    if new := [folder for folder in folders if not is_stored(folder, cases[folder.name].spec)]:
+        for folder in new:
+            shutil.rmtree(folder, ignore_errors=True)
+            (folder / "data").mkdir(parents=True)
+            with contextlib.redirect_stdout(io.StringIO()):  # TFDS prints its progress.
+                cases[folder.name].write_data(folder / "data")
+            (folder / "case.json").write_text(json.dumps(cases[folder.name].spec))
+        start_side("release", install_release(kept, scratch, release), new, kept, scratch)
+    start_side("present", ROOT, folders, kept, scratch)
+    failed = 0
+    for folder in folders:
+        expected = read_json(folder / "release.json")
+        found = read_json(scratch / "present" / f"{folder.name}.json")
+        if (fault := cases[folder.name].faults.get(release)) and "error" not in expected:
+            error = found.get("error", "it goes on")
+            problem = None if fault in error else f"NOT REFUSED for '{fault}': {error}"
+            success = f"opens, and is refused for '{fault}'"
+        else:
+            problem = compare(expected, found)
+            success = f"same in {len(expected)} columns and arrays"
+        print(f"{folder.name:44}{problem or success}")
+        failed += problem is not None
+    print(f"{len(folders) - failed} of {len(folders)} cases of {release} pass.")
+    return failed
 
 
 def read_json(path: Path) -> Any:
@@ -85,15 +104,15 @@ def is_stored(folder: Path, spec: Spec) -> bool:
     return (folder / "case.json").read_text() == json.dumps(spec)
 
 
-def install_release(kept: Path, scratch: Path) -> Path:
-    if not (kept / RELEASE).exists():
+def install_release(kept: Path, scratch: Path, release: str = RELEASES[0]) -> Path:
+    if not (kept / release).exists():
         archive = scratch / "release.tar"
-        subprocess.run(["git", "archive", "-o", archive, RELEASE], cwd=ROOT, check=True)
+        subprocess.run(["git", "archive", "-o", archive, release], cwd=ROOT, check=True)
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"]
         subprocess.run(
-            [*pip, "--no-build-isolation", "--target", kept / RELEASE, archive], check=True
+            [*pip, "--no-build-isolation", "--target", kept / release, archive], check=True
         )
-    return kept / RELEASE
+    return kept / release
 
 
 def start_side(side: str, code: Path, folders: list[Path], kept: Path, scratch: Path) -> None:
@@ -140,7 +159,8 @@ def run_side(side: str, scratch: Path, folders: list[Path]) -> None:
                     store(bh, spec, stored)
                 findings = finish(bh, spec, shutil.copytree(stored, scratch / folder.name))
         except Exception as error:
-            traceback.print_exc()
+            if not isinstance(error, bh.InputError):
+                traceback.print_exc()
             findings = {"error": repr(error)}
         output = folder / "release.json" if side == "release" else scratch / f"{folder.name}.json"
         output.write_text(json.dumps(findings))
@@ -150,7 +170,8 @@ def train(bh: Any, spec: Spec, trial: Path) -> Any:
     if module := spec["options"].get("plugin"):
         sys.path.append(str(Path("data").absolute()))
         importlib.import_module(module)
-    hparams = bh.build_hparams(**spec["build"])
+    stored = trial / "hparams.json"
+    hparams = bh.build_hparams(**({"hparam_file": stored} if stored.exists() else spec["build"]))
     return bh.train(hparams, trial, **spec["options"])
 
 
@@ -163,6 +184,10 @@ def store_trial(bh: Any, spec: Spec, trial: Path) -> None:
 
 
 def finish_trial(bh: Any, spec: Spec, trial: Path) -> Findings:
+    if spec["has_checkpoint"] and bh.load_checkpoint(trial)["global_step"] not in set(
+        bh.load_measurements(trial)["global_step"]
+    ):
+        raise ValueError("the checkpoint's step is not among the measurements")
     *_, last = train(bh, spec, trial)
     findings = {"last step": last["global_step"]} | dict(hash_arrays(bh.load_checkpoint(trial)))
     return findings | {k: v for k, v in columns(trial / "measurements.csv") if k not in TIMINGS}

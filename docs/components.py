@@ -21,7 +21,8 @@ NOTES = {
     "metrics": "[Hparams](hparams.md#losses-and-metrics) has the columns.",
     "initializers": "See [initializers](initializers.md).",
     "optimizers": "Keys go under `opt_hparams`. [Optimizers](optimizers.md) has the formulas.",
-    "schedules": "Keys go under `lr_hparams`, where `base_lr` is 0.1 unless the model suggests "
+    "schedules": "Keys go under `lr_hparams`, where `base_lr` is 0.1 unless the model or the "
+    "optimizer suggests "
     "another. Each also exists as `NAME_warmup`. [Hparams](hparams.md#schedules) has the formulas.",
     "callbacks": "Keys go beside `callback_name` in `--callback_configs`.",
 }

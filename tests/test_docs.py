@@ -56,7 +56,7 @@ def test_the_page_of_components_is_current():
 
 @pytest.mark.parametrize(
     "page",
-    [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))],
+    [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))],
     ids=lambda page: page.name,
 )
 def test_every_link_leads_to_a_file_and_a_heading(page):

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -64,7 +63,6 @@ _SETS_ITS_STEP_SIZE = (
     *("lbfgs", "momo", "polyak_sgd", "prodigy"),
 )
 _TAKES_POLYAK_STEPS = ("momo", "momo_adam", "polyak_sgd")
-_DEFAULT_RATE = np.float32(0.1)
 
 
 @functools.cache
@@ -124,7 +122,14 @@ def _adapt(factory: Factory) -> Adapted:
     masks_decay = bool(mask or recipe.wraps)
     supplied = ["key", "roles", "decay_mask"] if masks_decay else ["key", "roles"]
     set_signature(build, supplied, [*as_parameters(declared), *own])
-    return Adapted(build, masks_decay=masks_decay, check=functools.partial(_check, name))
+    suggests = _rate_of_1 if _short(name) in _SETS_ITS_STEP_SIZE else None
+    check = functools.partial(_check, name)
+    return Adapted(build, masks_decay=masks_decay, check=check, suggests=suggests)
+
+
+def _rate_of_1(chosen: Hparams) -> Hparams:
+    """The learning rate only scales or caps the step size that such an optimizer finds."""
+    return {"lr_hparams": {"base_lr": 1.0}}
 
 
 def _check(name: str, hparams: Hparams, rates: np.ndarray, num_groups: int) -> None:
@@ -143,12 +148,6 @@ def _check(name: str, hparams: Hparams, rates: np.ndarray, num_groups: int) -> N
         raise InputError(
             f"{name} computes one step size from the loss and the whole gradient, so it cannot "
             "take the parameter groups that lr_multipliers or weight_decay_exclude would make."
-        )
-    if short in _SETS_ITS_STEP_SIZE and np.isclose(rates.max(), _DEFAULT_RATE, rtol=1e-3):
-        warnings.warn(
-            f"{name} sets its own step size, which the learning rate scales or caps. It is meant "
-            "to run with lr_hparams.base_lr = 1, and this trial has the default of 0.1.",
-            stacklevel=1,
         )
 
 

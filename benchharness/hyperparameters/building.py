@@ -38,8 +38,8 @@ def build_hparams(
 ) -> ConfigDict:
     """Merges and checks the hparams of one trial.
 
-    Later sources override earlier ones: the defaults, the dataset's suggestions, the model's
-    suggestions, `hparam_file`, `hparam_overrides`, and the five component names.
+    Later sources override earlier ones: the defaults, the suggestions of the dataset, the model
+    and the optimizer, `hparam_file`, `hparam_overrides`, and the five component names.
 
     Args:
         model: A name in `registry.models`; `fully_connected` if no source gives one.
@@ -108,7 +108,11 @@ def _over_defaults(from_user: list[dict[str, Any]]) -> dict[str, Any]:
     chosen = _stack([_DEFAULTS, *from_user])
     suggested = [
         expand(select(table, chosen[key], key).suggests, f"the suggestions of {chosen[key]}")
-        for key, table in (("dataset", registry.datasets), ("model", registry.models))
+        for key, table in (
+            ("dataset", registry.datasets),
+            ("model", registry.models),
+            ("optimizer", registry.optimizers),
+        )
     ]
     if suggests := select(registry.optimizers, chosen["optimizer"], "optimizer").adapted.suggests:
         suggested.append(dict(suggests(chosen)))

@@ -15,7 +15,7 @@ from benchharness.registry import optimizers
 _TINY = 1e-30
 
 
-@optimizers.register("prodigy", traceable=True)
+@optimizers.register("prodigy", traceable=True, suggests={"lr_hparams.base_lr": 1.0})
 def prodigy(
     learning_rate: Rate,
     decay_mask: Mask = None,

@@ -109,7 +109,7 @@ class Registry:
 
         Args:
             name: The name by which users select the component.
-            suggests: For a model or dataset, hparams that apply unless the user sets others.
+            suggests: A model's, dataset's or optimizer's defaults for other hparams.
             traceable: For an optimizer, whether its float hparams may be JAX tracers. Trials that
                 differ only in those hparams then share one compiled step.
             family: For an optimizer, the rule of muP that it follows: `sgd`, `adam`, `muon` or

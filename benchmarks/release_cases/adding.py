@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from release_check import RELEASES
 
 from tests.datasets import written_data as data
 
@@ -16,6 +17,9 @@ Writer = Callable[[Path], object]
 class Case:
     spec: dict[str, Any]
     write_data: Writer = lambda folder: None
+    releases: tuple[str, ...] = RELEASES
+    faults: dict[str, str] = dataclasses.field(default_factory=dict)
+    """By release, words from the name of a fault that its trial runs under."""
 
 
 CASES: dict[str, Case] = {}
@@ -27,6 +31,8 @@ def add_trial(
     write: Writer | None = None,
     *,
     has_checkpoint: bool = True,
+    since: str = RELEASES[0],
+    faults: dict[str, str] | None = None,
     **options: Any,
 ) -> None:
     """A trial that stops at step 6 of 12. `options` are the keywords of `bh.train`.
@@ -42,7 +48,8 @@ def add_trial(
         "has_checkpoint": has_checkpoint,
         "study": None,
     }
-    CASES[name.replace(" ", "_")] = Case(spec, write or Case.write_data)
+    releases = RELEASES[RELEASES.index(since) :]
+    CASES[name.replace(" ", "_")] = Case(spec, write or Case.write_data, releases, faults or {})
 
 
 def add_file(name: str, hparams: dict[str, Any], file: str, content: bytes) -> None:

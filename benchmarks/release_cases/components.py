@@ -11,6 +11,12 @@ sgd soap"""
 for name in OPTIMIZERS.split():
     # Two hidden layers, since Muon leaves the head to AdamW.
     add_trial(f"optimizer-{name}", DIGITS | {"optimizer": name, "hid_sizes": [8, 8]})
+for name in ("kl_shampoo", "kron", "mars", "normuon", "scion"):
+    add_trial(
+        f"optimizer-{name}", DIGITS | {"optimizer": name, "hid_sizes": [8, 8]}, since="a7ac7bf"
+    )
+WHOLE_SOAP = {"optimizer": "soap", "opt_hparams": {"variant": "paper", "block_size": 4}}
+add_trial("optimizer-soap_paper", DIGITS | WHOLE_SOAP, since="a7ac7bf")
 
 for name, hparams in {
     "lsuv": {},
@@ -69,12 +75,12 @@ class Scanned(nn.Module):
 def scanned(spec):
     return Scanned()
 """
-# A model whose tensors the release misjudged by their names.
+# A model whose tensors are misjudged by their names. Adam reads no roles.
 for name, hparams in {
     "muon": {"optimizer": "muon", "adaptive_grad_clip": 0.01},
+    "adam": {"optimizer": "adam", "l2_decay_factor": 0.01},
     "lamb": {"optimizer": "lamb", "l2_decay_factor": 0.01},
     "orthogonal": {"initializer": "orthogonal"},
-    "sparse_init": {"initializer": "sparse_init", "non_zero_connection_weights": 2},
 }.items():
     module = f"misjudged_{name}"
     source = MISJUDGED.replace(b"NAME", module.encode())
@@ -82,10 +88,14 @@ for name, hparams in {
         f"roles-{name}",
         {"model": module} | hparams,
         lambda to, module=module, source=source: data.write(to / f"{module}.py", source),
-        has_checkpoint="initializer" not in hparams,
+        faults={} if name == "adam" else {"395100f": "guessed from its name"},
         plugin=module,
     )
-add_trial("precision-bfloat16", DIGITS | {"model_dtype": "bfloat16", "batch_size": 512})
+add_trial(
+    "precision-bfloat16",
+    DIGITS | {"model_dtype": "bfloat16", "batch_size": 512},
+    faults={"395100f": "16 bits"},
+)
 
 
 def write_importing_plugin(folder: Path) -> None:

@@ -15,11 +15,3 @@ ALGORITHMS = {
 STUDY = {"num_trials": 3, "num_seeds": 3, "workloads": {"w": WORKLOAD}, "algorithms": ALGORITHMS}
 CASES["study"] = Case({"study": STUDY})
 CASES["study-half_finished"] = Case({"study": STUDY, "phase": "tune"})
-
-# The release gives adam no weight decay here, since the workload names an optimizer.
-DECAYED = {"hid_sizes": [8], "optimizer": "momentum", "opt_hparams.weight_decay": 0.1}
-UNEQUAL = STUDY | {
-    "workloads": {"w": WORKLOAD | {"hparam_overrides": DECAYED}},
-    "algorithms": {name: {"hparam_overrides": {"optimizer": name}} for name in ALGORITHMS},
-}
-CASES["study-weight_decay"] = Case({"study": UNEQUAL, "phase": "tune"})

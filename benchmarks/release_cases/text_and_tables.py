@@ -25,6 +25,11 @@ def write_texts(folder: Path) -> None:
     data.write(folder / "test.txt", PROSE[200:400].encode("cp1252"))
 
 
+def write_train_and_eval(folder: Path) -> None:
+    data.write(folder / "train.txt", PROSE.encode())
+    data.write(folder / "eval.txt", PROSE.upper().encode())
+
+
 def write_tokens(folder: Path) -> None:
     for split, pixels in {"train": PIXELS[0], "val": PIXELS[1, :2]}.items():
         data.write(folder / f"{split}.bin", pixels.astype("<u2").tobytes())
@@ -33,6 +38,7 @@ def write_tokens(folder: Path) -> None:
 add_file("text-file", TEXT, "prose.txt", PROSE.encode())
 add_trial("text-folder", TEXT, write_texts)
 add_trial("text-tokens", TEXT, write_tokens)
+add_trial("text-eval", TEXT, write_train_and_eval, faults={"395100f": "held-out files"})
 
 # Tables, clicks and molecules
 

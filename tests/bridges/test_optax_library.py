@@ -210,9 +210,13 @@ def test_what_would_not_work_is_refused(overrides, message):
         check(**overrides)
 
 
-def test_one_that_sets_its_own_step_size_warns_of_the_default_rate():
-    with pytest.warns(UserWarning, match="base_lr = 1"):
-        check(optimizer="optax.contrib.dog")
+@pytest.mark.parametrize("name", ["optax.contrib.dog", "prodigy"])
+def test_one_that_sets_its_own_step_size_has_a_rate_of_1_unless_another_is_given(name):
+    def rates(**own):
+        return bh.build_hparams(hparam_overrides={"optimizer": name, "lr_hparams": own}).lr_hparams
+
+    assert rates().base_lr == rates(schedule="cosine").base_lr == 1
+    assert rates(base_lr=0.1).base_lr == 0.1
 
 
 def test_list_shows_the_library_and_the_hparams(capsys):

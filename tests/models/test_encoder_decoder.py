@@ -228,11 +228,15 @@ def test_remat_and_bfloat16_change_only_rounding(tmp_path, change):
 
 
 @pytest.mark.parametrize("logit_scale", [None, 0.5])
-def test_mup_warns_of_a_logit_scale_that_follows_the_width(logit_scale):
+def test_mup_refuses_a_logit_scale_that_follows_the_width(tmp_path, logit_scale):
     base = {"emb_dim": 4, "num_heads": 1}
     scaled = {"parameterization": "mup", "base_hparams": base, "logit_scale": logit_scale}
     config = read_config(hparams(model="encoder_decoder", **TINY_TRANSLATION, **scaled))
     inputs = as_batch([[([1, END], [1, END])]], LENGTH, END)["inputs"]
     scaling = find_scaling(config.model, config.training, SPEC, inputs)
     assert scaling.multipliers == {("/embed", "attend"): 0.5}
-    assert ["scaled twice" in doubt for doubt in scaling.doubts] == ([] if logit_scale else [True])
+    assert ["scaled twice" in fault for fault in scaling.faults] == ([] if logit_scale else [True])
+    if not logit_scale:
+        options = {"data_dir": write_aligned(tmp_path / "data"), "num_train_steps": 1}
+        with pytest.raises(bh.InputError, match="scaled twice"):
+            list(bh.train(config.to_dict(), tmp_path / "trial", **options))

@@ -19,7 +19,7 @@ def input_matrix(
     for feature, width in zip(features, widths, strict=True):
         for block in _blocks(feature[order], width):
             count = block.shape[1]
-            # NumPy sums a single column in another order, and stored trials need the same bits.
+            # NumPy sums a single column in another order, which would change the fingerprint.
             padded = np.repeat(block, 2, axis=1) if count == 1 else block
             matrix[:, start : start + count] = _scaled(padded, num_train, standardize)[:, :count]
             start += count

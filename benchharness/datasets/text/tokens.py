@@ -1,6 +1,5 @@
 """Language modelling on text, or on files of tokens."""
 
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -142,6 +141,8 @@ def _from_shards(
 
 def _has_documents(corpus: Corpus, root: Path) -> bool:
     if root.suffix.lower() == ".json" and root.is_file():
-        message = f"{root} is read as plain text. If it is JSON Lines, name it .jsonl."
-        warnings.warn(message, stacklevel=1)
+        raise InputError(
+            f"{root} would be read with its JSON syntax. Name it .jsonl if it is JSON Lines, or "
+            ".txt to train on it as it is."
+        )
     return any(documents.has_records(path) for paths in corpus.paths.values() for path in paths)

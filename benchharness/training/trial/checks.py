@@ -12,14 +12,18 @@ from benchharness.training.trial.memory import (
     warn_of_unsharded_state,
 )
 from benchharness.training.trial.timetable import Timetable
-from benchharness.training.workload.roles import warn_of_doubts
+from benchharness.training.workload.roles import check_roles_are_clear, warn_of_doubts
 
 
-def check_trial(setup: TrialSetup) -> None:
+def check_trial(setup: TrialSetup, is_begun: bool = False) -> None:
     """Checks the schedule, the model, the optimizer and the step. It traces, and never compiles."""
     _ = setup.rates
     check_examples_fit(setup)
     try:
+        if not is_begun:  # A trial cannot change its param_roles once it has begun.
+            check_roles_are_clear(setup.workload.model_roles, setup.config)
+        if setup.num_steps and (faults := setup.workload.scaling.faults):
+            raise InputError(faults[0])
         warn_of_doubts(setup.workload.model_roles, setup.config)
         warn_of_unsharded_state(setup)
         check_fits_by_shapes(setup)

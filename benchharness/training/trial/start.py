@@ -73,7 +73,7 @@ def start_trial(
         return None
 
     with processes.failing_together():
-        check_trial(setup)
+        check_trial(setup, is_begun=stored is not None)
     saved = recorder.directory.checkpoints() if stored else []
     processes.check_same("the checkpoint to resume from", [path.name for path in saved])
     if stored and saved:  # Without a checkpoint it starts again, and keeps nothing.

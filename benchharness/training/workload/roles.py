@@ -17,6 +17,8 @@ from benchharness.params.roles import PRODUCT_ROLES, Roles, TensorRole
 from benchharness.params.tracing.interpreter import trace_roles
 from benchharness.training.workload.network import Network
 
+_RULE_DEPENDS_ON_ROLE = ("kl_shampoo", "mars", "muon", "normuon", "scion", "soap")
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelRoles:
@@ -60,14 +62,25 @@ def _roles_in_training(
     return {path: roles[path] for path in paths}
 
 
+def check_roles_are_clear(roles: ModelRoles, config: Config) -> None:
+    """A hidden matrix that is taken for something else would not get the optimizer's own rule."""
+    if roles.unclear and config.optimizer.name in _RULE_DEPENDS_ON_ROLE:
+        raise InputError(_about_unclear(roles, config))
+
+
 def warn_of_doubts(roles: ModelRoles, config: Config) -> None:
     if roles.unclear:
-        warnings.warn(
-            f"the role of {', '.join(roles.unclear[:5])} is unclear, so Muon gives it to AdamW "
-            "and initializers leave it alone. Set it with param_roles, as in "
-            f'[["{roles.unclear[0]}", "hidden"]]. (benchharness params)',
-            stacklevel=1,
-        )
+        warnings.warn(_about_unclear(roles, config), stacklevel=1)
+
+
+def _about_unclear(roles: ModelRoles, config: Config) -> str:
+    name = config.optimizer.name
+    reader = name if name in _RULE_DEPENDS_ON_ROLE else "whatever goes by roles"
+    return (
+        f"the role of {', '.join(roles.unclear[:5])} is unclear, so {reader} would not treat it as "
+        f'a matrix. Set it with param_roles, as in [["{roles.unclear[0]}", "hidden"]], or to other '
+        "if it is none. (benchharness params)"
+    )
 
 
 def with_paths_for_roles(training: TrainingHparams, roles: Callable[[], Roles]) -> TrainingHparams:

@@ -29,13 +29,15 @@ class MupScaling:
     Attributes:
         multipliers: For the outputs of residual branches and of tied output layers.
         narrow: The model with the base's widths and its own depth.
-        doubts: What muP cannot correct in this model.
+        doubts: What muP may be unable to correct in this model.
+        faults: What makes muP wrong for it. Such a model can be evaluated, but not trained.
     """
 
     ratios: Mapping[str, Ratios] = dataclasses.field(default_factory=dict)
     multipliers: Mapping[Site, float] = dataclasses.field(default_factory=dict)
     narrow: Choice | None = None
     doubts: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,8 +108,9 @@ def find_scaling(
             multipliers |= dict.fromkeys(sites, 1 / depth)
         for path in {path for branch in branches for path in branch.paths}:
             ratios[path] = dataclasses.replace(ratios[path], depth=depth)
-    doubts = _doubts_of_attention(own.flow, narrow.flow) + _doubts_of_logits(own.flow, narrow.flow)
-    return MupScaling(ratios, multipliers, narrow.model, doubts)
+    doubts = _doubts_of_attention(own.flow, narrow.flow)
+    faults = _faults_of_logits(own.flow, narrow.flow)
+    return MupScaling(ratios, multipliers, narrow.model, doubts, faults)
 
 
 @contextlib.contextmanager
@@ -166,7 +169,7 @@ def _doubts_of_attention(own: Dataflow, narrow: Dataflow) -> tuple[str, ...]:
     )
 
 
-def _doubts_of_logits(own: Dataflow, narrow: Dataflow) -> tuple[str, ...]:
+def _faults_of_logits(own: Dataflow, narrow: Dataflow) -> tuple[str, ...]:
     return tuple(
         f"the model multiplies its logits by {factor:.3g}, but the base model by {base:.3g}. muP "
         "scales the logits itself, so they are scaled twice. Use one number for all widths, as "

@@ -103,3 +103,8 @@ def test_two_columns_of_text_under_one_name_are_refused(tmp_path):
     pq.write_table(pa.table([DOCUMENTS, DOCUMENTS], ["text", "text"]), tmp_path / "a.parquet")
     with pytest.raises(bh.InputError, match="two columns named text"):
         load("text", tmp_path / "a.parquet")
+
+
+def test_a_json_file_is_not_taken_for_plain_text(tmp_path):
+    with pytest.raises(bh.InputError, match=r"JSON syntax\. Name it \.jsonl"):
+        load("text", write(tmp_path / "a.json", json_lines(DOCUMENTS)))

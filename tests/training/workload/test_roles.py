@@ -87,6 +87,14 @@ def test_muon_orthogonalizes_each_true_matrix_and_nothing_else(optimizer):
         np.testing.assert_allclose(steps[path], -0.1 * np.sign(grads[path]), atol=1e-4)
 
 
+def test_muon_is_refused_while_a_matrix_is_unclear(tmp_path):
+    model = {"model": "llama_like", "odd": True, "optimizer": "muon"}
+    with pytest.raises(bh.InputError, match="the role of /odd is unclear, so muon would not"):
+        list(bh.train(hparams(**model), tmp_path, num_train_steps=1))
+    named = hparams(**model, param_roles=[["/odd", "other"]])
+    assert [row["global_step"] for row in bh.train(named, tmp_path, num_train_steps=1)] == [1]
+
+
 def test_an_unclear_matrix_gets_a_warning_until_param_roles_names_it(capsys, recwarn):
     with pytest.warns(UserWarning, match="the role of /odd is unclear"):
         assert table(capsys, odd=True).loc["/odd", "role"] == "other"
