@@ -91,6 +91,7 @@ def random_like(tree, rng):
 
 SETTINGS = {
     "adafactor": {"min_dim_size_to_factor": 8},
+    "ademamix": {"alpha_warmup_steps": 3, "beta3_warmup_steps": 3},
     "distributed_shampoo": {
         "start_preconditioning_step": 1,
         "merge_small_dims_block_size": 8,
