@@ -49,7 +49,7 @@ PROBLEMS = {
 OPTIMIZERS = {
     "adam": ("adam", 1e-3, {}),
     "sgd": ("sgd", 0.03, {}),
-    "muon": ("muon", 5e-3, {}),
+    "muon": ("muon", 5e-3, {"bias_correction": True, "beta2": 0.999, "epsilon": 1e-8}),
     "soap": ("soap", 1e-3, {}),
     "soap_unmerged": (
         "soap",
