@@ -48,7 +48,12 @@ def adapt_function(function: Callable[..., Any]) -> Adapted:
         return function(learning_rate=learning_rate, **given)
 
     set_signature(build, supplied, [*implicit, *as_parameters(declared), *rest])
-    return Adapted(build, takes_any=bool(rest), implicit=frozenset(p.name for p in implicit))
+    return Adapted(
+        build,
+        takes_any=bool(rest),
+        implicit=frozenset(p.name for p in implicit),
+        default_rate=parameters[rate].default,
+    )
 
 
 def set_signature(

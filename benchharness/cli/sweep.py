@@ -21,7 +21,7 @@ def define_flags(flags: Flags) -> None:
     flags.add("phase", "Run only tune, or only retest.")
     flags.add("shard", "I/N, with I from 0: run one of N shares of the phase's trials.")
     flags.add("allow_code_change", "Keep earlier trials although a plugin has changed.", bool)
-    flags.add("confirm", "Retest the present selection again, on seeds never used.", bool)
+    flags.add("confirm", "Search and retest again, on seeds never used.", bool)
     shared_flags.define_tracker_flag(flags)
 
 

@@ -37,6 +37,8 @@ class TrainingHparams:
     weight_decay_exclude: tuple[str, ...] = ()
     frozen_params: tuple[str, ...] = ()
     lr_multipliers: tuple[tuple[str, NonNegative], ...] = ()
+    embedding_lr_ratio: Positive = 1.0
+    head_lr_ratio: Positive = 1.0
     param_roles: tuple[tuple[str, Role], ...] = ()
     sam_rho: NonNegative = 0.0
     cautious: bool = False
@@ -87,6 +89,9 @@ class RateScaling:
 
     scale_by_batch_size: PositiveInt | None = None
 
+
+RATE_RATIOS = {"embedding": "embedding_lr_ratio", "head": "head_lr_ratio"}
+"""By role, the hparam that multiplies the learning rate of its tensors."""
 
 LAYOUT = ("param_shards", "remat")
 """They change only rounding, so a trial may be resumed with others, on other devices."""

@@ -32,6 +32,7 @@ class Adapted:
             groups, and refuses those that the optimizer would not honour.
         suggests: For an optimizer, maps the hparams chosen so far to those that apply unless the
             user sets others.
+        default_rate: The default of an optimizer's learning rate, as its signature has it.
     """
 
     build: Callable[..., Any]
@@ -41,6 +42,7 @@ class Adapted:
     masks_decay: bool = False
     check: Callable[[Mapping[str, Any], Any, int], None] | None = None
     suggests: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None
+    default_rate: Any = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,6 +55,7 @@ class Component:
     traceable: bool
     adapt: Callable[[Callable[..., Any]], Adapted] = Adapted
     family: Family | None = None
+    search: Mapping[str, Any] | None = None
 
     @functools.cached_property
     def adapted(self) -> Adapted:
@@ -101,6 +104,7 @@ class Registry:
         suggests: Mapping[str, Any] | None = None,
         traceable: bool = False,
         family: Family | None = None,
+        search: Mapping[str, Any] | None = None,
     ) -> Callable[[Function], Function]:
         """Returns a decorator that registers a function, and leaves it unchanged.
 
@@ -114,6 +118,9 @@ class Registry:
                 differ only in those hparams then share one compiled step.
             family: For an optimizer, the rule of muP that it follows: `sgd`, `adam`, `muon` or
                 `soap`. Without one, it is refused under muP.
+            search: For an optimizer, the hparams that `search_space: auto` searches besides its
+                momenta and weight decay. Each has `(low, high)`, a list of values, or a range as
+                in a study file.
 
         Raises:
             InputError: If a different function already has that name.
@@ -131,6 +138,8 @@ class Registry:
         if family not in (None, *get_args(Family)):
             families = ", ".join(get_args(Family))
             raise InputError(f"the family of {name} must be one of {families}, not {family!r}.")
+        if not isinstance(search, Mapping | None):
+            raise InputError(f'search must map hparams of {name} to ranges: {{"power": (0, 1)}}.')
 
         def add(function: Function) -> Function:
             if not _is_built_in(function):
@@ -140,7 +149,7 @@ class Registry:
             if taken and not _same_definition(taken.function, function):
                 raise InputError(f"the {self.kind} {name!r} is already registered. Rename yours.")
             self._components[name] = Component(
-                name, function, suggests or {}, traceable, self._adapt, family
+                name, function, suggests or {}, traceable, self._adapt, family, search
             )
             for suffix, derive in self._derivations.items():
                 if variant := derive(function):

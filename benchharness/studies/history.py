@@ -11,6 +11,7 @@ import pandas as pd
 from benchharness.analysis.formatting import join_with_and
 from benchharness.analysis.report.writing import REPORT_FILE
 from benchharness.analysis.results.manifest import Manifest, Search, WorkloadPlan
+from benchharness.analysis.results.records import FINISHED
 from benchharness.studies.executors.jobs import Plan
 from benchharness.studies.search.seeds import Seeds, retest_seeds
 from benchharness.studies.spec.study_file import Study
@@ -24,6 +25,7 @@ class History:
     exploratory: bool = False
     edits: tuple[str, ...] = ()
     confirmations: int = 0
+    earlier_num_trials: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, study: Study, plan: Plan, before: Manifest | None) -> Self:
@@ -33,17 +35,37 @@ class History:
         seeds = retest_seeds(study, before.confirmations)
         now = dataclasses.replace(now, retest_seeds=seeds)
         edits: tuple[str, ...] = ()
+        lengths = before.earlier_num_trials
         if (plan.directory / REPORT_FILE).exists():
             edits = (*_edits(before, now), *_deletions(before, plan.directory))
+            lengths += _raised_from(before, now)
         exploratory = before.exploratory or bool(edits)
-        return cls(seeds, exploratory, before.edits + edits, before.confirmations)
+        return cls(seeds, exploratory, before.edits + edits, before.confirmations, lengths)
+
+    def is_confirming(self, plan: Plan) -> bool:
+        """Whether a confirmation has begun and not ended, so that asking again goes on with it."""
+        if not self.confirmations or self.exploratory:
+            return False
+        plan = self.recorded_in(plan)
+        jobs = (job for phase in ("tune", "retest") for job in plan.jobs(phase))
+        return plan.has_rounds_left or any(job.status() not in FINISHED for job in jobs)
 
     def confirmed(self, study: Study) -> "History":
         count = self.confirmations + 1
-        return History(retest_seeds(study, count), False, self.edits, count)
+        return History(
+            retest_seeds(study, count), False, self.edits, count, self.earlier_num_trials
+        )
 
     def recorded_in(self, plan: Plan) -> Plan:
         return dataclasses.replace(plan, manifest=dataclasses.replace(plan.manifest, **vars(self)))
+
+
+def _raised_from(before: Manifest, now: Manifest) -> tuple[int, ...]:
+    """The number of trials that was reported on, if the file now allows more."""
+    reached = max(before.budget, *(workload.num_trials or 0 for workload in before.workloads))
+    was_at_limit = reached == (before.max_trials or before.budget)
+    may_go_on = was_at_limit and (now.max_trials or 0) > reached
+    return (reached,) if now.budget > reached or may_go_on else ()
 
 
 def _edits(before: Manifest, now: Manifest) -> Iterator[str]:

@@ -6,7 +6,7 @@ import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pandas as pd
 
@@ -58,11 +58,6 @@ class SweepOptions:
         index, count = self.shard_numbers
         if index >= count:
             raise InputError(f"shard must be I/N with I from 0 to N - 1, not {self.shard}.")
-        if self.shard and self.confirm:
-            raise InputError(
-                "each shard would count as a confirmation. Run --confirm --phase=tune once, which "
-                "draws the seeds, and then the shards of --phase=retest without --confirm."
-            )
         if self.shard and not self.phase:
             raise InputError("shard needs --phase=tune, and when all have ended, --phase=retest.")
 
@@ -110,15 +105,16 @@ def run_study(
         >>> import benchharness as bh
         >>> from pathlib import Path
         >>> _ = Path("tiny.yaml").write_text('''
+        ... num_studies: 1
         ... num_seeds: 1
         ... workloads:
         ...   digits: {num_train_steps: 2, target: {metric: valid/ce_loss, mode: below}}
         ... algorithms:
-        ...   baseline: {}
+        ...   sgd: {search_space: none}
         ... ''')
         >>> summary = bh.run_study("tiny.yaml", "runs/tiny")
         >>> summary[["workload", "algorithm", "num_runs"]].values.tolist()
-        [['digits', 'baseline', 1]]
+        [['digits', 'sgd', 1]]
     """
     directory = convert(experiment_dir, Path, "experiment_dir")
     checked = read_fields(SweepOptions, with_lone_names_listed(options), "")
@@ -137,7 +133,7 @@ def describe_job(job: Job) -> dict[str, Any]:
 
 def check_study(study: StudySource, directory: Path, options: SweepOptions) -> Plan:
     with contextlib.ExitStack() as resources:
-        return _prepare(_read(study, options), directory, options, StudyMonitor(), resources)[1]
+        return _prepare(study, directory, options, StudyMonitor(), resources).plan
 
 
 def sweep(
@@ -146,8 +142,7 @@ def sweep(
     check_writable(directory)  # Before the trials are checked, which can take minutes.
     (index, count), crashed = options.shard_numbers, list[Job]()
     with contextlib.ExitStack() as resources:
-        study = _read(source, options)
-        executor, plan, replan = _prepare(study, directory, options, monitor, resources)
+        study, executor, plan, replan = _prepare(source, directory, options, monitor, resources)
         if options.phase == "retest":
             _check_tuning_ended(plan)
         resources.enter_context(writer_lock(directory, shared=bool(options.shard)))
@@ -179,25 +174,34 @@ def sweep(
         return Outcome(crashed, report, plan.has_rounds_left)
 
 
-def _read(source: StudySource, options: SweepOptions) -> Study:
-    """The study, with the sweep's trackers added to each workload's own."""
-    study, workloads = read_study(source), []
+def _read(source: StudySource, options: SweepOptions, before: manifests.Manifest | None) -> Study:
+    """The study over what is stored, with the sweep's trackers added to each workload's own."""
+    study, workloads = read_study(source, before.settings if before else None), []
     for workload in study.workloads:
         trackers = (*workload.options.tracker, *options.tracker)
         tracked = dataclasses.replace(workload.options, tracker=trackers)
         workloads.append(dataclasses.replace(workload, options=tracked))
-    return dataclasses.replace(study, workloads=workloads)
+    return dataclasses.replace(study, workloads=workloads, redraws=before.redraws if before else 0)
+
+
+class _Prepared(NamedTuple):
+    study: Study
+    executor: Executor
+    plan: Plan
+    """As far as it goes."""
+    replan: Callable[[], Plan]
+    """Plans the next round."""
 
 
 def _prepare(
-    study: Study,
+    source: StudySource,
     directory: Path,
     options: SweepOptions,
     monitor: StudyMonitor,
     resources: contextlib.ExitStack,
-) -> tuple[Executor, Plan, Callable[[], Plan]]:
-    """The executor, the plan so far, and a function that plans the next round."""
+) -> _Prepared:
     before = _earlier_manifest(directory)
+    study = _read(source, options, before)
     is_reported = before is not None and (directory / REPORT_FILE).exists()
     if options.confirm and not is_reported:
         raise InputError(f"{directory} has no report to confirm. Run the sweep without --confirm.")
@@ -209,15 +213,17 @@ def _prepare(
         executor = InProcess(monitor, resources)
     first = executor.plan(study, directory.absolute(), options.allow_code_change)
     history = History.of(study, first, before)
-    if options.confirm:
+    if options.confirm and not history.is_confirming(first):
         history = history.confirmed(study)
+        study = dataclasses.replace(study, redraws=study.redraws + 1)
+        first = executor.plan(study, directory.absolute(), options.allow_code_change)
 
     def replan() -> Plan:
         return history.recorded_in(
             executor.plan(study, directory.absolute(), options.allow_code_change)
         )
 
-    return executor, history.recorded_in(first), replan
+    return _Prepared(study, executor, history.recorded_in(first), replan)
 
 
 def _earlier_manifest(directory: Path) -> manifests.Manifest | None:

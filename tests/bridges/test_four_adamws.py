@@ -48,10 +48,12 @@ def test_they_agree_under_a_schedule_with_clipping_and_batch_norm(tmp_path, exec
     workload = {"hparam_overrides": WORKLOAD, "num_train_steps": 12, "eval_frequency": 12}
     study = {
         "plugins": FILES,
+        "num_studies": 1,
         "num_seeds": 1,
         "workloads": {"w": workload | {"target": {"metric": "valid/ce_loss", "mode": "below"}}},
         "algorithms": {
-            name: {"hparam_overrides": {"optimizer": name, **own}} for name, own in ADAMWS.items()
+            name: {"hparam_overrides": {"optimizer": name, **own}, "search_space": "none"}
+            for name, own in ADAMWS.items()
         },
     }
     (tmp_path / "study.yaml").write_text(json.dumps(study))

@@ -49,10 +49,18 @@ def explained(tmp_path_factory):
     workload = {"num_train_steps": 11, "eval_frequency": 4, "checkpoint_steps": [5, 6]}
     workload |= {"hparam_overrides": {"hid_sizes": [8, 8]}, "target": TARGET}
     algorithms = {
-        name: {"hparam_overrides": {"optimizer": name, "lr_hparams.base_lr": 0.01}}
+        name: {
+            "hparam_overrides": {"optimizer": name, "lr_hparams.base_lr": 0.01},
+            "search_space": "none",
+        }
         for name in ("adam", "muon")
     }
-    study = {"num_seeds": 1, "workloads": {"w": workload}, "algorithms": algorithms}
+    study = {
+        "num_studies": 1,
+        "num_seeds": 1,
+        "workloads": {"w": workload},
+        "algorithms": algorithms,
+    }
     bh.run_study(study, directory)
     before = files_under(directory / "trials")
     assert run(["explain", str(directory)]) == 0
@@ -104,7 +112,8 @@ def test_a_replay_that_differs_is_pointed_out_and_only_missing_ones_run(
 def test_only_the_chosen_workloads_and_repeats_are_replayed(tmp_path, capsys):
     workload = {"num_train_steps": 2, "hparam_overrides": {"hid_sizes": [4]}, "target": TARGET}
     workloads = dict.fromkeys(["deep", "wide [a]", "wide [b]"], workload)
-    study = {"num_seeds": 1, "num_studies": 2, "workloads": workloads, "algorithms": {"a": {}}}
+    study = {"num_seeds": 1, "num_studies": 2, "workloads": workloads}
+    study["algorithms"] = {"a": {"search_space": "none"}}
     bh.run_study(study, tmp_path)
 
     def replayed(*flags):

@@ -21,7 +21,7 @@ from benchharness.datasets.vision.idx import read_idx
 from benchharness.hyperparameters.config import read_config
 from benchharness.hyperparameters.values import convert
 from benchharness.storage.files import to_json
-from benchharness.studies.spec.spaces import Preset, Space, read_space
+from benchharness.studies.spec.spaces import Auto, Space, read_space
 from benchharness.studies.spec.study_file import read_study
 from benchharness.training.step.rates import Rates
 from tests.datasets.text.test_documents import DOCUMENTS, as_bytes, json_lines, parquet
@@ -387,7 +387,7 @@ def algoperf_space(folder, rng):
 
 
 def _check_space(space, seed):
-    if isinstance(space, Preset):  # Its other ranges depend on the optimizer, not on the file.
+    if isinstance(space, Auto):  # Its other ranges depend on the optimizer, not on the file.
         space = Space(space.added)
     for point in json.loads(to_json(convert(space.points(2, seed, 0), tuple, "points"))):
         for key, allowed in space.dimensions.items():

@@ -10,8 +10,11 @@ from benchharness.studies.sweep import StudyMonitor, SweepOptions, check_study, 
 from tests.support import PLUGINS, assert_same_trial
 
 RATE = "lr_hparams.base_lr"
+UNTUNED = {"search_space": "none"}
 STUDY = {
+    "search": "halton",
     "num_trials": 2,
+    "num_studies": 1,
     "num_seeds": 2,
     "workloads": {
         "w": {
@@ -38,6 +41,19 @@ def study_file(folder, **changes):
     study["algorithms"] = STUDY["algorithms"] | {"a": a}
     (path := folder / "file.json").write_text(json.dumps(study | changes))
     return path
+
+
+def text_workloads(folder):
+    (folder / "text.txt").write_text("".join(f"line {n} of some text\n" for n in range(2000)))
+    sizes = {"emb_dim": 8, "qkv_dim": 8, "mlp_dim": 8, "num_heads": 1, "num_layers": 1}
+    return {
+        "w": {
+            "model": "transformer",
+            "dataset": "text",
+            "data_dir": "text.txt",
+            "hparam_overrides": sizes | {"max_target_length": 8, "batch_size": 4},
+        }
+    }
 
 
 def planned(path, directory=None):

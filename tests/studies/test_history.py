@@ -64,30 +64,38 @@ def test_deleting_an_algorithms_trials_after_a_report_is_an_edit(reported, tmp_p
     assert edits == ("the trials of a on w were deleted",)
 
 
-def test_each_confirmation_has_seeds_never_used_and_is_counted(reported, tmp_path, capsys):
+def test_each_confirmation_searches_and_retests_anew_and_is_counted(reported, tmp_path, capsys):
     shutil.copytree(reported, out := tmp_path / "out")
-    path, seeds = study_file(tmp_path, a=MOVED), set(pd.read_csv(out / "trials.csv").rng_seed)
+    path = study_file(tmp_path, a=MOVED)
     run_phases(path, out)
-    assert read_manifest(out).exploratory
+    assert read_manifest(out).exploratory and app.run(["report", str(out)]) == 0
+    before = pd.read_csv(out / "trials.csv")
     assert app.run(["sweep", str(path), f"--experiment_dir={out}", "--confirm"]) == 0
     assert "confirmation" in capsys.readouterr().out
-    retest = pd.read_csv(out / "trials.csv").query("phase == 'retest'")
-    assert set(retest.status) == {"done"} and not seeds & set(retest.rng_seed)
+    after = pd.read_csv(out / "trials.csv")
+    assert set(after.status) == {"done", "diverged"} and len(after) == len(before)
+    assert not set(before.rng_seed) & set(after.rng_seed)
+    assert not set(before.query("algorithm == 'a'")[RATE]) & set(after[RATE])
     assert run_phases(path, out) == 0
 
-    bh.run_study(path, out, confirm=True, phase="tune")  # As for job arrays.
-    assert run_phases(path, out) == 4
+    assert run_phases(path, out, confirm=True) == 8  # Both phases have it, as in job arrays.
     manifest = read_manifest(out)
     assert (manifest.confirmations, manifest.exploratory, len(manifest.edits)) == (2, False, 1)
-    assert not {*seeds, *retest.rng_seed} & set(manifest.retest_seeds[0])
+    assert not {*before.rng_seed, *after.rng_seed} & set(manifest.retest_seeds[0])
     assert planned(study_file(tmp_path), out).manifest.exploratory
 
 
-def test_there_is_nothing_to_confirm_without_a_report_or_in_a_shard(reported, tmp_path):
+def test_there_is_nothing_to_confirm_without_a_report(tmp_path):
     with pytest.raises(bh.InputError, match="has no report to confirm"):
         bh.run_study(study_file(tmp_path), tmp_path / "out", confirm=True)
-    with pytest.raises(bh.InputError, match="each shard would count as a confirmation"):
-        bh.run_study(study_file(tmp_path), reported, confirm=True, phase="retest", shard="0/2")
+
+
+def test_each_raise_of_num_trials_after_a_report_is_disclosed(tmp_path):
+    for count in (1, 2, 2, 3):
+        path = study_file(tmp_path, algorithms={"a": A}, num_trials=count, num_seeds=1)
+        run_phases(path, tmp_path / "out")
+        (tmp_path / "out" / "report.html").touch()
+    assert read_manifest(tmp_path / "out").earlier_num_trials == (1, 2)
 
 
 def test_the_time_left_counts_the_rounds_and_the_retest_to_come(tmp_path, monkeypatch, capsys):

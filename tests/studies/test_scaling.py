@@ -1,7 +1,5 @@
 """Real trials at several scales, budgets and batch sizes."""
 
-import json
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -16,6 +14,7 @@ from tests.studies.support import (
     ON_RAY,
     RATE,
     STUDY,
+    UNTUNED,
     Counter,
     planned,
     run_phases,
@@ -48,7 +47,6 @@ def finals(directory):
     ("changes", "message"),
     [
         ({"baseline": "c"}, "baseline c is not one of the algorithms"),
-        ({"baseline": None}, "has baseline_budgets, but the study names no baseline"),
         ({"initializers": ["noop", "orthogonal"]}, "baseline a has several initializers"),
         ({"w": {"baseline": "a"}}, "It goes at the top"),
         ({"w": {"tune_at": "narow"}}, "tune_at is narow, .* Did you mean"),
@@ -80,20 +78,17 @@ def test_a_scale_too_large_for_the_device_is_refused_before_any_trial(tmp_path):
         planned(scaled_file(tmp_path, {"scales": scales}))
 
 
-def test_a_decay_that_short_budgets_cut_off_gets_a_warning(tmp_path):
+def test_a_decay_that_short_budgets_cut_off_is_refused(tmp_path):
     schedule = {"lr_hparams": {"schedule": "polynomial", "decay_steps": 15}}
-    with pytest.warns(UserWarning, match="handicaps the short runs"):
+    with pytest.raises(InputError, match="handicaps the short runs"):
         planned(scaled_file(tmp_path, a={"hparam_overrides": schedule}))
 
 
-def test_a_study_without_the_new_keys_stores_none(tmp_path):
-    run_phases(study_file(tmp_path, num_trials=1, algorithms={"a": {}}), tmp_path / "out")
-    stored = json.loads((tmp_path / "out" / "study.json").read_text())
-    assert "baseline" not in stored and "cell" not in stored["workloads"][0]
-
-
 def test_every_algorithm_and_budget_is_tuned_and_then_transferred_alike(tmp_path):
-    algorithms = {"a": STUDY["algorithms"]["a"], "untuned": {"hparam_overrides": {RATE: 1e-3}}}
+    algorithms = {
+        "a": STUDY["algorithms"]["a"],
+        "untuned": {"hparam_overrides": {RATE: 1e-3}} | UNTUNED,
+    }
     path = scaled_file(
         tmp_path, algorithms=algorithms, search="adaptive", num_trials=5, num_studies=2
     )

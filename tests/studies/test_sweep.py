@@ -15,6 +15,7 @@ from tests.studies.support import (
     ON_RAY,
     RATE,
     STUDY,
+    UNTUNED,
     assert_same_study,
     planned,
     repeated_reports,
@@ -132,7 +133,7 @@ def test_finished_trials_of_a_changed_plugin_are_not_reused_unasked(tmp_path, ou
     source = "import benchharness as bh\n@bh.registry.schedules.register('own_rate')\n"
     source += "def own_rate(n, *, base_lr: float): return lambda step: base_lr + 0 * step\n"
     (tmp_path / "own.py").write_text(source)
-    algorithms = {"a": {"hparam_overrides": {"lr_hparams.schedule": "own_rate"}}}
+    algorithms = {"a": {"hparam_overrides": {"lr_hparams.schedule": "own_rate"}} | UNTUNED}
     path = study_file(tmp_path, plugins=["own.py"], algorithms=algorithms, num_seeds=1)
     assert run_phases(path, out) == 2
     (tmp_path / "own.py").write_text(source.replace("+ 0", "+ 1"))

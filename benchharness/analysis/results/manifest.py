@@ -19,9 +19,10 @@ from benchharness.formats.text import read_text
 from benchharness.hyperparameters.bounds import Check, NonNegative, Positive
 from benchharness.hyperparameters.values import build, to_plain
 from benchharness.storage.files import to_json, write_atomically
+from benchharness.storage.migrations.study import migrated
 
-FORMAT_VERSION = 2
-READABLE_VERSIONS = (1, 2)
+FORMAT_VERSION = 3
+READABLE_VERSIONS = (1, 2, 3)
 FILE_NAME = "study.json"
 FIRST_RETEST_SEED = 2**30
 """Every tuning seed is lower, so a trial's folder tells its phase."""
@@ -63,8 +64,8 @@ class Point:
     hparams: Mapping[str, Any]
     num_train_steps: int
     examples_per_step: int
-    basis: str = ""
-    """In a search in rounds, a hash of the settings and earlier results that led to this point."""
+    round: int = 0
+    """It was chosen on the results of all earlier rounds."""
     pruning_limits: tuple[tuple[int, float], ...] = ()
     """Steps, each with the value that the tuning trial must have matched by then to go on."""
 
@@ -80,11 +81,19 @@ class Search:
     repeats: tuple[tuple[Point, ...], ...]
     open_repeats: tuple[int, ...] = ()
     """The repeats that may get more points, once their present trials have finished."""
+    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Every hparam that is the same at all points, by its dotted name."""
+    first_space: Mapping[str, Dimension] = dataclasses.field(default_factory=dict)
+    """The ranges before any widening."""
+    starts: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """The values near which an adaptive search begins."""
+    written: str = ""
+    """A hash of the hparams and the space as the file gave them. Formats 1 and 2 have none."""
 
     @property
     def had_rounds(self) -> bool:
         """Whether some points were planned after others had finished."""
-        return any(len({point.basis for point in points}) > 1 for points in self.repeats)
+        return any(point.round for points in self.repeats for point in points)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -150,7 +159,7 @@ class Manifest:
     search: Literal["halton", "adaptive"] = "halton"
     prune: bool = False
     num_trials: int | None = None
-    """None in a plan of the first release. Read `budget`."""
+    """Read `budget`."""
     max_trials: int | None = None
     """Up to here, searches go on past `num_trials` while they gain. None if the user fixed it."""
     earlier_num_trials: tuple[int, ...] = ()
@@ -162,6 +171,10 @@ class Manifest:
     edits: tuple[str, ...] = ()
     """Each such edit as a clause, such as `the search for muon on w changed`."""
     confirmations: int = 0
+    redraws: int = 0
+    """How many of the confirmations drew the searches anew."""
+    settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The study's keys, resolved. One that a later version of its file leaves out is taken here."""
     workloads: tuple[WorkloadPlan, ...]
 
     @property
@@ -201,7 +214,7 @@ def read_manifest(directory: Path) -> Manifest:
         content = json.loads(read_text(file, max_bytes=None))
         version = content["format_version"]
         if version in READABLE_VERSIONS:
-            manifest = build(Manifest, content, FILE_NAME)
+            manifest = build(Manifest, migrated(content), FILE_NAME)
             _check_is_consistent(manifest)
             return manifest
     except (
@@ -244,16 +257,7 @@ def _check_range(key: str, dimension: Dimension, points: Iterable[Point]) -> Non
 
 
 def write_manifest(directory: Path, manifest: Manifest) -> None:
-    """Leaves the file alone if it has this plan, even in an earlier release's fewer keys."""
-    content = _as_text(manifest)
-    if not is_study(directory) or _as_text(read_manifest(directory)) != content:
-        write_atomically(directory / FILE_NAME, content)
-
-
-def _as_text(manifest: Manifest) -> str:
-    content = to_plain(dataclasses.replace(manifest, num_trials=manifest.budget))
-    # Earlier releases refuse these keys, and can still read a study that does not use them.
-    for owner, key in [(content, "baseline"), *((each, "cell") for each in content["workloads"])]:
-        if owner[key] is None:
-            del owner[key]
-    return to_json(content) + "\n"
+    """Leaves the file alone if it has this plan."""
+    file, content = directory / FILE_NAME, (to_json(to_plain(manifest)) + "\n").encode()
+    if not (file.is_file() and file.read_bytes() == content):
+        write_atomically(file, content)

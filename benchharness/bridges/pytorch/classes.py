@@ -67,6 +67,14 @@ class TorchClass:
         return next(iter(inspect.signature(self.cls).parameters))
 
     @property
+    def makes_groups(self) -> bool:
+        return self.first_parameter in ("model", "named_parameters", "named_params")
+
+    @property
+    def has_eval(self) -> bool:
+        return hasattr(self.cls, "eval") and hasattr(self.cls, "train")
+
+    @property
     def arguments(self) -> dict[str, Any]:
         """Without the defaults of base classes, since the class may give those other values."""
         declared, known = inspect.signature(self.cls).parameters, _parameters(self.cls)
@@ -118,7 +126,8 @@ def adapt(cls: Any) -> Adapted:
         *([own["**"]] if "**" in own else []),
     ]
     build.__dict__["__signature__"] = inspect.Signature(parameters)
-    return Adapted(build, bridge="PyTorch", takes_any="**" in own)
+    rate = next((own[name].default for name in _RATE_NAMES if name in own), None)
+    return Adapted(build, bridge="PyTorch", takes_any="**" in own, default_rate=rate)
 
 
 def _parameters(cls: type) -> dict[str, inspect.Parameter]:

@@ -18,6 +18,7 @@ from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.optimizers.core.assembly import GroupKind, parameter_groups
 from benchharness.optimizers.core.factors import Factors
+from benchharness.optimizers.core.role_rates import rate_ratios
 from benchharness.params.roles import Roles
 
 Gradient = tuple[Any, Tensors]
@@ -55,6 +56,10 @@ class TorchOptimizer:
             if path in trained
         }
         self._flat = [param for layers in self._params.values() for param in layers]
+        ratios = rate_ratios(training, roles)
+        self._stretched = {path: ratios[path] for path in self._params if ratios.get(path, 1) != 1}
+        if self._stretched and self._takes_group_rates():
+            self._groups, self._stretched = _split(self._groups, self._stretched), {}
         self._optimizers = self._build()
         self._shares = [
             [
@@ -78,7 +83,7 @@ class TorchOptimizer:
 
     @property
     def has_eval(self) -> bool:
-        return hasattr(self._optimizers[0], "eval") and hasattr(self._optimizers[0], "train")
+        return self._chosen.has_eval
 
     def step(
         self, number: int, rate: float, gradient: Gradient, recompute: Callable[[], Gradient]
@@ -98,7 +103,7 @@ class TorchOptimizer:
             return torch.tensor(float(loss))
 
         self._remember_params()
-        with self._running(number):
+        with self._running(number), self._stretching():
             for index, optimizer in enumerate(self._optimizers):
                 for group, share in zip(optimizer.param_groups, self._shares[index], strict=True):
                     if share:
@@ -142,6 +147,43 @@ class TorchOptimizer:
     def restore(self, arrays: Mapping[str, np.ndarray]) -> None:
         with blaming(f"restoring {self._culprit}"):
             saving.restore(self._optimizers, self._flat, arrays)
+
+    def _takes_group_rates(self) -> bool:
+        """Some classes refuse groups with different rates only in their first step."""
+        chosen = self._chosen
+        if chosen.makes_groups or not chosen.rate_name:
+            return False
+        if chosen.bridge.only_roles or chosen.has_eval:
+            return True
+        params = [torch.nn.Parameter(torch.eye(2)) for _ in range(2)]
+        groups = [{"params": params[:1]}, {"params": params[1:], "lr": 2 * self._rate}]
+
+        def closure() -> torch.Tensor:
+            for param in params:
+                param.grad = torch.eye(2)
+            return torch.tensor(1.0)
+
+        try:
+            with self._running(-1):
+                optimizer = chosen.cls(groups, **{chosen.rate_name: self._rate}, **chosen.arguments)
+                closure()
+                takes_closure = inspect.signature(optimizer.step).parameters
+                optimizer.step(closure) if takes_closure else optimizer.step()
+        except InputError:
+            return False
+        return True
+
+    @contextlib.contextmanager
+    def _stretching(self) -> Iterator[None]:
+        """Multiplies the step of each tensor whose ratio the class cannot take in a group."""
+        starts = [
+            (param, param.detach().clone(), ratio)
+            for path, ratio in self._stretched.items()
+            for param in self._params[path]
+        ]
+        yield
+        for param, start, ratio in starts:
+            param.data.copy_(start.lerp(param.data, ratio))
 
     def _build(self) -> list[Any]:
         chosen, roles = self._chosen, self._roles
@@ -190,7 +232,7 @@ class TorchOptimizer:
             first += self._param_groups(chosen, unflagged, rest_rate, rest)
         elif list(groups) != [GroupKind()]:
             first = self._param_groups(chosen, groups, rate, {})
-        if chosen.first_parameter in ("model", "named_parameters", "named_params"):
+        if chosen.makes_groups:
             if isinstance(first[0], dict):
                 raise InputError(
                     f"{self._culprit} makes its own parameter groups, so lr_multipliers, "
@@ -250,6 +292,15 @@ class TorchOptimizer:
         finally:
             random.setstate(python)
             np.random.set_state(numpy)
+
+
+def _split(groups: _Groups, ratios: Mapping[str, float]) -> _Groups:
+    """With each tensor in `ratios` moved to a group whose rate includes its ratio."""
+    split: _Groups = {}
+    for kind, paths in groups.items():
+        for path in paths:
+            split.setdefault(kind._replace(rate=kind.rate * ratios.get(path, 1)), []).append(path)
+    return split
 
 
 def _as_module(names: Mapping[torch.nn.Parameter, str]) -> torch.nn.Module:

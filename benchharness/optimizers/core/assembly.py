@@ -19,6 +19,7 @@ from benchharness.optimizers.core.groups import Group, grouped
 from benchharness.optimizers.core.modifiers import modified, modifiers_in_use, paths_on_spheres
 from benchharness.optimizers.core.protocol import Optimizer, as_optimizer, is_off
 from benchharness.optimizers.core.rates import Rate, scaled
+from benchharness.optimizers.core.role_rates import rate_ratios, with_rate_ratios
 from benchharness.optimizers.core.roles import building_for
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import first_matches, mask_of, matching
@@ -75,7 +76,8 @@ def assemble(
     groups = [Group(paths, build(*kind), kind.rate) for kind, paths in members.items()]
     is_plain = not frozen and list(members) == [GroupKind()]
     whole = groups[0].optimizer if is_plain else grouped(groups)
-    return clipped(with_factors(whole, factors or {}), training, roles, frozen)
+    whole = with_rate_ratios(with_factors(whole, factors or {}), rate_ratios(training, roles))
+    return clipped(whole, training, roles, frozen)
 
 
 def parameter_groups(

@@ -1,14 +1,17 @@
 """The executor protocol, and the default executor, which runs trials in turn in this process."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from benchharness.studies.executors.jobs import Job, Plan, batches
 from benchharness.studies.executors.running import run_batch
 from benchharness.studies.spec.study_file import Study
 from benchharness.training.trial.monitor import Monitor
+
+if TYPE_CHECKING:
+    from benchharness.studies.search.planning import Planner
 
 
 class Executor(Protocol):
@@ -28,13 +31,14 @@ class InProcess:
 
         resources.enter_context(reusing_datasets())
         self._monitor = monitor
-        self._plan: Callable[[], Plan] | None = None
+        self._planner: Planner | None = None
 
     def plan(self, study: Study, directory: Path, allow_code_change: bool) -> Plan:
         from benchharness.studies.search.planning import Planner
 
-        self._plan = self._plan or Planner(study, directory, allow_code_change).plan
-        return self._plan()
+        if self._planner is None or self._planner.study.redraws != study.redraws:
+            self._planner = Planner(study, directory, allow_code_change)
+        return self._planner.plan()
 
     def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
         for batch in batches(jobs):

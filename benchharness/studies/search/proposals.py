@@ -13,11 +13,9 @@ from scipy.stats import qmc
 from benchharness.analysis.results.dimension import Dimension
 from benchharness.analysis.results.manifest import digest
 from benchharness.analysis.statistics import plateaus
-from benchharness.hyperparameters.values import to_plain
 from benchharness.studies.search import widening
 from benchharness.studies.search.surrogate import Prior, Surrogate
-from benchharness.studies.spec.auto_spaces import RATE
-from benchharness.studies.spec.spaces import MAX_SKIPS, Hparams, Space, as_hparam, value_at
+from benchharness.studies.spec.spaces import MAX_SKIPS, RATE, Hparams, Space, as_hparam, value_at
 
 Score = tuple[float, ...]
 """How a trial did. Lower is better. It begins with 1 if it diverged, and else ends in its loss."""
@@ -48,14 +46,6 @@ class Proposer:
         dimensions = self.space.dimensions.values()
         return any(self.is_adaptive or dimension.widen for dimension in dimensions)
 
-    def basis(self, points: Sequence[Hparams], scores: Sequence[Score]) -> str:
-        """A hash of all that the next round depends on."""
-        settings = to_plain(self.space), self.is_adaptive, sorted(self.integer_keys)
-        results: list[Any] = [_ranks(scores).tolist(), _far_behind(scores)]
-        if lower := self._rate_below_plateau(points, scores):
-            results.append(lower)
-        return digest([settings, self.seed, self.repeat, points, results])[:12]
-
     def propose(
         self, points: Sequence[Hparams], scores: Sequence[Score], count: int
     ) -> list[Hparams]:
@@ -67,7 +57,7 @@ class Proposer:
         best = points[int(ranks.argmin())]
         ranges, ends = self._widened(points, best, self._rate_to_probe(points, best, scores))
         # The model cannot know what lies beyond all that was tried, so one trial goes and looks.
-        unknown = {key: end for key, end in ends.items() if key == RATE or not self._start(key)}
+        unknown = {key: end for key, end in ends.items() if key == RATE or not self._has_start(key)}
         chosen = [best | unknown] if unknown else []
         if lower := self._rate_below_plateau(points, scores):
             chosen.append(best | {RATE: lower})
@@ -86,8 +76,8 @@ class Proposer:
         rate = self.space.dimensions.get(RATE)
         return bool(rate and rate.widen and rate.scaling == "log")
 
-    def _start(self, key: str) -> float | None:
-        return self.space.starts.get(key)
+    def _has_start(self, key: str) -> bool:
+        return key in self.space.starts
 
     def _halton(self, first: int, count: int) -> list[Hparams]:
         sequence = self.space.sequence(self.seed, self.repeat, self.integer_keys)
@@ -100,7 +90,7 @@ class Proposer:
         """Spreads the rate, which matters most, and keeps the others close to their starts."""
         prior = self._prior()
         quantiles = qmc.LatinHypercube(len(self._keys), rng=self._rng(0)).random(count)
-        widths = [0.7 if k == RATE else 0.3 if self._start(k) else 1.0 for k in self._keys]
+        widths = [0.7 if k == RATE else 0.3 if self._has_start(k) else 1.0 for k in self._keys]
         positions = np.clip(prior.start + (quantiles - 0.5) * widths, 0, 1)
         return [self._point(x, dict(self.space.dimensions)) for x in positions]
 
@@ -191,12 +181,12 @@ class Proposer:
     def _prior(self) -> Prior:
         rows = []
         for key in self._keys:
-            dimension, start = self.space.dimensions[key], self._start(key)
+            dimension, has_start = self.space.dimensions[key], self._has_start(key)
             choices = dimension.feasible_points
             is_ordered = all(type(choice) in (int, float) for choice in choices)
-            curvature = 0.0 if choices else 1.5 if start and key != RATE else 1.0
-            length = 0.35 if key == RATE else 0.8 if start else 0.6
-            position = dimension.position(start) if start else 0.5
+            curvature = 0.0 if choices else 1.5 if has_start and key != RATE else 1.0
+            length = 0.35 if key == RATE else 0.8 if has_start else 0.6
+            position = dimension.position(self.space.starts[key]) if has_start else 0.5
             rows.append((position, curvature, length, len(choices), is_ordered))
         return Prior(*map(np.array, zip(*rows, strict=True)))
 

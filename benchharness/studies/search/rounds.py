@@ -2,15 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from benchharness.analysis.results.manifest import Point
 from benchharness.analysis.results.records import FINISHED
 from benchharness.analysis.results.study_results import Run, select
 from benchharness.studies.search import pruning
 from benchharness.studies.search.proposals import Proposer, Score, round_size
-from benchharness.studies.spec.auto_spaces import RATE
-from benchharness.studies.spec.spaces import Hparams
+from benchharness.studies.spec.spaces import RATE, Hparams
 
 _MAX_TRIALS_A_BUDGET = 4
 """With `prune`, a trial that diverges at once costs almost nothing, so the count has a limit."""
@@ -24,8 +23,8 @@ class Rounds:
         budget: In trials; with `prune`, in the steps of so many full trials.
         make_point: Checks the hparams of the trial with this index.
         read_run: Reads what the trial with this index has measured so far.
-        stored: The points of an earlier plan, by the index and the basis that each was chosen on.
-            They are kept, since another version of a library might choose slightly differently.
+        stored: The points of an earlier plan. They stand as far as the trials before them have
+            finished, since another version of the search might choose differently.
     """
 
     proposer: Proposer
@@ -33,13 +32,13 @@ class Rounds:
     prune: bool
     make_point: Callable[[int, Hparams], Point]
     read_run: Callable[[int, Point], Run]
-    stored: Mapping[tuple[int, str], Hparams] = dataclasses.field(default_factory=dict)
+    stored: Sequence[Point] = ()
 
     def __post_init__(self) -> None:
         self.points: list[Point] = []
         self._finished: dict[int, Run] = {}
         self._round: list[Hparams] | None = None
-        self._first = 0
+        self._first = self._number = 0
         self.is_open = True
 
     def advance(self) -> None:
@@ -47,7 +46,8 @@ class Rounds:
         if not (self.prune or self.proposer.uses_results):
             if self.is_open:
                 drawn = self.proposer.propose([], [], self.budget)
-                self.points = [self.make_point(i, values) for i, values in enumerate(drawn)]
+                for index in range(len(self.points), len(drawn)):
+                    self.points.append(self.make_point(index, self._stored(index) or drawn[index]))
             self.is_open = False
             return
         while self.is_open:
@@ -58,9 +58,30 @@ class Rounds:
                 return
             if len(self.points) == self._first + round_size(self._first):
                 if is_waiting:
+                    self.stored = ()  # Any later ones rest on results that have been deleted.
                     return
-                self._first, self._round = len(self.points), None
+                self._first, self._number, self._round = len(self.points), self._number + 1, None
             self.is_open = self._add_points()
+
+    def extend_to(self, budget: int) -> None:
+        if budget > self.budget:
+            self.budget, self.is_open = budget, True
+            self.advance()
+
+    @property
+    def can_gain(self) -> bool:
+        """Whether more trials would be of new points."""
+        space = self.proposer.space
+        return bool(space.dimensions) and space.size(self.proposer.integer_keys) > len(self.points)
+
+    @property
+    def runs(self) -> list[Run]:
+        """Those that have finished, in order."""
+        return [run for _, run in sorted(self._finished.items())]
+
+    def has_crashed(self) -> bool:
+        left = ((i, point) for i, point in enumerate(self.points) if i not in self._finished)
+        return any(self.read_run(index, point).status == "crashed" for index, point in left)
 
     def has_finished(self) -> bool:
         self._read_finished()
@@ -68,8 +89,11 @@ class Rounds:
 
     def best(self) -> Point | None:
         """The selected point of a search that has finished. None if all diverged."""
-        run = select([run for _, run in sorted(self._finished.items())])
+        run = select(self.runs)
         return run.point if run else None
+
+    def _stored(self, index: int) -> Hparams | None:
+        return dict(self.stored[index].hparams) if index < len(self.stored) else None
 
     def _read_finished(self) -> None:
         for index, point in enumerate(self.points):
@@ -83,17 +107,17 @@ class Rounds:
         count = len(self.points)
         if not self.prune:
             return count
-        saved = sum(1 - share_run(run) for _, run in sorted(self._finished.items()))
+        saved = sum(1 - share_run(run) for run in self.runs)
         return max(count - saved, count / _MAX_TRIALS_A_BUDGET)
 
     def _add_points(self) -> bool:
         """Adds those of the round that the budget allows. False if a list of points has ended."""
         earlier = [self._finished[index] for index in range(self._first)]
         history = [dict(run.point.hparams) for run in earlier], list(map(score, earlier))
-        basis, size = self.proposer.basis(*history), round_size(self._first)
+        size = round_size(self._first)
         affordable = math.floor(self.budget + 1e-9 - self._spent())
         for index in range(len(self.points), self._first + size)[:affordable]:
-            values = self.stored.get((index, basis))
+            values = self._stored(index)
             if values is None:
                 self._round = self._round or self.proposer.propose(*history, size)
                 if index - self._first >= len(self._round):
@@ -101,7 +125,9 @@ class Rounds:
                 values = self._round[index - self._first]
             point = self.make_point(index, values)
             limits = pruning.limits(earlier, point.num_train_steps) if self.prune else ()
-            self.points.append(dataclasses.replace(point, basis=basis, pruning_limits=limits))
+            self.points.append(
+                dataclasses.replace(point, round=self._number, pruning_limits=limits)
+            )
         return True
 
 
@@ -121,7 +147,3 @@ def share_run(run: Run) -> float:
     """The share of its steps that a finished trial took."""
     steps = run.pruned_at if run.status == "pruned" else run.record.metadata["global_step"]
     return min((steps or 0) / max(run.point.num_train_steps, 1), 1.0)
-
-
-def stored_points(points: Sequence[Point]) -> dict[tuple[int, str], Hparams]:
-    return {(index, p.basis): dict(p.hparams) for index, p in enumerate(points) if p.basis}

@@ -7,8 +7,13 @@ Seeds = tuple[tuple[int, ...], ...]
 """For each repeat."""
 
 
+def search_seed(study: Study) -> int:
+    """Determines the points and the tuning trials' seeds. Each confirmation has another."""
+    return _start(study.seed, "search", study.redraws) if study.redraws else study.seed
+
+
 def tuning_seed(study: Study, repeat: int, index: int) -> int:
-    return _start(study.seed, "tune", repeat) + index
+    return _start(search_seed(study), "tune", repeat) + index
 
 
 def tuning_seeds(study: Study, count: int) -> Seeds:

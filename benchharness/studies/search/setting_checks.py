@@ -2,130 +2,80 @@
 
 import dataclasses
 import re
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from benchharness import registry
 from benchharness.analysis.formatting import join_with_and
 from benchharness.bridges.algoperf.loading import BRIDGE
-from benchharness.errors import InputError
-from benchharness.hyperparameters.building import read_recipe
-from benchharness.hyperparameters.config import select
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.building import chosen_hparams
+from benchharness.hyperparameters.config import read_config, select
 from benchharness.hyperparameters.merging import flatten
-from benchharness.studies.spec.auto_spaces import SCHEDULE
-from benchharness.studies.spec.spaces import Hparams, Preset, Space
+from benchharness.studies.search.settings import Setting
+from benchharness.studies.spec.spaces import Auto, Hparams
 from benchharness.studies.spec.study_file import Algorithm, Study
 from benchharness.studies.spec.workloads import StudyWorkload
+from benchharness.training.optimizer_check.traits import takes_decay_mask
 
 _MAX_RATE_LEFT = 0.25
 _DECAY = "opt_hparams.weight_decay"
 _REGULARIZES = re.compile(r"weight_?decay(?!_exclude)|l2_decay_factor|\bwd\b")
-_SECOND_RATES = {"opt_hparams.adam_lr_ratio", "opt_hparams.rest_lr_ratio"}
+_EMBEDDING_RATE = re.compile(r"embedding_lr_ratio|lr_multipliers|(adam|rest)_lr_ratio")
+_ALIASES = {"adamw": "adam", "shampoo": "distributed_shampoo"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Setting:
-    """`given` are the overrides of one of the search's points, and `built` all its hparams."""
-
-    algorithm: Algorithm
-    space: Space
-    given: Hparams
-    built: Hparams
-
-    @property
-    def is_auto(self) -> bool:
-        return isinstance(self.algorithm.space, Preset) and self.algorithm.space.name == "auto"
-
-
-def check_setting(study: Study, workload: StudyWorkload, setting: Setting) -> None:
-    algorithm, space, given, built = setting.algorithm, setting.space, setting.given, setting.built
-    _warn_if_not_inherited(workload, algorithm, given, built)
-    if "optimizer" not in {*algorithm.hparams, *space.keys}:
-        _check_name(algorithm, built["optimizer"])
-    presets = [rival.space.name for rival in study.algorithms if isinstance(rival.space, Preset)]
-    is_chosen = "l2_decay_factor" in {*given, *space.keys}
-    if presets and not is_chosen and (factor := built["l2_decay_factor"]):
-        warnings.warn(
-            f"on {workload.key}, {algorithm.key} inherits an l2_decay_factor of {factor}, which "
-            f"`search_space: {presets[0]}` turns off for others. Set it for the workload, or for "
-            "this algorithm.",
-            stacklevel=1,
+def with_named_optimizer(workload: StudyWorkload, algorithm: Algorithm) -> Algorithm:
+    """An algorithm that is called after an optimizer runs it, unless it chooses another."""
+    space, label = algorithm.space, algorithm.label
+    searched = space.added.keys() if isinstance(space, Auto) else space.keys
+    if "optimizer" in {*algorithm.hparams, *searched}:
+        return algorithm
+    inherited = chosen_hparams(workload.hparam_file, workload.hparams)["optimizer"]
+    known = {name.casefold(): name for name in registry.optimizers.names()}
+    named = (_ALIASES | known).get(label.casefold())
+    if label.startswith(tuple(f"{prefix}." for prefix in registry.optimizers.libraries())):
+        named = label
+    if inherited.rpartition(".")[2].casefold() == label.casefold() or named == inherited:
+        return algorithm
+    if named:
+        return dataclasses.replace(algorithm, hparams=algorithm.hparams | {"optimizer": named})
+    is_bare = space == Auto() and algorithm.hparams.keys() <= {"initializer"}
+    if is_bare and (hint := suggestion(label, known.values())):
+        raise InputError(
+            f"no optimizer has that name, so this would run {inherited}.{hint} Otherwise add "
+            f"hparam_overrides: {{optimizer: {inherited}}}."
         )
-    if getattr(algorithm.space, "name", None) == "default" and "auto" in presets:
-        warnings.warn(
-            f"{algorithm.key} has `search_space: default`, which tunes less well than the `auto` "
-            "of its rivals. Give all the same, to keep the comparison fair.",
-            stacklevel=1,
-        )
-    if len(space.listed) > study.num_trials and not study.prune:
-        warnings.warn(
-            f"{algorithm.key}.search_space lists {len(space.listed)} points, and only the "
-            f"first {study.num_trials} (num_trials) are tried.",
-            stacklevel=1,
-        )
+    return algorithm
 
 
-def check_rivals(
-    workload: StudyWorkload, settings: Sequence[Setting], reads_tokens: Callable[[Hparams], bool]
-) -> None:
-    """What `auto` gives to some algorithms, another must not lack unless the user chose so."""
-    if workload.cell and workload.cell.tuned_at:
-        _check_transfer_alike(workload, settings)
-    if not (autos := [setting for setting in settings if setting.is_auto]):
-        return
-    _check_embedding_rates(workload, settings, reads_tokens)
+def check_comparable(workload: StudyWorkload, settings: Sequence[Setting]) -> None:
+    options = workload.options
+    sizes = {end["batch_size"] for setting in settings for end in setting.ends}
+    is_sampled = options.eval_num_batches or options.test_num_batches
+    if is_sampled and len(sizes) > 1 and not options.eval_batch_size:
+        raise InputError(
+            "its trials differ in batch_size, so eval_num_batches would judge them on different "
+            "examples. Set eval_batch_size too."
+        )
     for setting in settings:
-        for what, remedy in _lacking(workload, setting, autos):
-            warnings.warn(
-                f"on {workload.key}, {setting.algorithm.key} runs without the {what} that "
-                f"`search_space: auto` gives to others. To keep the comparison fair, {remedy}.",
-                stacklevel=1,
+        if any(map(_runs_as_two_copies, setting.ends)):
+            raise InputError(
+                f"weight_decay_exclude would run {setting.algorithm.key} as two separate "
+                "optimizers, since it takes no mask. Give its function a parameter "
+                "`decay_mask=None`, or set weight_decay_exclude: [] for the workload."
             )
 
 
-def _check_embedding_rates(
-    workload: StudyWorkload, settings: Sequence[Setting], reads_tokens: Callable[[Hparams], bool]
-) -> None:
-    """Muon's second rate also tunes the embedding's apart, which any optimizer may gain from."""
-    favoured = [setting for setting in settings if _SECOND_RATES.intersection(setting.space.keys)]
-    lacking = [
-        setting.algorithm.key
-        for setting in settings
-        if setting not in favoured and not _is_submission(setting)
-        if not any(key.startswith("lr_multipliers") for key in _chosen_keys(workload, setting))
-    ]
-    if favoured and lacking and reads_tokens(favoured[0].built):
-        warnings.warn(
-            f"on {workload.key}, {favoured[0].algorithm.key} tunes a second learning rate, which "
-            f"covers the embedding, unlike {join_with_and(lacking)}. To keep the comparison fair, "
-            'set lr_multipliers: [["role:embedding", 1]] for the workload, and add '
-            "`lr_multipliers.0: {feasible_points: [1, 4, 16]}` to each space with `extends`.",
-            stacklevel=1,
-        )
+def _runs_as_two_copies(hparams: Hparams) -> bool:
+    if not (hparams["weight_decay_exclude"] and hparams["opt_hparams"].get("weight_decay")):
+        return False
+    optimizer = read_config(hparams).optimizer
+    return not (optimizer.component.bridge or takes_decay_mask(optimizer))
 
 
-def _is_submission(setting: Setting) -> bool:
-    return select(registry.optimizers, setting.built["optimizer"], "optimizer").bridge == BRIDGE
-
-
-def _chosen_keys(workload: StudyWorkload, setting: Setting) -> set[str]:
-    return {*workload.hparams, *setting.algorithm.hparams, *setting.space.keys}
-
-
-def _check_transfer_alike(workload: StudyWorkload, settings: Sequence[Setting]) -> None:
-    names = {setting.built["parameterization"]: setting.algorithm.key for setting in settings}
-    if "standard" in names and (others := [key for key in names if key != "standard"]):
-        warnings.warn(
-            f"on {workload.key}, {names[others[0]]} takes its tuned rate over under {others[0]}, "
-            f"and {names['standard']} without it, which may leave the latter undertuned. To keep "
-            "the comparison fair, set parameterization for the workload, or remove tune_at.",
-            stacklevel=1,
-        )
-
-
-def check_schedule_ends(workload: StudyWorkload, name: str, rates: Sequence[np.ndarray]) -> None:
+def check_schedule_ends(rates: Sequence[np.ndarray]) -> None:
     """Under `budgets`, a decay of a fixed length would be cut short in the shorter runs.
 
     Args:
@@ -133,61 +83,71 @@ def check_schedule_ends(workload: StudyWorkload, name: str, rates: Sequence[np.n
     """
     short, long = (run[-1] / run.max() if run.max() else 0.0 for run in rates)
     if short > long + _MAX_RATE_LEFT:
-        warnings.warn(
-            f"on {workload.key}, the rate of {name} ends at {short:.0%} of its peak in the "
-            f"shortest budget and at {long:.0%} in a longer one, which handicaps the short runs. "
-            "Give the schedule's lengths as percentages.",
-            stacklevel=1,
+        raise InputError(
+            f"the rate ends at {short:.0%} of its peak in the shortest budget and at {long:.0%} in "
+            "a longer one, which handicaps the short runs. Give the schedule's lengths as "
+            "percentages."
         )
+
+
+def unequal_choices(
+    study: Study, workload: StudyWorkload, settings: Sequence[Setting], has_embedding: bool
+) -> Iterator[str]:
+    """What the file asks for that may be unfair, and that only its author can judge."""
+    for setting in settings:
+        key, listed = setting.algorithm.key, len(setting.space.listed)
+        if listed > (most := study.max_trials or study.num_trials) and not study.prune:
+            yield f"{key} lists {listed} points, and only the first {most} are tried."
+        lost = {*(workload.cell.hparams if workload.cell else ())}
+        if workload.variation:
+            lost |= {workload.variation.key} & workload.hparams.keys()
+        for name in sorted(lost - setting.fixed.keys() - setting.space.keys):
+            yield f"{key} runs without the {name} of {workload.key}, which it does not have."
+    ours = [setting for setting in settings if not _is_submission(setting)]
+    yield from _lacking(workload, ours, _REGULARIZES, "its weight decay")
+    yield from _without_decay(workload, ours)
+    if has_embedding:
+        yield from _lacking(workload, ours, _EMBEDDING_RATE, "the rate of its embedding")
+    if workload.cell and workload.cell.tuned_at:
+        names = {setting.ends[0]["parameterization"]: setting.algorithm.key for setting in settings}
+        if "standard" in names and (others := [key for key in names if key != "standard"]):
+            yield (
+                f"on {workload.key}, {names[others[0]]} takes its tuned rate over under "
+                f"{others[0]}, and {names['standard']} without it, which may leave it undertuned."
+            )
 
 
 def _lacking(
-    workload: StudyWorkload, setting: Setting, autos: Sequence[Setting]
-) -> Iterator[tuple[str, str]]:
-    algorithm, built = setting.algorithm, setting.built
-    if _is_submission(setting):
-        return  # A submission has its own schedule, clipping and decay.
-    chosen = _chosen_keys(workload, setting)
-    if isinstance(algorithm.space, Preset):
-        chosen |= algorithm.space.dropped
-    elif SCHEDULE not in chosen and built["lr_hparams"]["schedule"] == "constant":
-        yield "learning rate schedule", f"set its {SCHEDULE}"
-    is_clipped = "grad_clip" in chosen or built["grad_clip"] or built["adaptive_grad_clip"]
-    if not is_clipped and any(
-        auto.given.get("grad_clip")
-        and "grad_clip" not in {*auto.algorithm.hparams, *auto.space.keys}
-        for auto in autos
-    ):
-        yield "gradient clipping", "set its grad_clip"
-    is_regularized = any(map(_REGULARIZES.search, chosen))
-    if setting.is_auto and not is_regularized and any(_DECAY in auto.space.keys for auto in autos):
-        yield "tuned weight decay", "add its own decay or l2_decay_factor with `extends`"
+    workload: StudyWorkload, settings: Sequence[Setting], keys: re.Pattern[str], what: str
+) -> Iterator[str]:
+    """Names those that neither search nor set what a rival searches."""
 
+    def is_chosen(setting: Setting) -> bool:
+        space = setting.algorithm.space
+        dropped = space.dropped if isinstance(space, Auto) else ()
+        return any(map(keys.search, (*workload.hparams, *setting.algorithm.hparams, *dropped)))
 
-def _warn_if_not_inherited(
-    workload: StudyWorkload, algorithm: Algorithm, given: Hparams, built: Hparams
-) -> None:
-    """An algorithm must not silently lose the weight decay that its rivals have, or a `vary`."""
-    recipe = flatten(read_recipe(workload.hparam_file)) if workload.hparam_file else {}
-    is_regularized = flatten(built).get(_DECAY) or given.get("l2_decay_factor")
-    wanted = {_DECAY} if (recipe | workload.hparams).get(_DECAY) and not is_regularized else set()
-    if workload.variation:
-        wanted |= {workload.variation.key} & workload.hparams.keys()
-    if workload.cell:
-        wanted |= workload.cell.hparams.keys()
-    for key in sorted(wanted - given.keys()):
-        warnings.warn(
-            f"{algorithm.key} runs without the {key} of {workload.key}, since it has another "
-            "optimizer or schedule. Set or search its own, to keep the comparison fair.",
-            stacklevel=1,
+    favoured = [setting for setting in settings if any(map(keys.search, setting.space.keys))]
+    lacking = [s.algorithm.key for s in settings if s not in favoured and not is_chosen(s)]
+    if favoured and lacking:
+        yield (
+            f"on {workload.key}, {favoured[0].algorithm.key} tunes {what}, unlike "
+            f"{join_with_and(lacking)}."
         )
 
 
-def _check_name(algorithm: Algorithm, optimizer: str) -> None:
-    """Keeps the report from giving one optimizer's results under another's name."""
-    name = algorithm.name.split(" + ")[0].lower()
-    if name != optimizer and name in registry.optimizers.names():
-        raise InputError(
-            f"a name chooses no optimizer, so this would run {optimizer}. Add hparam_overrides: "
-            f"{{optimizer: {name}}}."
-        )
+def _without_decay(workload: StudyWorkload, settings: Sequence[Setting]) -> Iterator[str]:
+    """Another optimizer does not inherit the weight decay of a recipe, or one that it lacks."""
+    wanted = flatten(chosen_hparams(workload.hparam_file, workload.hparams)).get(_DECAY)
+    for setting in settings if wanted else ():
+        own = (*setting.algorithm.hparams, *setting.space.keys)
+        is_regularized = setting.fixed.get(_DECAY) or workload.hparams.get("l2_decay_factor")
+        if not (is_regularized or any(map(_REGULARIZES.search, own))):
+            yield (
+                f"{setting.algorithm.key} runs without the {_DECAY} of {workload.key}, since it "
+                "has another optimizer."
+            )
+
+
+def _is_submission(setting: Setting) -> bool:
+    return select(registry.optimizers, setting.ends[0]["optimizer"], "optimizer").bridge == BRIDGE

@@ -8,8 +8,7 @@ from benchharness.analysis.statistics.edges import is_rate
 from benchharness.errors import InputError
 from benchharness.hyperparameters.merging import flatten
 from benchharness.studies.search.rounds import Rounds
-from benchharness.studies.spec.auto_spaces import RATE
-from benchharness.studies.spec.spaces import Hparams
+from benchharness.studies.spec.spaces import RATE, Hparams
 
 
 @dataclasses.dataclass
@@ -32,12 +31,12 @@ class Transfer:
         """Tries a point of the source here, so that a mistake shows before the first trial."""
         self.make_point(0, self._with_rate(dict(self.source.points[0].hparams), 1))
 
-    def advance(self) -> None:
-        if self.is_open and self.source.has_finished():
-            self.is_open = False
-            if best := self.source.best():
-                tried = (self._with_rate(dict(best.hparams), factor) for factor in NEIGHBOURS)
-                self.points = [self.make_point(index, point) for index, point in enumerate(tried)]
+    def advance(self, source_may_grow: bool) -> None:
+        self.is_open = source_may_grow or not self.source.has_finished()
+        best = None if self.is_open else self.source.best()
+        tried = [self._with_rate(dict(best.hparams), f) for f in NEIGHBOURS] if best else []
+        if tried != [point.hparams for point in self.points]:
+            self.points = [self.make_point(index, point) for index, point in enumerate(tried)]
 
     def _with_rate(self, point: Hparams, factor: float) -> Hparams:
         """A rate that was not searched is varied too, so that all algorithms are treated alike."""

@@ -19,7 +19,7 @@ def read_settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any
             # Do not suggest `initializer` for `optimizer`, or `eval_batch_size` for `batch_size`.
             is_hparam = name == "optimizer" or name in TrainingHparams.__dataclass_fields__
             hint = "" if is_hparam else suggestion(name, known)
-            if name in ("search", "prune", "num_trials", "baseline"):
+            if name in ("search", "prune", "num_trials", "max_trials", "baseline"):
                 hint = " It goes at the top of the file, since it is the same for all algorithms."
             elif name in scaling.KEYS:
                 hint = UNDER_A_WORKLOAD

@@ -1,6 +1,5 @@
 """Reads a workload's `scales`, `budgets`, `baseline_budgets` and `tune_at`."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -92,19 +91,7 @@ def _check_whole_runs(key: str, settings: Mapping[str, Any], target: Target) -> 
         )
 
 
-def check_baseline(baseline: str | None, cells: Sequence[Cell]) -> None:
-    extra = [cell for cell in cells if cell.is_baseline_only]
-    if baseline is None and extra:
-        raise InputError(
-            f"{extra[0].workload} has baseline_budgets, but the study names no baseline. Add "
-            "`baseline: NAME` at the top of the file."
-        )
+def has_curve(cells: Sequence[Cell]) -> bool:
+    """Whether some workload has two or more budgets, between which a speed-up can be read."""
     budgets = {(cell.workload, cell.budget) for cell in cells}
-    has_curve = len(budgets) > len({workload for workload, _ in budgets})
-    if baseline is None and has_curve:
-        warnings.warn("the study names no `baseline`, so it gives no speed-up.", stacklevel=1)
-    if baseline is not None and not has_curve:
-        warnings.warn(
-            f"no workload gives {baseline} two or more `budgets`, so there is no speed-up over it.",
-            stacklevel=1,
-        )
+    return len(budgets) > len({workload for workload, _ in budgets})

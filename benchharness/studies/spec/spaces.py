@@ -20,6 +20,7 @@ from benchharness.hyperparameters.values import convert
 from benchharness.studies.spec.fields import at, read_fields, read_layer, relative_to
 
 Hparams = dict[str, Any]
+RATE = "lr_hparams.base_lr"
 
 _DIGITS = 5
 """Drawn values are rounded, so that machines whose `pow` differs agree on them."""
@@ -107,32 +108,35 @@ class Space:
 
 
 @dataclasses.dataclass(frozen=True)
-class Preset:
-    """`auto` or `default`, which depend on the optimizer, with the user's changes."""
+class Auto:
+    """`auto`, which depends on the optimizer and the model, with the user's changes."""
 
-    name: str
+    name: str = "auto"
+    """As written: `default` means the same."""
     added: Mapping[str, Dimension] = dataclasses.field(default_factory=dict)
     dropped: frozenset[str] = frozenset()
 
 
-def read_space(entry: Any, key: str, base: Path) -> Space | Preset:
+def read_space(entry: Any, key: str, base: Path) -> Space | Auto:
     if entry in _PRESETS:
-        return Preset(entry)
+        return Auto(entry)
+    if entry == "none":
+        return Space()
     if not isinstance(entry, str):
         return _read_written_space(entry, key, base)
-    with at(f"{key} (not `auto` or `default`, so a file)"):
+    with at(f"{key} (not `auto` or `none`, so a file)"):
         document = load_document(file := relative_to(base, entry, key))
     with at(str(file)):
         return _read_written_space(document, key, base)
 
 
-def _read_written_space(entry: Any, key: str, base: Path) -> Space | Preset:
+def _read_written_space(entry: Any, key: str, base: Path) -> Space | Auto:
     if isinstance(entry, list | tuple) and entry:
         points = (read_layer(point, f"{key}[{i}]", base) for i, point in enumerate(entry))
         return Space(listed=tuple({_dotted(k): v for k, v in p.items()} for p in points))
     if not isinstance(entry, Mapping):
         raise InputError(
-            f"{key} must be a mapping of ranges, a list of points, a file, `auto` or `default`, "
+            f"{key} must be a mapping of ranges, a list of points, a file, `auto` or `none`, "
             f"not {entry!r:.100}."
         )
     entry = expand(entry, key)
@@ -146,7 +150,7 @@ def _read_written_space(entry: Any, key: str, base: Path) -> Space | Preset:
     read_layer(dict.fromkeys(changes), key, base)  # Refuses rng_seed.
     dimensions = {name: dimension for name, dimension in changes.items() if dimension}
     dropped = frozenset(changes.keys() - dimensions.keys())
-    return Preset(preset, dimensions, dropped) if extends else Space(dimensions)
+    return Auto(preset, dimensions, dropped) if extends else Space(dimensions)
 
 
 def _dotted(key: str) -> str:
@@ -168,7 +172,7 @@ def _read_dimensions(
                 f"{_hint(value)}"
             )
         elif any(not isinstance(value.get(known, {}), Mapping) for known in _RANGE_KEYS):
-            dimensions[_dotted(prefix + name)] = _read_dimension(value, place)
+            dimensions[_dotted(prefix + name)] = read_dimension(value, place)
         else:
             dimensions |= _read_dimensions(value, key, f"{prefix}{name}.", may_drop)
     return dimensions
@@ -183,7 +187,7 @@ def _hint(value: Any) -> str:
     return "" if isinstance(value, Mapping) else " A fixed value goes under hparam_overrides."
 
 
-def _read_dimension(entry: Mapping[str, Any], key: str) -> Dimension:
+def read_dimension(entry: Mapping[str, Any], key: str) -> Dimension:
     if unknown := sorted(entry.keys() - _RANGE_KEYS):
         hint = suggestion(unknown[0], _RANGE_KEYS) or f" The keys are {', '.join(_RANGE_KEYS)}."
         raise InputError(f"{key}.{unknown[0]} is not a known key.{hint}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import unicodedata
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -25,23 +26,27 @@ from benchharness.studies.spec.fields import (
     refuse_repeated,
     relative_to,
 )
-from benchharness.studies.spec.spaces import Preset, Space, read_space
+from benchharness.studies.spec.spaces import Auto, Space, read_space
 from benchharness.studies.spec.workloads import StudyWorkload, read_workloads
 
+_FIRST_TRIALS, _MOST_TRIALS = 25, 72
+"""Of a search whose length the user leaves open. Both are where a round ends."""
 _MAX_TRIALS = 1_000_000
 _MAX_ADAPTIVE_TRIALS = 1000
 _MAX_LANES = 256
 """Each holds a lock open, and a process may often have only 1,024 open files."""
+_KEPT = ("seed", "num_studies", "num_seeds", "search", "prune", "pack", "keep_checkpoints")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _File:
     description: str = ""
     seed: Count = 0
-    num_trials: PositiveInt = 16
-    num_studies: PositiveInt = 1
-    num_seeds: PositiveInt = 10
-    search: Literal["halton", "adaptive"] = "halton"
+    num_trials: PositiveInt | None = None
+    max_trials: PositiveInt | None = None
+    num_studies: PositiveInt = 5
+    num_seeds: PositiveInt = 3
+    search: Literal["halton", "adaptive"] = "adaptive"
     prune: bool = False
     pack: Any = None
     keep_checkpoints: Literal["all", "selected"] = "all"
@@ -58,7 +63,9 @@ class Algorithm:
     name: str
     key: str
     hparams: dict[str, Any]
-    space: Space | Preset
+    space: Space | Auto
+    label: str = ""
+    """Its name without that of its initializer. It chooses the optimizer if nothing else does."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +73,8 @@ class Study:
     path: Path
     seed: int
     num_trials: int
+    max_trials: int | None
+    """How far the searches may go on while they gain. None if they have just `num_trials`."""
     num_studies: int
     num_seeds: int
     plugins: tuple[str, ...]
@@ -77,6 +86,10 @@ class Study:
     pack: int | Literal["auto"]
     keeps_all_checkpoints: bool
     baseline: str | None
+    settings: Mapping[str, Any]
+    """The keys that a later version of the file may leave out, with their values here."""
+    redraws: int = 0
+    """How often a confirmation has drawn the searches anew."""
     document: Any = None
     is_file: bool = True
     references: Sequence[Reference] = ()
@@ -85,32 +98,36 @@ class Study:
 StudySource = PathLike | Mapping[str, Any]
 
 
-def read_study(given: StudySource) -> Study:
-    """The paths in a mapping are relative to the working directory."""
+def read_study(given: StudySource, stored: Mapping[str, Any] | None = None) -> Study:
+    """The paths in a mapping are relative to the working directory.
+
+    Args:
+        stored: The `settings` of an earlier version, which stand for the keys that it leaves out.
+    """
     if isinstance(given, Mapping):
         path, document = Path("study.yaml").absolute(), given
     else:
         path = _locate(convert(given, Path, "the study")).absolute()
         document = load_document(path)
     with noting_references() as references:
-        study = _read(path, document)
+        study = _read(path, document, stored or {})
     is_file, references = not isinstance(given, Mapping), list(dict.fromkeys(references))
     return dataclasses.replace(study, document=document, is_file=is_file, references=references)
 
 
-def _read(path: Path, document: Any) -> Study:
+def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
     base = path.parent
     with at(path.name):
         for key in scaling.KEYS:
             if isinstance(document, Mapping) and key in document:
                 raise InputError(f"{key} is not a known key.{UNDER_A_WORKLOAD}")
-        file = read_fields(_File, document, "")
+        file = read_fields(_File, _over_stored(document, stored), "")
         workloads: list[StudyWorkload] = []
         for name, entry in read_names(file.workloads, "workloads").items():
             for workload in read_workloads(name, entry, base):
                 workloads.append(workload)
                 check_count(len(workloads), ALL_WORKLOADS)
-        entries = read_names(file.algorithms, "algorithms")
+        entries = _algorithm_entries(file.algorithms, stored.get("search_spaces", {}))
         check_count(
             len(entries) * max(len(file.initializers), 1),
             "algorithms, counting each with each initializer",
@@ -123,27 +140,49 @@ def _read(path: Path, document: Any) -> Study:
         algorithms = [algorithm for group in crossed.values() for algorithm in group]
         refuse_repeated([workload.name for workload in workloads], "workloads")
         refuse_repeated([algorithm.name for algorithm in algorithms], "algorithms")
-        runs = file.num_studies * (file.num_trials + file.num_seeds)
+        num_trials, max_trials = _search_lengths(file, algorithms)
+        most = max_trials or num_trials
+        runs = file.num_studies * (most + file.num_seeds)
         if (count := runs * len(workloads) * len(algorithms)) > _MAX_TRIALS:
             raise InputError(
                 f"num_trials, num_seeds and num_studies make {count:,} trials, and the limit is "
                 f"{_MAX_TRIALS:,}."
             )
-        if file.search == "adaptive" and file.num_trials > _MAX_ADAPTIVE_TRIALS:
+        if file.search == "adaptive" and most > _MAX_ADAPTIVE_TRIALS:
             raise InputError(
-                f"num_trials is {file.num_trials:,}, and the limit of `search: adaptive` is "
-                f"{_MAX_ADAPTIVE_TRIALS:,}."
+                f"{'max' if max_trials else 'num'}_trials is {most:,}, and the limit of `search: "
+                f"adaptive` is {_MAX_ADAPTIVE_TRIALS:,}. Use `search: halton` for more."
             )
-        candidates = _algorithms_named(file.candidate, crossed, "candidate")
-        baseline, pack = _baseline(file.baseline, crossed), _read_pack(file.pack, workloads)
-        scaling.check_baseline(baseline, [each.cell for each in workloads if each.cell])
+        names = {*crossed, *(algorithm.name for algorithm in algorithms)}
+        candidate, baseline = (
+            getattr(file, key) if key in document or stored.get(key) in names else None
+            for key in ("candidate", "baseline")
+        )
+        candidates = _algorithms_named(candidate, crossed, "candidate")
+        baseline, pack = _baseline(baseline, crossed), _read_pack(file.pack, workloads)
+        if scaling.has_curve([each.cell for each in workloads if each.cell]):
+            baseline = baseline or _usual_baseline(algorithms)
+        elif baseline:
+            warnings.warn(
+                f"no workload gives {baseline} two or more `budgets`, so there is no speed-up over "
+                "it.",
+                stacklevel=1,
+            )
+    settings = {key: getattr(file, key) for key in _KEPT} | {
+        "num_trials": num_trials,
+        "max_trials": max_trials,
+        "candidate": candidate,
+        "baseline": baseline,
+        "search_spaces": {name: entry["search_space"] for name, entry in entries.items()},
+    }
     named = [file.plugins] if isinstance(file.plugins, str) else file.plugins
     sources = [*named, *(source for workload in workloads for source in workload.options.plugin)]
     plugins = tuple(dict.fromkeys(_plugin(str(source), base) for source in sources))
     return Study(
         path=path,
         seed=file.seed,
-        num_trials=file.num_trials,
+        num_trials=num_trials,
+        max_trials=max_trials,
         num_studies=file.num_studies,
         num_seeds=file.num_seeds,
         plugins=plugins,
@@ -155,7 +194,52 @@ def _read(path: Path, document: Any) -> Study:
         pack=pack,
         keeps_all_checkpoints=file.keep_checkpoints == "all",
         baseline=baseline,
+        settings=settings,
     )
+
+
+def _over_stored(document: Any, stored: Mapping[str, Any]) -> Any:
+    if not isinstance(document, Mapping):
+        return document
+    kept = {key: value for key, value in stored.items() if key != "search_spaces"}
+    if "num_trials" in document:  # Alone, it fixes the searches' length.
+        kept.pop("max_trials", None)
+    return kept | dict(document)
+
+
+def _search_lengths(file: _File, algorithms: list[Algorithm]) -> tuple[int, int | None]:
+    """The trials that every search gets, and those up to which it may go on."""
+    if file.num_trials and not file.max_trials:
+        return file.num_trials, None
+    listed = (len(each.space.listed) for each in algorithms if isinstance(each.space, Space))
+    first = file.num_trials or min(max([_FIRST_TRIALS, *listed]), file.max_trials or _MAX_TRIALS)
+    most = file.max_trials or max(_MOST_TRIALS, first)
+    if most < first:
+        raise InputError(f"max_trials ({most}) must be at least num_trials ({first}).")
+    return first, most
+
+
+def _algorithm_entries(given: Any, stored_spaces: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each algorithm's keys, with its `search_space` filled in."""
+    if isinstance(given, list | tuple) and given and all(isinstance(name, str) for name in given):
+        refuse_repeated(given, "algorithms")
+        given = dict.fromkeys(given)
+    entries = {}
+    for name, entry in read_names(given, "algorithms").items():
+        known = ("initializer", "hparam_overrides", "search_space")
+        own = read_settings(entry, known, f"algorithms.{name}")
+        entries[name] = {"search_space": stored_spaces.get(name, "auto")} | own
+    return entries
+
+
+def _usual_baseline(algorithms: list[Algorithm]) -> str:
+    """The first that is AdamW, and else the first."""
+
+    def is_adamw(algorithm: Algorithm) -> bool:
+        optimizer = str(algorithm.hparams.get("optimizer", algorithm.label))
+        return optimizer.casefold() == "adam" or optimizer.casefold().rpartition(".")[2] == "adamw"
+
+    return next(filter(is_adamw, algorithms), algorithms[0]).name
 
 
 def _read_pack(pack: Any, workloads: list[StudyWorkload]) -> int | Literal["auto"]:
@@ -230,18 +314,17 @@ def _read_initializers(entries: tuple[Any, ...], base: Path) -> dict[str, dict[s
 
 
 def _read_algorithms(
-    name: str, entry: Any, initializers: dict[str, dict[str, Any]], base: Path
+    name: str, settings: dict[str, Any], initializers: dict[str, dict[str, Any]], base: Path
 ) -> Iterator[Algorithm]:
     key = f"algorithms.{name}"
-    settings = read_settings(entry, ("initializer", "hparam_overrides", "search_space"), key)
     hparams = read_layer(settings.get("hparam_overrides", {}), f"{key}.hparam_overrides", base)
     if "initializer" in settings:
         hparams["initializer"] = convert(settings["initializer"], str, f"{key}.initializer")
-    space = read_space(settings.get("search_space", {}), f"{key}.search_space", base)
+    space = read_space(settings["search_space"], f"{key}.search_space", base)
     if not initializers:
-        yield Algorithm(name, key, hparams, space)
+        yield Algorithm(name, key, hparams, space, name)
     elif hparams.get("initializer", "noop") != "noop":
         raise InputError(f"{key}.initializer and initializers both choose one. Remove either.")
     for number, (label, layer) in enumerate(initializers.items()):
         both = f"{key} with initializers[{number}]"
-        yield Algorithm(f"{name} + {label}", both, hparams | layer, space)
+        yield Algorithm(f"{name} + {label}", both, hparams | layer, space, name)

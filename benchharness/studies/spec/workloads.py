@@ -1,7 +1,6 @@
 """Reads a workload of a study file, as one for each value under `vary`, scale and budget."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -21,8 +20,14 @@ from benchharness.studies.spec.fields import (
 from benchharness.training.options import RunOptions, read_options
 
 _NAMES = ("model", "dataset", "initializer", "loss", "metrics")
-_HIGHER_IS_BETTER = ("/bleu", "/ssim", "auc_roc", "average_precision", "accuracy")
-_LOWER_IS_BETTER = ("/wer", "perplexity", "bits_per_byte", "_error", "cross_entropy")
+_DIRECTIONS = {
+    "above": ("/bleu", "/ssim", "/psnr", "auc_roc", "average_precision", "accuracy"),
+    "below": (
+        *("loss", "train_cost", "cross_entropy", "perplexity", "bits_per_byte"),
+        *("error_rate", "_error", "/wer", "/cer"),
+    ),
+}
+"""How the names of known metrics end, by the side on which they are better."""
 _ONE_TRIAL_ONLY = ("coordinator_address", "num_processes", "process_id", "distributed")
 _OPTIONS = [key for key in read_schema(RunOptions) if key not in _ONE_TRIAL_ONLY]
 _KEYWORDS = (*_NAMES, "hparam_file", *_OPTIONS)
@@ -39,6 +44,11 @@ class StudyWorkload:
     target: Target
     variation: Variation | None
     cell: Cell | None = None
+
+    @property
+    def family(self) -> str:
+        """The entry of the file that it comes from, with all its scales, budgets and values."""
+        return self.key.partition(".scales.")[0]
 
 
 def read_workloads(name: str, entry: Any, base: Path) -> Iterator[StudyWorkload]:
@@ -115,25 +125,21 @@ def _workload(
 
 
 def _read_target(entry: Any, key: str) -> Target:
-    if entry is None:
-        raise InputError(
-            f"{key} is missing. Write, say, {{metric: valid/error_rate, mode: below}}."
-        )
-    target = read_fields(Target, entry, key)
+    given = {k: v for k, v in convert(entry or {}, dict, key).items() if v is not None}
+    metric = convert(given.setdefault("metric", "valid/ce_loss"), str, f"{key}.metric")
+    known = next((mode for mode, ends in _DIRECTIONS.items() if metric.endswith(ends)), None)
+    if not (known or "mode" in given):
+        raise InputError(f"{key}.mode is missing. Say whether a better {metric} is below or above.")
+    target = read_fields(Target, {"mode": known} | given, key)
     if target.metric.startswith("test/"):
         raise InputError(
             f"{key}.metric is {target.metric}, but selection must not see the test split. Use "
             f"valid/{target.metric.removeprefix('test/')}: the verdict then uses {target.metric}."
         )
-    if target.sign < 0 and target.metric.endswith(("error_rate", "loss", "train_cost")):
+    if known and (target.sign > 0) != (known == "below"):
         raise InputError(
-            f"{key}.mode is {target.mode}, so the highest {target.metric} would win. Use below."
-        )
-    if target.metric.endswith(_HIGHER_IS_BETTER if target.sign > 0 else _LOWER_IS_BETTER):
-        warnings.warn(
-            f"{key}.mode is {target.mode}, so the worst {target.metric} would win. Use "
-            f"{'above' if target.sign > 0 else 'below'}.",
-            stacklevel=1,
+            f"{key}.mode is {target.mode}, so the {'highest' if known == 'below' else 'lowest'} "
+            f"{metric} would win, which is the worst. Use {known}, or leave it out."
         )
     if target.value is None and target.objective != "final":
         raise InputError(f"{key}.value is missing, and the objective {target.objective} needs it.")

@@ -4,6 +4,7 @@ import jax
 import jax.extend.core
 
 from benchharness.errors import InputError
+from benchharness.optimizers.core.role_rates import check_ratios
 from benchharness.training.setup import TrialSetup
 from benchharness.training.steppers.protocol import stepper_for
 from benchharness.training.trial.memory import (
@@ -25,6 +26,7 @@ def check_trial(setup: TrialSetup, is_begun: bool = False) -> None:
         if setup.num_steps and (faults := setup.workload.scaling.faults):
             raise InputError(faults[0])
         warn_of_doubts(setup.workload.model_roles, setup.config)
+        check_ratios(setup.config.training, setup.workload.roles)
         warn_of_unsharded_state(setup)
         check_fits_by_shapes(setup)
         if setup.num_steps:

@@ -184,7 +184,7 @@ def in_rounds(manifest):
     """Each point was planned after the one before it."""
 
     def search(own):
-        points = tuple(dataclasses.replace(point, basis=point.id) for point in own.repeats[0])
+        points = tuple(dataclasses.replace(p, round=i) for i, p in enumerate(own.repeats[0]))
         return dataclasses.replace(own, repeats=(points,))
 
     [workload] = manifest.workloads

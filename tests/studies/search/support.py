@@ -15,11 +15,18 @@ from benchharness.studies.spec.spaces import read_space
 STEPS = range(5, 61, 5)
 
 
-def searched(space, loss, budget, *, adaptive=True, prune=False, seed=0, target=None, **options):
+def searched(space, loss, budget, **options):
     """The runs of a whole search. `loss(point)` is a number or a curve, and NaN diverges."""
+    rounds = rounds_of(space, loss, budget, **options)
+    rounds.advance()
+    assert rounds.has_finished()
+    return rounds.runs
+
+
+def rounds_of(space, loss, budget, *, adaptive=True, prune=False, seed=0, target=None, **options):
     space = read_space(space, "space", Path()) if isinstance(space, dict | list) else space
     target = Target(**{"metric": "valid/loss", "mode": "below"} | (target or {}))
-    workload, runs = WorkloadPlan(name="w", folder="w", target=target, searches=()), {}
+    workload = WorkloadPlan(name="w", folder="w", target=target, searches=())
 
     def make_point(index, values):
         return Point(id=digest(values)[:12], hparams=values, **_LENGTH)
@@ -33,15 +40,11 @@ def searched(space, loss, budget, *, adaptive=True, prune=False, seed=0, target=
             metadata = {"status": "done", "global_step": STEPS[-1]}
             reports = pd.DataFrame({"global_step": STEPS, "train_time": STEPS, "valid/loss": curve})
         record = Record(Path(), metadata["status"], metadata, {}, reports)
-        runs[index] = Run(workload, "a", "tune", 0, point, index, record)
-        return runs[index]
+        return Run(workload, "a", "tune", 0, point, index, record)
 
-    stored = options.pop("stored", {})
+    stored = options.pop("stored", ())
     proposer = Proposer(space, adaptive, seed, 0, **options)
-    rounds = Rounds(proposer, budget, prune, make_point, read_run, stored)
-    rounds.advance()
-    assert not rounds.is_open
-    return [runs.get(i) or read_run(i, point) for i, point in enumerate(rounds.points)]
+    return Rounds(proposer, budget, prune, make_point, read_run, stored)
 
 
 _LENGTH = {"num_train_steps": STEPS[-1], "examples_per_step": 1}

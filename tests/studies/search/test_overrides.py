@@ -5,11 +5,11 @@ import json
 import pytest
 
 import benchharness as bh
-from tests.studies.support import planned, study_file
+from tests.studies.support import UNTUNED, planned, study_file
 
 DECAY = "opt_hparams.weight_decay"
 NAMED = {"optimizer": "momentum", DECAY: 0.1, "opt_hparams.momentum": 0.5}
-ADAM = {"hparam_overrides": {"optimizer": "adam"}}
+ADAM = {"hparam_overrides": {"optimizer": "adam"}} | UNTUNED
 
 
 def study(folder, overrides, algorithm=ADAM, **workload):
@@ -31,7 +31,7 @@ def test_an_algorithm_inherits_the_hparams_that_it_has(tmp_path, named, algorith
 
 @pytest.mark.parametrize("named", [{}, {"lr_hparams.schedule": "constant_warmup"}])
 def test_a_schedule_inherits_in_the_same_way(tmp_path, named):
-    algorithm = {"hparam_overrides": {"lr_hparams.schedule": "cosine_warmup"}}
+    algorithm = {"hparam_overrides": {"lr_hparams.schedule": "cosine_warmup"}} | UNTUNED
     path = study(tmp_path, named | {"lr_hparams.warmup_steps": 7}, algorithm)
     assert first_hparams(path)["lr_hparams"]["warmup_steps"] == 7
 
@@ -45,5 +45,7 @@ def test_a_recipe_merges_as_in_train_and_a_lost_decay_is_pointed_out(tmp_path):
     (recipe := tmp_path / "recipe.json").write_text(json.dumps(NAMED))
     with pytest.warns(UserWarning, match=f"algorithms.x runs without the {DECAY} of workloads.w"):
         found = first_hparams(study(tmp_path, {}, hparam_file="recipe.json"))
-    expected = bh.build_hparams(hparam_file=recipe, **ADAM).to_dict()
+    expected = bh.build_hparams(
+        hparam_file=recipe, hparam_overrides={"optimizer": "adam"}
+    ).to_dict()
     assert found["opt_hparams"] == expected["opt_hparams"]

@@ -2,7 +2,6 @@
 
 import json
 import re
-import warnings
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ import benchharness as bh
 from benchharness.cli import app
 from benchharness.formats.documents import shipped_folder
 from benchharness.studies.spec.study_file import read_study
-from tests.studies.support import RATE, STUDY, planned, study_file
+from tests.studies.support import RATE, STUDY, UNTUNED, planned, study_file
 
 pytestmark = pytest.mark.slow
 
@@ -39,7 +38,8 @@ MISTAKES = {
     "workloads.w.modle is not a known key. Did you mean model?": {"w": {"modle": "x"}},
     "workloads.w: eval_frequency must be above 0": {"w": {"eval_frequency": 0}},
     "workloads.w: eval_steps has 99": {"w": {"eval_steps": [99]}},
-    "workloads.w.target is missing": {"w": {"target": None}},
+    "workloads.w.target.mode is missing": {"w": {"target": {"metric": "epoch", "mode": None}}},
+    "max_trials (1) must be at least num_trials (2)": {"max_trials": 1},
     "workloads.w.target.mode must be one of": {"w": {"target": {"mode": "lower"}}},
     "workloads.w.target.value is missing": {"w": {"target": {"objective": "steps"}}},
     "workloads.w.target.metric is test/x": {"w": {"target": {"metric": "test/x"}}},
@@ -52,12 +52,16 @@ MISTAKES = {
     "'/nothing' in frozen_params": overrides(frozen_params=["/nothing"]),
     "workloads.w: layer_rescale_factors names": overrides(layer_rescale_factors={"/x": 2}),
     "workloads.w.hparam_overrides sets rng_seed": overrides(rng_seed=1),
-    "algorithms.Adam on workloads.w: a name chooses no optimizer, so this would run momentum": {
-        "algorithms": {"Adam": {"search_space": "default"}}
+    "no optimizer has that name, so this would run momentum. Did you mean muon?": {
+        "algorithms": ["adam", "muno"]
+    },
+    "would judge them on different examples. Set eval_batch_size too": {
+        "w": {"eval_num_batches": 1},
+        "a": {"hparam_overrides": {"batch_size": 16}},
     },
     "workloads.w.target.mode is above, so the highest": {"w": {"target": {"mode": "above"}}},
     "algorithms.a.optimizer is not a known key. Hparams go under": {"a": {"optimizer": "adam"}},
-    "algorithms.a.search_space (not `auto` or `default`": {"a": {"search_space": "defualt"}},
+    "algorithms.a.search_space (not `auto` or `none`": {"a": {"search_space": "defualt"}},
     f"algorithms.a.search_space.{RATE} must have min and max": {"a": {"search_space": {RATE: 1}}},
     f"algorithms.a.search_space.{RATE}.min (2.0) must be below": space(min=2, max=1),
     f"{RATE}.min must be above 0 for log": space(min=0, max=1, scaling="log"),
@@ -65,9 +69,6 @@ MISTAKES = {
     f"algorithms.a on workloads.w: {RATE} must be": space(feasible_points=[0.1] * 50 + ["x"]),
     "algorithms.a on workloads.w: opt_hparams.beta is not": {
         "a": {"search_space": [{}, {}, {"opt_hparams.beta": 1}]}
-    },
-    "algorithms.a on workloads.w: search_space is `default`, but lars has none": {
-        "a": {"search_space": "default", "hparam_overrides": {"optimizer": "lars"}}
     },
     "decay_factors": {
         "a": {
@@ -110,13 +111,21 @@ def test_a_dry_run_lists_the_trials_and_pairs_their_seeds(tmp_path, capsys):
     assert not (tmp_path / "out").exists()
 
 
-def test_l2_that_only_some_algorithms_inherit_is_pointed_out(tmp_path):
-    algorithms = {"a": {"search_space": "default"}, "b": {}}
-    with pytest.warns(UserWarning, match="algorithms.b inherits an l2_decay_factor of 0.0005"):
-        planned(study_file(tmp_path, algorithms=algorithms, **overrides(hid_sizes=[8])))
-    algorithms["b"] = {"hparam_overrides": {"l2_decay_factor": None}}
-    with warnings.catch_warnings(action="error"):
-        planned(study_file(tmp_path, algorithms=algorithms, **overrides(hid_sizes=[8])))
+@pytest.mark.parametrize(
+    ("name", "inherited", "optimizer"),
+    [
+        ("Adam", "momentum", "adam"),
+        ("adamw", "momentum", "adam"),
+        ("adamw", "optax.adamw", "optax.adamw"),
+        ("optax.lion", "adam", "optax.lion"),
+        ("control", "adam", "adam"),
+    ],
+)
+def test_an_algorithm_runs_the_optimizer_that_it_is_called_after(
+    tmp_path, name, inherited, optimizer
+):
+    path = study_file(tmp_path, algorithms={name: UNTUNED}, **overrides(optimizer=inherited))
+    assert next(planned(path).jobs("tune")).hparams["optimizer"] == optimizer
 
 
 def test_another_algorithm_or_order_leaves_the_others_their_trials(tmp_path):
@@ -132,10 +141,10 @@ def test_yaml_numbers_and_paths_beside_the_file_are_understood(tmp_path):
     (tmp_path / "recipe.yaml").write_text("hid_sizes: [8]\nlr_hparams: {base_lr: 1e-2}")
     (tmp_path / "space.json").write_text('{"l2_decay_rank_threshold": {"min": 0, "max": 3}}')
     (path := tmp_path / "étude.yaml").write_text(
-        "num_trials: 4\n"
+        "num_trials: 4\nnum_studies: 1\n"
         "workloads:\n"
         "  w: {hparam_file: recipe.yaml, target: {metric: train_cost, value: 1e-1, mode: below}}\n"
-        "algorithms: {a: {search_space: space.json}, untuned: }\n",
+        "algorithms: {a: {search_space: space.json}, untuned: {search_space: none}}\n",
         "utf-16",
     )
     plan = planned(path)

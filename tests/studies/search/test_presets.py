@@ -1,16 +1,14 @@
 """`search_space: auto`, its extensions, and keys that point into lists."""
 
-import warnings
-
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.results.manifest import digest
-from benchharness.hyperparameters.values import to_plain
-from benchharness.studies.spec.auto_spaces import ROWS, SCHEDULE, auto_space
-from tests.studies.support import RATE, planned, run_phases, study_file
+from benchharness.hyperparameters.merging import flatten
+from benchharness.studies.search.presets import SCHEDULE
+from tests.studies.support import RATE, planned, run_phases, study_file, text_workloads
 
 DECAY, WARM_UP = "opt_hparams.weight_decay", "lr_hparams.warmup_steps"
+HEAD = "head_lr_ratio"
 BUILT_IN = [
     name
     for name in bh.registry.optimizers.names()
@@ -26,18 +24,6 @@ def file_for(folder, space, optimizer="adam", overrides=None, **changes):
 
 def first_job(*arguments, **changes):
     return next(planned(file_for(*arguments, **changes)).jobs("tune"))
-
-
-def test_the_spaces_of_auto_never_change():
-    """Stored studies find their trials by them. New optimizers are added at the end."""
-    spaces = [auto_space(name, {}, (), {}) for name in list(ROWS)[:26]]
-    assert digest(to_plain(spaces))[:12] == "047c07dbe22c"
-
-
-def test_every_built_in_optimizer_has_a_row_of_its_own_hparams():
-    assert sorted(ROWS) == sorted(BUILT_IN)
-    for name, row in ROWS.items():
-        assert {*row.own, *row.settings} <= bh.registry.optimizers.component(name).schema.keys()
 
 
 @pytest.mark.sampled("adam")
@@ -56,7 +42,7 @@ def test_the_first_round_of_auto_learns_digits(tmp_path, name):
 def test_auto_searches_both_momenta_and_spares_biases_from_decay(tmp_path):
     job = first_job(tmp_path, "auto", "muon")
     own = {f"opt_hparams.{key}" for key in ("momentum", "beta2", "adam_lr_ratio")}
-    assert set(job.point.hparams) == {RATE, DECAY, WARM_UP, *own}
+    assert set(job.point.hparams) == {RATE, DECAY, WARM_UP, HEAD, "opt_hparams.beta1", *own}
     assert list(job.hparams["weight_decay_exclude"]) == ["role:bias", "role:scale"]
     assert job.hparams["grad_clip"] is None and job.hparams["l2_decay_factor"] is None
 
@@ -83,47 +69,11 @@ def test_auto_holds_the_rate_and_then_decays_it_unless_the_user_says_otherwise(
     assert (rates["schedule"], rates.get("cooldown_fraction")) == (schedule, cooldown)
 
 
-def text_workloads(tmp_path):
-    (tmp_path / "text.txt").write_text("".join(f"line {n} of some text\n" for n in range(2000)))
-    sizes = {"emb_dim": 8, "qkv_dim": 8, "mlp_dim": 8, "num_heads": 1, "num_layers": 1}
-    return {
-        "w": {
-            "model": "transformer",
-            "dataset": "text",
-            "data_dir": "text.txt",
-            "hparam_overrides": sizes | {"max_target_length": 8, "batch_size": 4},
-            "target": {"metric": "valid/ce_loss", "mode": "below"},
-        }
-    }
-
-
-def test_a_second_rate_for_only_one_algorithms_embedding_is_pointed_out(tmp_path):
-    def plan(space, **options):
-        algorithms = {
-            name: {"hparam_overrides": {"optimizer": name}, "search_space": space}
-            for name in ("adam", "muon")
-        }
-        planned(study_file(tmp_path, algorithms=algorithms, num_trials=1, **options))
-
-    workloads = text_workloads(tmp_path)
-    with pytest.warns(UserWarning, match=r"muon tunes a second .* unlike algorithms\.adam\."):
-        plan("auto", workloads=workloads)
-    with warnings.catch_warnings(action="error"):
-        plan("auto")  # The digits have no embedding.
-        workloads["w"]["hparam_overrides"]["lr_multipliers"] = [["role:embedding", 1]]
-        factors = {"lr_multipliers.0": {"feasible_points": [1, 4, 16]}}
-        plan({"extends": "auto", **factors}, workloads=workloads)
-
-
 def test_auto_clips_on_text_unless_the_user_says_otherwise(tmp_path):
     options = {"workloads": text_workloads(tmp_path), "num_trials": 1}
     assert first_job(tmp_path, "auto", **options).hparams["grad_clip"] == 1
     job = first_job(tmp_path, "auto", overrides={"grad_clip": 3}, **options)
     assert job.hparams["grad_clip"] == 3
-    algorithms = {"a": {"search_space": "auto"}, "b": {"search_space": "default"}}
-    with pytest.warns(UserWarning) as caught:
-        planned(study_file(tmp_path, algorithms=algorithms, **options))
-    assert sum("b runs without the gradient clipping" in str(w.message) for w in caught) == 1
 
 
 @pytest.mark.parametrize(
@@ -140,7 +90,7 @@ def test_another_optimizer_is_searched_by_its_hparams_names(tmp_path, name, own)
         pytest.importorskip("torch")
     plan = planned(file_for(tmp_path, "auto", name, num_trials=1))
     space = plan.manifest.workloads[0].searches[0].space
-    assert set(space) == {RATE, WARM_UP, *(f"opt_hparams.{key}" for key in own)}
+    assert set(space) == {RATE, WARM_UP, HEAD, *(f"opt_hparams.{key}" for key in own)}
     if "adamw" in name.lower():  # The same optimizer must not get another search by its origin.
         built_in = planned(file_for(tmp_path, "auto", num_trials=1)).manifest.workloads[0]
         assert list(space.values()) == list(built_in.searches[0].space.values())
@@ -156,10 +106,10 @@ def test_extends_adds_replaces_and_drops_keys(tmp_path):
         "weight_decay_exclude": None,
     }
     job = first_job(tmp_path, space)
-    assert set(job.point.hparams) == {RATE, DECAY, "opt_hparams.beta1", "label_smoothing"}
+    assert set(job.point.hparams) == {RATE, DECAY, HEAD, "opt_hparams.beta1", "label_smoothing"}
     assert job.hparams["opt_hparams"]["beta2"] == 0.999 and not job.hparams["weight_decay_exclude"]
     rates = job.hparams["lr_hparams"]
-    assert (rates["base_lr"], rates["warmup_steps"]) == (0.004, "15%")
+    assert (rates["base_lr"], rates["warmup_steps"]) == (0.004, "10%")
 
 
 @pytest.mark.parametrize("key", ["lr_multipliers.1", "lr_multipliers.1.1", "lr_multipliers[1][1]"])
@@ -188,47 +138,6 @@ def test_a_key_may_point_into_a_list(tmp_path, key):
 def test_a_mistake_in_a_space_is_named(tmp_path, space, message):
     with pytest.raises(bh.InputError, match=message):
         first_job(tmp_path, space)
-
-
-def test_the_weaker_preset_beside_auto_gives_a_warning(tmp_path):
-    algorithms = {"a": {"search_space": "auto"}, "b": {"search_space": "default"}}
-    with pytest.warns(UserWarning, match="algorithms.b has `search_space: default`"):
-        planned(study_file(tmp_path, algorithms=algorithms, num_trials=1))
-
-
-@pytest.mark.parametrize(
-    ("rival", "lacking", "remedy"),
-    [
-        (
-            {"search_space": [{"l2_decay_factor": 0}]},
-            "learning rate schedule",
-            {SCHEDULE: "constant"},
-        ),
-        (
-            {"hparam_overrides": {"optimizer": "optax.adam"}, "search_space": "auto"},
-            "tuned weight decay",
-            {"l2_decay_factor": None},
-        ),
-    ],
-)
-def test_lacking_what_auto_gives_a_rival_is_pointed_out_unless_chosen(
-    tmp_path, rival, lacking, remedy
-):
-    def plan(b):
-        planned(
-            study_file(tmp_path, algorithms={"a": {"search_space": "auto"}, "b": b}, num_trials=1)
-        )
-
-    with pytest.warns(UserWarning, match=f"algorithms.b runs without the {lacking}"):
-        plan(rival)
-    with warnings.catch_warnings(action="error"):
-        plan(rival | {"hparam_overrides": rival.get("hparam_overrides", {}) | remedy})
-
-
-@pytest.mark.parametrize("name", ["lars", "rmsprop", "adafactor", "fromage", "adabelief"])
-def test_a_namesake_gets_the_built_in_optimizers_rates(name):
-    own, other = (auto_space(each, {}, (), {})[1] for each in (name, f"optax.{name}"))
-    assert own.dimensions[RATE] == other.dimensions[RATE]
 
 
 def test_a_mapping_under_vary_holds_only_its_own_keys(tmp_path):
@@ -262,12 +171,15 @@ def test_an_integer_on_a_log_scale_widens_no_further_than_1(tmp_path):
     assert min(job.point.hparams[WARM_UP] for job in planned(path).jobs("tune")) == 1
 
 
-def test_an_empty_mapping_holds_nothing_and_a_list_holds_its_entries():
-    whole = auto_space("adam", {}, (), {})[1]
-    assert auto_space("adam", {}, ("opt_hparams", "lr_hparams"), {})[1] == whole
+def test_auto_leaves_alone_what_the_study_sets(tmp_path):
+    given = {SCHEDULE: "constant", "l2_decay_factor": 1e-4, "opt_hparams.beta1": 0.5, HEAD: 2}
+    job = first_job(tmp_path, "auto", overrides=given, num_trials=1)
+    assert set(job.point.hparams) == {RATE, "opt_hparams.beta2"}
+    assert given.items() <= flatten(job.hparams).items()
+
+
+@pytest.mark.exhaustive
+def test_a_list_that_the_algorithm_sets_holds_its_entries(tmp_path):
     pytest.importorskip("torch")
-    assert auto_space("torch.optim.AdamW", {}, ["opt_hparams.betas"], {})[1].keys == {
-        RATE,
-        WARM_UP,
-        DECAY,
-    }
+    job = first_job(tmp_path, "auto", "torch.optim.AdamW", {"opt_hparams.betas": [0.5, 0.6]})
+    assert set(job.point.hparams) == {RATE, WARM_UP, DECAY, HEAD}

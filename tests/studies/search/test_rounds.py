@@ -1,12 +1,13 @@
 """Adaptive search, widening and pruning, on losses whose minimum is known."""
 
 import collections
+import dataclasses
 import math
 
 import numpy as np
 import pytest
 
-from benchharness.studies.search.rounds import share_run, stored_points
+from benchharness.studies.search.rounds import share_run
 from tests.studies.search.support import STEPS, best, searched, tried
 from tests.studies.support import RATE
 
@@ -55,13 +56,11 @@ def test_only_the_order_of_the_results_counts_and_a_higher_metric_may_be_better(
     assert tried(turned) == tried(searched(SPACE, bowl, 9))
 
 
-def test_stored_points_are_kept_only_while_the_results_before_them_are_the_same():
-    stored = stored_points([run.point for run in searched(SPACE, bowl, 8)])
-    as_if_by_another_version = {RATE: 0.02, "x": 0.5, "y": 0.5}
-    stored[max(stored)] = as_if_by_another_version
-    assert tried(searched(SPACE, bowl, 8, stored=stored))[7] == as_if_by_another_version
-    other = searched(SPACE, lambda point: -bowl(point), 8, stored=stored)
-    assert as_if_by_another_version not in tried(other)
+def test_stored_points_stand_where_another_version_would_choose_differently():
+    stored = [run.point for run in searched(SPACE, bowl, 8)]
+    by_another_version = {RATE: 0.02, "x": 0.5, "y": 0.5}
+    stored[7] = dataclasses.replace(stored[7], hparams=by_another_version)
+    assert tried(searched(SPACE, bowl, 12, stored=stored))[7] == by_another_version
 
 
 @pytest.mark.parametrize("adaptive", [False, True])

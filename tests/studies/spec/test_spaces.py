@@ -1,10 +1,7 @@
 from pathlib import Path
 
 import numpy as np
-import pytest
 
-import benchharness as bh
-from benchharness.studies.spec.default_spaces import DEFAULTS, default_space
 from benchharness.studies.spec.spaces import read_space
 
 SPACE = {
@@ -40,17 +37,3 @@ def test_each_dimension_is_covered_evenly_on_its_own_scale():
 def test_more_trials_or_reordered_keys_keep_the_points():
     assert draw(40)[:5] == draw(5) == draw(5, space=dict(reversed(SPACE.items())))
     assert draw(5) not in (draw(5, seed=1), draw(5, repeat=1))
-
-
-@pytest.mark.parametrize("optimizer", DEFAULTS)
-def test_every_default_space_holds_valid_hparams(optimizer):
-    settings, space = default_space(optimizer, {}, ())
-    for point in space.extremes():
-        hparams = bh.build_hparams(hparam_overrides={"optimizer": optimizer} | settings | point)
-        assert hparams.opt_hparams.weight_decay == point["opt_hparams.weight_decay"]
-
-
-def test_a_default_space_leaves_alone_what_the_study_sets():
-    given = {"lr_hparams.schedule": "constant", "l2_decay_factor": 1e-4, "lr_hparams.base_lr": 1}
-    settings, space = default_space("adam", given, held=["opt_hparams.beta1"])
-    assert (settings, space.keys) == (given, {"lr_hparams.base_lr"})

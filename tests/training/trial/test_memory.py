@@ -64,6 +64,7 @@ def test_in_a_study_only_that_point_fails(tmp_path):
     workload = {"num_train_steps": 2, "target": {"metric": "valid/ce_loss", "mode": "below"}}
     points = [{"hid_sizes": [100_000, 100_000]}, {"hid_sizes": [20, 10]}]
     study = {
+        "num_studies": 1,
         "num_seeds": 1,
         "workloads": {"w": workload},
         "algorithms": {"a": {"search_space": points}},

@@ -1,0 +1,68 @@
+"""Lets all the searches of a workload go on, by equal amounts, while any of them still gains."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from benchharness.analysis.results.study_results import Run
+from benchharness.analysis.statistics import plateaus
+from benchharness.studies.search.proposals import round_size
+from benchharness.studies.search.rounds import Rounds
+
+_RECENT = 1 / 3
+"""The share of a search whose gain is judged."""
+_MATTERS = 0.003
+"""A smaller share of the loss or error is not worth more trials."""
+
+
+def grow(searches: Sequence[Sequence[Rounds]], max_trials: int | None) -> bool:
+    """Extends the searches as far as their finished trials ask. Returns whether they may go on.
+
+    Args:
+        searches: The repeats of each algorithm at each scale and budget.
+    """
+    everyone = [rounds for repeats in searches for rounds in repeats]
+    for rounds in everyone:
+        rounds.advance()
+    while everyone and (budget := everyone[0].budget) < (max_trials or 0):
+        judged = [repeats for repeats in searches if repeats[0].can_gain]
+        finished = [each for each in judged if all(rounds.has_finished() for rounds in each)]
+        if not any(is_gaining([rounds.runs for rounds in each]) for each in finished):
+            # A search that a crash holds up must not keep the others from their verdict.
+            waiting = (each for each in judged if not any(each is other for other in finished))
+            return any(not any(rounds.has_crashed() for rounds in each) for each in waiting)
+        for rounds in everyone:
+            rounds.extend_to(min(_end_of_round_after(budget), max_trials or 0))
+    return False
+
+
+def is_gaining(repeats: Sequence[Sequence[Run]]) -> bool:
+    """Whether the latest trials of a search improved on the earlier ones by enough to matter.
+
+    The best of more trials is also better by luck, so the mean gain must exceed the standard error
+    of the repeats' best results as well.
+    """
+    is_final = _is_by_final_value(repeats)
+    values = [[run.rank[1 if is_final else 0] for run in runs] for runs in repeats]
+    now = np.array([min(own) for own in values])
+    before = np.array([min(own[: math.ceil((1 - _RECENT) * len(own))]) for own in values])
+    if not np.isfinite(before).all():
+        return bool((now < before).any())
+    mean = float(now.mean())
+    limit = plateaus.worse_by(_MATTERS, mean)
+    matters = limit - mean if math.isfinite(limit) else _MATTERS * abs(mean)
+    error = now.std(ddof=1) / math.sqrt(len(now)) if len(now) > 1 else 0.0
+    return bool((before - now).mean() > max(matters, error))
+
+
+def _is_by_final_value(repeats: Sequence[Sequence[Run]]) -> bool:
+    """While some repeat has not reached a target, only the final values show progress."""
+    return any(math.isinf(min(run.rank[0] for run in runs)) for runs in repeats)
+
+
+def _end_of_round_after(count: int) -> int:
+    end = 0
+    while end <= count:
+        end += round_size(end)
+    return end

@@ -1,0 +1,188 @@
+"""What kind of optimizer one is, measured on a small matrix with noise for a gradient.
+
+Nothing here looks at a name, so an algorithm has the same traits however it was written.
+"""
+
+import contextlib
+import dataclasses
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from benchharness.errors import InputError
+from benchharness.hyperparameters.config import Choice
+from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.optimizers.core.assembly import assemble
+from benchharness.optimizers.core.extra_args import extra_args
+from benchharness.params.names import roles_from_names
+from benchharness.params.paths import Tree, by_path
+from benchharness.runtime import compiler
+
+_WIDTH, _WEIGHT_RMS, _GRADIENT_RMS = 64, 0.1, 0.005
+_STEPS, _MEASURED_STEPS = 160, 40
+"""Past the warm-up and the first refresh that second-order methods tend to have."""
+_RATE, _DECAY, _NO_DECAY = 2e-3, 1e-2, 1e-9
+_SMALLEST_STEP = 5e-5
+"""For a rate of 1. Only an optimizer that has yet to find its own step size moves less."""
+
+_Path = Callable[[float, dict[str, float]], np.ndarray]
+"""From a rate and hparams to the kernel after each step."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Traits:
+    """
+    Attributes:
+        step: How far a weight moves in a step at a rate of 1. None if it finds its own step size.
+        shrinkage: The share that a weight loses in a step, at a rate and a weight decay of 1.
+        is_schedule_free: Whether it averages its iterates in place of a decay of the rate.
+        takes_mask: Whether one instance of it can spare some tensors from its weight decay.
+    """
+
+    step: float | None
+    shrinkage: float | None
+    is_schedule_free: bool
+    takes_mask: bool
+
+
+def traits_of(optimizer: Choice, decay_name: str | None) -> Traits:
+    """`decay_name` is the hparam of its weight decay, if it has one."""
+    return compiler.cached(_measure, _Subject(optimizer, decay_name))
+
+
+def takes_decay_mask(optimizer: Choice) -> bool:
+    """For an optax optimizer. Without a mask, it could spare tensors only as a second copy."""
+    return "decay_mask" in inspect.signature(optimizer.component.adapted.build).parameters
+
+
+@dataclasses.dataclass(frozen=True)
+class _Subject(compiler.Keyed):
+    optimizer: Choice
+    decay_name: str | None
+
+
+def _measure(subject: _Subject) -> Traits:
+    optimizer, name = subject.optimizer, subject.decay_name
+    runner = (_Torch if optimizer.component.bridge else _Optax)(optimizer)
+    step = shrinkage = None
+    # One that needs the real model is searched as if it found its own step size.
+    with contextlib.suppress(InputError):
+        step, shrinkage = _step_and_shrinkage(runner.path, name)
+    return Traits(step, shrinkage, runner.is_schedule_free, runner.takes_mask(name))
+
+
+def _step_and_shrinkage(path: _Path, decay_name: str | None) -> tuple[float | None, float | None]:
+    def run(rate: float, decay: float) -> np.ndarray:
+        return path(rate, {decay_name: decay} if decay_name else {}).astype(np.float64)
+
+    def step(kernels: np.ndarray) -> float:
+        return math.sqrt(np.mean(np.diff(kernels, axis=0)[-_MEASURED_STEPS:] ** 2))
+
+    plain = run(_RATE, _NO_DECAY)
+    size, slower = step(plain) / _RATE, step(run(_RATE / 4, _NO_DECAY)) / (_RATE / 4)
+    if not (size > _SMALLEST_STEP and 0.5 < slower / size < 2):
+        return None, None
+    if not decay_name:
+        return size, None
+    lost = plain - run(_RATE, _DECAY)
+    start = plain[-1 - _MEASURED_STEPS]
+    share = np.vdot(lost[-1] - lost[-1 - _MEASURED_STEPS], start) / np.vdot(start, start)
+    return size, float(share) / (_MEASURED_STEPS * _RATE * _DECAY) if share > 0 else None
+
+
+def _draw(rng: np.random.Generator, rms: float, *steps: int) -> Tree:
+    shapes = {"kernel": (_WIDTH, _WIDTH), "bias": (_WIDTH,)}
+    layer = {k: rms * rng.standard_normal((*steps, *s), np.float32) for k, s in shapes.items()}
+    return {"layer": layer}
+
+
+class _Runner:
+    def __init__(self, optimizer: Choice) -> None:
+        rng = np.random.default_rng(0)
+        self._optimizer = optimizer
+        self._params, self._noise = _draw(rng, _WEIGHT_RMS), _draw(rng, _GRADIENT_RMS, _STEPS)
+        self._roles = roles_from_names(self._params)
+        self.is_schedule_free = False
+
+
+class _Optax(_Runner):
+    def __init__(self, optimizer: Choice) -> None:
+        super().__init__(optimizer)
+        static = () if optimizer.component.traceable else (1,)
+        self._steps = jax.jit(self._take_steps, static_argnums=static, static_argnames=())
+
+    def path(self, rate: float, hparams: dict[str, float]) -> np.ndarray:
+        self._names = tuple(hparams)
+        return np.asarray(self._steps(rate, tuple(hparams.values()), self._params, self._noise))
+
+    def takes_mask(self, decay_name: str | None) -> bool:
+        is_covered = decay_name == "weight_decay" or self._optimizer.component.adapted.masks_decay
+        return is_covered and takes_decay_mask(self._optimizer)
+
+    def _take_steps(self, rate: Any, values: tuple[Any, ...], params: Tree, noise: Tree) -> Tree:
+        choice = self._optimizer.replace(**dict(zip(self._names, values, strict=True)))
+        optimizer = assemble(choice, rate, TrainingHparams(), self._roles)
+
+        def step(point: Tree, grads: Tree) -> Tree:
+            params, state = point
+
+            def objective(at: Tree) -> jax.Array:
+                moved = optax.tree.sub(at, params)
+                return 1 + optax.tree.vdot(grads, moved) + optax.tree.vdot(moved, moved) / 2
+
+            extra = extra_args(jnp.float32(1), grads, objective)
+            updates, new = optimizer.update(grads, state, params, **extra)
+            params = optax.apply_updates(params, updates)
+            return (params, optax.tree.cast_like(new, state)), params["layer"]["kernel"]
+
+        state = jax.tree.map(jnp.asarray, optimizer.init(params))
+        self.is_schedule_free = _holds(state, optax.contrib.ScheduleFreeState) or bool(
+            optimizer.eval_params and not _holds(state, optax.LookaheadState)
+        )
+        try:
+            return jax.lax.scan(step, (params, state), noise)[1]
+        except (TypeError, ValueError) as error:  # The trial's own check names the cause.
+            raise InputError(str(error)) from error
+
+
+def _holds(state: Tree, kind: type) -> bool:
+    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, kind))
+    return any(isinstance(node, kind) for node in nodes)
+
+
+class _Torch(_Runner):
+    def __init__(self, optimizer: Choice) -> None:
+        super().__init__(optimizer)
+        self.is_schedule_free = optimizer(1.0).has_eval
+
+    def path(self, rate: float, hparams: dict[str, float]) -> np.ndarray:
+        optimizer, kernels = self._build(rate, hparams, TrainingHparams()), []
+        for number in range(_STEPS):
+            gradient = 1.0, {path: [g[number]] for path, g in by_path(self._noise).items()}
+            optimizer.step(number, rate, gradient, lambda gradient=gradient: gradient)
+            kernels.append(np.array(optimizer.tensors()["/layer/kernel"][0]))
+        return np.stack(kernels)
+
+    def takes_mask(self, decay_name: str | None) -> bool:
+        if decay_name != "weight_decay":
+            return False
+        try:
+            self._build(
+                _RATE, {decay_name: _DECAY}, TrainingHparams(weight_decay_exclude=("role:bias",))
+            )
+        except InputError:
+            return False
+        return True
+
+    def _build(self, rate: float, hparams: dict[str, float], training: TrainingHparams) -> Any:
+        from benchharness.bridges.pytorch.optimizer import TorchOptimizer
+
+        tensors = {path: [tensor] for path, tensor in by_path(self._params).items()}
+        choice = self._optimizer.replace(**hparams)
+        return TorchOptimizer(choice, training, self._roles, tensors, rate)

@@ -1,0 +1,51 @@
+"""PyTorch classes under names that say nothing."""
+
+import torch
+
+import benchharness as bh
+
+register = bh.registry.optimizers.register
+
+
+@register("own_class")
+class Copy(torch.optim.AdamW):
+    pass
+
+
+@register("own_with_modes")
+class WithModes(torch.optim.AdamW):
+    def train(self):
+        pass
+
+    def eval(self):
+        pass
+
+
+@register("own_by_name")
+class ByName(torch.optim.SGD):
+    def __init__(self, named_parameters, lr=0.001, weight_decay=0.0):
+        super().__init__([p for _, p in named_parameters], lr=lr, weight_decay=weight_decay)
+
+
+@register("own_one_rate")
+class OneRate(torch.optim.SGD):
+    """Like Prodigy, it refuses groups with different rates, and only when it steps."""
+
+    def step(self, closure=None):
+        if len({group["lr"] for group in self.param_groups}) > 1:
+            raise RuntimeError("all groups must have one rate")
+        return super().step(closure)
+
+
+@register("own_scaled")
+class Scaled(torch.optim.SGD):
+    """Its steps are tiny until it has found their size."""
+
+    def __init__(self, params, lr=3.0):
+        super().__init__(params, lr=lr)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p -= 1e-6 * group["lr"] * p.grad.sign()

@@ -1,0 +1,75 @@
+"""What is stored decides: a study goes on as planned, whatever the defaults have become."""
+
+import json
+import shutil
+
+import pytest
+
+from benchharness.analysis.results.manifest import read_manifest
+from benchharness.studies.search import auto_ranges, presets
+from tests.studies.support import RATE, STUDY, planned, run_phases, study_file
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = {"search": "adaptive", "num_trials": 5, "num_studies": 1, "num_seeds": 1, "seed": 3}
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stored")
+    run_phases(study_file(folder, algorithms=["sgd"], **SETTINGS), folder / "out")
+    return folder / "out"
+
+
+def shortest(folder, algorithms=("sgd",), **keys):
+    study = {"workloads": STUDY["workloads"], "algorithms": algorithms} | keys
+    (path := folder / "file.json").write_text(json.dumps(study))
+    return path
+
+
+def other_defaults(monkeypatch):
+    monkeypatch.setattr(presets, "_DECAYING", "cosine_warmup")
+    monkeypatch.setattr(auto_ranges, "_REACH", 5)
+
+
+def test_the_plan_holds_every_setting_and_the_fixed_hparams(stored):
+    content = json.loads((stored / "study.json").read_text())
+    assert SETTINGS.items() <= content["settings"].items()
+    fixed = content["workloads"][0]["searches"][0]["fixed"]
+    assert (fixed["lr_hparams.cooldown_fraction"], fixed["batch_size"]) == (0.6, 128)
+
+
+def test_keys_left_out_and_new_defaults_change_nothing(stored, tmp_path, monkeypatch):
+    shutil.copytree(stored, out := tmp_path / "out")
+    other_defaults(monkeypatch)
+    assert run_phases(shortest(tmp_path), out) == 0
+    assert (out / "study.json").read_text() == (stored / "study.json").read_text()
+    assert run_phases(shortest(tmp_path, num_trials=6), out) in (1, 2)
+    assert read_manifest(out).workloads[0].searches[0].fixed["lr_hparams.cooldown_fraction"] == 0.6
+
+
+def test_a_new_rival_takes_all_to_the_present_defaults(stored, tmp_path, monkeypatch):
+    other_defaults(monkeypatch)
+    [workload] = planned(shortest(tmp_path, ["sgd", "momentum"]), stored).manifest.workloads
+    assert {search.fixed["lr_hparams.schedule"] for search in workload.searches} == {
+        "cosine_warmup"
+    }
+
+
+def test_a_space_left_out_stays_and_null_gives_a_key_its_default(tmp_path):
+    own = {"sgd": {"search_space": [{RATE: 0.5}]}}
+    run_phases(shortest(tmp_path, own, num_studies=1, num_seeds=1), out := tmp_path / "out")
+    assert run_phases(shortest(tmp_path), out) == 0
+    assert run_phases(shortest(tmp_path, num_seeds=None), out) == 2
+
+
+def test_rounds_chosen_on_deleted_results_are_chosen_again(stored, tmp_path):
+    shutil.copytree(stored, out := tmp_path / "out")
+    content = json.loads((out / "study.json").read_text())
+    points = content["workloads"][0]["searches"][0]["repeats"][0]
+    points[4]["hparams"][RATE] = 0.123
+    (out / "study.json").write_text(json.dumps(content))
+    assert list(planned(shortest(tmp_path), out).jobs("tune"))[4].point.hparams[RATE] == 0.123
+    shutil.rmtree(out / "trials")
+    run_phases(shortest(tmp_path), out)
+    assert read_manifest(out) == read_manifest(stored)
