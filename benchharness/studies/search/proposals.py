@@ -185,7 +185,7 @@ class Proposer:
             choices = dimension.feasible_points
             is_ordered = all(type(choice) in (int, float) for choice in choices)
             curvature = 0.0 if choices else 1.5 if has_start and key != RATE else 1.0
-            length = 0.35 if key == RATE else 0.8 if has_start else 0.6
+            length = 0.55 if key == RATE else 1.3 if has_start else 1.0
             position = dimension.position(self.space.starts[key]) if has_start else 0.5
             rows.append((position, curvature, length, len(choices), is_ordered))
         return Prior(*map(np.array, zip(*rows, strict=True)))

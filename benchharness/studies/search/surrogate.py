@@ -21,7 +21,7 @@ class Prior:
 
     Attributes:
         start: Where the best value probably is.
-        curvature: The expected loss, in normal scores, at a distance of 1 from `start`.
+        curvature: The expected loss, in standard deviations, at a distance of 1 from `start`.
         length: Over what distance the results probably change.
         choices: For feasible points, how many there are; and 0 for a range.
         is_ordered: Whether neighbouring values are alike.
@@ -62,11 +62,13 @@ class Surrogate:
         from sklearn.gaussian_process import kernels  # Slow to import, and not always needed.
 
         self._prior, self._x = prior, x_NxD
-        self._scores = stats.norm.ppf((ranks_N - 0.5) / len(ranks_N))
+        # As the losses in a bowl are spread. Normal scores would magnify the luck among the best.
+        bowl = stats.chi2(3)
+        self._scores = (bowl.ppf((ranks_N - 0.5) / len(ranks_N)) - bowl.mean()) / bowl.std()
         self._offset = float(np.mean(self._scores - prior.mean(x_NxD)))
         self._leaders = x_NxD[np.argsort(ranks_N, kind="stable")[:3]]
-        kernel = kernels.ConstantKernel(1.0) * kernels.Matern(prior.feature_lengths, nu=2.5)
-        kernel += kernels.WhiteKernel(0.05)
+        kernel = kernels.ConstantKernel(6.0) * kernels.Matern(prior.feature_lengths, nu=2.5)
+        kernel += kernels.WhiteKernel(0.15)
         self._fit(kernel, _most_probable)
 
     def candidates(
