@@ -195,7 +195,7 @@ def finish_trial(bh: Any, spec: Spec, trial: Path) -> Findings:
 
 def store_study(bh: Any, spec: Spec, study: Path) -> None:
     Path("study_file.json").write_text(json.dumps(spec["study"]))
-    bh.run_study("study_file.json", study, phase=spec.get("phase"))
+    bh.run_study("study_file.json", study, phase=spec.get("phase"), shard=spec.get("shard"))
 
 
 def rerun_study(bh: Any, spec: Spec, study: Path) -> Findings:

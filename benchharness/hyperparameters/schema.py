@@ -38,7 +38,7 @@ class TrainingHparams:
     frozen_params: tuple[str, ...] = ()
     lr_multipliers: tuple[tuple[str, NonNegative], ...] = ()
     embedding_lr_ratio: Positive = 1.0
-    head_lr_ratio: Positive = 1.0
+    head_lr_ratio: Positive | None = None
     param_roles: tuple[tuple[str, Role], ...] = ()
     sam_rho: NonNegative = 0.0
     cautious: bool = False

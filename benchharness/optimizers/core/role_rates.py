@@ -22,13 +22,15 @@ Ratios = Mapping[str, Any]
 
 def rate_ratios(training: TrainingHparams, roles: Roles) -> Ratios:
     """By path, for the tensors whose role has a ratio."""
-    keys = {path: RATE_RATIOS.get(tensor.role) for path, tensor in roles.items()}
-    return {path: getattr(training, key) for path, key in keys.items() if key}
+    by_role = {role: getattr(training, key) for role, key in RATE_RATIOS.items()}
+    ratios = {path: by_role.get(tensor.role) for path, tensor in roles.items()}
+    return {path: ratio for path, ratio in ratios.items() if ratio is not None}
 
 
 def check_ratios(training: TrainingHparams, roles: Roles) -> None:
     for role, key in RATE_RATIOS.items():
-        if getattr(training, key) != 1 and all(tensor.role != role for tensor in roles.values()):
+        is_set = getattr(training, key) not in (None, 1)
+        if is_set and all(tensor.role != role for tensor in roles.values()):
             raise InputError(
                 f"{key} is set, but no tensor has the role {role}. (benchharness params lists the "
                 "roles)"

@@ -53,7 +53,7 @@ def test_a_ratio_equals_a_parameter_group_with_that_rate(tmp_path, optimizer, gr
 
 
 def test_another_ratio_compiles_nothing(tmp_path):
-    _, plain = trained(tmp_path, "a", optimizer="adam")
+    _, plain = trained(tmp_path, "a", optimizer="adam", head_lr_ratio=1.0)
     with count_compilations() as compiled:
         _, other = trained(tmp_path, "b", optimizer="adam", **RATIOS)
     assert not compiled and other != plain

@@ -51,7 +51,7 @@ def test_luck_alone_seldom_takes_a_search_to_the_cap():
 
 @pytest.mark.slow
 def test_a_study_grows_all_its_budgets_alike_before_any_retest(tmp_path):
-    too_low = {"search_space": {RATE: {"min": 1e-4, "max": 1e-3, "scaling": "log", "widen": True}}}
+    too_low = {"search_space": {RATE: {"min": 3e-3, "max": 3e-2, "scaling": "log", "widen": True}}}
     path = study_file(
         tmp_path,
         algorithms={"a": too_low, "b": STUDY["algorithms"]["a"]},
