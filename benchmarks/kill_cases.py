@@ -53,7 +53,8 @@ def study(
         name: {"hparam_overrides": {"optimizer": name}, "search_space": space}
         for name in optimizers
     }
-    content = {"num_trials": 3, "num_seeds": 2, "workloads": {"w": workload}}
+    content = {"search": "halton", "num_trials": 3, "num_studies": 1, "num_seeds": 2}
+    content["workloads"] = {"w": workload}
     file.write_text(json.dumps(content | {"algorithms": algorithms} | keys))
     return Case(["sweep", str(file)], saves_tuning=keys.get("keep_checkpoints") != "selected")
 

@@ -31,8 +31,15 @@ WORKLOAD = {
 
 
 def study_file(folder: Path, num_trials: int, keys: dict, **changes: int) -> Path:
-    adam = {"hparam_overrides": {"optimizer": "adam"}, "search_space": "default"}
+    space = {
+        "lr_hparams.base_lr": {"min": 3e-4, "max": 0.3, "scaling": "log"},
+        "lr_hparams.warmup_steps": {"feasible_points": ["2%", "5%", "10%"]},
+        "opt_hparams.weight_decay": {"min": 1e-3, "max": 1, "scaling": "log"},
+        "opt_hparams.beta1": {"min": 0.5, "max": 0.99, "scaling": "one_minus_log"},
+    }
+    adam = {"hparam_overrides": {"lr_hparams.schedule": "cosine_warmup"}, "search_space": space}
     study = {"workloads": {"mlp": WORKLOAD | changes}, "algorithms": {"adam": adam}}
+    study |= {"search": "halton", "num_studies": 1}
     (path := folder / "study.json").write_text(
         json.dumps(study | keys | {"num_trials": num_trials})
     )

@@ -1,11 +1,10 @@
-"""Runs the studies of docs/results/, and prints their tables and draws their figures.
+"""Runs the shipped studies, and prints their tables and draws their figures.
 
-    python benchmarks/results.py FOLDER optimizers|adamw|initializers|scaling|baseline|digits
+    python benchmarks/results.py FOLDER optimizers|initializers|scaling|digits
 
 FOLDER/data/ holds the data that the study's first lines name. The trials go to FOLDER/runs/, and
-the same command resumes them. `adamw` follows `optimizers`, and `baseline` follows `scaling`: each
-tunes that study's AdamW in other ways. `digits` is the example of docs/how-to/speedup.md. It and
-`scaling` need Poppler's pdftoppm.
+the same command resumes them. `digits` is the example of docs/how-to/speedup.md. It and `scaling`
+need Poppler's pdftoppm.
 """
 
 import argparse
@@ -16,7 +15,6 @@ from pathlib import Path
 import pandas as pd
 import yaml
 from matplotlib.figure import Figure
-from scipy import stats
 
 EXPERIMENTS = Path(__file__).parents[1] / "experiments"
 
@@ -103,56 +101,8 @@ def scaling(folder: Path) -> None:
         copy_plot(directory, plot, folder / f"scaling_{plot}")
 
 
-def only_adamw(scale: str, **keys: object) -> dict:
-    """The scaling study's baseline, searched at one scale for 400 steps, with the same seeds."""
-    study = shipped("scaling_small") | keys
-    novels = study["workloads"]["novels"]
-    del study["baseline"], novels["baseline_budgets"], novels["tune_at"]
-    novels |= {"scales": {scale: novels["scales"][scale]}, "budgets": [400]}
-    return study | {"algorithms": {"adamw": study["algorithms"]["adamw"]}}
-
-
-def retests(directory: Path) -> pd.DataFrame:
-    trials = pd.read_csv(directory / "trials.csv")
-    own = trials.query("phase == 'retest' and algorithm == 'adamw'")
-    return own.set_index(["workload", "rng_seed"])
-
-
-def show_changes(folder: Path, published: str, variants: dict[str, dict]) -> None:
-    """How AdamW's result in each variant differs from the published one, paired by seed."""
-    before = retests(folder / "runs" / published)
-    for name, study in variants.items():
-        directory = sweep(folder, name, study)
-        after = retests(directory)
-        for row in pd.read_csv(directory / "summary.csv").itertuples():
-            changes = (after[row.metric] - before[row.metric])[row.workload].dropna()
-            low, high = stats.ttest_1samp(changes, 0).confidence_interval()
-            change = f"{changes.mean():+.4f} ({low:+.4f} to {high:+.4f})"
-            print(f"{name}, {row.workload}: {row.metric} changes by {change}")
-
-
-def baseline(folder: Path) -> None:
-    variants = {
-        "one_rate": only_adamw("w32"),
-        "longer_search": only_adamw("w32", num_trials=60),
-        "tuned_when_wide": only_adamw("w128", num_studies=3),
-    }
-    variants["one_rate"]["algorithms"]["adamw"]["search_space"] = "auto"
-    show_changes(folder, "scaling_small", variants)
-
-
-def adamw(folder: Path) -> None:
-    longer, two_rates = shipped("seven_optimizers"), shipped("seven_optimizers")
-    longer |= {"num_trials": 40, "algorithms": {"adamw": longer["algorithms"]["adamw"]}}
-    text = two_rates["workloads"]["shakespeare_transformer"]
-    text["hparam_overrides"]["lr_multipliers"] = [["role:embedding", 1]]
-    space = shipped("scaling_small")["algorithms"]["adamw"]
-    two_rates |= {"workloads": {"shakespeare_transformer": text}, "algorithms": {"adamw": space}}
-    show_changes(folder, "seven_optimizers", {"two_rates": two_rates, "forty_trials": longer})
-
-
 if __name__ == "__main__":
-    functions = optimizers, adamw, initializers, scaling, baseline, digits
+    functions = optimizers, initializers, scaling, digits
     parts = {part.__name__: part for part in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)

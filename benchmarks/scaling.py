@@ -46,7 +46,9 @@ def trials(count: int, folder: Path) -> list[object]:
     target = {"metric": "valid/error_rate", "mode": "below"}
     space = {"lr_hparams.base_lr": {"min": 1e-3, "max": 0.1}}
     study = {
+        "search": "halton",
         "num_trials": count,
+        "num_studies": 1,
         "workloads": {"mlp": {"num_train_steps": 20, "eval_frequency": 10, "target": target}},
         "algorithms": {"momentum": {"search_space": space}},
     }

@@ -41,7 +41,10 @@ def study_file(folder: Path, num_trials: int, num_steps: int = NUM_STEPS) -> Pat
     }
     study = {"workloads": {"mlp": workload}, "algorithms": {"momentum": {"search_space": space}}}
     (path := folder / f"{num_trials}.json").write_text(
-        json.dumps(study | {"num_trials": num_trials})
+        json.dumps(
+            study
+            | {"num_trials": num_trials, "search": "halton", "num_studies": 1, "num_seeds": 10}
+        )
     )
     return path
 

@@ -2,6 +2,7 @@
 # Then: benchharness sweep algoperf.yaml --phase=tune && benchharness report runs/algoperf
 # No full run of it has been made.
 description: AlgoPerf's nine workloads, with 3 repeats of 5 trials, by time to the validation target.
+search: halton
 num_trials: 5
 num_studies: 3
 num_seeds: 1

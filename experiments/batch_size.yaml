@@ -1,7 +1,8 @@
 # benchharness sweep batch_size
 description: How much do larger batches reduce the steps to a target, when each size is tuned separately?
 num_trials: 10
-num_seeds: 6
+num_studies: 3
+num_seeds: 2
 
 workloads:
   digits_mlp:

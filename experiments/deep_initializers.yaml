@@ -1,10 +1,6 @@
 # Copy this file into a folder with data/fashion-mnist/ (the four IDX files).
 # Then: benchharness sweep deep_initializers.yaml
 description: In a deep MLP without normalization, does the start matter once training is tuned for it?
-search: adaptive
-num_trials: 16
-num_studies: 5
-num_seeds: 2
 keep_checkpoints: selected
 
 workloads:
@@ -26,8 +22,8 @@ workloads:
     hparam_overrides: {optimizer: adam, batch_size: 64, hid_sizes: *layers}
 
 algorithms:
-  lecun: {initializer: noop, search_space: auto}  # The model's own start.
-  he: {initializer: variance_scaling, search_space: auto}
-  orthogonal: {initializer: orthogonal, hparam_overrides: {init_gain: 1.414}, search_space: auto}
-  lsuv: {initializer: lsuv, search_space: auto}
-  meta_init: {initializer: meta_init, search_space: auto}
+  lecun: {initializer: noop}  # The model's own start.
+  he: {initializer: variance_scaling}
+  orthogonal: {initializer: orthogonal, hparam_overrides: {init_gain: 1.414}}
+  lsuv: {initializer: lsuv}
+  meta_init: {initializer: meta_init}

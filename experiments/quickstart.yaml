@@ -1,9 +1,7 @@
 # benchharness sweep quickstart
 description: Momentum, Adam, Muon and Shampoo on a small MLP, each with the same tuning budget.
-search: adaptive
 num_trials: 12
 num_studies: 3
-num_seeds: 3
 pack: auto
 keep_checkpoints: selected
 
@@ -17,16 +15,4 @@ workloads:
     eval_batch_size: 300
     target: {metric: valid/error_rate, value: 0.03, mode: below, objective: steps}
 
-algorithms:
-  momentum:
-    hparam_overrides: {optimizer: momentum}
-    search_space: auto
-  adam:
-    hparam_overrides: {optimizer: adam}
-    search_space: auto
-  muon:
-    hparam_overrides: {optimizer: muon}
-    search_space: auto
-  shampoo:
-    hparam_overrides: {optimizer: distributed_shampoo}
-    search_space: auto
+algorithms: [momentum, adam, muon, shampoo]

@@ -2,9 +2,7 @@
 # Copy this file into a folder with data/tokens/, which holds train, val and test shards from a
 # tokenizer of up to 32,000 tokens. Then: benchharness sweep scaling_large.yaml
 description: How much less text than AdamW do Muon and SOAP need, from 130M to 1.2B parameters?
-baseline: adamw
-search: adaptive
-num_trials: 20
+num_trials: 25
 num_studies: 3
 num_seeds: 1
 
@@ -25,7 +23,6 @@ workloads:
       model_dtype: bfloat16
       param_shards: all
       remat: layer
-      lr_multipliers: [["role:embedding", 1]]
     scales:
       130M: {width: 768}
       440M: {width: 1536}
@@ -44,13 +41,8 @@ workloads:
 algorithms:
   adamw:
     hparam_overrides: {optimizer: adam}
-    # Muon has a second rate for its embedding anyway, so every algorithm gets one.
-    search_space: &with_embedding_rate
-      extends: auto
-      lr_multipliers.0: {feasible_points: [1, 4, 16]}
   muon:
     hparam_overrides: {optimizer: muon}
-    search_space: *with_embedding_rate
   soap:
     hparam_overrides:
       optimizer: soap
@@ -58,4 +50,3 @@ algorithms:
       opt_hparams.variant: blocked
       opt_hparams.best_effort_shape_interpretation: false
       opt_hparams.block_size: 384
-    search_space: *with_embedding_rate

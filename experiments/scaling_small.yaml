@@ -1,10 +1,6 @@
 # Copy this file into a folder with data/novels/, which holds train.txt, val.txt and test.txt.
 # Then: benchharness sweep scaling_small.yaml
 description: How much less text than AdamW do Muon and SOAP need, at three widths under muP?
-baseline: adamw
-search: adaptive
-num_trials: 20
-num_studies: 5
 num_seeds: 1  # The intervals are over repeats, so more repeats help more than more seeds.
 keep_checkpoints: selected
 
@@ -24,7 +20,6 @@ workloads:
       attention: dense
       max_target_length: 32
       batch_size: 16
-      lr_multipliers: [["role:embedding", 1]]
     scales:
       w32: {width: 32}
       w64: {width: 64}
@@ -39,16 +34,4 @@ workloads:
     eval_train_num_batches: 0
     target: {metric: valid/ce_loss, mode: below}
 
-algorithms:
-  adamw:
-    hparam_overrides: {optimizer: adam}
-    # Muon has a second rate for its embedding anyway, so every algorithm gets one.
-    search_space: &with_embedding_rate
-      extends: auto
-      lr_multipliers.0: {feasible_points: [1, 4, 16]}
-  muon:
-    hparam_overrides: {optimizer: muon}
-    search_space: *with_embedding_rate
-  soap:
-    hparam_overrides: {optimizer: soap, opt_hparams.variant: paper}
-    search_space: *with_embedding_rate
+algorithms: [adamw, muon, soap]

@@ -2,10 +2,6 @@
 # data/tiny_shakespeare.txt and data/tox21.csv. Then: benchharness sweep seven_optimizers.yaml
 # It needs the extras torch and chem.
 description: Seven optimizers on images, text and molecules, at equal steps and with equal tuning.
-search: adaptive
-num_trials: 16
-num_studies: 5
-num_seeds: 2
 keep_checkpoints: selected
 
 workloads:
@@ -54,11 +50,11 @@ workloads:
     target: {metric: valid/average_precision, mode: above}
 
 algorithms:
-  adamw: {hparam_overrides: {optimizer: adam}, search_space: auto}
+  adamw:
   # The same algorithm through PyTorch, with a search of its own: a control.
-  torch_adamw: {hparam_overrides: {optimizer: torch.optim.AdamW}, search_space: auto}
-  nesterov: {hparam_overrides: {optimizer: nesterov}, search_space: auto}
-  muon: {hparam_overrides: {optimizer: muon}, search_space: auto}
-  normuon: {hparam_overrides: {optimizer: normuon}, search_space: auto}
-  shampoo: {hparam_overrides: {optimizer: distributed_shampoo}, search_space: auto}
-  soap: {hparam_overrides: {optimizer: soap}, search_space: auto}
+  torch_adamw: {hparam_overrides: {optimizer: torch.optim.AdamW}}
+  nesterov:
+  muon:
+  normuon:
+  shampoo:
+  soap:

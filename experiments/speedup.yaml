@@ -1,10 +1,7 @@
 # benchharness sweep speedup
 description: How much less data than AdamW does Muon need, and does that last as an MLP gets wider?
-baseline: adamw
-search: adaptive
 num_trials: 12
 num_studies: 3
-num_seeds: 3
 pack: auto
 keep_checkpoints: selected
 
@@ -24,10 +21,4 @@ workloads:
     eval_batch_size: 300
     target: {metric: valid/ce_loss, mode: below}
 
-algorithms:
-  adamw:
-    hparam_overrides: {optimizer: adam}
-    search_space: auto
-  muon:
-    hparam_overrides: {optimizer: muon}
-    search_space: auto
+algorithms: [adamw, muon]

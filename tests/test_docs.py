@@ -42,7 +42,7 @@ def test_the_readme_takes_an_optimizer_to_a_speedup(tmp_path, library):
     )
     [study] = re.findall(r"```yaml\n(.*?)```", readme, re.S)
     (tmp_path / "mine.py").write_text(plugin)
-    (tmp_path / "mine.yaml").write_text(f"{study}num_trials: 4\n")
+    (tmp_path / "mine.yaml").write_text(f"{study}num_trials: 4\nnum_studies: 3\n")
     command("sweep", "mine.yaml", cwd=tmp_path)
     mine = pd.read_csv(tmp_path / "runs/mine/speedups.csv").set_index("algorithm").loc["mine"]
     assert mine.ci_low < mine.speedup < mine.ci_high

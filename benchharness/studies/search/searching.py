@@ -49,6 +49,7 @@ class Searcher:
         self.name, space = self.setting.algorithm.name, self.setting.space
         self.trials: dict[str, PlannedTrial] = {}
         """By the point's id."""
+        self._is_begun = False
         self.rounds: list[Rounds] = []
         self.transfers: list[Transfer] = []
         self._integer_keys = frozenset(
@@ -115,14 +116,16 @@ class Searcher:
             seed = seeds.tuning_seed(self.study, repeat, index)
             setup = trials.set_up(hparams | {"rng_seed": seed}, self.workload.options)
             kind = None if self.setting.space.dimensions else index  # Listed points differ more.
-            packing = self.checker.check(setup, target, f"{self.name} on {self.plan.name}", kind)
+            label, stored_id = f"{self.name} on {self.plan.name}", self._stored_id(values, setup)
+            self._is_begun |= bool(stored_id)
+            packing = self.checker.check(setup, target, label, kind, self._is_begun)
             point = Point(
-                id=self._stored_id(values, setup) or trials.identity(setup),
+                id=stored_id or trials.identity(setup),
                 hparams=values,
                 num_train_steps=setup.num_steps,
                 examples_per_step=setup.config.training.examples_per_step,
             )
-            trials.check_can_reuse(self._path(repeat, index, point), setup, target)
+            trials.check_can_reuse(self._path(repeat, index, point), setup, target, not self.trials)
         self.trials[point.id] = PlannedTrial(hparams, setup.options, packing)
         return point
 
@@ -151,7 +154,7 @@ class Searcher:
         if any(values[key] == 0 for key in self._integer_keys if ranges[key].scaling == "log"):
             return False  # Rounding has left the range's scale.
         try:
-            check_trial(trials.set_up(self.setting.at(values), self.workload.options))
+            check_trial(trials.set_up(self.setting.at(values), self.workload.options), True)
         except InputError as error:
             return isinstance(error, TooLargeError)  # Points must not depend on the machine.
         return True

@@ -19,7 +19,7 @@ from benchharness.training import initial_state
 from benchharness.training.options import RunOptions
 from benchharness.training.packs import widths
 from benchharness.training.setup import TrialSetup
-from benchharness.training.trial import metadata, resuming
+from benchharness.training.trial import former_faults, metadata, resuming
 from benchharness.training.trial.checks import check_trial
 from benchharness.training.trial.memory import TooLargeError
 from benchharness.training.trial.reporter import Reporter
@@ -75,7 +75,7 @@ def _that_matter(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in _INCIDENTAL}
 
 
-def check_can_reuse(path: Path, setup: TrialSetup, target: Target) -> None:
+def check_can_reuse(path: Path, setup: TrialSetup, target: Target, is_first: bool) -> None:
     """A study never opens a finished trial again, so the trainer cannot refuse it."""
     if (directory := TrialDirectory(path)).is_used():
         plugins, stored = metadata.plugin_hashes([], setup), directory.read_metadata()
@@ -86,6 +86,8 @@ def check_can_reuse(path: Path, setup: TrialSetup, target: Target) -> None:
             )
         try:
             resuming.check_same_origin(path, stored, setup, plugins)
+            if is_first:  # It may read all the data, and a search's trials share their faults.
+                former_faults.check_ran_without(path, stored, setup)
             resuming.check_same_hparams(path, directory.read_hparams(), setup.config)
         except InputError as error:
             raise InputError(str(error).replace(" or --worker_id", "")) from None
@@ -104,11 +106,11 @@ class Checker:
         self._done: set[Hashable] = set()
 
     def check(
-        self, setup: TrialSetup, target: Target, label: str, kind: Hashable
+        self, setup: TrialSetup, target: Target, label: str, kind: Hashable, is_begun: bool
     ) -> Packing | None:
         """Returns how the trial is packed. Only the first of each `kind` gets the costly checks."""
         with contextlib.suppress(TooLargeError):  # Such a trial fails alone, when it runs.
-            check_trial(setup)
+            check_trial(setup, is_begun)
             if (label, kind) not in self._done:
                 self._check_start_and_reports(setup, target)
                 self._done.add((label, kind))

@@ -23,6 +23,7 @@ from benchharness.optimizers.core.extra_args import extra_args
 from benchharness.params.names import roles_from_names
 from benchharness.params.paths import Tree, by_path
 from benchharness.runtime import compiler
+from benchharness.training.workload.traced_hparams import follows_run_length
 
 _WIDTH, _WEIGHT_RMS, _GRADIENT_RMS = 64, 0.1, 0.005
 _STEPS, _MEASURED_STEPS = 160, 40
@@ -115,7 +116,7 @@ class _Optax(_Runner):
     def __init__(self, optimizer: Choice) -> None:
         super().__init__(optimizer)
         static = () if optimizer.component.traceable else (1,)
-        self._steps = jax.jit(self._take_steps, static_argnums=static, static_argnames=())
+        self._steps = jax.jit(self._take_steps, static_argnums=static)
 
     def path(self, rate: float, hparams: dict[str, float]) -> np.ndarray:
         self._names = tuple(hparams)
@@ -127,6 +128,8 @@ class _Optax(_Runner):
 
     def _take_steps(self, rate: Any, values: tuple[Any, ...], params: Tree, noise: Tree) -> Tree:
         choice = self._optimizer.replace(**dict(zip(self._names, values, strict=True)))
+        if follows_run_length(choice):  # Its warm-ups have then hardly begun.
+            choice = choice.replace(num_steps=100 * _STEPS)
         optimizer = assemble(choice, rate, TrainingHparams(), self._roles)
 
         def step(point: Tree, grads: Tree) -> Tree:
