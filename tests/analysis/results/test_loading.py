@@ -53,7 +53,7 @@ def test_a_link_to_a_parent_is_followed_once(tmp_path):
 @pytest.mark.parametrize(
     ("file", "content", "message"),
     [
-        ("study.json", '{"format_version": 3}', "Upgrade benchharness"),
+        ("study.json", '{"format_version": 4}', "Upgrade benchharness"),
         ("study.json", '{"format_version": 1', "study.json is damaged"),
         ("trials/w/a/p0-0/hparams.json", "[", "hparams.json is damaged"),
         ("trials/w/a/p0-0/measurements.csv", "global_step,valid/loss\n1,x\n", "line 2"),
