@@ -133,7 +133,7 @@ def compiler_options(deterministic: bool, has_batch_norm: bool) -> dict[str, obj
     if platform() == "gpu":
         return {"xla_gpu_deterministic_ops": True} if deterministic else {}
     # JAX 0.10 hands sums to YNNPACK, where BatchNorm's take as long as all the convolutions.
-    has_slow_sums = platform() == "cpu" and jax.__version_info__[:2] == (0, 10)
+    has_slow_sums = platform() == "cpu" and jax.__version__.startswith("0.10.")
     if has_batch_norm and has_slow_sums and _YNNPACK_OPTION not in os.environ.get("XLA_FLAGS", ""):
         return {_YNNPACK_OPTION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
     return {}
