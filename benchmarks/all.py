@@ -18,6 +18,7 @@ BENCHMARKS = [
     ["shampoo.py", "eigh", "google"],
     ["torch_bridge.py"],
     ["text_and_clicks.py"],
+    ["tables.py"],
     ["curvature_speed.py"],
     *(["packs.py", name] for name in ("tuning", "quickstart", "memory")),
     ["release_check.py"],

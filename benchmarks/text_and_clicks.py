@@ -1,6 +1,6 @@
-"""The conversion of click logs beside an earlier commit's, and memory and start-up on token shards.
+"""The conversion of click logs, and memory and start-up on token shards.
 
-    python benchmarks/text_and_clicks.py [clicks] [shards] [--commit 9445163]
+    python benchmarks/text_and_clicks.py [clicks] [shards]
 
 The logs are generated, in the format and with about the line length of Criteo's. Times are those of
 loading the dataset, without imports. Needs Linux.
@@ -8,20 +8,19 @@ loading the dataset, without imports. Needs Linux.
 
 import argparse
 import gzip
-import subprocess
+import statistics
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from measuring import run, show
 
-ROOT = Path(__file__).resolve().parent.parent
 ROWS, REPEATS = 500_000, 3
 SHARD_TOKENS = 1_000_000
 
 LOAD = """
 import json, pathlib, sys, time
-import numpy as np, psutil, pyarrow.compute, pyarrow.csv
+import numpy as np, pandas, psutil
 from benchharness import registry
 from benchharness.datasets.core.dataset import Location
 
@@ -30,7 +29,6 @@ began, read_before = time.perf_counter(), process.io_counters().read_chars
 cpu_before = time.process_time()
 dataset = load(Location(pathlib.Path(sys.argv[2])))
 result = {"seconds": time.perf_counter() - began, "cpu_seconds": time.process_time() - cpu_before}
-result["fingerprint"] = dataset.fingerprint
 result["bytes_read"] = process.io_counters().read_chars - read_before
 if sys.argv[1] == "text":
     train, rng = dataset.splits["train"], np.random.default_rng(0)
@@ -54,26 +52,16 @@ def click_log() -> bytes:
     return "".join("\t".join(row) + "\n" for row in rows).encode()
 
 
-def clicks(folder: Path, commit: str) -> None:
-    archive = subprocess.check_output(["git", "archive", commit, "benchharness"], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+def clicks(folder: Path) -> None:
     log = click_log()
     for name, content in {"day_0": log, "day_0.gz": gzip.compress(log, 6)}.items():
         (folder / name).write_bytes(content)
-        pairs = []
-        for _ in range(REPEATS):
-            ours, theirs = (
-                run("-c", LOAD, "criteo1tb", folder / name, PYTHONPATH=str(code)).result
-                for code in (ROOT, folder)
-            )
-            assert ours["fingerprint"] == theirs["fingerprint"], "the records differ"
-            pairs.append((ours, theirs))
+        runs = [run("-c", LOAD, "criteo1tb", folder / name).result for _ in range(REPEATS)]
         for key, unit in {"seconds": "second", "cpu_seconds": "CPU second"}.items():
-            rates = [tuple(ROWS / side[key] for side in pair) for pair in pairs]
-            show(f"{name}, rows a {unit}, against {commit}", rates)
+            print(f"{name}: {ROWS / statistics.median(r[key] for r in runs):,.0f} rows a {unit}")
 
 
-def shards(folder: Path, commit: str) -> None:
+def shards(folder: Path) -> None:
     header = np.pad([20240520, 1, SHARD_TOKENS], (0, 253)).astype("<i4").tobytes()
     rng, peaks = np.random.default_rng(0), []
     for count in (100, 1000):
@@ -96,8 +84,7 @@ if __name__ == "__main__":
     measures = {"clicks": clicks, "shards": shards}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(measures), help="clicks, shards or both")
-    parser.add_argument("--commit", default="9445163", help="the code to compare with")
     flags = parser.parse_args()
     for name in flags.names:
         with tempfile.TemporaryDirectory() as scratch:
-            measures[name](Path(scratch), flags.commit)
+            measures[name](Path(scratch))

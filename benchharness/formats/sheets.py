@@ -1,8 +1,8 @@
 """Reads a delimited file as named columns, and writes one for spreadsheets."""
 
+import array
 import collections
 import dataclasses
-import itertools
 import json
 import math
 import re
@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import pyarrow as pa
 
 from benchharness.errors import InputError, suggestion
-from benchharness.formats.delimited import NumberedRow, open_rows
+from benchharness.formats.arrow import Cells
+from benchharness.formats.delimited import Block, Row, open_delimited
 from benchharness.formats.numbers import (
     DecimalMark,
     are_ambiguous,
@@ -27,8 +29,8 @@ from benchharness.formats.numbers import (
 if TYPE_CHECKING:
     import pandas as pd
 
-_MAX_TITLE_ROWS = 200
 _NO_HEADER = "If the file has none, set has_header to false: its columns are then 0, 1 and so on."
+_UNNAMED = re.compile(r"|unnamed:_\d+")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _MISSING_RESULTS = ("", "nan", "na", "n/a", "#n/a", "null", "none", *"-\N{EN DASH}\N{EM DASH}")
 _RESULT_WORDS = dict.fromkeys(_MISSING_RESULTS, math.nan) | {
@@ -43,15 +45,15 @@ class Sheet:
     """Named columns from a file.
 
     Attributes:
-        columns: Arrays of one length. Those of a delimited file hold its cells as strings.
+        columns: Arrays of one length, NumPy's or pyarrow's.
         lines: The line of each row, if the file is text.
         decimal_mark: For `numbers`. None if the file does not show it.
         separator: What is between the cells, if the file is text.
     """
 
     path: Path
-    columns: dict[str, np.ndarray]
-    lines: list[int] = dataclasses.field(default_factory=list)
+    columns: dict[str, Any]
+    lines: Sequence[int] = ()
     decimal_mark: DecimalMark | None = None
     separator: str = ""
 
@@ -76,7 +78,7 @@ class Sheet:
 
     def numbers(self, column: str) -> np.ndarray:
         """A column of results, which may be infinite. Missing ones are NaN."""
-        cells = self.columns[column]
+        cells = pa.chunked_array([self.columns[column]], pa.string())
         if self.decimal_mark is None:
             cause = (
                 "{cell} could be a fraction or thousands. Save the file with commas between "
@@ -85,9 +87,9 @@ class Sheet:
             self.refuse(column, are_ambiguous(cells), cause)
         numbers = parse_numbers(cells, self.decimal_mark or ".")
         for row in np.flatnonzero(np.isnan(numbers)).tolist():
-            if (cell := cells[row]).lower() not in _RESULT_WORDS:
+            if (cell := self.columns[column][row]).lower() not in _RESULT_WORDS:
                 message = f"{self.place(row, column)}: {cell!r:.60} is not a number."
-                if evident_mark([cell]):
+                if is_number(cell):
                     message += f" The other cells have the decimal mark {self.decimal_mark!r}."
                 raise InputError(message)
             numbers[row] = _RESULT_WORDS[cell.lower()]
@@ -95,56 +97,62 @@ class Sheet:
 
     def _message(self, column: str, rows: np.ndarray, cause: str) -> str:
         row = int(np.argwhere(rows)[0, 0])
-        return f"{self.place(row, column)}: {cause.format(cell=self.columns[column][row])}"
+        cell = self.columns[column][row]
+        cell = cell.as_py() if isinstance(cell, pa.Scalar) else cell
+        return f"{self.place(row, column)}: {cause.format(cell=cell)}"
 
 
 def read_data_sheet(path: Path, column: str, hparam: str, has_header: bool | None = True) -> Sheet:
-    """Training data, whose header is the first row that has `column`, the value of `hparam`.
+    """Training data as pyarrow's strings. The header is the first row that has `column`.
 
     Without a header, the columns are named 0, 1 and so on. If `has_header` is None, a header that
     looks like an example is refused.
     """
-    with open_rows(path) as (separator, rows):
-        first = list(itertools.islice(rows, 2 * _MAX_TITLE_ROWS))
+    with open_delimited(path) as file:
+        if not file.first_rows:
+            raise InputError(f"{path} is empty.")
         if has_header is False:
-            header, position = [str(i) for i in range(len(first[0][1]) if first else 1)], -1
+            line, cells = file.first_rows[0]
+            names = [str(number) for number in range(len(cells))]
         else:
-            position = _header_position(first, path, column, hparam, has_header)
-            header = first[position][1]
-        if has_header is None and _is_an_example([cells for _, cells in first], position, column):
-            raise InputError(
-                f"{path}, line {first[position][0]}: the first row with {column!r} looks like an "
-                f"example, not a header. {_NO_HEADER} If it is the header, set has_header to true."
-            )
-        rows = itertools.chain(first[position + 1 :], rows)
-        keys = [column_key(name) for name in header]
-        # pandas and R write their row index as a column without a name.
-        kept = [i for i, key in enumerate(keys) if key and not re.fullmatch(r"unnamed:_\d+", key)]
-        _refuse_repeated(filter(None, keys), path)
-        sheet = _read_columns(path, header, kept, rows, has_header=has_header is not False)
-    if not sheet.lines:
+            line, names = _find_header(file.first_rows, path, column, hparam, has_header)
+        _refuse_repeated(map(column_key, names), path)
+        names = _without_empty_end(names)
+        lines, cells = _joined(file.blocks(line, len(names), () if has_header is False else names))
+    if not lines:
         raise InputError(f"{path} has no rows below its header.")
-    return dataclasses.replace(sheet, separator=separator)
+    # pandas and R write their row index as a column without a name.
+    named = {name: i for i, name in enumerate(names) if not _UNNAMED.fullmatch(column_key(name))}
+    return Sheet(path, {name: cells[i] for name, i in named.items()}, lines, None, file.separator)
 
 
 def read_results_sheet(path: Path, max_cells: float = math.inf) -> Sheet:
-    """Measurements or times, whose header is the first row over half as full as the fullest.
+    """Measurements or times, as NumPy arrays of strings. The first column may have the name "".
 
-    Notes between the rows are skipped. The first column may have the name "".
+    Rows at most half as full as the fullest are titles. A lone cell between the rows is a note.
     """
-    with open_rows(path, max_cells) as (separator, found):
-        rows = [(line, [unicodedata.normalize("NFC", c) for c in cells]) for line, cells in found]
-    filled = [sum(map(bool, cells[1:])) for _, cells in rows]
-    if not (fullest := max(filled, default=0)):
-        raise InputError(f"{path} has no header with two or more columns.")
-    (_, header), *rows = rows[next(i for i, n in enumerate(filled) if 2 * n > fullest) :]
-    _refuse_repeated(filter(None, header), path)
-    rows = [(line, cells) for line, cells in rows if not _is_note(cells, header)]
-    kept = [i for i, name in enumerate(header) if name or (i == 0 and any(c[0] for _, c in rows))]
-    unnamed = [i for i, name in enumerate(header) if i and not name]
-    sheet = _read_columns(path, header, kept, rows, must_be_empty=unnamed)
-    mark = evident_mark(itertools.chain(*list(sheet.columns.values())[1:]))
-    return dataclasses.replace(sheet, decimal_mark=mark or ("." if separator == "," else None))
+
+    def is_note(cells: list[str]) -> bool:
+        return len(cells) == 1 and (len(header) > 2 or cells[0].startswith("#"))
+
+    with open_delimited(path) as file:
+        filled = [sum(map(bool, row.cells[1:])) for row in file.first_rows]
+        if not any(filled):
+            raise InputError(f"{path} has no header with two or more columns.")
+        line, header = file.first_rows[np.argmax(2 * np.array(filled) > max(filled))]
+        names = _without_empty_end(header)
+        lines, cells = _joined(file.blocks(line, len(names), names, is_note, max_cells))
+    mark = evident_mark(cells[1:]) or ("." if file.separator == "," else None)
+    sheet, names = Sheet(path, {}, lines, mark), [unicodedata.normalize("NFC", n) for n in names]
+    _refuse_repeated(names, path)
+    for position, (name, column) in enumerate(zip(names, cells, strict=True)):
+        texts = np.array([unicodedata.normalize("NFC", c) for c in column.to_pylist()], object)
+        if position and not name and texts.any():
+            place = sheet.place(int(np.argmax(texts != "")))
+            raise InputError(f"{place}: a value is in a column that has no name.")
+        if name or texts.any():
+            sheet.columns[name] = texts
+    return sheet
 
 
 def to_csv(table: "pd.DataFrame") -> str:
@@ -163,40 +171,31 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_]+", "_", folded(name))
 
 
-def _read_columns(
-    path: Path,
-    header: list[str],
-    kept: list[int],
-    rows: Iterable[NumberedRow],
-    must_be_empty: Sequence[int] = (),
-    has_header: bool = True,
-) -> Sheet:
-    width = max(i for i, name in enumerate(header) if name) + 1
-    lines: list[int] = []
-    body: list[str] = []  # Flat, since one list for each row slows the garbage collector.
-    for line, cells in rows:
-        if len(cells) < width or any(cells[width:]):
-            raise InputError(
-                f"{path}, line {line}: {len(cells)} cells, but the header has {width}. "
-                f"The row begins with {cells[0]!r:.40}."
-            )
-        if any(cells[i] for i in must_be_empty if i < width):
-            raise InputError(f"{path}, line {line}: a value is in a column that has no name.")
-        if not has_header or cells[:width] != header[:width]:  # Joined files repeat their header.
-            lines.append(line)
-            body += cells[:width]
-    return Sheet(path, {header[i]: np.array(body[i::width], object) for i in kept}, lines)
+def _joined(blocks: Iterable[Block]) -> tuple[Sequence[int], list[Cells]]:
+    """The line of each row, and the columns."""
+    lines, tables = array.array("q"), []
+    for block in blocks:
+        lines.frombytes(block.lines.tobytes())
+        tables.append(block.cells)
+    return lines, pa.concat_tables(tables).columns
 
 
-def _header_position(
-    rows: list[NumberedRow], path: Path, column: str, hparam: str, has_header: bool | None
-) -> int:
-    seen = []
-    for position, (_, cells) in enumerate(rows[:_MAX_TITLE_ROWS]):
-        if column_key(column) in map(column_key, cells) and sum(map(bool, cells)) > 1:
-            return position
-        seen.append([cell for cell in cells if cell])
-    names = max(seen, key=len, default=[])
+def _without_empty_end(names: list[str]) -> list[str]:
+    return names[: max(i for i, name in enumerate(names) if name) + 1]
+
+
+def _find_header(
+    rows: list[Row], path: Path, column: str, hparam: str, has_header: bool | None
+) -> Row:
+    for row in rows:
+        if column_key(column) in map(column_key, row.cells) and sum(map(bool, row.cells)) > 1:
+            if has_header is None and _is_an_example(row, rows, column):
+                raise InputError(
+                    f"{path}, line {row.line}: the first row with {column!r} looks like an "
+                    f"example, not a header. {_NO_HEADER} If it is one, set has_header to true."
+                )
+            return row
+    names = max((list(filter(None, row.cells)) for row in rows), key=len)
     if has_header is None and column.isdecimal() and column not in names:
         raise InputError(
             f"{path} has no header with {column!r}, which {hparam} names. {_NO_HEADER}"
@@ -205,27 +204,29 @@ def _header_position(
     raise InputError(f"{path} has only the column {column}.")
 
 
-def _is_an_example(rows: list[list[str]], position: int, column: str) -> bool:
-    """Whether the row at `position`, which has the cell `column`, is like the rows around it."""
-    header, below = rows[position], [row for row in rows[position + 1 :] if row != rows[position]]
-    names = [name for name in header if name]
-    follows_a_row = any(sum(map(bool, row)) >= len(names) for row in rows[:position])
-    for name, *cells in zip(header, *below, strict=False):
+def _is_an_example(row: Row, rows: list[Row], column: str) -> bool:
+    """Whether the row that has the cell `column` is like the other rows, and so no header."""
+    keys, names = list(map(column_key, row.cells)), list(filter(None, row.cells))
+    below = [cells for line, cells in rows if line > row.line and cells != row.cells]
+    for name, *cells in zip(row.cells, *below, strict=False):
         is_word = not is_number(name) and name.lower() not in (*_MISSING_RESULTS, "?")
         if is_word and 2 * sum(map(is_number, cells)) > len(cells):
-            return False
-    numbers = [int(name) for name in names if re.fullmatch("[0-9]{1,9}", name)]
-    if len(numbers) == sum(map(is_number, names)) > 1 and not follows_a_row:
-        is_usual = numbers[0] == 0 or 1800 < numbers[0] < 2100  # From pandas, or years.
-        if is_usual and numbers == list(range(numbers[0], numbers[0] + len(numbers))):
-            return False
-    index = list(map(column_key, header)).index(column_key(column))
-    is_a_value = any(
-        row[index : index + 1] == [header[index]]
-        and list(map(column_key, row)) != list(map(column_key, header))
-        for row in below
-    )
-    return is_number(column) or is_a_value or (follows_a_row and any(map(is_number, names)))
+            return False  # A word above numbers is their name.
+    numbers = list(filter(is_number, names))
+    follows_a_row = any(sum(map(bool, c)) >= len(names) for line, c in rows if line < row.line)
+    if _are_positions_or_years(numbers) and not follows_a_row:
+        return False
+    i = keys.index(column_key(column))
+    recurs = any(c[i : i + 1] == [row.cells[i]] and list(map(column_key, c)) != keys for c in below)
+    return is_number(column) or recurs or (follows_a_row and bool(numbers))
+
+
+def _are_positions_or_years(names: list[str]) -> bool:
+    """Consecutive whole numbers, from 0 as pandas names columns, or from a year."""
+    if len(names) < 2 or not all(re.fullmatch("[0-9]{1,9}", name) for name in names):
+        return False
+    first, steps = int(names[0]), np.diff(list(map(int, names)))
+    return (first == 0 or 1800 < first < 2100) and bool((steps == 1).all())
 
 
 def _find_column(names: list[str], wanted: str, path: Path, hparam: str) -> str:
@@ -239,12 +240,8 @@ def _find_column(names: list[str], wanted: str, path: Path, hparam: str) -> str:
 
 
 def _refuse_repeated(names: Iterable[str], path: Path) -> None:
-    if repeated := [name for name, count in collections.Counter(names).items() if count > 1]:
+    if repeated := [name for name, n in collections.Counter(names).items() if name and n > 1]:
         raise InputError(f"{path} has two columns named {repeated[0]}.")
-
-
-def _is_note(cells: list[str], header: list[str]) -> bool:
-    return len(cells) == 1 and (len(header) > 2 or cells[0].startswith("#"))
 
 
 def _as_cell(value: Any) -> Any:

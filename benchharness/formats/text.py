@@ -1,62 +1,36 @@
 """Turns bytes into text, for whole files and for streams."""
 
 import contextlib
-import functools
 import io
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
-
-import charset_normalizer
+from typing import IO, Any
 
 from benchharness.errors import InputError
 from benchharness.formats.files import open_bytes, read_bytes
 
 MAX_BYTES = 4_000_000
 
-_WIDE = ("utf_16", "utf_32")  # Only with a byte-order mark.
-_NARROW = ("utf_8", "cp1252")
-_PIECE = re.compile(rb"[\x80-\xff][\x80-\xbf]*")  # Ends where no character can be cut in two.
-_BLOCK_BYTES = 2**16
-
-
-def encoding_of(content: bytes, accepted: tuple[str, ...] = _WIDE + _NARROW) -> str | None:
-    """The first of the `accepted` encodings in which `content` is valid, if there is one."""
-    # An empty sample turns off the statistics, which take odd but valid UTF-8 for Windows-1252.
-    match = charset_normalizer.from_bytes(
-        content, steps=1, chunk_size=0, cp_isolation=list(accepted), preemptive_behaviour=False
-    ).best()
-    return match.encoding if match and match.encoding in accepted else None
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+_SAMPLE_BYTES = 200_000
+# A Latin, Greek or Cyrillic letter, a symbol, a byte-order mark, or two letters of another script.
+_UTF_8 = re.compile(
+    rb"[\xc2-\xc5\xcc-\xd1\xe2\xef\xf0][\x80-\xbf]|([\xc6-\xf4][\x80-\xbf]{1,3}){2}"
+)
 
 
 def read_text(path: Path, max_bytes: int | None = MAX_BYTES) -> str:
-    """A whole file, which has one encoding."""
     content = read_bytes(path, max_bytes)
-    encoding = encoding_of(content)
-    if not encoding or "\0" in (text := content.decode(encoding)):
-        raise InputError(f"{path} is not a text file in a known encoding. Save it as UTF-8.")
-    return text.removeprefix("\ufeff")
+    with _decoded(io.BufferedReader(io.BytesIO(content)), path, len(content) + 1, "") as file:
+        return _without_nul(file.read(), path)
 
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
     """Streams a file of any size, compressed or not, with `\\n` as its line ending."""
-    try:
-        with open_bytes(path) as file:
-            start = file.peek(1024)[:1024]
-            # A byte-order mark has four bytes or two.
-            if wide := encoding_of(start[:4], _WIDE) or encoding_of(start[:2], _WIDE):
-                yield io.TextIOWrapper(file, wide)
-            elif b"\0" in start:
-                raise UnicodeError
-            else:
-                yield io.TextIOWrapper(_Utf8Blocks(file), "utf-8-sig")  # type: ignore[type-var]
-    except UnicodeError:
-        raise InputError(
-            f"{path} is not text in a known encoding. Save it as UTF-8, plain or compressed with "
-            "gzip or xz."
-        ) from None
+    with open_bytes(path) as packed, _decoded(packed, path, _SAMPLE_BYTES, None) as file:
+        yield file
 
 
 def bounded_lines(file: IO[str], path: Path, max_length: int) -> Iterator[str]:
@@ -73,29 +47,54 @@ def stripped_lines(path: Path, max_length: int) -> Iterator[str]:
             yield line.strip().removesuffix("\x1a")  # DOS's end-of-file mark.
 
 
-class _Utf8Blocks(io.BufferedIOBase):
-    """Converts piece by piece, since joined files may mix UTF-8 and Windows-1252."""
+@contextlib.contextmanager
+def _decoded(file: Any, path: Path, sample_bytes: int, newline: str | None) -> Iterator[IO[str]]:
+    """Decodes strictly, in the encoding of the first `sample_bytes`."""
+    file = io.BufferedReader(file, sample_bytes)
+    sample = file.peek()
+    try:
+        encoding = _encoding_of(sample)
+        _without_nul(sample[:1024].decode(encoding or "utf-8", "ignore"), path)
+        if not encoding:
+            raise UnicodeError
+        checked = _Unmixed(file) if encoding == "cp1252" else file
+        yield io.TextIOWrapper(checked, encoding, newline=newline)
+    except UnicodeDecodeError as error:
+        place = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise InputError(
+            f"{path} mixes encodings or is damaged, at {place!r}. Save it as UTF-8."
+        ) from None
+    except UnicodeError:
+        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
 
-    def __init__(self, file: io.BufferedReader) -> None:
-        self._file = file
 
-    def readable(self) -> bool:
-        return True
-
-    def read1(self, size: int = -1) -> bytes:
-        block = self._file.read(_BLOCK_BYTES)
-        if block.isascii():
-            return block
-        for _ in range(3):  # Do not cut a character in two.
-            if b"\x80" <= self._file.peek(1)[:1] < b"\xc0":
-                block += self._file.read(1)
-        if encoding_of(block, _NARROW) == "utf_8":
-            return block
-        return _PIECE.sub(lambda piece: _as_utf8(piece[0]), block)
+def _without_nul(text: str, path: Path) -> str:
+    if "\0" in text:
+        line = text.count("\n", 0, text.index("\0")) + 1
+        raise InputError(
+            f"{path} is not text: line {line} has a NUL byte, as in a binary file or in UTF-16 "
+            "without a byte-order mark. Save it as UTF-8."
+        )
+    return text
 
 
-@functools.lru_cache(4096)
-def _as_utf8(piece: bytes) -> bytes:
-    if not (encoding := encoding_of(piece, _NARROW)):
-        raise UnicodeError
-    return piece.decode(encoding).encode()
+def _encoding_of(sample: bytes) -> str | None:
+    if sample.isascii():  # Spares most commands the 0.2 s that chardet takes to load.
+        return "utf-8"
+    import chardet
+
+    return chardet.detect(
+        sample, max_bytes=len(sample), include_encodings=_ENCODINGS, compat_names=False
+    )["encoding"]
+
+
+class _Unmixed(io.BufferedReader):
+    """Refuses UTF-8 within Windows-1252, which would decode without an error, as Ã© for é."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        block = super().read(size)
+        if found := _UTF_8.search(block):
+            raise UnicodeDecodeError("cp1252", block, *found.span(), "it is UTF-8")
+        return block
+
+    read1 = read

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.errors import InputError
-from benchharness.formats.text import encoding_of, read_text
+from benchharness.formats.text import read_text
 from benchharness.storage.files import sync, write_atomically, writing
 
 TextRow = dict[str, str]
@@ -23,9 +23,10 @@ def whole_lines(path: Path) -> str:
     content = path.read_bytes()
     # Cut as bytes: a power failure can leave half a character, or zeros, at the end.
     content = content[: content.rfind(b"\n") + 1]
-    # Trials write UTF-8. In another encoding, the file was saved by an editor and is complete.
-    is_own = encoding_of(content) == "utf_8"
-    return content.decode("utf-8-sig") if is_own else read_text(path, max_bytes=None)
+    try:
+        return content.decode("utf-8-sig")
+    except UnicodeDecodeError:  # Trials write UTF-8, so an editor saved it, and it is complete.
+        return read_text(path, max_bytes=None)
 
 
 def finished_text(path: Path, remedy: str) -> str:

@@ -1,4 +1,3 @@
-import gzip
 import tracemalloc
 
 import pytest
@@ -32,21 +31,46 @@ def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path_factory, text):
 
 
 @pytest.mark.parametrize("read", [read_text, streamed])
-@pytest.mark.parametrize("text", ["é", "€5", "¤§¶×÷", "# coding: utf-8\nMüller", "a ÿþ b"])  # noqa: RUF001
-@pytest.mark.parametrize("padding", [0, 300_000])
+@pytest.mark.parametrize(
+    "text", ["é", "€5", "¤§¶\xd7÷", "# coding: utf-8\nMüller", "a ÿþ b", "„groß“ café\xa0»"]
+)
+@pytest.mark.parametrize("padding", [0, 190_000])
 def test_windows_1252_is_read_however_short_or_late(tmp_path, read, text, padding):
     text = "a" * padding + text
     assert read(write(tmp_path / "a", text.encode("cp1252"))) == text
 
 
-def test_a_stream_may_join_files_of_two_encodings(tmp_path):
-    content = "naïve 数,".encode() + "façade\r\n".encode("cp1252") + "\ufeffé\r".encode()
-    path = write(tmp_path / "a", gzip.compress(content))
-    assert streamed(path) == "naïve 数,façade\n\ufeffé\n"
+@pytest.mark.parametrize("read", [read_text, streamed])
+@pytest.mark.parametrize(
+    "content",
+    [
+        "naïve,".encode() + "façade".encode("cp1252"),
+        ("façade" + " " * 500_000).encode("cp1252") + "naïve".encode(),
+        "дом".encode() + b"\xd0 a",
+    ],
+    ids=["joined", "joined late", "damaged"],
+)
+def test_a_mix_of_encodings_is_refused_with_its_place(tmp_path, read, content):
+    with pytest.raises(InputError, match=r"mixes encodings or is damaged, at b'.*\\x.*UTF-8"):
+        read(write(tmp_path / "a", content))
 
 
-def test_a_stream_that_ends_inside_a_character_keeps_the_characters_before(tmp_path):
-    assert streamed(write(tmp_path / "a", "слово".encode()[:-1])) == "словÐ"
+def test_a_stream_that_ends_inside_a_character_is_refused(tmp_path):
+    with pytest.raises(InputError, match="is damaged"):
+        streamed(write(tmp_path / "a", "слово".encode()[:-1]))
+
+
+def test_a_stream_takes_its_encoding_from_its_start(tmp_path):
+    text = "a" * 500_000 + " façade\r\n"
+    assert streamed(write(tmp_path / "a", text.encode())) == text.replace("\r", "")
+    with pytest.raises(InputError, match=r"fa\\xe7ade.* Save it as UTF-8"):
+        streamed(write(tmp_path / "a", text.encode("cp1252")))
+
+
+@pytest.mark.parametrize("read", [read_text, streamed])
+@pytest.mark.parametrize("text", ["BMI,é", "ID3,µ", "# coding: cp1252\né", "\x1b[0m", "\x1b[0m€"])
+def test_utf8_that_looks_like_something_else_is_read(tmp_path, read, text):
+    assert read(write(tmp_path / "a", text.encode())) == text
 
 
 @pytest.mark.parametrize("shift", range(4))
@@ -67,3 +91,9 @@ def test_a_long_line_streams_in_flat_memory_with_no_character_cut(tmp_path, shif
 def test_other_bytes_are_refused(tmp_path, read, content):
     with pytest.raises(InputError, match="Save it as UTF-8"):
         read(write(tmp_path / "a", content))
+
+
+@pytest.mark.parametrize("read", [read_text, streamed])
+def test_a_nul_byte_is_named_with_its_line(tmp_path, read):
+    with pytest.raises(InputError, match="line 2 has a NUL byte"):
+        read(write(tmp_path / "a", "é\na\0b".encode()))

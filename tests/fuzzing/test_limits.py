@@ -25,7 +25,7 @@ from benchharness.studies.spec.study_file import read_study
 from tests.datasets.written_data import load, read_all, write
 from tests.datasets.written_pairs import write_aligned
 from tests.datasets.written_recordings import phantom, write_volume
-from tests.datasets.written_workloads import as_text
+from tests.datasets.written_workloads import as_text, click_rows
 from tests.fuzzing.targets import example, image, tensor, write_tfds
 from tests.studies.support import study_file
 
@@ -63,7 +63,7 @@ def test_an_idx_header_does_not_decide_what_is_allocated(tmp_path):
     [
         (HUGE_HEADER, lambda path: read_idx(path, 3)),
         (b"", lambda path: load("text", path)),
-        (b"title\n" * 200 + (b"a" * 10**5 + b"\n") * 50, lambda path: load("criteo1tb", path)),
+        (as_text(click_rows(1) * 250).encode(), lambda path: load("criteo1tb", path)),
     ],
     ids=["idx", "text", "clicks"],
 )

@@ -145,7 +145,7 @@ ALIAS_BOMB = "a0: &a0 {x: 1}\n" + "".join(
         ("a.json", '{"batch_size": 1, "batch_size": 2}', "'batch_size' twice"),
         ("a.json", "[1]", "must be a mapping"),
         ("a.json", "[" * 100_000, "nested more than"),
-        ("a.json", b"\x00\x01\xff", "not a text file"),
+        ("a.json", b"\x00\x01\xff", "line 1 has a NUL byte"),
         ("a.yaml", "batch_size: 1\nbatch_size: 2", "'batch_size' twice"),
         ("a.yaml", "a: &a [*a]", "nested more than"),
         ("a.yaml", "a: !!python/name:os.getcwd", "not valid YAML"),

@@ -18,6 +18,7 @@ from benchharness.datasets.graphs.packing import (
 )
 from benchharness.datasets.tabular.cells import binary_label, is_missing
 from benchharness.errors import InputError
+from benchharness.formats.arrow import as_strings
 from benchharness.formats.sheets import Sheet, column_key, read_data_sheet
 from benchharness.hyperparameters.bounds import Positive
 from benchharness.registry import datasets
@@ -40,6 +41,7 @@ def molecules(
     """Without `label_columns`, each column of binary labels is a task. Empty means unknown."""
     path = location.existing("molecules", "a CSV file with a column of SMILES and some of labels")
     sheet = read_data_sheet(path, smiles_column, "smiles_column")
+    sheet.columns.update({name: as_strings(cells) for name, cells in sheet.columns.items()})
     smiles_column = sheet.find(smiles_column, "smiles_column")
     if label_columns:
         tasks = [sheet.find(name, "label_columns") for name in label_columns]

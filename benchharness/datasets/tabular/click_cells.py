@@ -12,7 +12,7 @@ COUNTS, CATEGORIES = 13, 26
 WIDTH = 1 + COUNTS + CATEGORIES
 RECORD = np.dtype([("label", "<f4"), ("counts", "<f4", COUNTS), ("hashes", "<u4", CATEGORIES)])
 
-_GROUPED = re.compile(r"[1-9]\d{0,2}([.,'\s]\d{3})+")
+_GROUPED = re.compile(r"([1-9]\d{0,2}(?:[.,'\s]\d{3})+)(?:[.,]00?)?")
 
 
 def read_label(cell: str) -> float:
@@ -37,12 +37,11 @@ def _count(cell: str) -> float:
         return int(cell)
     if is_missing(cell):
         return 0
-    if _GROUPED.fullmatch(cell) and re.fullmatch(r"\d+[.,]000", cell):
+    if (grouped := _GROUPED.fullmatch(cell)) and re.fullmatch(r"\d+[.,]000", cell):
         raise ValueError(f"the count {cell} could have decimals or thousands. Remove the mark.")
+    plain = re.sub(r"\D", "", grouped[1]) if grouped else cell.replace(",", ".")
     try:
-        value = float(
-            re.sub(r"\D", "", cell) if _GROUPED.fullmatch(cell) else cell.replace(",", ".")
-        )
+        value = float(plain.replace("\N{MINUS SIGN}", "-"))
     except ValueError:
         value = math.nan
     if not (value.is_integer() and abs(value) < 1e38):

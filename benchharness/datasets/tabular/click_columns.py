@@ -1,20 +1,13 @@
-"""Converts a block of a click log with pyarrow and NumPy, to the records that its rows would give.
-
-It never reports an error. What is wrong or irregular is left to the reader of rows, which knows
-the line.
-"""
+"""Converts a block of a click log by column, to what `click_cells` makes of each cell."""
 
 import contextlib
-import csv
 import functools
 import zlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
 
 from benchharness.datasets.tabular.cells import MISSING
 from benchharness.datasets.tabular.click_cells import (
@@ -25,73 +18,20 @@ from benchharness.datasets.tabular.click_cells import (
     read_count,
     read_label,
 )
+from benchharness.formats.arrow import POOL, as_mask
 
 _MAX_PLAIN_CATEGORY = 64
-_MAX_BLOCK = 2**22
-# The default, mimalloc, holds on to tens of megabytes for each thread, and is slower here.
-_HAS_JEMALLOC = "jemalloc" in pa.supported_memory_backends()
-_POOL = pa.jemalloc_memory_pool() if _HAS_JEMALLOC else pa.system_memory_pool()
 _read_count = functools.lru_cache(2**16)(read_count)
 
 
-def records_of(block: str, separator: str, order: Sequence[int], width: int) -> bytes | None:
-    """None unless all rows are records. `order` has the indices of the used columns, of `width`."""
-    if len(block) > _MAX_BLOCK or "\ufeff" in block:
-        return None
-    try:
-        columns = _split(block, separator, width)
-        label, *others = (columns[i] for i in order)
-        counts = pa.concat_arrays(others[:COUNTS], _POOL)
-        categories = pa.concat_arrays(others[COUNTS:], _POOL)
-        unused = [column for i, column in enumerate(columns[:width]) if i not in order]
-        for cells in (label, counts, categories, *unused):
-            _check_is_regular(cells, has_quotes='"' in block)
-        records = np.empty(len(label), RECORD)
-        records["label"] = _each_distinct(read_label, label, np.float32)
-        records["counts"] = _counts(counts).reshape(COUNTS, -1).T
-        records["hashes"] = _hashes(categories).reshape(CATEGORIES, -1).T
-    except (ValueError, pa.ArrowException):
-        return None
+def records_of(cells: pa.Table) -> bytes:
+    """From the label, counts and categories, in that order. A wrong cell raises `ValueError`."""
+    label, *others = cells.combine_chunks(POOL).to_batches()[0].columns
+    records = np.empty(len(label), RECORD)
+    records["label"] = _each_distinct(read_label, label, np.float32)
+    records["counts"] = _counts(pa.concat_arrays(others[:COUNTS], POOL)).reshape(COUNTS, -1).T
+    records["hashes"] = _hashes(pa.concat_arrays(others[COUNTS:], POOL)).reshape(CATEGORIES, -1).T
     return records.tobytes()
-
-
-def _split(block: str, separator: str, width: int) -> list[pa.StringArray]:
-    content = (block if block.endswith("\n") else block + "\n").encode()
-    num_columns = max(width, len(_first_row(block, separator)))
-    options = _csv_options(separator, num_columns, has_quotes='"' in block)
-    table = pyarrow.csv.read_csv(pa.py_buffer(content), *options, memory_pool=_POOL)
-    if not table.num_rows:
-        raise ValueError("there are no rows")
-    columns = table.combine_chunks(_POOL).to_batches()[0].columns
-    if any(len(_buffers(column)[1]) for column in columns[width:]):
-        raise ValueError("a row is too long")
-    return columns
-
-
-@functools.lru_cache(16)
-def _csv_options(separator: str, num_columns: int, has_quotes: bool) -> tuple[Any, ...]:
-    names = [str(number) for number in range(num_columns)]
-    types = dict.fromkeys(names, pa.string())
-    return (
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False),
-        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=has_quotes),
-        pyarrow.csv.ConvertOptions(column_types=types, check_utf8=False, null_values=[]),
-    )
-
-
-def _check_is_regular(cells: pa.StringArray, has_quotes: bool) -> None:
-    """Raises `ValueError` where Python's `csv` might have split otherwise, or refused."""
-    lengths, data = _buffers(cells)
-    if has_quotes and ((data == ord('"')) | (data == ord("\n"))).any():
-        raise ValueError("a quote does not enclose one whole cell")
-    if lengths.max() > csv.field_size_limit():
-        raise ValueError("a cell is too long")
-
-
-def _first_row(block: str, separator: str) -> list[str]:
-    """Spreadsheets end every row with the same number of empty cells."""
-    line = block[: block.find("\n")]
-    return line.split(separator) if '"' not in line and line.count(separator) < 1000 else []
 
 
 def _buffers(cells: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
@@ -103,9 +43,9 @@ def _buffers(cells: pa.StringArray) -> tuple[np.ndarray, np.ndarray]:
 
 def _each_distinct(read: Callable[[str], float], cells: pa.StringArray, dtype: type) -> np.ndarray:
     """For any spelling, at the cost of a Python call for each distinct cell."""
-    encoded = pc.dictionary_encode(cells, memory_pool=_POOL)
+    encoded = pc.dictionary_encode(cells, memory_pool=POOL)
     indices: np.ndarray = np.from_dlpack(encoded.indices)
-    values = [read(cell.strip()) for cell in encoded.dictionary.to_pylist()]
+    values = [read(cell) for cell in encoded.dictionary.to_pylist()]
     return np.array(values, np.float64).astype(dtype)[indices]
 
 
@@ -114,10 +54,10 @@ def _counts(cells: pa.StringArray) -> np.ndarray:
     # pyarrow also reads hexadecimal, and drops the sign that -0 has in the stored record.
     has_minus_zero = ((data[:-1] == ord("-")) & (data[1:] == ord("0"))).any()
     if data.max(initial=0) <= ord("9") and not has_minus_zero:
-        is_given = pa.py_buffer(np.packbits(lengths > 0, bitorder="little"))
+        is_given = as_mask(lengths > 0).buffers()[1]
         given = pa.Array.from_buffers(pa.string(), len(cells), [is_given, *cells.buffers()[1:]])
         with contextlib.suppress(pa.ArrowInvalid):
-            _, values = given.cast(pa.int32(), memory_pool=_POOL).buffers()
+            _, values = given.cast(pa.int32(), memory_pool=POOL).buffers()
             counts = np.frombuffer(values, np.int32, len(cells))
             return np.maximum(counts, 0) * (lengths > 0)
     return _each_distinct(_read_count, cells, np.float32)

@@ -1,9 +1,9 @@
-"""Converts a click log into records: regular blocks by column, and any other row by row."""
+"""Finds the columns of a click log, and converts it into records."""
 
-import itertools
+import collections
 import re
-import struct
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from benchharness.datasets.tabular.cells import binary_label
@@ -11,28 +11,22 @@ from benchharness.datasets.tabular.click_cells import (
     CATEGORIES,
     COUNTS,
     WIDTH,
-    read_category,
     read_count,
     read_label,
 )
+from benchharness.datasets.tabular.click_columns import records_of
 from benchharness.errors import InputError
-from benchharness.formats.delimited import Blocks, open_rows
-from benchharness.formats.text import open_text
-from benchharness.runtime.devices import available_cores
+from benchharness.formats.delimited import Block, DelimitedFile, open_delimited
 
-Columns = tuple[list[int], int]
-"""Where the label, counts and categories are in a row, and how many cells it has."""
-
-_MAX_THREADS = 4
-_PACKED = struct.Struct(f"<f{COUNTS}f{CATEGORIES}I")
+_BLOCKS_AHEAD = 2
 _COLUMNS = ["label", *(f"i{n + 1}" for n in range(COUNTS))]
 _COLUMNS += [f"c{n + 1}" for n in range(CATEGORIES)]
 
 
 def is_unlabelled(path: Path) -> bool:
     """As Kaggle's test set is: every line lacks one cell, or the header lacks the label."""
-    with open_rows(path) as (_, rows):
-        first = [cells for _, cells in itertools.islice(rows, 100)]
+    with open_delimited(path) as file:
+        first = [row.cells for row in file.first_rows]
     if not first:
         return False
     names = {cell.lower() for cell in first[0]}
@@ -41,58 +35,44 @@ def is_unlabelled(path: Path) -> bool:
 
 
 def convert(path: Path) -> Iterator[bytes]:
-    from benchharness.datasets.tabular.click_columns import records_of  # It imports pyarrow.
-
-    def parse(block: str) -> tuple[Columns, bytes | None]:
-        columns = log.columns
-        return columns, records_of(block, blocks.separator, *columns)
-
-    log = _Log(path)
-    with open_text(path) as file:
-        blocks = Blocks(file, path)
-        for columns, records in blocks.parsed(parse, min(available_cores(), _MAX_THREADS)):
-            if records is None or columns != log.columns:  # A header may have come in between.
-                records = b"".join(itertools.starmap(log.record, blocks.rows()))
-            log.has_records |= bool(records)
-            yield records
-    if not log.has_records:
-        raise InputError(f"{path} holds no click records.")
+    """A second thread converts each block while the next one is parsed."""
+    pending: collections.deque[Future[bytes]] = collections.deque()
+    with open_delimited(path) as file, ThreadPoolExecutor(1) as pool:
+        for block in _blocks(file):
+            if len(block.lines):
+                pending.append(pool.submit(_records, block, path))
+            if len(pending) > _BLOCKS_AHEAD:
+                yield pending.popleft().result()
+        if not pending:
+            raise InputError(f"{path} holds no click records.")
+        yield from (future.result() for future in pending)
 
 
-class _Log:
-    """Reads rows in turn, and learns the order of the columns from a header above the records."""
+def _blocks(file: DelimitedFile) -> Iterator[Block]:
+    """With the columns in the order of `_COLUMNS`, which is also that of a log with no header."""
+    header: list[str] = []
+    for line, cells in file.first_rows:
+        names = [cell.lower() for cell in cells]
+        if set(_COLUMNS) <= set(names):
+            order = [names.index(name) for name in _COLUMNS]
+            blocks = file.blocks(line, len(cells), cells)
+            return (Block(block.lines, block.cells.select(order)) for block in blocks)
+        has_number = any(re.fullmatch(r"-?[\d.,]+", cell) for cell in cells)
+        if has_number or binary_label(cells[0]) is not None:
+            return file.blocks(line, WIDTH, header)
+        header = cells  # Or a title.
+    return iter(())
 
-    def __init__(self, path: Path) -> None:
-        self.columns: Columns = list(range(WIDTH)), WIDTH
-        self.has_records = False
-        self._path, self._has_names = path, False
-        self._header: list[str] | None = None
 
-    def record(self, line: int, cells: list[str]) -> bytes:
-        """Empty for a title or a header."""
-        if self._is_heading(cells):
-            return b""
-        order, width = self.columns
-        try:
-            if len(cells) < width or any(cells[width:]):
-                raise ValueError(
-                    f"{len(cells)} cells, but a click log has a label, {COUNTS} counts and "
-                    f"{CATEGORIES} categories."
-                )
-            self.has_records = True
-            label, *others = [cells[i] for i in order]
-            counts, categories = map(read_count, others[:COUNTS]), others[COUNTS:]
-            return _PACKED.pack(read_label(label), *counts, *map(read_category, categories))
-        except ValueError as error:
-            raise InputError(f"{self._path}, line {line}: {error}") from None
-
-    def _is_heading(self, cells: list[str]) -> bool:
-        if not (self.has_records or self._has_names) and binary_label(cells[0]) is None:
-            names = [cell.lower() for cell in cells]
-            if set(_COLUMNS) <= set(names):
-                self.columns = [names.index(name) for name in _COLUMNS], len(cells)
-                self._header, self._has_names = cells, True
-            # A title, or a header of other names: unlike a record, it has no number in it.
-            elif not any(re.fullmatch(r"-?[\d.,]+", cell) for cell in cells):
-                self._header = cells
-        return cells == self._header
+def _records(block: Block, path: Path) -> bytes:
+    try:
+        return records_of(block.cells)
+    except ValueError:
+        for line, row in zip(block.lines, block.cells.to_pylist(), strict=True):
+            label, *counts = list(row.values())[: 1 + COUNTS]
+            try:
+                read_label(label)
+                list(map(read_count, counts))
+            except ValueError as error:
+                raise InputError(f"{path}, line {line}: {error}") from None
+        raise

@@ -1,9 +1,10 @@
 """Finds the totals and means that a spreadsheet keeps among its rows."""
 
+import collections
+import itertools
 import re
-import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,78 +14,65 @@ from benchharness.formats.sheets import Sheet
 Statistic = Callable[[np.ndarray], Any]
 
 _LABEL = re.compile(
-    r"\W*(?:(?:\w+ ){0,2}(?:sub-?)?(?P<total>totals?|totale|totaal|sums?|summe|gesamt|Σ|合计|合計)"
-    r"(?: .{0,20})?|(?:\w+ )?(?P<mean>means?|averages?|avg|mittelwert|moyenne|overall)"
+    r"\W*(?:(?:\w+ ){0,2}(?:sub-?)?(?:totals?|totale|totaal|sums?|summe|gesamt|Σ|合计|合計)"
+    r"(?: .{0,20})?|(?:\w+ )?(?:means?|averages?|avg|mittelwert|moyenne|overall)"
     r"|(?P<other>all|median|min|minimum|max|maximum|std|stdev|sd|count))\W*",
     re.IGNORECASE,
 )
 _SUM_AND_MEAN: tuple[Statistic, ...] = (np.sum, np.mean)
 _OTHERS: tuple[Statistic, ...] = (np.median, np.min, np.max, len, lambda x: np.std(x, ddof=1))
-_FOOTER_ROWS = 3
-_MAX_LABELLED = 10
-_ADVICE = "Delete the row. If it is an example, move it to the middle, without such a label."
+_FOOTER_ROWS, _MAX_LABELLED = 3, 10
 
 
 def check_no_summary_rows(sheet: Sheet, ignored: Iterable[np.ndarray]) -> None:
-    """A row is a summary if its numbers are statistics of other rows, beyond coincidence.
+    """A row is a summary if its label says so, or its numbers do beyond coincidence."""
 
-    A label lowers the evidence that is needed. It may also be in an `ignored` column.
-    """
-    flat = [column for column in sheet.columns.values() if column.ndim == 1]
-    numbers = [column for column in flat if column.dtype.kind == "f"]
-    texts = [
-        column for column in (*flat, *ignored) if column.ndim == 1 and column.dtype.kind in "OTU"
-    ]
+    def refuse(row: int, cause: str) -> NoReturn:
+        advice = "Delete the row. If it is an example, move it to the middle, without such a label."
+        raise InputError(f"{sheet.place(row)}: the row {cause}, and is no example. {advice}")
+
+    numbers = [c for c in sheet.columns.values() if c.ndim == 1 and c.dtype.kind == "f"]
+    texts = [c for c in (*sheet.columns.values(), *ignored) if c.ndim == 1 and c.dtype.kind in "OU"]
     if not numbers or (count := len(numbers[0])) < 4:
         return
-    labels = _labels(texts)
-    is_example = np.ones(count, bool)
-    is_example[list(labels)] = False
-    labelled = sorted(labels)
-    for number, row in enumerate(labelled):
-        if _MAX_LABELLED <= number < len(labelled) - _MAX_LABELLED:
-            continue
-        statistics = _SUM_AND_MEAN + (_OTHERS if labels[row]["other"] else ())
-        group = slice(labelled[number - 1] + 1 if number else 0, row)  # For a subtotal.
-        if any(_chance(numbers, row, rows, statistics, 0.5) < 0.2 for rows in (is_example, group)):
-            cause = f"the row {labels[row][0]!r} summarizes other rows, and is no example"
-            raise InputError(f"{sheet.place(row)}: {cause}. {_ADVICE}")
     ends = {row: slice(row) for row in range(count - _FOOTER_ROWS, count)} | {0: slice(1, None)}
-    for row, rows in ends.items():
-        lacks_text = any(text[row] == "" and (text[rows] != "").all() for text in texts)
-        in_all, in_half = (_chance(numbers, row, rows, _SUM_AND_MEAN, s) for s in (1, 0.5))
-        if in_all < (0.05 if lacks_text else 1e-3) or in_half < 1e-6:
-            cause = "the row is the total or the mean of the other rows, and no example"
-            raise InputError(f"{sheet.place(row)}: {cause}. {_ADVICE}")
-        if row in labels and not labels[row]["other"]:
-            message = (
-                f"the row {labels[row][0]!r} counts as an example. Delete it if it is a total."
-            )
-            warnings.warn(f"{sheet.place(row)}: {message}", stacklevel=1)
+    labels = _labels(texts)
+    unlabelled = ~np.isin(np.arange(count), list(labels))
+    for above, row in itertools.pairwise([-1, *labels]):
+        statistics = _SUM_AND_MEAN + (_OTHERS if labels[row]["other"] else ())
+        groups = (unlabelled, slice(above + 1, row))  # For a total, and for a subtotal.
+        evidence = (_evidence(numbers, row, group, statistics) for group in groups)
+        is_footer = row in ends and not labels[row]["other"]
+        if is_footer or any(share >= 0.5 and chance < 0.2 for share, chance in evidence):
+            refuse(row, f"{labels[row][0]!r} summarizes other rows")
+    for row, others in ends.items():
+        lacks_text = any(text[row] == "" and (text[others] != "").all() for text in texts)
+        share, chance = _evidence(numbers, row, others, _SUM_AND_MEAN)
+        limit = (0.05 if lacks_text else 1e-3) if share == 1 else 1e-6
+        if share >= 0.5 and chance < limit:
+            refuse(row, "is the total or the mean of the other rows")
 
 
 def _labels(texts: Iterable[np.ndarray]) -> dict[int, re.Match[str]]:
-    """By row. A word such as Average that recurs is a category; only subtotals recur."""
+    """The first and the last few, by row. A word that recurs is a category, but for Subtotal."""
     found: dict[int, re.Match[str]] = {}
-    for column in texts:
-        for cell in set(column.tolist()):
-            if isinstance(cell, str) and len(cell) < 50 and (match := _LABEL.fullmatch(cell)):
-                rows = np.flatnonzero(column == cell).tolist()
-                if len(rows) == 1 or "subtotal" in cell.lower().replace("-", ""):
-                    found |= dict.fromkeys(rows, match)
-                if len(found) > 100 * _MAX_LABELLED:
-                    return found
-    return found
+    for cells in (column.tolist() for column in texts):
+        labels = {
+            cell: match
+            for cell, count in collections.Counter(cells).items()
+            if len(cell) < 50 and (match := _LABEL.fullmatch(cell))
+            if count == 1 or "subtotal" in cell.lower().replace("-", "")
+        }
+        if labels:
+            found |= {row: labels[cell] for row, cell in enumerate(cells) if cell in labels}
+    rows = sorted(found)
+    return {row: found[row] for row in rows[:_MAX_LABELLED] + rows[-_MAX_LABELLED:]}
 
 
-def _chance(
-    columns: Sequence[np.ndarray],
-    row: int,
-    others: slice | np.ndarray,
-    statistics: Sequence[Statistic],
-    needed_share: float,
-) -> float:
-    """Roughly, how likely an example would match so well. 1 if too few columns match."""
+def _evidence(
+    columns: list[np.ndarray], row: int, others: slice | np.ndarray, statistics: Sequence[Statistic]
+) -> tuple[float, float]:
+    """The share of the row's numbers that are statistics of `others`, and the chance of that."""
     chance, hits, tried = 1.0, 0, 0
     for column in columns:
         value, rest = float(column[row]), column[others]
@@ -102,4 +90,4 @@ def _chance(
             else:
                 as_near = float((np.abs(rest - value) <= rounding).mean())
                 chance *= min(max(as_near, 2 * rounding / max(spread, rounding)), 1)
-    return chance if hits >= needed_share * tried else 1.0
+    return hits / max(tried, 1), chance

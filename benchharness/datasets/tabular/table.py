@@ -1,7 +1,6 @@
 """The user's own table, from CSV, Parquet or .npz: one target column, and features."""
 
-import dataclasses
-import itertools
+import collections
 import re
 import warnings
 from collections.abc import Collection
@@ -22,12 +21,12 @@ from benchharness.datasets.tabular.text_columns import (
     check_holds_categories,
 )
 from benchharness.datasets.tabular.typed_files import (
-    TEXT,
     as_floats_or_text,
     read_npz,
     read_parquet,
 )
 from benchharness.errors import InputError
+from benchharness.formats.arrow import Cells, as_mask, as_strings, release_freed_memory
 from benchharness.formats.files import reading
 from benchharness.formats.numbers import (
     DecimalMark,
@@ -69,10 +68,12 @@ def table(
     ignored = [
         sheet.columns.pop(n) for n in {sheet.find(n, "ignore_columns") for n in ignore_columns}
     ]
+    if sheet.lines:
+        ignored = list(map(as_strings, ignored))
     target = sheet.find(target_column, "target_column")
     if not len(sheet.columns[target]):
         raise InputError(f"{path} has no rows.")
-    sheet = _with_types(sheet, categorical, decimal_mark)
+    _set_types(sheet, categorical, decimal_mark)
     names = sorted(sheet.columns, key=column_key)  # So that the file's order does not matter.
     names = [name for name in names if name != target and sheet.columns[name].size]
     if not names:
@@ -104,7 +105,7 @@ def _random_tenths(targets: np.ndarray) -> dict[str, np.ndarray]:
 def _feature(sheet: Sheet, name: str, case_sensitive: bool | None) -> np.ndarray:
     """Floats, or the integer codes of categories."""
     column = sheet.columns[name]
-    if column.dtype == TEXT:
+    if column.dtype == object:
         return _codes(sheet, name, case_sensitive, "List it in ignore_columns.")
     sheet.refuse(name, np.abs(column) > np.finfo(np.float32).max, "the value is too large.")
     if missing := np.isnan(column).sum():
@@ -118,7 +119,7 @@ def _classes(sheet: Sheet, name: str, case_sensitive: bool | None) -> np.ndarray
     advice = "For real values, use --hparam_file=table_regression."
     if column.size != len(column):
         raise InputError(f"{name} in {sheet.path} has several values a row. {advice}")
-    is_text = column.dtype == TEXT
+    is_text = column.dtype == object
     sheet.refuse(name, column == "" if is_text else np.isnan(column), "the value is missing.")
     if not is_text:
         sheet.refuse(name, column != np.round(column), f"the value is not a class. {advice}")
@@ -127,7 +128,7 @@ def _classes(sheet: Sheet, name: str, case_sensitive: bool | None) -> np.ndarray
         raise InputError(f"{name} in {sheet.path} has only the class {column[0]}.")
     if is_text:
         advice = "counts as a class. If it stands for an unknown one, remove those rows."
-        sheet.warn(name, np.vectorize(is_missing)(column), "{cell} " + advice)
+        sheet.warn(name, np.isin(column, list(filter(is_missing, set(column)))), "{cell} " + advice)
     is_alone = np.bincount(codes)[codes] == 1
     sheet.warn(name, is_alone, "no other row has the class {cell}. Is it a slip?")
     return codes
@@ -135,7 +136,7 @@ def _classes(sheet: Sheet, name: str, case_sensitive: bool | None) -> np.ndarray
 
 def _values(sheet: Sheet, name: str) -> np.ndarray:
     column = sheet.columns[name]
-    if column.dtype == TEXT:
+    if column.dtype == object:
         raise InputError(f"{sheet.place(0, name)}: regression needs numbers, not text.")
     sheet.refuse(
         name, ~(np.abs(column) <= np.finfo(np.float32).max), "the value is missing or infinite."
@@ -145,18 +146,19 @@ def _values(sheet: Sheet, name: str) -> np.ndarray:
 
 def _codes(sheet: Sheet, name: str, case_sensitive: bool | None, advice: str) -> np.ndarray:
     """Numbers the values by first appearance, so that renaming the values changes nothing."""
-    column = sheet.columns[name].ravel()
-    values = column
-    if column.dtype == TEXT:
+    cells = sheet.columns[name].ravel().tolist()
+    if sheet.columns[name].dtype == object:
         names = category_names(sheet, name, case_sensitive)
-        values = np.array([names[cell] for cell in column.tolist()], TEXT)
-    _, first, inverse = np.unique(values, return_index=True, return_inverse=True)
-    if len(first) > min(_MAX_CATEGORIES, max(len(column) // 2, 10)):
+    else:
+        names = {cell: cell for cell in dict.fromkeys(cells)}
+    codes = {value: code for code, value in enumerate(dict.fromkeys(names.values()))}
+    if len(codes) > min(_MAX_CATEGORIES, max(len(cells) // 2, 10)):
         raise InputError(
-            f"{name} in {sheet.path} has {len(first)} different values in {len(column)} rows, "
+            f"{name} in {sheet.path} has {len(codes)} different values in {len(cells)} rows, "
             f"too many for categories. {advice}"
         )
-    return np.argsort(np.argsort(first))[inverse].astype(np.int32)
+    code_of = {cell: codes[value] for cell, value in names.items()}
+    return np.fromiter(map(code_of.get, cells), np.int32)
 
 
 def _read_sheet(path: Path, target_column: str, has_header: bool | None) -> Sheet:
@@ -169,64 +171,61 @@ def _read_sheet(path: Path, target_column: str, has_header: bool | None) -> Shee
     return read_data_sheet(path, target_column, "target_column", has_header)
 
 
-def _with_types(sheet: Sheet, categorical: Collection[str], mark: DecimalMark | None) -> Sheet:
-    """Each column is floats with NaN where missing, or text with "". Arrays may have more axes."""
-    others = {name: cells for name, cells in sheet.columns.items() if name not in categorical}
+def _set_types(sheet: Sheet, categorical: Collection[str], mark: DecimalMark | None) -> None:
+    """Makes each column floats with NaN where missing, or strings. Arrays may have more axes."""
+    columns = sheet.columns
     if sheet.lines:
-        mark = mark or _decimal_mark(dataclasses.replace(sheet, columns=others))
-        columns = {
-            name: _parsed(sheet, name, mark) if name in others else cells.astype(TEXT)
-            for name, cells in sheet.columns.items()
-        }
+        mark = mark or _decimal_mark(sheet, [name for name in columns if name not in categorical])
+        for name in columns:  # In place, so that memory never holds all the text and all floats.
+            is_text = name in categorical
+            columns[name] = as_strings(columns[name]) if is_text else _parsed(sheet, name, mark)
+            release_freed_memory()
     else:
-        columns = {
-            name: as_floats_or_text(array, sheet.path, name)
-            for name, array in sheet.columns.items()
-        }
-        for name in columns.keys() - others.keys():
-            if columns[name].ndim > 1:
+        for name in columns:
+            columns[name] = column = as_floats_or_text(columns[name], sheet.path, name)
+            if name in categorical and column.ndim > 1:
                 raise InputError(f"{name} has several values a row, so it cannot be categorical.")
-            if columns[name].dtype != TEXT:
-                columns[name] = np.where(np.isnan(columns[name]), "", columns[name].astype(TEXT))
-    typed = dataclasses.replace(sheet, columns=columns)
-    for name in others:
+            if name in categorical and column.dtype != object:
+                columns[name] = np.where(np.isnan(column), "", column.astype(str)).astype(object)
+    for name, column in columns.items():
+        is_unasked = column.dtype == object and name not in categorical
         # Digits that a typed file stores as text are codes.
-        if (
-            columns[name].dtype == TEXT
-            and not np.strings.isdigit(columns[name][columns[name] != ""]).all()
-        ):
-            check_holds_categories(typed, name)
-    return typed
+        if is_unasked and not all(cell.isdigit() for cell in column if cell):
+            check_holds_categories(sheet, name)
 
 
-def _decimal_mark(sheet: Sheet) -> DecimalMark:
+def _decimal_mark(sheet: Sheet, names: list[str]) -> DecimalMark:
     """Only columns of numbers are evidence: in text, 1,2 may be a list."""
-    numeric = {name: cells for name, cells in sheet.columns.items() if _is_mostly_numbers(cells)}
-    mark = evident_mark(itertools.chain(*numeric.values()))
+    numeric = {n: sheet.columns[n] for n in names if _is_mostly_numbers(sheet.columns[n])}
+    mark = evident_mark(numeric.values())
     if mark == "." or (mark == "," and sheet.separator == ";"):
         return mark
     # A whole column of lists looks like decimal commas, so it cannot make thousands of 1.234.
     cause = "{cell} could have decimals or thousands. Set decimal_mark."
     for name, cells in numeric.items():
-        if not evident_mark(cells):
-            sheet.refuse(name, are_ambiguous(cells, "." if mark else ","), cause)
+        is_ambiguous = are_ambiguous(cells, "." if mark else ",")
+        if is_ambiguous.any() and not evident_mark([cells]):
+            sheet.refuse(name, is_ambiguous, cause)
     return mark or "."
 
 
-def _is_mostly_numbers(cells: np.ndarray) -> bool:
-    filled = [cell for cell in cells[:: len(cells) // 1000 + 1] if not is_missing(cell)]
+def _is_mostly_numbers(cells: Cells) -> bool:
+    sample = cells.filter(as_mask(np.arange(len(cells)) % (len(cells) // 1000 + 1) == 0))
+    filled = [cell for cell in sample.to_pylist() if not is_missing(cell)]
     return 2 * sum(map(is_number, filled)) > len(filled) or not filled
 
 
 def _parsed(sheet: Sheet, name: str, mark: DecimalMark) -> np.ndarray:
     """A column that is mostly numbers must be all numbers, so that a typo is not a category."""
     cells = sheet.columns[name]
-    numbers, is_filled = parse_numbers(cells, mark), np.array([not is_missing(c) for c in cells])
-    is_text = is_filled & np.isnan(numbers)
-    if not is_text.any():
+    numbers = parse_numbers(cells, mark)
+    others = collections.Counter(as_strings(cells.filter(as_mask(np.isnan(numbers)))).tolist())
+    texts = {cell: count for cell, count in others.items() if not is_missing(cell)}
+    if not texts:
         return numbers
-    num_words = sum(not _DECORATED_NUMBER.fullmatch(cell) for cell in cells[is_text])
-    if 2 * num_words < is_filled.sum():
+    strings = as_strings(cells)
+    num_words = sum(count for cell, count in texts.items() if not _DECORATED_NUMBER.fullmatch(cell))
+    if 2 * num_words < np.count_nonzero(~np.isnan(numbers)) + sum(texts.values()):
         cause = f"is not a plain number. Correct it, or {WAYS_OUT}"
-        sheet.refuse(name, is_text, "{cell!r:.40} " + cause)
-    return cells.astype(TEXT)  # In a text column, "None" and "NA" are ordinary values.
+        sheet.refuse(name, strings == next(iter(texts)), "{cell!r:.40} " + cause)
+    return strings  # In a text column, "None" and "NA" are ordinary values.

@@ -86,17 +86,18 @@ def _are_measured(quantities: dict[str, re.Match[str]], has_gaps: bool) -> bool:
     """Unlike codes such as 3G, 4G and 5G, or the seats 1A to 30F."""
     units = {match["unit"] for match in quantities.values()}
     has_fraction = any(re.search("[.,]", match["number"]) for match in quantities.values())
-    if not has_fraction and {"a", "b"} <= {unit.lower() for unit in units}:
-        return False
-    has_many_units = len(units) > max(len(quantities) // 2, 1) or 6 <= len(quantities) <= 2 * len(
-        units
+    are_seats = not has_fraction and {"a", "b"} <= {unit.lower() for unit in units}
+    # Measurements share a few units. In codes, the letters vary as much as the digits.
+    values_per_unit = len(quantities) / len(units)
+    units_vary = len(units) > 1 and (
+        values_per_unit <= 2 if len(units) > 2 else values_per_unit < 2
     )
-    if has_many_units and not all(map(_UNIT.fullmatch, units - {""})):
+    if are_seats or (units_vary and not all(map(_UNIT.fullmatch, units - {""}))):
         return False
     if has_gaps or has_fraction:
-        return len(quantities) > 1
-    has_unit = any(_UNIT.fullmatch(unit) for unit in units - {"G"})
-    return len(quantities) >= (3 if has_unit else 6)
+        return len(quantities) >= 2
+    has_known_unit = any(map(_UNIT.fullmatch, units - {"G"}))
+    return len(quantities) >= (3 if has_known_unit else 6)
 
 
 def category_names(sheet: Sheet, name: str, case_sensitive: bool | None) -> dict[str, str]:
@@ -106,8 +107,8 @@ def category_names(sheet: Sheet, name: str, case_sensitive: bool | None) -> dict
     if case_sensitive:
         return exact
     names = {cell: folded(cell) for cell in exact}
-    first: dict[str, str] = {}
-    merged = [c for c in exact if exact[first.setdefault(names[c], c)] != exact[c]]
+    first = {names[cell]: cell for cell in reversed(exact)}
+    merged = [cell for cell in exact if exact[cell] != exact[first[names[cell]]]]
     if merged and case_sensitive is None:
         codes = [cell for cell in merged if _may_be_a_code(names[cell])]
         cell = (codes or merged)[0]

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from benchharness.errors import InputError
-
-TEXT = np.dtypes.StringDType()
-"""Of variable width, so that one long cell does not widen every row."""
+from benchharness.formats.arrow import as_strings
 
 
 def read_npz(path: Path) -> dict[str, np.ndarray]:
@@ -25,7 +25,6 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
 
 
 def read_parquet(path: Path) -> dict[str, np.ndarray]:
-    import pyarrow as pa
     import pyarrow.parquet
 
     try:
@@ -44,20 +43,22 @@ def read_parquet(path: Path) -> dict[str, np.ndarray]:
         if name in arrays:
             raise InputError(f"{path} has two columns named {name}.")
         if pa.types.is_string(kind) or pa.types.is_large_string(kind):
-            arrays[name] = np.array([cell or "" for cell in column.to_pylist()], TEXT)
+            arrays[name] = as_strings(pc.utf8_trim_whitespace(column.cast(kind).fill_null("")))
             continue
         try:
             arrays[name] = column.cast(pa.float64(), safe=False).to_numpy()
         except pa.ArrowException:
-            arrays[name] = np.empty(len(column), object)
+            arrays[name] = np.empty(len(column), np.void)
     return arrays
 
 
 def as_floats_or_text(array: np.ndarray, path: Path, name: str) -> np.ndarray:
     if array.dtype.kind in "biuf":
         return array.astype(np.float64 if array.ndim == 1 else np.float32)
-    if array.dtype.kind in "STU" and array.ndim == 1:
+    if array.dtype == object:
+        return array
+    if array.dtype.kind in "SU" and array.ndim == 1:
         if array.dtype.kind == "S":
             array = np.strings.decode(array, "utf-8", "backslashreplace")
-        return np.strings.strip(array).astype(TEXT)
+        return np.strings.strip(array).astype(object)
     raise InputError(f"{name} in {path} is neither numbers nor text. List it in ignore_columns.")

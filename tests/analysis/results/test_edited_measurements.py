@@ -21,7 +21,7 @@ HARMFUL = {
     "ends at step 40, not 30": lambda rows: [*rows, "40,40,0,0\n"],
     "no row for step 20": lambda rows: rows[::2],
     "different rows for step 30": lambda rows: [*rows, "30,30,0,0\n"],
-    "2 cells, but the header has 4": lambda rows: [*rows[:-1], "30,30\n"],
+    "2 cells, but a row must have 4": lambda rows: [*rows[:-1], "30,30\n"],
     "is missing or has no rows": lambda rows: [],
 }
 

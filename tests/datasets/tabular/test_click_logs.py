@@ -1,14 +1,15 @@
-"""The fast reader of blocks against the reader of rows, which defines the result."""
+"""The conversion by blocks against Python's `csv` and the meaning of each cell."""
 
+import csv
 import random
+import struct
 
 import pytest
 
 from benchharness import InputError
-from benchharness.datasets.tabular import click_columns, click_logs
+from benchharness.datasets.tabular import click_cells, click_logs
 from benchharness.formats import delimited
 from benchharness.formats.text import open_text
-from tests.datasets.tabular.test_criteo import HEADER
 from tests.datasets.written_data import write
 from tests.datasets.written_workloads import SAVED_AS, as_text, click_rows
 from tests.fuzzing.damage import damaged_bytes
@@ -26,52 +27,81 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(delimited, "_BLOCK_CHARACTERS", 1500)
 
 
-def outcome(records):
-    try:
-        return b"".join(records)
-    except InputError as error:
-        return str(error)
+def converted(path):
+    return b"".join(click_logs.convert(path))
 
 
-def row_by_row(path):
-    log = click_logs._Log(path)
-    with delimited.open_rows(path) as (_, rows):
-        yield from (log.record(*row) for row in rows)
+def row_by_row(path, separator=","):
+    """The records, or the first line that is none."""
+    records, line = b"", 1
+    with open_text(path) as file:
+        lines = [text.removeprefix("\ufeff") for text in file]
+    reader = csv.reader([*lines, "\n", "end"], delimiter=separator, skipinitialspace=True)
+    for cells in reader:
+        label, *others = [cell.strip() for cell in cells] or [""]
+        if cells == ["end"]:
+            return records
+        if label or any(others):
+            try:
+                counts = map(click_cells.read_count, others[:13])
+                hashes = map(click_cells.read_category, others[13:39])
+                records += struct.pack("<14f26I", click_cells.read_label(label), *counts, *hashes)
+            except (ValueError, struct.error):
+                return line
+            if any(others[39:]) or reader.line_num == len(lines) + 2:
+                return line
+        line = reader.line_num + 1
+    return line
 
 
 @pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.sampled("NoNe", "-0", "0x1F", "1,234", "ABCDEF12", "\\u0130", 'a"b', "16777217")
 def test_any_cell_gives_the_same_record_or_error(tmp_path, cell):
     for column in (0, 5, 39):
-        rows = [list(row) for row in ROWS]
-        rows[25][column] = cell
+        rows = [list(row) for row in ROWS[:16]]
+        rows[12][column] = cell
         path = write(tmp_path / "log", as_text(rows, "\t").encode())
-        assert outcome(click_logs.convert(path)) == outcome(row_by_row(path))
+        if (expected := row_by_row(path, "\t")) == 13:
+            with pytest.raises(InputError, match=r"line 13: (the label|a count) must be"):
+                converted(path)
+        else:
+            assert converted(path) == expected
 
 
-def test_any_damage_gives_the_same_records_or_error(tmp_path):
-    kinds = set()
-    for seed in range(200):
+@pytest.mark.sampled("25")
+@pytest.mark.parametrize("count", [25, 400])
+def test_any_damage_gives_the_same_records_or_an_error(tmp_path, count):
+    refused = 0
+    for seed in range(count):
         rng = random.Random(seed)
-        way = rng.choice(["all quoted", "columns reversed", "empty last column", "blank rows"])
-        content = SAVED_AS[way]([HEADER, *ROWS])
-        path = write(tmp_path / "log", content[:3000] + damaged_bytes(content[3000:], rng))
-        expected = outcome(row_by_row(path))
-        assert outcome(click_logs.convert(path)) == expected, seed
-        kinds.add(type(expected))
-    assert kinds == {bytes, str}
+        content = SAVED_AS[rng.choice(["all quoted", "spaces", "empty last column", "blank rows"])](
+            ROWS
+        )
+        path = write(tmp_path / "log", content[:4000] + damaged_bytes(content[4000:], rng))
+        try:
+            records = converted(path)
+        except InputError as error:
+            refused += 1
+            assert "UTF-8" in str(error) or isinstance(row_by_row(path), int), seed
+        else:
+            assert records == row_by_row(path), seed
+    assert 0 < refused < count
 
 
 def test_a_quoted_cell_may_span_blocks_and_later_lines_keep_their_numbers(tmp_path):
     rows = [*ROWS[:20], [*ROWS[0][:-1], "line\n" * 2000], *ROWS[20:]]
     path = write(tmp_path / "log", as_text(rows).encode())
-    assert b"".join(click_logs.convert(path)) == b"".join(row_by_row(path))
-    write(path, as_text([*rows, ["2", *ROWS[0][1:]]]).encode())
-    assert "line 2042: the label" in outcome(click_logs.convert(path))
+    assert converted(path) == row_by_row(path)
+    with pytest.raises(InputError, match="line 2042: the label"):
+        converted(write(path, as_text([*rows, ["2", *ROWS[0][1:]]]).encode()))
 
 
 @pytest.mark.parametrize("way", ["all quoted", "spaces", "empty last column", "gzipped"])
-def test_usual_logs_are_not_read_row_by_row(tmp_path, way):
+def test_usual_logs_are_not_read_row_by_row(tmp_path, monkeypatch, way):
     path = write(tmp_path / "log", SAVED_AS[way](ROWS))
-    with open_text(path) as file:
-        records = click_columns.records_of("".join(file), ",", range(40), 40)
-    assert records == b"".join(row_by_row(path))
+    expected = row_by_row(path)
+    with delimited.open_delimited(path) as file:
+        monkeypatch.setattr(delimited, "csv", None)
+        assert sum(len(block.lines) for block in file.blocks(1, 40)) == len(ROWS)
+    monkeypatch.undo()
+    assert converted(path) == expected

@@ -36,13 +36,14 @@ def test_counts_are_logged_and_categories_hashed(tmp_path):
 
 
 @pytest.mark.parametrize("way", SAVED_AS)
+@pytest.mark.sampled("quoted decimal commas", "title", "columns reversed", "repeated header")
 def test_a_spreadsheets_copy_equals_the_original_log(tmp_path, way):
     floats = [[row[0], *(c and f"{c}.0" for c in row[1:14]), *row[14:]] for row in CLICKS]
     saved = clicks(tmp_path, SAVED_AS[way]([HEADER, *floats]), "a.csv")
     np.testing.assert_equal(saved, clicks(tmp_path, as_text(CLICKS, "\t").encode()))
 
 
-@pytest.mark.parametrize("count", ["1,234", "1.234", "1 234", "1.234E+03", "1234,00"])
+@pytest.mark.parametrize("count", ["1,234", "1.234", "1 234", "1.234E+03", "1234,00", "1,234.0"])
 def test_a_count_can_be_spelled_as_spreadsheets_do(tmp_path, count):
     logs = ([*CLICKS, ["1", cell, *CLICKS[0][2:]]] for cell in (count, "1234"))
     np.testing.assert_equal(*(clicks(tmp_path, as_text(log, "\t").encode()) for log in logs))
@@ -96,10 +97,12 @@ def test_a_bad_line_is_named(tmp_path, row, message):
 
 
 @pytest.mark.parametrize("gzipped", [False, True])
-def test_a_damaged_log_gives_an_input_error_or_finite_data(tmp_path, gzipped):
+@pytest.mark.parametrize("count", [20, 150])
+@pytest.mark.sampled("20-False", "20-True")
+def test_a_damaged_log_gives_an_input_error_or_finite_data(tmp_path, gzipped, count):
     rng, content = np.random.default_rng(0), as_text(CLICKS[:12], "\t").encode()
     content, refused = gzip.compress(content, mtime=0) if gzipped else content, 0
-    for number in range(150):
+    for number in range(count):
         damaged = bytearray(content[: rng.integers(len(content))] if number % 3 == 0 else content)
         for position in rng.integers(len(damaged) + 1, size=2):
             damaged[position : position + 1] = rng.bytes(rng.integers(3))

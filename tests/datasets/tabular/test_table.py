@@ -64,6 +64,12 @@ def test_parquet_and_npz_equal_csv(tmp_path):
         np.testing.assert_equal(contents(dataset), table(tmp_path, ROWS))
 
 
+def test_the_fingerprint_that_stored_trials_hold_is_unchanged(tmp_path):
+    path = write(tmp_path / "a.csv", as_text(edited(7, 0, "")).encode())
+    with pytest.warns(UserWarning, match="lacks 1 values"):
+        assert load("table", path, target_column="label").fingerprint == "cc390c019364eea8"
+
+
 def test_two_parquet_columns_of_one_name_are_refused(tmp_path):
     pq.write_table(pa.table([[0, 1] * 9] * 3, ["x", "x", "y"]), tmp_path / "a.parquet")
     with pytest.raises(bh.InputError, match="two columns named x"):
@@ -119,7 +125,7 @@ def test_a_missing_feature_becomes_the_mean_with_a_warning(tmp_path):
         (edited(3, 3, ""), {}, "line 4, column label: the value is missing"),
         (edited(3, 3, "0.5"), {}, "line 4, column label: .* table_regression|=table_regression"),
         (edited(0, 1, "Length"), {}, "two columns named length"),
-        ([*ROWS, ["Total", "3"]], {}, "line 52: 2 cells, but the header has 4"),
+        ([*ROWS, ["Total", "3"]], {}, "line 52: 2 cells, but a row must have 4"),
         (ROWS[:1], {}, "no rows"),
         (ROWS, {"target_column": "lable"}, "Did you mean label"),
         (ROWS, {"target_column": "colour", "task": "regression"}, "needs numbers"),

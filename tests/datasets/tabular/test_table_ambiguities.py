@@ -134,6 +134,23 @@ def test_a_summary_row_is_named(tmp_path, label, statistic, position, ignored):
         table(tmp_path, [["name", "x", "label"], *rows], ignore_columns=ignored, **REGRESSION)
 
 
+def test_a_last_row_called_total_is_refused_whatever_its_numbers(tmp_path):
+    rows = [["name", "x", "label"], *(["ab"[i % 2], *pair] for i, pair in enumerate(NUMBERS))]
+    with pytest.raises(bh.InputError, match="line 42: the row 'Total' summarizes"):
+        table(tmp_path, [*rows, ["Total", 1, 2]], **REGRESSION)
+    assert (
+        table(tmp_path, [*rows[:9], ["Total", 1, 2], *rows[9:]], **REGRESSION)[0].train_size == 33
+    )
+
+
+def test_a_subtotal_is_named(tmp_path):
+    rows = [["name", "x", "label"]]
+    for part in np.split(NUMBERS, 2):
+        rows += [*(["a", *pair] for pair in part), ["Subtotal", *part.sum(0).round(2)]]
+    with pytest.raises(bh.InputError, match="line 22: the row 'Subtotal' summarizes"):
+        table(tmp_path, rows, **REGRESSION)
+
+
 def test_ordinary_rows_are_not_taken_for_summaries(tmp_path):
     for seed in range(100):
         draw = np.random.default_rng(seed)
