@@ -10,22 +10,27 @@ from tests.analysis import support
 from tests.analysis.support import RATE
 from tests.fuzzing import corpus_targets, result_targets, targets
 
+TARGETS = targets.TARGETS + corpus_targets.TARGETS + result_targets.TARGETS
+
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize(
-    "target", targets.TARGETS + corpus_targets.TARGETS + result_targets.TARGETS
-)
-def test_a_damaged_file_is_refused_or_read_rightly(tmp_path, target):
-    count, refused = 40 if target in result_targets.SLOW else 150, 0
-    for seed in range(count):
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("seeds", ["few", pytest.param("many", marks=pytest.mark.exhaustive)])
+def test_a_damaged_file_is_refused_or_read_rightly(tmp_path, target, seeds):
+    few, many = (1, 40) if target in result_targets.SLOW else (8, 150)
+    outcomes = set()
+    for seed in range(many):
+        if seeds == "few" and seed >= few and outcomes == {"read", "refused"}:
+            break
         try:
             target(tmp_path / str(seed), random.Random(seed))
+            outcomes.add("read")
         except InputError:
-            refused += 1
+            outcomes.add("refused")
         except Exception as error:
             error.add_note(f"with the seed {seed}")
             raise
-    assert 0 < refused < count
+    assert outcomes == {"read", "refused"}
 
 
 @pytest.mark.parametrize(

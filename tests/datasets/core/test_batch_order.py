@@ -30,6 +30,7 @@ def test_every_epoch_is_a_permutation(seed, epoch, size):
         (2**31 - 1, 99, 2**30),
     ],
 )
+@pytest.mark.sampled("2147483647-99-1073741824")
 def test_the_device_and_the_host_agree_also_past_32_bits(size, count, step):
     traced = jax.jit(traced_training_indices, static_argnums=(2, 3))
     on_device = traced(np.uint32(2**32 - 5), np.int32(step), count, size)
@@ -37,6 +38,7 @@ def test_the_device_and_the_host_agree_also_past_32_bits(size, count, step):
 
 
 @pytest.mark.parametrize("size", [1, 2, 3, 7, 16, 17, 1197, 50_000])
+@pytest.mark.sampled("17")
 def test_the_form_without_a_loop_gives_the_same_order(size):
     traced = functools.partial(traced_training_indices, count=300, size=size, with_loop=False)
     steps = np.arange(200, dtype=np.int32)

@@ -22,6 +22,7 @@ def by_definition(samples):
 
 
 @pytest.mark.parametrize("length", [1, 160, 1001])
+@pytest.mark.sampled("1001")
 def test_the_spectrogram_follows_its_definition_on_the_host_and_the_device(length):
     audio = np.random.default_rng(length).normal(size=(2, length)) * [[0.1], [0.001]]
     expected = [by_definition(samples) for samples in audio]

@@ -176,6 +176,7 @@ def test_24_bit_audio_has_the_same_scale(tmp_path, chapter):
     np.testing.assert_array_equal(audio[1, :2880], spoken("DAD"))
 
 
+@pytest.mark.exhaustive  # `make test` has the fuzz target flac.
 def test_damaged_audio_is_refused_by_name_or_read_rightly(tmp_path):
     path = write_chapter(tmp_path, "train", TEXTS[:1]) / "19-7-0000.flac"
     good, samples, refused = path.read_bytes(), spoken(TEXTS[0]), 0
@@ -215,6 +216,7 @@ def test_a_missing_library_names_the_extra(tmp_path, chapter, monkeypatch):
         speech(tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_the_real_clips_are_all_read(real_data):
     dataset = speech(real_data / "an4", max_clip_seconds=6.4, max_transcript_length=64)
     assert [len(split) for split in dataset.splits.values()] == [869, 79, 130]

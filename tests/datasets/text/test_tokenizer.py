@@ -58,6 +58,7 @@ def num_bytes(dataset, split):
 
 @pytest.mark.parametrize("kind", ["gpt2", "llama3", "llama2", "bert"])
 @pytest.mark.parametrize("piece", [100, 397])
+@pytest.mark.sampled("100-gpt2", "397-llama3", "397-llama2", "397-bert")
 def test_pieces_give_the_ids_and_bytes_of_the_whole_text(tmp_path, monkeypatch, kind, piece):
     monkeypatch.setattr(documents, "_PIECE", piece)
     monkeypatch.setattr(encoding, "_OVERLAP", 256)

@@ -41,6 +41,7 @@ def test_foreign_folders_are_explained(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("real", [False, True])
+@pytest.mark.sampled("False")
 def test_three_layouts_give_the_same_pixels_and_labels(request, tmp_path, real):
     folders = tmp_path / "folders"
     if real:

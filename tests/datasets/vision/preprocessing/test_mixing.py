@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -5,14 +7,19 @@ from scipy import stats
 
 from benchharness.datasets.vision.preprocessing.mixing import mixing
 
-COUNT = 1000
+COUNT = 2000
+
+
+@functools.cache
+def compiled(**kinds):
+    return jax.jit(mixing(2, **kinds))
 
 
 def mixed(seed=0, **kinds):
     """Images that are 0 for class 0 and 1 for class 1, in turn; returns the mixed batch."""
     labels = np.arange(COUNT, dtype=np.int32) % 2
     images = np.broadcast_to(labels.reshape(-1, 1, 1, 1), (COUNT, 20, 30, 2)).astype(np.float32)
-    augment = jax.jit(mixing(2, **kinds))
+    augment = compiled(**kinds)
     return jax.device_get(augment({"inputs": images, "targets": labels}, jax.random.key(seed)))
 
 
@@ -21,9 +28,11 @@ def test_with_both_kinds_off_there_is_nothing_to_run():
     assert mixing(2, mixup_alpha=None)(batch, jax.random.key(0)) is batch
 
 
-def test_mixup_ratios_follow_the_beta_distribution():
-    batch = mixed(mixup_alpha=0.2)
-    assert stats.kstest(batch["targets"][1::2, 1], stats.beta(0.2, 0.2).cdf).statistic < 0.07
+@pytest.mark.parametrize("cutmix", [True, False])
+@pytest.mark.sampled("True")  # It shares its compiled program with a test below.
+def test_mixup_ratios_follow_the_beta_distribution(cutmix):
+    ratios = mixed(mixup_alpha=0.2, cutmix=cutmix)["targets"][1 : COUNT // 2 : 2, 1]
+    assert stats.kstest(ratios, stats.beta(0.2, 0.2).cdf).statistic < 0.07
 
 
 def test_cutmix_pastes_one_clipped_rectangle():
@@ -34,7 +43,7 @@ def test_cutmix_pastes_one_clipped_rectangle():
 
 
 def test_half_the_batch_gets_each_kind_and_targets_match_the_true_shares():
-    batch = mixed(mixup_alpha=1.0, cutmix=True)
+    batch = mixed(mixup_alpha=0.2, cutmix=True)
     images, targets = batch["inputs"], batch["targets"]
     assert (np.ptp(images[: COUNT // 2], axis=(1, 2, 3)) == 0).all()
     assert np.unique(images[COUNT // 2 :]).tolist() == [0, 1]

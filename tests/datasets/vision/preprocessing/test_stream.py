@@ -96,6 +96,7 @@ def test_quick_resampling_is_pillows_to_within_rounding(monkeypatch, has_simd, i
     [{"subsampling": 0}, {"subsampling": 2}, {"restart_marker_rows": 1}, {"progressive": True}],
 )
 @pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+@pytest.mark.sampled("RGB-saved1", "L-saved2", "CMYK-saved0", "RGB-saved3")
 def test_skipping_a_jpegs_lower_rows_changes_no_pixel(saved, mode):
     noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(70, 50, 3), dtype="u1"))
     jpeg = Copies(noise.convert(mode), 60, "JPEG", comment=b"\xff\xc0 is no frame here", **saved)
@@ -142,11 +143,12 @@ def test_tiny_and_thin_images_are_cropped_too(size):
 
 
 @pytest.mark.parametrize("probability", [0, 0.5, 1])
+@pytest.mark.sampled("0.5")
 def test_training_views_are_mirrored_with_the_stated_probability(probability):
     options = ImageOptions(image_size=4, flip_probability=probability)
     stream = ImageStream(Copies(ruler(60, 60), 400), options)
     augment = image_dataset({"train": stream}, 2, options).augment
-    red = augment(data.read_all(stream, seed=0), jax.random.key(0))["inputs"][:, 0, :, 0]
+    red = jax.jit(augment)(data.read_all(stream, seed=0), jax.random.key(0))["inputs"][:, 0, :, 0]
     assert (red[:, 0] > red[:, -1]).mean() == pytest.approx(probability, abs=0.07)
 
 
