@@ -17,7 +17,7 @@ _MODULE_OF = {
     "eval_checkpoints": "curvature.checkpoints",
     "lanczos": "curvature.iteration",
     "load_checkpoint": "storage.checkpoints",
-    "load_measurements": "analysis.results.loading",
+    "load_measurements": "results.loading",
     "run_study": "studies.sweep",
     "train": "training.trainer",
 }

@@ -11,12 +11,13 @@ import collections
 import statistics
 from pathlib import Path
 
+import optax
 import pandas as pd
 from measuring import FASHION_MNIST
 from tuning_workloads import mean_loss, searched
 
 import benchharness as bh
-from benchharness.analysis.results.study_results import select
+from benchharness.results.study_results import select
 from benchharness.runtime import process_settings
 from benchharness.training.workload.dataset_loading import reusing_datasets
 
@@ -60,8 +61,14 @@ def held_out(data: Path, folder: Path, studies: int) -> None:
         print(f"{len(repeats[0])} trials: {statistics.mean(losses):.4f} ± {error:.4f}")
 
 
+@bh.registry.optimizers.register("copy", traceable=True)
+def copy(learning_rate, momentum=0.9, b2=0.999, weight_decay=0.0, mask=None):
+    """AdamW. Its hparams sort in another order, so its searches draw other points."""
+    return optax.adamw(learning_rate, momentum, b2, weight_decay=weight_decay, mask=mask)
+
+
 def twins(data: Path, folder: Path, studies: int) -> None:
-    """The built-in AdamW against optax's. Packs only make it faster."""
+    """The built-in AdamW against `copy`, or in every fifth study optax's. Packs only save time."""
     small = {"hid_sizes": [16], "batch_size": 16}
     sizes = {"emb_dim": 8, "qkv_dim": 8, "mlp_dim": 16, "num_heads": 1, "num_layers": 1}
     sampled = {"eval_batch_size": 256, "eval_num_batches": 1, "test_num_batches": 1}
@@ -83,12 +90,13 @@ def twins(data: Path, folder: Path, studies: int) -> None:
     for seed in range(studies):
         name = list(workloads)[seed % len(workloads)]
         study = {"workloads": {name: _once_at(40) | workloads[name]}, "seed": seed, "pack": "auto"}
-        study |= {"algorithms": ["adam", "optax.adamw"], "keep_checkpoints": "selected"}
+        twin = "copy" if seed % 5 else "optax.adamw"
+        study |= {"algorithms": ["adam", twin], "keep_checkpoints": "selected"}
         if not (file := folder / str(seed) / "comparisons.csv").exists():
             bh.run_study(study, file.parent)
         [row] = pd.read_csv(file).itertuples()
         verdicts[name, row.verdict] += 1
-        print(seed, name, row.verdict, f"{row.ci_low:.3g} to {row.ci_high:.3g}", flush=True)
+        print(seed, name, twin, row.verdict, f"{row.ci_low:.3g} to {row.ci_high:.3g}", flush=True)
     print(*sorted(verdicts.items()), sep="\n")
 
 

@@ -26,8 +26,7 @@ from benchharness.hyperparameters.config import read_config
 from benchharness.runtime import devices
 from benchharness.runtime.absent_devices import GPUS, absent_devices
 from benchharness.runtime.memory import LIMIT_VARIABLE
-from benchharness.studies.search.planning import Planner
-from benchharness.studies.spec.study_file import read_study
+from benchharness.studies.sweep import SweepOptions, check_study
 from benchharness.training.initial_state import state_template
 from benchharness.training.inspection import setup_for_compiling
 from benchharness.training.steppers.compiled import compile_step
@@ -110,7 +109,7 @@ def study() -> None:
                 tokens / split, np.random.default_rng(0).integers(32000, size=2**23, dtype="u2")
             )
         file = shutil.copy(shipped_folder("experiments") / "scaling_large.yaml", folder)
-        plan = Planner(read_study(file), Path(folder, "out"), allow_code_change=False).plan()
+        plan = check_study(file, Path(folder, "out"), SweepOptions())
     print(f"It passed its checks in {time.perf_counter() - began:.0f} s.", flush=True)
     algorithms = {job.algorithm: job.hparams for job in plan.jobs("tune")}
     scales = {workload.cell.scale: workload.cell.hparams for workload in plan.manifest.workloads}

@@ -37,7 +37,7 @@ VARYING_COLUMNS = {
     "speedup_by_time",
 }
 PRELOADED = [
-    *("benchharness.studies.sweep", "benchharness.studies.search.planning"),
+    *("benchharness.studies.sweep", "benchharness.engines.trainer.engine"),
     *("benchharness.training.trainer", "benchharness.analysis.report.study_page"),
     *("matplotlib.backends.backend_pdf", "matplotlib.backends.backend_svg"),
     *("orbax.checkpoint", "sklearn.datasets"),

@@ -19,7 +19,7 @@ from measuring import TRAIN, run
 
 import benchharness as bh
 from benchharness.analysis.report.writing import write_report
-from benchharness.analysis.results.manifest import write_manifest
+from benchharness.plan.manifest import write_manifest
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, check_study, sweep
 
 NUM_STEPS, EVAL_FREQUENCY = 500, 5

@@ -16,7 +16,7 @@ from pathlib import Path
 import pandas as pd
 from tuning_workloads import OPTIMIZERS, best_known, mean_loss, searched, workloads
 
-from benchharness.analysis.results.study_results import select
+from benchharness.results.study_results import select
 from benchharness.runtime import process_settings
 from benchharness.training.workload.dataset_loading import reusing_datasets
 

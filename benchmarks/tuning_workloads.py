@@ -12,8 +12,8 @@ from pathlib import Path
 from measuring import FASHION_MNIST
 
 import benchharness as bh
-from benchharness.analysis.results.manifest import read_manifest
-from benchharness.analysis.results.study_results import Run, load_results
+from benchharness.plan.manifest import read_manifest
+from benchharness.results.study_results import Run, load_results
 
 NUM_STEPS = 240
 OPTIMIZERS = ("adam", "nesterov", "muon", "distributed_shampoo")

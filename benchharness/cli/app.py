@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from benchharness.cli.flags import Flags
 from benchharness.cli.signals import exiting_on_signals
 from benchharness.errors import InputError, TrainingDivergedError, suggestion
-from benchharness.training.trial.monitor import Preempted
+from benchharness.runtime.monitor import Preempted
 
 COMMANDS = {
     "train": ("train", "Run or resume one trial"),

@@ -3,12 +3,14 @@
 import sys
 
 from benchharness.cli.terminal import TerminalMonitor
+from benchharness.runtime.monitor import Preempted
 from benchharness.studies.progress import Standing, StudyMonitor
-from benchharness.training.trial.monitor import Preempted
 
 
 class StudyProgress(TerminalMonitor, StudyMonitor):
     """One line a trial. On a terminal, a progress bar replaces the lines of successful trials."""
+
+    owns_process = True
 
     def started(self, step: int, end: int) -> None:
         self.has_started = True

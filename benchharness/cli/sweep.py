@@ -28,7 +28,7 @@ def define_flags(flags: Flags) -> None:
 def run(flags: Flags, arguments: list[str]) -> int:
     expect_arguments(arguments, USAGE, 1, 1)
     from benchharness.cli.study_progress import StudyProgress
-    from benchharness.studies.spec.fields import read_fields
+    from benchharness.plan.fields import read_fields
     from benchharness.studies.sweep import SweepOptions, check_study, describe_job, sweep
 
     options = read_fields(SweepOptions, flags.given(*read_schema(SweepOptions)), "")
@@ -41,11 +41,6 @@ def run(flags: Flags, arguments: list[str]) -> int:
             print("Later rounds depend on the results of these trials.", file=sys.stderr)
         return 0
     with StudyProgress() as monitor:
-        if options.executor == "local":
-            from benchharness.runtime import process_settings
-
-            process_settings.tune()
-            monitor.found_devices()
         outcome = sweep(arguments[0], directory, options, monitor)
     if outcome.report:
         print(outcome.report.text)

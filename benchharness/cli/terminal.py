@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from benchharness.cli import signals
-from benchharness.training.trial.monitor import Monitor
+from benchharness.runtime.monitor import Monitor
 
 
 def show_devices() -> None:

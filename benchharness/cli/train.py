@@ -10,10 +10,10 @@ from benchharness.cli.flags import Flags, expect_arguments
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Count
 from benchharness.registry.signature import read_schema
+from benchharness.runtime.monitor import Preempted
 from benchharness.storage.files import to_json
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.options import RunOptions, read_options
-from benchharness.training.trial.monitor import Preempted
 
 USAGE = "train [FLAGS]"
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchharness.analysis.results.explanations import MISMATCH
-from benchharness.analysis.results.records import Record
 from benchharness.explanation.measuring import Meter
+from benchharness.results.explanations import MISMATCH
+from benchharness.results.records import Record
+from benchharness.runtime.monitor import Monitor
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.options import RunOptions, read_options
 from benchharness.training.packs.widths import TIMINGS
 from benchharness.training.step.state import TrainState
 from benchharness.training.trial import former_faults, metadata, resuming
-from benchharness.training.trial.monitor import Monitor
 from benchharness.training.trial.running import ReportRow, Trial
 from benchharness.training.trial.start import start_trial
 

@@ -7,12 +7,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchharness.analysis.results.explanations import FOLDER, file_for, runs_to_explain
-from benchharness.analysis.results.manifest import is_study, read_manifest
-from benchharness.analysis.results.study_results import Run, load_results
 from benchharness.errors import InputError, TrainingDivergedError
 from benchharness.explanation.replay import replay
 from benchharness.formats.sheets import to_csv
+from benchharness.plan.manifest import is_study, read_manifest
+from benchharness.results.explanations import FOLDER, file_for, runs_to_explain
+from benchharness.results.study_results import Run, load_results
 from benchharness.storage.files import check_writable, write_atomically
 from benchharness.storage.lock import writer_lock
 from benchharness.training.workload.dataset_loading import reusing_datasets

@@ -93,6 +93,9 @@ class RateScaling:
 RATE_RATIOS = {"embedding": "embedding_lr_ratio", "head": "head_lr_ratio"}
 """By role, the hparam that multiplies the learning rate of its tensors."""
 
+TOKENIZER_FILE = "tokenizer.json"
+"""In a folder that the hparam `tokenizer` names."""
+
 LAYOUT = ("param_shards", "remat")
 """They change only rounding, so a trial may be resumed with others, on other devices."""
 

@@ -9,14 +9,13 @@ import jax
 from benchharness.hyperparameters.building import build_hparams
 from benchharness.hyperparameters.config import read_config
 from benchharness.runtime import devices
+from benchharness.runtime.monitor import Monitor
 from benchharness.selftest import problems
 from benchharness.training.optimizer_check.findings import Finding
 from benchharness.training.options import read_options
 from benchharness.training.packs.pack import Pack
 from benchharness.training.setup import TrialSetup
 from benchharness.training.trainer import run_in_turns
-from benchharness.training.trial.arrangement import Arrangement
-from benchharness.training.trial.monitor import Monitor
 
 _STEPS = 10
 _ROUNDING, _ROUNDING_IN_16_BITS = 1e-4, 2e-2
@@ -51,7 +50,7 @@ def check_packing(folder: Path) -> Finding:
     with devices.using(jax.devices()[:1]):
         pack = Pack(TrialSetup.for_training(read_config(built[0]), options), len(lanes))
         turns = [
-            run_in_turns(hparams, folder / f"lane_{n}", options, Monitor(), Arrangement(pack))
+            run_in_turns(hparams, folder / f"lane_{n}", options, Monitor(), pack)
             for n, hparams in enumerate(built)
         ]
         list(itertools.zip_longest(*turns))

@@ -8,10 +8,10 @@ from typing import Self
 
 import pandas as pd
 
-from benchharness.analysis.formatting import join_with_and
 from benchharness.analysis.report.writing import REPORT_FILE
-from benchharness.analysis.results.manifest import Manifest, Search, WorkloadPlan
-from benchharness.analysis.results.records import FINISHED
+from benchharness.plan.manifest import Manifest, Search, WorkloadPlan
+from benchharness.results.formatting import join_with_and
+from benchharness.results.records import FINISHED
 from benchharness.studies.executors.jobs import Plan
 from benchharness.studies.search.seeds import Seeds, retest_seeds
 from benchharness.studies.spec.study_file import Study

@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 from time import monotonic
 
-from benchharness.analysis.formatting import format_value
-from benchharness.analysis.results.records import Record, read_record
-from benchharness.analysis.results.study_results import Run
+from benchharness.results.formatting import format_value
+from benchharness.results.records import Record, read_record
+from benchharness.results.study_results import Run
+from benchharness.runtime.monitor import Monitor
 from benchharness.studies.executors.jobs import Job, Plan
-from benchharness.training.trial.monitor import Monitor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +24,9 @@ class Standing:
 
 class StudyMonitor(Monitor):
     """Receives a study's progress, and that of the trials that run in this process."""
+
+    owns_process = False
+    """Whether the process is the sweep's own, so that an engine may change its settings."""
 
     def phase_began(self, phase: str, finished: int, total: int) -> None:
         """`finished` counts the phase's trials that an earlier run completed."""
@@ -43,7 +46,7 @@ class PhaseProgress:
         self._ended = 0
         self._best: dict[tuple[str, str], Run | None] = {}
 
-    def planned(self, plan: Plan, jobs: Sequence[Job], left: Sequence[Job]) -> None:
+    def planned(self, plan: Plan, jobs: Sequence[Job], num_left: int) -> None:
         manifest, self._jobs = plan.manifest, jobs
         self._workloads = {workload.name: workload for workload in manifest.workloads}
         searches = [search for workload in manifest.workloads for search in workload.searches]
@@ -57,10 +60,10 @@ class PhaseProgress:
             )
         retests = len(searches) * sum(map(len, manifest.retest_seeds))
         self._total = len(jobs) + unplanned
-        self._left = len(left) + unplanned + (retests if self._retest_follows else 0)
+        self._left = num_left + unplanned + (retests if self._retest_follows else 0)
         if self._began is None:
             self._began = monotonic()
-            self._monitor.phase_began(self._phase, len(jobs) - len(left), self._total)
+            self._monitor.phase_began(self._phase, len(jobs) - num_left, self._total)
 
     def ended(self, job: Job, record: Record) -> None:
         assert self._began is not None

@@ -1,40 +1,44 @@
 """Runs a study: check, tune, select, retest, report."""
 
+import collections
 import contextlib
 import dataclasses
+import functools
 import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import pandas as pd
 
 from benchharness.analysis.report.writing import REPORT_FILE, WrittenReport, write_report
-from benchharness.analysis.results import manifest as manifests
-from benchharness.analysis.results.records import (
+from benchharness.errors import InputError
+from benchharness.formats.documents import PathLike
+from benchharness.hyperparameters.bounds import NonNegative, Positive
+from benchharness.hyperparameters.values import convert
+from benchharness.plan import manifest as manifests
+from benchharness.plan.fields import read_fields
+from benchharness.results.records import (
     CRASH_FILE,
     ENDED,
     FINISHED,
     read_record,
 )
-from benchharness.analysis.results.study_results import check_has_target
-from benchharness.errors import InputError
-from benchharness.formats.documents import PathLike
-from benchharness.hyperparameters.bounds import NonNegative, Positive
-from benchharness.hyperparameters.values import convert
+from benchharness.results.study_results import check_has_target
 from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
 from benchharness.storage.trackers.protocol import TrackerName
-from benchharness.studies.executors.jobs import Job, Plan
-from benchharness.studies.executors.local import Executor, InProcess
+from benchharness.studies.executors.host import Host
+from benchharness.studies.executors.jobs import Job, Plan, batches
+from benchharness.studies.executors.local import InProcess
+from benchharness.studies.executors.protocol import Executor
 from benchharness.studies.executors.ray_executor import OnRay
 from benchharness.studies.history import History
 from benchharness.studies.progress import PhaseProgress, StudyMonitor
 from benchharness.studies.provenance.source import keep_source
-from benchharness.studies.spec.fields import read_fields
-from benchharness.studies.spec.study_file import Study, StudySource, read_study
-from benchharness.training.options import with_lone_names_listed
+from benchharness.studies.search.planning import Planner
+from benchharness.studies.spec.study_file import StudySource, read_study
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -117,7 +121,9 @@ def run_study(
         [['digits', 'sgd', 1]]
     """
     directory = convert(experiment_dir, Path, "experiment_dir")
-    checked = read_fields(SweepOptions, with_lone_names_listed(options), "")
+    if isinstance(options.get("tracker"), str):
+        options["tracker"] = [options["tracker"]]
+    checked = read_fields(SweepOptions, options, "")
     if convert(dry_run, bool, "dry_run"):
         return pd.DataFrame(map(describe_job, check_study(study, directory, checked).jobs("tune")))
     outcome = sweep(study, directory, checked, StudyMonitor())
@@ -133,97 +139,125 @@ def describe_job(job: Job) -> dict[str, Any]:
 
 def check_study(study: StudySource, directory: Path, options: SweepOptions) -> Plan:
     with contextlib.ExitStack() as resources:
-        return _prepare(study, directory, options, StudyMonitor(), resources).plan
+        connect = functools.partial(_executor, options, StudyMonitor(), resources)
+        return _Course(study, directory, options, connect).plan()
 
 
 def sweep(
-    source: StudySource, directory: Path, options: SweepOptions, monitor: StudyMonitor
+    source: StudySource,
+    directory: Path,
+    options: SweepOptions,
+    monitor: StudyMonitor,
+    executor: Executor | None = None,
 ) -> Outcome:
+    """`executor` takes the place of the one that `options` name."""
     check_writable(directory)  # Before the trials are checked, which can take minutes.
-    (index, count), crashed = options.shard_numbers, list[Job]()
+    index, count = options.shard_numbers
     with contextlib.ExitStack() as resources:
-        study, executor, plan, replan = _prepare(source, directory, options, monitor, resources)
+        course = _Course(
+            source, directory, options, lambda: executor or _executor(options, monitor, resources)
+        )
+        plan = course.plan()
         if options.phase == "retest":
             _check_tuning_ended(plan)
         resources.enter_context(writer_lock(directory, shared=bool(options.shard)))
         if options.shard:
             resources.enter_context(writer_lock(directory / ".shards" / f"{index}-of-{count}"))
         manifests.write_manifest(directory, plan.manifest)
-        keep_source(directory, study, plan.code)
-        workloads = {workload.name: workload for workload in plan.manifest.workloads}
+        keep_source(directory, course.study, plan.code)
+        crashed: list[Job] = []
         for phase in [options.phase] if options.phase else ["tune", "retest"]:
             progress = PhaseProgress(monitor, phase, count, retest_follows=not options.phase)
-            tried: set[Path] = set()  # A crashed trial is retried by the next sweep, not this one.
-            while True:
-                jobs = [job for job in plan.jobs(phase) if job.shard(count) == index]
-                left = [j for j in jobs if j.path not in tried and j.status() not in FINISHED]
-                progress.planned(plan, jobs, left)
-                for job in executor.run(left):
-                    tried.add(job.path)
-                    record = read_record(job.path)
-                    if record.status == "crashed":
-                        crashed.append(job)
-                    progress.ended(job, record)
-                    check_has_target(workloads[job.workload], record)
-                if not (phase == "tune" and left and plan.has_rounds_left):
-                    break
-                plan = replan()
-                manifests.write_manifest(directory, plan.manifest)
+            plan = _run_phase(course, plan, phase, options, progress, crashed)
         is_partial = options.shard or options.phase == "tune"
         report = None if is_partial else write_report([directory])
         return Outcome(crashed, report, plan.has_rounds_left)
 
 
-def _read(source: StudySource, options: SweepOptions, before: manifests.Manifest | None) -> Study:
-    """The study over what is stored, with the sweep's trackers added to each workload's own."""
-    study, workloads = read_study(source, before.settings if before else None), []
-    for workload in study.workloads:
-        trackers = (*workload.options.tracker, *options.tracker)
-        tracked = dataclasses.replace(workload.options, tracker=trackers)
-        workloads.append(dataclasses.replace(workload, options=tracked))
-    return dataclasses.replace(study, workloads=workloads, redraws=before.redraws if before else 0)
-
-
-class _Prepared(NamedTuple):
-    study: Study
-    executor: Executor
-    plan: Plan
-    """As far as it goes."""
-    replan: Callable[[], Plan]
-    """Plans the next round."""
-
-
-def _prepare(
-    source: StudySource,
-    directory: Path,
+def _run_phase(
+    course: "_Course",
+    plan: Plan,
+    phase: str,
     options: SweepOptions,
-    monitor: StudyMonitor,
-    resources: contextlib.ExitStack,
-) -> _Prepared:
-    before = _earlier_manifest(directory)
-    study = _read(source, options, before)
-    is_reported = before is not None and (directory / REPORT_FILE).exists()
-    if options.confirm and not is_reported:
-        raise InputError(f"{directory} has no report to confirm. Run the sweep without --confirm.")
-    executor: Executor
+    progress: PhaseProgress,
+    crashed: list[Job],
+) -> Plan:
+    """Submits, waits for one result, and plans again whenever a worker would otherwise idle."""
+    (index, count), executor = options.shard_numbers, course.executor
+    workloads = {workload.name: workload for workload in plan.manifest.workloads}
+    seen: set[Path] = set()  # A crashed trial is retried by the next sweep, not this one.
+    running, has_news = 0, False
+
+    def new_batches() -> collections.deque[list[Job]]:
+        jobs = [job for job in plan.jobs(phase) if count == 1 or job.shard(count) == index]
+        left = [job for job in jobs if job.path not in seen and job.status() not in FINISHED]
+        seen.update(job.path for job in jobs)
+        progress.planned(plan, jobs, len(left) + running)
+        return collections.deque(batches(left))
+
+    queue = new_batches()
+    while queue or running or has_news:
+        if queue and executor.has_room():
+            running += len(queue[0])
+            executor.submit(queue.popleft())
+        elif has_news and not queue and executor.has_room():
+            before, plan, has_news = plan, course.plan(), False
+            if plan.manifest != before.manifest:
+                manifests.write_manifest(plan.directory, plan.manifest)
+                queue = new_batches()
+        else:
+            for job in executor.completed():
+                running, record = running - 1, read_record(job.path)
+                if record.status == "crashed":
+                    crashed.append(job)
+                progress.ended(job, record)
+                check_has_target(workloads[job.workload], record)
+            has_news = phase == "tune"
+    return plan
+
+
+def _executor(
+    options: SweepOptions, monitor: StudyMonitor, resources: contextlib.ExitStack
+) -> Executor:
     if options.executor == "ray":
         needs = options.cpus_per_trial or 1, options.gpus_per_trial
-        executor = OnRay(options.ray_address, *needs, resources)
-    else:
-        executor = InProcess(monitor, resources)
-    first = executor.plan(study, directory.absolute(), options.allow_code_change)
-    history = History.of(study, first, before)
-    if options.confirm and not history.is_confirming(first):
-        history = history.confirmed(study)
-        study = dataclasses.replace(study, redraws=study.redraws + 1)
-        first = executor.plan(study, directory.absolute(), options.allow_code_change)
+        return OnRay(options.ray_address, *needs, resources)
+    return InProcess(Host(monitor, monitor.owns_process, resources))
 
-    def replan() -> Plan:
-        return history.recorded_in(
-            executor.plan(study, directory.absolute(), options.allow_code_change)
+
+class _Course:
+    """A study over what its directory has stored, with the executor that checks and runs it."""
+
+    def __init__(
+        self,
+        source: StudySource,
+        directory: Path,
+        options: SweepOptions,
+        connect: Callable[[], Executor],
+    ) -> None:
+        before = _earlier_manifest(directory)
+        study = read_study(source, before.settings if before else None)
+        preferences = dataclasses.replace(
+            study.preferences, trackers=options.tracker, allow_code_change=options.allow_code_change
         )
+        study = dataclasses.replace(
+            study, preferences=preferences, redraws=before.redraws if before else 0
+        )
+        if options.confirm and not (before and (directory / REPORT_FILE).exists()):
+            raise InputError(f"{directory} has no report to confirm. Run it without --confirm.")
+        self.executor, directory = connect(), directory.absolute()
+        self._planner = Planner(study, directory, before, self.executor)
+        first = self._planner.plan()
+        self._history = History.of(study, first, before)
+        if options.confirm and not self._history.is_confirming(first):
+            self._history = self._history.confirmed(study)
+            study = dataclasses.replace(study, redraws=study.redraws + 1)
+            self._planner = Planner(study, directory, before, self.executor)
+        self.study = study
 
-    return _Prepared(study, executor, history.recorded_in(first), replan)
+    def plan(self) -> Plan:
+        """As far as the finished trials allow."""
+        return self._history.recorded_in(self._planner.plan())
 
 
 def _earlier_manifest(directory: Path) -> manifests.Manifest | None:

@@ -84,7 +84,7 @@ class RunOptions:
             raise InputError("profile_steps must be two steps, START,STOP, with START below STOP.")
 
 
-def with_lone_names_listed(keywords: Mapping[str, Any]) -> dict[str, Any]:
+def _with_lone_names_listed(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """`plugin` and `tracker` take one name in place of a list."""
     return {
         key: [value]
@@ -100,7 +100,7 @@ def read_options(keywords: Mapping[str, Any]) -> RunOptions:
     for key in keywords:
         if key not in schema:
             raise InputError(f"{key} is not an option of train.{suggestion(key, schema)}")
-    given = with_lone_names_listed({k: v for k, v in keywords.items() if v is not None})
+    given = _with_lone_names_listed({k: v for k, v in keywords.items() if v is not None})
     for key in ("eval_steps", "checkpoint_steps", "profile_steps"):
         if isinstance(given.get(key), str):
             given[key] = given[key].strip("[] ").replace(",", " ").split()

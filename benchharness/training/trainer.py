@@ -2,19 +2,21 @@
 
 import contextlib
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
 from benchharness.formats.documents import PathLike
 from benchharness.hyperparameters.values import convert
+from benchharness.runtime.monitor import Monitor, Preempted
 from benchharness.training.options import RunOptions, read_options
-from benchharness.training.trial.arrangement import Arrangement
-from benchharness.training.trial.monitor import Monitor, Preempted
 from benchharness.training.trial.running import ReportRow
 from benchharness.training.trial.start import start_trial
+
+if TYPE_CHECKING:
+    from benchharness.training.packs.pack import Pack
 
 
 def train(hparams: ConfigDict, trial_dir: PathLike, **options: Any) -> Generator[ReportRow]:
@@ -44,16 +46,28 @@ def train(hparams: ConfigDict, trial_dir: PathLike, **options: Any) -> Generator
 def run_trial(
     hparams: Any, path: Path, options: RunOptions, monitor: Monitor
 ) -> Generator[ReportRow]:
-    with contextlib.closing(run_in_turns(hparams, path, options, monitor, Arrangement())) as turns:
+    with contextlib.closing(run_in_turns(hparams, path, options, monitor)) as turns:
         yield from filter(None, turns)
 
 
 def run_in_turns(
-    hparams: Any, path: Path, options: RunOptions, monitor: Monitor, arrangement: Arrangement
+    hparams: Any,
+    path: Path,
+    options: RunOptions,
+    monitor: Monitor,
+    pack: "Pack | None" = None,
+    *,
+    should_stop: Callable[[ReportRow], bool] = lambda report: False,
+    skip_final_checkpoint: bool = False,
 ) -> Generator[ReportRow | None]:
-    """Pauses once it has started, and before each chunk of steps with any report just made."""
+    """Pauses once it has started, and before each chunk of steps with any report just made.
+
+    Args:
+        should_stop: Whether to give the trial up after this report, which is already written.
+        skip_final_checkpoint: Whether a trial that has not saved by its end does without.
+    """
     with contextlib.ExitStack() as resources:
-        trial = start_trial(hparams, path, options, monitor, resources, arrangement.pack)
+        trial = start_trial(hparams, path, options, monitor, resources, pack)
         if trial is None:
             return
         try:
@@ -63,8 +77,8 @@ def run_in_turns(
                 if report:
                     trial.record(report)
                 reason = trial.stop_reason()
-                ending = bool(reason or (report and arrangement.is_hopeless(report)))
-                trial.save_if_due(ending, arrangement.spares_last_save)
+                ending = bool(reason or (report and should_stop(report)))
+                trial.save_if_due(ending, skip_final_checkpoint)
                 if reason:
                     trial.finish(reason)
                 if ending:

@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchharness.analysis.results import manifest as manifests
-from benchharness.analysis.results.dimension import Dimension
-from benchharness.analysis.results.manifest import (
+from benchharness.analysis.statistics.verdicts import compare
+from benchharness.plan import manifest as manifests
+from benchharness.plan.dimension import Dimension
+from benchharness.plan.manifest import (
     Manifest,
     Point,
     Search,
@@ -17,9 +18,8 @@ from benchharness.analysis.results.manifest import (
     Variation,
     WorkloadPlan,
 )
-from benchharness.analysis.results.records import Record
-from benchharness.analysis.results.study_results import load_results
-from benchharness.analysis.statistics.verdicts import compare
+from benchharness.results.records import Record
+from benchharness.results.study_results import load_results
 
 RATE = "lr_hparams.base_lr"
 FIRST_RETEST_SEED = 1000

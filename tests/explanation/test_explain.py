@@ -7,11 +7,11 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.results.records import read_record
 from benchharness.cli.app import run
 from benchharness.explanation.noise_scale import gradient_noise_scale
 from benchharness.explanation.replay import replay
 from benchharness.hyperparameters.config import read_config
+from benchharness.results.records import read_record
 from benchharness.training import initial_state
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup

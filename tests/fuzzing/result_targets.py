@@ -13,14 +13,14 @@ import torch
 
 import benchharness as bh
 from benchharness.analysis.report.study_page import study_page
-from benchharness.analysis.results.manifest import read_manifest
-from benchharness.analysis.results.study_results import check_has_target, load_results
 from benchharness.analysis.statistics.scaling.losses_file import read_losses, speedups_of
 from benchharness.bridges.algoperf.saving import StateCodec
 from benchharness.bridges.pytorch import saving
 from benchharness.hyperparameters.config import read_config
 from benchharness.models.pretrained.importing import import_variables
 from benchharness.params.paths import by_path
+from benchharness.plan.manifest import read_manifest
+from benchharness.results.study_results import check_has_target, load_results
 from benchharness.storage.checkpoints import Checkpoint, read_checkpoint, save_checkpoint
 from benchharness.studies.provenance.archive import export_study
 from tests.analysis.support import plan, retests, write_study

@@ -20,8 +20,8 @@ from benchharness.datasets.tfds.record_files import TFRecordShards
 from benchharness.datasets.vision.idx import read_idx
 from benchharness.hyperparameters.config import read_config
 from benchharness.hyperparameters.values import convert
+from benchharness.plan.spaces import Auto, Space, read_space
 from benchharness.storage.files import to_json
-from benchharness.studies.spec.spaces import Auto, Space, read_space
 from benchharness.studies.spec.study_file import read_study
 from benchharness.training.step.rates import Rates
 from tests.datasets.text.test_documents import DOCUMENTS, as_bytes, json_lines, parquet

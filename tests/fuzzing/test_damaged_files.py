@@ -4,8 +4,8 @@ import random
 import pytest
 
 from benchharness import InputError
-from benchharness.analysis.results.manifest import read_manifest
 from benchharness.hyperparameters.values import to_plain
+from benchharness.plan.manifest import read_manifest
 from tests.analysis import support
 from tests.analysis.support import RATE
 from tests.fuzzing import corpus_targets, result_targets, targets

@@ -34,6 +34,15 @@ STUDY = {
 }
 
 
+def formula_study(w=(), **changes):
+    """Two algorithms on an engine that trains nothing. `fast` needs half the steps of `slow`."""
+    workload = {"engine": "formula", "target": {"metric": "valid/loss"}} | dict(w)
+    rates = {"search_space": {"lr": {"min": 1e-3, "max": 30, "scaling": "log"}}}
+    algorithms = {"slow": rates, "fast": rates | {"hparam_overrides": {"speed": 2.0}}}
+    plugins = [str(PLUGINS / "formula.py")]
+    return {"plugins": plugins, "workloads": {"w": workload}, "algorithms": algorithms} | changes
+
+
 def study_file(folder, **changes):
     """`w` stands for `workloads.w`, and `a` for `algorithms.a`, whose keys it replaces."""
     study = merge(STUDY, {"workloads": {"w": changes.pop("w", {})}})

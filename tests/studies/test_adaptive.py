@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.results.manifest import read_manifest
 from benchharness.cli import app
+from benchharness.plan.manifest import read_manifest
+from benchharness.runtime.monitor import Preempted
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, sweep
-from benchharness.training.trial.monitor import Preempted
 from tests.studies.support import ON_RAY, RATE, assert_same_study, run_phases, with_mishaps
 from tests.support import python
 

@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.results.manifest import read_manifest
 from benchharness.cli import app
 from benchharness.cli.study_progress import StudyProgress
+from benchharness.plan.manifest import read_manifest
 from benchharness.studies import progress
 from benchharness.studies.sweep import SweepOptions, sweep
 from tests.studies.support import RATE, STUDY, planned, run_phases, study_file

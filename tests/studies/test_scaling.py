@@ -6,9 +6,9 @@ import pytest
 from scipy import optimize
 
 from benchharness.analysis.report.study_page import study_page
-from benchharness.analysis.results.manifest import read_manifest
-from benchharness.analysis.results.study_results import load_results
 from benchharness.errors import InputError
+from benchharness.plan.manifest import read_manifest
+from benchharness.results.study_results import load_results
 from benchharness.studies.sweep import SweepOptions, sweep
 from tests.studies.support import (
     ON_RAY,

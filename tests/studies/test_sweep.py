@@ -8,8 +8,8 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.results.manifest import read_manifest
 from benchharness.cli import app
+from benchharness.plan.manifest import read_manifest
 from benchharness.storage.lock import writer_lock
 from tests.studies.support import (
     ON_RAY,

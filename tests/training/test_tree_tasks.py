@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from jax.flatten_util import ravel_pytree
+from tests.studies.executors.test_packs import assert_lanes_agree
 
 import benchharness as bh
 from benchharness.hyperparameters.config import read_config
@@ -19,7 +20,6 @@ from benchharness.training.options import RunOptions
 from benchharness.training.packs import programs
 from benchharness.training.setup import TrialSetup
 from tests.runtime.test_many_devices import two_processes
-from tests.studies.executors.test_packs import assert_lanes_agree
 from tests.support import PLUGINS, command, hparams, rows, run, virtual_devices
 
 PLUGIN = PLUGINS / "spelling.py"

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchharness.analysis.formatting import format_interval, format_value, join_some
 from benchharness.analysis.report import charts
 from benchharness.analysis.report.page import PageTable, Plot, Section
 from benchharness.analysis.report.tuning_sentences import limit_of_scope
-from benchharness.analysis.results.manifest import folder_name
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.scaling.critical_batch import MIN_SIZES, CriticalBatch
 from benchharness.analysis.statistics.verdicts import scope_of
+from benchharness.plan.manifest import folder_name
+from benchharness.results.formatting import format_interval, format_value, join_some
 
 Fits = Mapping[str, CriticalBatch]
 """By algorithm."""

@@ -16,10 +16,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from benchharness.analysis.formatting import format_value
 from benchharness.analysis.report.page import Plot
-from benchharness.analysis.results.records import Record, read_curvature
 from benchharness.analysis.statistics.edges import as_number
+from benchharness.results.formatting import format_value
+from benchharness.results.records import Record, read_curvature
 
 Curves = Mapping[str, Sequence[pd.DataFrame]]
 """For each named group of runs, each run's measurements."""

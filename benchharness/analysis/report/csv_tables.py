@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from benchharness.analysis.results.ledger import Spending, steps_trained
-from benchharness.analysis.results.study_results import (
+from benchharness.analysis.statistics import inference, scoring
+from benchharness.analysis.statistics.verdicts import Comparison, scope_of
+from benchharness.results.ledger import Spending, steps_trained
+from benchharness.results.study_results import (
     Entry,
     Results,
     Run,
     WorkloadResults,
     median_to_target,
 )
-from benchharness.analysis.statistics import inference, scoring
-from benchharness.analysis.statistics.verdicts import Comparison, scope_of
 
 
 def summary_row(workload: WorkloadResults, entry: Entry, spending: Spending) -> dict[str, Any]:

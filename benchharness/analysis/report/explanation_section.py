@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchharness.analysis.formatting import NO_VALUE, join_with_and
 from benchharness.analysis.report import charts
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
-from benchharness.analysis.results.explanations import MISMATCH, file_for, read_explanations
-from benchharness.analysis.results.study_results import Results, Run
+from benchharness.results.explanations import MISMATCH, file_for, read_explanations
+from benchharness.results.formatting import NO_VALUE, join_with_and
+from benchharness.results.study_results import Results, Run
 
 _LANDSCAPE = {
     "sharpness": "sharpness",

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from benchharness.analysis.formatting import join_with_and
-from benchharness.analysis.results.dimension import Dimension
-from benchharness.analysis.results.study_results import Entry, Results
 from benchharness.analysis.statistics.edges import as_number
+from benchharness.plan.dimension import Dimension
+from benchharness.results.formatting import join_with_and
+from benchharness.results.study_results import Entry, Results
 
 _SCALINGS = {"linear": "", "log": ", log scale", "one_minus_log": ", log scale in 1 - x"}
 _SCHEDULE, _MASK = "lr_hparams.schedule", "weight_decay_exclude"

@@ -4,16 +4,16 @@ import collections
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from benchharness.analysis.formatting import counted, format_value, join_with_and
 from benchharness.analysis.report import tuning_sentences
 from benchharness.analysis.report.hparam_sentences import about_hparams
 from benchharness.analysis.report.page import POWER_LAW
-from benchharness.analysis.results.ledger import Ledger
-from benchharness.analysis.results.manifest import NEIGHBOURS
-from benchharness.analysis.results.study_results import Results, Run, WorkloadResults
 from benchharness.analysis.statistics.inference import ALPHA, MIN_REPEATS
 from benchharness.analysis.statistics.scaling.study_speedups import Scaling
 from benchharness.analysis.statistics.verdicts import Comparison
+from benchharness.plan.manifest import NEIGHBOURS
+from benchharness.results.formatting import counted, format_value, join_with_and
+from benchharness.results.ledger import Ledger
+from benchharness.results.study_results import Results, Run, WorkloadResults
 
 _SEARCHES = {
     "halton": "quasi-random (Halton) search",

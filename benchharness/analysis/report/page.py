@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from benchharness.analysis.formatting import NO_VALUE
+from benchharness.results.formatting import NO_VALUE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

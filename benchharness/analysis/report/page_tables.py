@@ -6,16 +6,16 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchharness.analysis.formatting import NO_VALUE, format_interval, format_value
 from benchharness.analysis.report.page import PageTable
 from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.report.verdict_sentences import measure_in_words, more_needed
-from benchharness.analysis.results.ledger import Ledger
-from benchharness.analysis.results.study_results import Entry, WorkloadResults
 from benchharness.analysis.statistics.edges import open_edges
 from benchharness.analysis.statistics.pairing import objective_sign
 from benchharness.analysis.statistics.search_progress import halfway_and_final
 from benchharness.analysis.statistics.verdicts import Comparison
+from benchharness.results.formatting import NO_VALUE, format_interval, format_value
+from benchharness.results.ledger import Ledger
+from benchharness.results.study_results import Entry, WorkloadResults
 
 _MAX_HPARAM_COLUMNS = 6
 

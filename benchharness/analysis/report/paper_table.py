@@ -4,13 +4,13 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from benchharness.analysis.formatting import NO_VALUE, format_interval, format_value
 from benchharness.analysis.report.page import PageTable
 from benchharness.analysis.report.speedup_section import EXTRAPOLATED, format_factor, format_speedup
 from benchharness.analysis.report.tuning_sentences import limit_of_scope
-from benchharness.analysis.results.study_results import Entry, Results, WorkloadResults
 from benchharness.analysis.statistics.scaling.study_speedups import Scaling
 from benchharness.analysis.statistics.withholding import why_unjudged
+from benchharness.results.formatting import NO_VALUE, format_interval, format_value
+from benchharness.results.study_results import Entry, Results, WorkloadResults
 
 
 def paper_table(

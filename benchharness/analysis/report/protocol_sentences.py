@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from benchharness.analysis.formatting import counted, join_counted, join_some
 from benchharness.analysis.report import tuning_sentences
 from benchharness.analysis.report.verdict_sentences import what_would_decide
-from benchharness.analysis.results.ledger import Ledger
-from benchharness.analysis.results.manifest import Manifest
-from benchharness.analysis.results.study_results import Results
 from benchharness.analysis.statistics.inference import MIN_REPEATS
 from benchharness.analysis.statistics.verdicts import Comparison
+from benchharness.plan.manifest import Manifest
+from benchharness.results.formatting import counted, join_counted, join_some
+from benchharness.results.ledger import Ledger
+from benchharness.results.study_results import Results
 
 
 def introduction(results: Results, ledger: Ledger) -> str:

@@ -8,11 +8,11 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchharness.analysis.formatting import format_value
 from benchharness.analysis.report import charts
 from benchharness.analysis.report.study_plots import short
 from benchharness.analysis.statistics.scaling.speedup import Speedup
 from benchharness.analysis.statistics.scaling.study_speedups import Scale, Scaling
+from benchharness.results.formatting import format_value
 
 _MAX_PANELS = 6
 _CHARACTER_INCHES = 0.095

@@ -22,11 +22,7 @@ from benchharness.analysis.report.paper_table import paper_table
 from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.report.variations import variation_sections
 from benchharness.analysis.report.verdict_sentences import describe_verdicts
-from benchharness.analysis.results.ledger import Ledger, read_ledger
-from benchharness.analysis.results.manifest import Manifest
-from benchharness.analysis.results.study_results import Results, WorkloadResults
 from benchharness.analysis.statistics import ranking, scoring
-from benchharness.analysis.statistics.edges import is_rate
 from benchharness.analysis.statistics.fairness import warnings_about
 from benchharness.analysis.statistics.groups import groups_of
 from benchharness.analysis.statistics.scaling.critical_batch import critical_batches
@@ -35,6 +31,10 @@ from benchharness.analysis.statistics.scaling.study_speedups import (
     warnings_about_speedups,
 )
 from benchharness.analysis.statistics.verdicts import Comparison, compare
+from benchharness.plan.dimension import is_rate
+from benchharness.plan.manifest import Manifest
+from benchharness.results.ledger import Ledger, read_ledger
+from benchharness.results.study_results import Results, WorkloadResults
 
 _MAX_PAIRS = 10
 """With more pairs than this, the page shows a ranking in their place."""

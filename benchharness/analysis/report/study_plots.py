@@ -19,11 +19,11 @@ from benchharness.analysis.report.charts import (
     panels,
     use_log_if_wide,
 )
-from benchharness.analysis.results.manifest import UNDECIDED
-from benchharness.analysis.results.records import FINISHED
-from benchharness.analysis.results.study_results import Entry, Run, WorkloadResults
 from benchharness.analysis.statistics import scoring
 from benchharness.analysis.statistics.verdicts import Comparison, measure_of
+from benchharness.plan.manifest import UNDECIDED
+from benchharness.results.records import FINISHED
+from benchharness.results.study_results import Entry, Run, WorkloadResults
 
 _MAX_LABEL = 32
 _PLAIN = LineStyle(GREY, "o", "-")

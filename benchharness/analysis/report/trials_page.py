@@ -10,13 +10,13 @@ from typing import Any
 
 import pandas as pd
 
-from benchharness.analysis.formatting import format_interval, format_value, join_with_and
 from benchharness.analysis.report import charts
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
-from benchharness.analysis.results.manifest import folder_name
-from benchharness.analysis.results.records import Record
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.step_costs import about_passes
+from benchharness.plan.manifest import folder_name
+from benchharness.results.formatting import format_interval, format_value, join_with_and
+from benchharness.results.records import Record
 
 _MAX_ROWS = 500
 _HIGHER_IS_BETTER = ("accuracy", "auc", "precision", "bleu", "ssim")

@@ -9,7 +9,6 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchharness.analysis.formatting import format_value
 from benchharness.analysis.report.charts import (
     LineStyle,
     add_legend,
@@ -21,12 +20,13 @@ from benchharness.analysis.report.charts import (
     x_positions,
 )
 from benchharness.analysis.report.study_plots import measure_label, names_of
-from benchharness.analysis.results.dimension import Dimension
-from benchharness.analysis.results.records import FINISHED
-from benchharness.analysis.results.study_results import Entry, Run, WorkloadResults
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.edges import as_number
 from benchharness.analysis.statistics.search_progress import best_so_far
+from benchharness.plan.dimension import Dimension
+from benchharness.results.formatting import format_value
+from benchharness.results.records import FINISHED
+from benchharness.results.study_results import Entry, Run, WorkloadResults
 
 MARKS = "The selected ones are ringed. On the top edge, a cross diverged and a tick was pruned."
 

@@ -3,9 +3,9 @@
 import collections
 from collections.abc import Iterator, Sequence
 
-from benchharness.analysis.formatting import counted, join_some, join_with_and
-from benchharness.analysis.results.study_results import Entry, Results
 from benchharness.analysis.statistics.verdicts import scope_of
+from benchharness.results.formatting import counted, join_some, join_with_and
+from benchharness.results.study_results import Entry, Results
 
 
 def amounts(results: Results) -> Iterator[str]:

@@ -9,14 +9,14 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchharness.analysis.formatting import NO_VALUE, format_value
 from benchharness.analysis.report import charts, study_plots, tuning_plots
 from benchharness.analysis.report.page import PageTable, Plot, Section
-from benchharness.analysis.results.manifest import folder_name
-from benchharness.analysis.results.records import FINISHED
-from benchharness.analysis.results.study_results import Entry, Results, WorkloadResults
 from benchharness.analysis.statistics import rate_transfer
 from benchharness.analysis.statistics.ranking import ranked
+from benchharness.plan.manifest import folder_name
+from benchharness.results.formatting import NO_VALUE, format_value
+from benchharness.results.records import FINISHED
+from benchharness.results.study_results import Entry, Results, WorkloadResults
 
 Family = Sequence[WorkloadResults]
 

@@ -5,21 +5,21 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
-from benchharness.analysis.formatting import (
+from benchharness.analysis.report.tuning_sentences import limit_of_scope
+from benchharness.analysis.statistics.inference import ALPHA
+from benchharness.analysis.statistics.pairing import objective_sign
+from benchharness.analysis.statistics.ranking import ranked
+from benchharness.analysis.statistics.sample_size import MAX_SIZE
+from benchharness.analysis.statistics.verdicts import Comparison
+from benchharness.plan.manifest import UNDECIDED
+from benchharness.results.formatting import (
     counted,
     format_interval,
     format_value,
     join_some,
     join_with_and,
 )
-from benchharness.analysis.report.tuning_sentences import limit_of_scope
-from benchharness.analysis.results.manifest import UNDECIDED
-from benchharness.analysis.results.study_results import Entry, WorkloadResults
-from benchharness.analysis.statistics.inference import ALPHA
-from benchharness.analysis.statistics.pairing import objective_sign
-from benchharness.analysis.statistics.ranking import ranked
-from benchharness.analysis.statistics.sample_size import MAX_SIZE
-from benchharness.analysis.statistics.verdicts import Comparison
+from benchharness.results.study_results import Entry, WorkloadResults
 
 _MAX_RIVALS = 3
 """Of more rivals with one outcome, only the strongest is named."""

@@ -8,13 +8,13 @@ from pathlib import Path
 import pandas as pd
 
 from benchharness.analysis.report.page import paper_to_latex, to_html, to_latex
-from benchharness.analysis.results.joining import join_studies
-from benchharness.analysis.results.loading import studies_of, trial_paths
-from benchharness.analysis.results.manifest import is_study, read_manifest
-from benchharness.analysis.results.records import read_record
-from benchharness.analysis.results.study_results import Results, check_has_target, load_results
 from benchharness.errors import InputError
 from benchharness.formats.sheets import to_csv
+from benchharness.plan.manifest import is_study, read_manifest
+from benchharness.results.joining import join_studies
+from benchharness.results.loading import studies_of, trial_paths
+from benchharness.results.records import read_record
+from benchharness.results.study_results import Results, check_has_target, load_results
 from benchharness.storage.files import check_writable, write_atomically
 
 REPORT_FILE = "report.html"

@@ -10,16 +10,15 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from benchharness.analysis.formatting import format_value
-from benchharness.analysis.results.dimension import Dimension
-from benchharness.analysis.results.records import FINISHED
-from benchharness.analysis.results.study_results import Entry, Run
 from benchharness.analysis.statistics.inference import ALPHA
+from benchharness.plan.dimension import Dimension, is_rate
+from benchharness.results.formatting import format_value
+from benchharness.results.records import FINISHED
+from benchharness.results.study_results import Entry, Run
 
 _OUTER_SHARE = 0.05
 """Of the span tried. An adaptive search crowds an edge, so its best is seldom the outermost."""
 _MIN_VALUES = 3
-_RATE = re.compile(r"(.*\.)?(base_lr|learning_rate|lr)")
 _AT_MOST_ONE = re.compile(r"momentum|beta|\bb\d|fraction|dropout|smoothing")
 
 
@@ -33,10 +32,6 @@ class Edge:
     def __str__(self) -> str:
         end = "top" if self.side > 0 else "bottom"
         return f"{self.key} = {format_value(self.value)}, at the {end}"
-
-
-def is_rate(key: str) -> bool:
-    return bool(_RATE.fullmatch(key))
 
 
 def as_number(value: Any) -> float:

@@ -7,16 +7,16 @@ import math
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from benchharness.analysis.formatting import join_counted, join_some, join_with_and
-from benchharness.analysis.results.ledger import Ledger, read_ledger
-from benchharness.analysis.results.manifest import Manifest
-from benchharness.analysis.results.records import CRASH_FILE, ENDED
-from benchharness.analysis.results.study_results import Entry, Results, Run, WorkloadResults
 from benchharness.analysis.statistics import rate_transfer
 from benchharness.analysis.statistics.edges import edges_of, open_edges
 from benchharness.analysis.statistics.plateaus import stuck_repeats
 from benchharness.analysis.statistics.step_costs import about_bridges, about_passes
 from benchharness.analysis.statistics.withholding import why_times_differ
+from benchharness.plan.manifest import Manifest
+from benchharness.results.formatting import join_counted, join_some, join_with_and
+from benchharness.results.ledger import Ledger, read_ledger
+from benchharness.results.records import CRASH_FILE, ENDED
+from benchharness.results.study_results import Entry, Results, Run, WorkloadResults
 
 _MAX_ALIKE = 3
 """More algorithms than this share one warning."""

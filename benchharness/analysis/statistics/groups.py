@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from benchharness.analysis.results.manifest import UNDECIDED
 from benchharness.analysis.statistics.verdicts import Comparison
+from benchharness.plan.manifest import UNDECIDED
 
 
 def groups_of(names: Sequence[str], comparisons: Sequence[Comparison]) -> dict[str, range]:

@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 import pandas as pd
 
-from benchharness.analysis.results.study_results import COLUMN_OF, Entry, Run, WorkloadResults
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.ranking import cost_of_divergence
+from benchharness.results.study_results import COLUMN_OF, Entry, Run, WorkloadResults
 
 ROUNDING = 1e-6
 """The relative error of a float32 metric."""

@@ -6,8 +6,8 @@ Values are a target's metric with the sign that makes lower better.
 import math
 from collections.abc import Sequence
 
-from benchharness.analysis.results.study_results import Entry, Repeat, WorkloadResults
-from benchharness.analysis.statistics.edges import is_rate
+from benchharness.plan.dimension import is_rate
+from benchharness.results.study_results import Entry, Repeat, WorkloadResults
 
 FAR_BEHIND = 0.25
 _ALIKE = 0.02

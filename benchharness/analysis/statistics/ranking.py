@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from benchharness.analysis.results.study_results import COLUMN_OF, Entry, Run, WorkloadResults
 from benchharness.analysis.statistics.withholding import why_unjudged
+from benchharness.results.study_results import COLUMN_OF, Entry, Run, WorkloadResults
 
 
 def ranked(workload: WorkloadResults) -> list[Entry]:

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from benchharness.analysis.formatting import format_value
-from benchharness.analysis.results.records import FINISHED
-from benchharness.analysis.results.study_results import Entry, Results, Run, WorkloadResults
-from benchharness.analysis.statistics.edges import as_number, is_rate
+from benchharness.analysis.statistics.edges import as_number
+from benchharness.plan.dimension import is_rate
+from benchharness.results.formatting import format_value
+from benchharness.results.records import FINISHED
+from benchharness.results.study_results import Entry, Results, Run, WorkloadResults
 
 RATE = "lr_hparams.base_lr"
 _FINE = 2

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchharness.analysis.results.study_results import Entry, Results, median_to_target
 from benchharness.errors import InputError
 from benchharness.formats.documents import MAX_VALUES
 from benchharness.formats.sheets import Sheet, read_results_sheet
+from benchharness.results.study_results import Entry, Results, median_to_target
 
 TAUS = np.linspace(1, 4, 100)
 _TIME = re.compile(r"[\d.,]+(e[-+]?\d+)?|inf", re.IGNORECASE)

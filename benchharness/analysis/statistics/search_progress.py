@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from benchharness.analysis.results.ledger import steps_trained
-from benchharness.analysis.results.records import FINISHED
-from benchharness.analysis.results.study_results import Entry, Repeat, Run
+from benchharness.results.ledger import steps_trained
+from benchharness.results.records import FINISHED
+from benchharness.results.study_results import Entry, Repeat, Run
 
 
 def best_so_far(entry: Entry, by_final_value: bool = False) -> tuple[np.ndarray, np.ndarray]:

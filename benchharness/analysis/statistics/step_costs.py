@@ -4,8 +4,8 @@ import collections
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 
-from benchharness.analysis.formatting import join_some
-from benchharness.analysis.results.records import Record
+from benchharness.results.formatting import join_some
+from benchharness.results.records import Record
 
 Trials = Mapping[str, Sequence[Record]]
 """The trials of each algorithm or configuration, by its name."""

@@ -7,15 +7,15 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from benchharness.analysis.formatting import format_value, join_with_and
-from benchharness.analysis.results.manifest import UNDECIDED
-from benchharness.analysis.results.study_results import Entry, WorkloadResults
 from benchharness.analysis.statistics import equivalence, inference, sample_size
 from benchharness.analysis.statistics.edges import open_edges
 from benchharness.analysis.statistics.pairing import Pair, objective_sign
 from benchharness.analysis.statistics.ranking import ranked
 from benchharness.analysis.statistics.search_progress import halfway_and_final
 from benchharness.analysis.statistics.withholding import why_incomparable
+from benchharness.plan.manifest import UNDECIDED
+from benchharness.results.formatting import format_value, join_with_and
+from benchharness.results.study_results import Entry, WorkloadResults
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

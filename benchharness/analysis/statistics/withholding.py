@@ -5,10 +5,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from benchharness.analysis.results.ledger import steps_trained
-from benchharness.analysis.results.records import read_placement
-from benchharness.analysis.results.study_results import Entry, Run, WorkloadResults
 from benchharness.analysis.statistics.inference import MIN_REPEATS
+from benchharness.results.ledger import steps_trained
+from benchharness.results.records import read_placement
+from benchharness.results.study_results import Entry, Run, WorkloadResults
 
 _STOPPED_BY = {
     "max_train_secs": "max_train_secs",

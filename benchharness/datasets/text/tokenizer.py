@@ -10,9 +10,10 @@ from typing import Any
 from benchharness.datasets.text.token_files import MAX_VOCABULARY
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.text import read_text
+from benchharness.hyperparameters.schema import TOKENIZER_FILE
 from benchharness.hyperparameters.values import convert
 
-FILE_NAME = "tokenizer.json"
+FILE_NAME = TOKENIZER_FILE
 
 _END_TOKENS = (
     "<|endoftext|>",

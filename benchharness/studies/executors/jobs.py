@@ -5,38 +5,43 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchharness.analysis.results.manifest import Manifest, Point, Target, digest
-from benchharness.analysis.results.records import read_record, read_status
-from benchharness.analysis.results.study_results import load_results, pruned_at
+from benchharness.engines.protocol import Preferences
+from benchharness.plan.entries import Workload
+from benchharness.plan.identity import Packing, TrialSpec
+from benchharness.plan.manifest import Manifest, Point, Target, digest
 from benchharness.registry.plugins import SourceFile
-from benchharness.training.options import RunOptions
+from benchharness.results.records import read_record, read_status
+from benchharness.results.study_results import load_results, pruned_at
 
 
-class Packing(NamedTuple):
-    """Tuning trials with the same number of their `program` can share a pack."""
+class EngineRequest(NamedTuple):
+    """All that another process needs to build a workload's engine."""
 
-    program: int
-    width: int
-
-
-class PlannedTrial(NamedTuple):
-    hparams: Mapping[str, Any]
-    options: RunOptions
-    packing: Packing | None
+    workload: Workload
+    preferences: Preferences
+    plugins: tuple[str, ...]
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    workload: str
+    engine: EngineRequest
     algorithm: str
     path: Path
-    target: Target
     point: Point
-    hparams: Mapping[str, Any]
-    options: RunOptions
-    plugins: tuple[str, ...]
-    packing: Packing | None = None
-    spares_last_save: bool = False
+    spec: TrialSpec
+    skip_final_checkpoint: bool = False
+
+    @property
+    def workload(self) -> str:
+        return self.engine.workload.name
+
+    @property
+    def target(self) -> Target:
+        return self.engine.workload.target
+
+    @property
+    def hparams(self) -> Mapping[str, Any]:
+        return self.spec.hparams
 
     def shard(self, count: int) -> int:
         """Hashes the trial's path, so its shard does not depend on which trials are left."""
@@ -52,12 +57,12 @@ class Job:
         """`is_pruned` after each report, which reads the files only when a limit is passed."""
         unchecked = [step for step, _ in self.point.pruning_limits]
 
-        def is_hopeless(report: Mapping[str, Any]) -> bool:
+        def should_stop(report: Mapping[str, Any]) -> bool:
             passed = [step for step in unchecked if step <= report["global_step"]]
             del unchecked[: len(passed)]
             return bool(passed) and self.is_pruned()
 
-        return is_hopeless
+        return should_stop
 
     def status(self) -> str:
         return "pruned" if self.is_pruned() else read_status(self.path)
@@ -67,9 +72,10 @@ class Job:
 class Plan:
     directory: Path
     manifest: Manifest
-    plugins: tuple[str, ...]
-    trials: Mapping[tuple[str, str], PlannedTrial]
-    """By the workload's name and the point's id."""
+    engines: Mapping[str, EngineRequest]
+    """By the workload's name."""
+    specs: Mapping[tuple[str, str], Mapping[str, TrialSpec]]
+    """By the names of the workload and the algorithm, and then by the point's id."""
     keeps_all_checkpoints: bool = True
     code: tuple[SourceFile, ...] = ()
 
@@ -94,15 +100,13 @@ class Plan:
                 for entry in workload.entries
                 for run in entry.retests
             ]
+        skips = phase == "tune" and not self.keeps_all_checkpoints
         for workload, search, point, seed in trials:
-            hparams, options, packing = self.trials[workload.name, point.id]
+            spec = self.specs[workload.name, search.algorithm][point.id].with_seed(seed)
+            if phase == "retest":  # It runs alone, so that its times are those of `train`.
+                spec = dataclasses.replace(spec, packing=None)
             path = self.directory / workload.trial_folder(search, point, seed)
-            about = workload.name, search.algorithm, path, workload.target, point
-            job = Job(*about, {**hparams, "rng_seed": seed}, options, self.plugins)
-            if phase == "tune":
-                spares = not self.keeps_all_checkpoints
-                job = dataclasses.replace(job, packing=packing, spares_last_save=spares)
-            yield job
+            yield Job(self.engines[workload.name], search.algorithm, path, point, spec, skips)
 
 
 def _unpruned(point: Point) -> Point:
@@ -114,8 +118,9 @@ def batches(jobs: Sequence[Job]) -> list[list[Job]]:
     found: list[list[Job]] = []
     filling: dict[Packing | None, list[Job]] = {}
     for job in jobs:
-        if job.packing is None or len(filling.get(job.packing, ())) % job.packing.width == 0:
+        packing = job.spec.packing
+        if packing is None or len(filling.get(packing, ())) % packing.width == 0:
             found.append([])
-            filling[job.packing] = found[-1]
-        filling[job.packing].append(job)
+            filling[packing] = found[-1]
+        filling[packing].append(job)
     return found

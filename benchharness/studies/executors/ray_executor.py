@@ -5,22 +5,23 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from benchharness.analysis.results.records import FINISHED
+from benchharness.engines.recording import record_crash
 from benchharness.errors import InputError
+from benchharness.results.records import FINISHED
 from benchharness.runtime.join_timeout import JOIN_TIMEOUT_VARIABLE, join_timeout
+from benchharness.runtime.monitor import Monitor
 from benchharness.storage.files import WriteError
 from benchharness.storage.lock import DirectoryInUseError
-from benchharness.studies.executors.jobs import Job, Plan, batches
-from benchharness.studies.executors.local import InProcess
+from benchharness.studies.executors.host import Host, is_own
+from benchharness.studies.executors.jobs import Job
 from benchharness.studies.executors.ray_fencing import exit_when_cut_off
 from benchharness.studies.executors.ray_session import ray_session
-from benchharness.studies.executors.running import record_crash
-from benchharness.studies.spec.study_file import Study
-from benchharness.training.trial.monitor import Monitor
+
+T = TypeVar("T")
 
 _MAX_ATTEMPTS = 3
 _PATIENCE_SECS = 600
@@ -32,28 +33,26 @@ class _Worker:
     def __init__(self, working_directory: Path) -> None:
         import ray
 
-        from benchharness.runtime import process_settings
-
         exit_when_cut_off(ray.nodes)
-        process_settings.tune()
         with contextlib.suppress(OSError):  # Plugin modules are imported from here.
             os.chdir(working_directory)
-        self._resources = contextlib.ExitStack()
-        self._executor = InProcess(Monitor(), self._resources)
+        self._host = Host(Monitor(), True, contextlib.ExitStack())
 
-    def plan(self, *arguments: Any) -> tuple[Plan | InputError, list[str]]:
+    def call(self, method: Callable[..., Any], *arguments: Any) -> tuple[Any, list[Any]]:
         """Returns errors and warnings as values, since Ray would print them with tracebacks."""
         with warnings.catch_warnings(record=True) as caught:
             try:
-                return self._executor.plan(*arguments), [str(item.message) for item in caught]
+                result = method(self._host, *arguments)
             except InputError as error:
                 return InputError(str(error)), []
+        return result, [(str(w.message), w.category if is_own(w) else Warning) for w in caught]
 
     def run(self, jobs: Sequence[Job], lock_wait_secs: float) -> Exception | None:
         deadline = time.monotonic() + lock_wait_secs
         while True:
             try:
-                list(self._executor.run(jobs))
+                if jobs:
+                    self._host.run(jobs)
                 return None
             except DirectoryInUseError as error:
                 if time.monotonic() >= deadline:
@@ -85,70 +84,90 @@ class OnRay:
         if environment:
             options["runtime_env"] = {"env_vars": environment}
         self._actor_class = self._ray.remote(**options)(_Worker)
-        self._workers: list[Any] = []
-        resources.callback(lambda: [self._ray.kill(worker) for worker in self._workers])
+        self._idle: list[Any] = []
+        self._calls: dict[Any, tuple[Any, Sequence[Job]]] = {}
+        """A worker starts with an empty batch, so no job waits for one that Ray cannot schedule."""
+        self._waiting: collections.deque[Sequence[Job]] = collections.deque()
+        self._deaths: collections.Counter[Path | None] = collections.Counter()
+        self._orphaned: set[Path] = set()  # Their dead workers' locks may linger.
+        resources.callback(self._kill_workers)
 
-    def plan(self, study: Study, directory: Path, allow_code_change: bool) -> Plan:
+    def has_room(self) -> bool:
+        running = sum(bool(batch) for _, batch in self._calls.values())
+        return running + len(self._waiting) < max(self._capacity(), 1)
+
+    def submit(self, batch: Sequence[Job]) -> None:
+        self._waiting.append(batch)
+
+    def completed(self) -> Sequence[Job]:
         while True:
-            # The oldest worker remembers the rounds that it has planned.
-            is_new = not self._workers
-            worker = self._new_worker() if is_new else self._workers[0]
+            while self._idle and self._waiting:
+                self._start(self._idle.pop(), self._waiting.popleft())
+            for _ in range(len(self._waiting) - len(self._starting())):
+                if len(self._calls) < max(self._capacity(), 1):
+                    self._start(self._actor_class.remote(Path.cwd()), [])
+            if ended := self._collect(self._first_ended(list(self._calls))):
+                return ended
+
+    def call(self, method: Callable[..., T], *arguments: Any) -> T:
+        for attempts_left in reversed(range(_MAX_ATTEMPTS)):
+            while not self._idle:
+                if not self._starting():
+                    self._start(self._actor_class.remote(Path.cwd()), [])
+                self._collect(self._first_ended(self._starting()))
             try:
-                call = worker.plan.remote(study, directory, allow_code_change)
-                plan, messages = self._ray.get(self._first_ended([call]))
+                call = self._idle[-1].call.remote(method, *arguments)
+                result, caught = self._ray.get(self._first_ended([call]))
                 break
             except self._ray.exceptions.RayActorError as error:
-                if is_new:
+                self._idle.pop()
+                if not attempts_left:
                     raise OSError(f"the Ray worker that checked the study died: {error}") from None
-                self._workers.remove(worker)
-        if isinstance(plan, InputError):
-            raise plan
-        for message in messages:
-            warnings.warn(message, stacklevel=1)
-        return plan
+        if isinstance(result, InputError):
+            raise result
+        for message, category in caught:
+            warnings.warn(message, category, stacklevel=1)
+        return result
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[Job]:
-        waiting, calls = collections.deque(batches(jobs)), {}
-        deaths: collections.Counter[Path | None] = collections.Counter()
-        orphaned: set[Path] = set()  # Their dead workers' locks may linger.
+    def _start(self, worker: Any, batch: Sequence[Job]) -> None:
+        lock_wait_secs = self._patience if any(job.path in self._orphaned for job in batch) else 0
+        self._calls[worker.run.remote(batch, lock_wait_secs)] = worker, batch
 
-        def submit(worker: Any, batch: list[Job]) -> None:
-            lock_wait_secs = self._patience if any(job.path in orphaned for job in batch) else 0
-            calls[worker.run.remote(batch, lock_wait_secs)] = worker, batch
+    def _starting(self) -> list[Any]:
+        return [call for call, (_, batch) in self._calls.items() if not batch]
 
-        while waiting or any(batch for _, batch in calls.values()):
-            # A worker starts with an empty call, so no job waits for one that Ray cannot schedule.
-            busy = [worker for worker, _ in calls.values()]
-            idle = [worker for worker in self._workers if worker not in busy]
-            for _ in range(min(max(self._capacity(), 1) - len(calls), len(waiting))):
-                submit(idle.pop() if idle else self._new_worker(), [])
-            call = self._first_ended(list(calls))
-            worker, batch = calls.pop(call)
-            try:
-                if write_error := self._ray.get(call):
-                    raise write_error
-            except self._ray.exceptions.RayError as error:
-                self._workers.remove(worker)
-                self._ray.kill(worker)
-                orphaned.update(job.path for job in batch)
-                if len(batch) > 1:
-                    # One lane may be to blame, so each goes on in a pack of its own.
-                    waiting.extendleft([job] for job in batch if job.status() not in FINISHED)
-                    yield from (job for job in batch if job.status() in FINISHED)
-                    continue
-                deaths[path := batch[0].path if batch else None] += 1
-                if deaths[None] > _MAX_ATTEMPTS * max(self._capacity(), 1):
-                    raise OSError(f"Ray's workers die as they start: {error}") from None
-                if batch and deaths[path] < _MAX_ATTEMPTS:
-                    waiting.appendleft(batch)  # It resumes from its checkpoint.
-                    continue
-                if batch:
-                    record_crash(batch[0], f"{error}\nIts worker died {_MAX_ATTEMPTS} times.\n")
-            else:
-                del deaths[None]
-                if waiting:
-                    submit(worker, waiting.popleft())
-            yield from batch
+    def _collect(self, call: Any) -> Sequence[Job]:
+        """The jobs that have ended with this call."""
+        worker, batch = self._calls.pop(call)
+        try:
+            if write_error := self._ray.get(call):
+                raise write_error
+        except self._ray.exceptions.RayError as error:
+            self._ray.kill(worker)
+            return self._after_death(batch, error)
+        del self._deaths[None]
+        self._idle.append(worker)
+        return batch
+
+    def _after_death(self, batch: Sequence[Job], error: Exception) -> Sequence[Job]:
+        self._orphaned.update(job.path for job in batch)
+        if len(batch) > 1:  # One lane may be to blame, so each goes on in a pack of its own.
+            finished = [job for job in batch if job.status() in FINISHED]
+            self._waiting.extendleft([job] for job in batch if job not in finished)
+            return finished
+        self._deaths[path := batch[0].path if batch else None] += 1
+        if self._deaths[None] > _MAX_ATTEMPTS * max(self._capacity(), 1):
+            raise OSError(f"Ray's workers die as they start: {error}") from None
+        if path and self._deaths[path] < _MAX_ATTEMPTS:
+            self._waiting.appendleft(batch)  # It resumes from its checkpoint.
+            return []
+        if path:
+            record_crash(path, f"{error}\nIts worker died {_MAX_ATTEMPTS} times.\n")
+        return batch
+
+    def _kill_workers(self) -> None:
+        for worker in (*self._idle, *(worker for worker, _ in self._calls.values())):
+            self._ray.kill(worker)
 
     def _first_ended(self, calls: list[Any]) -> Any:
         """Ray itself would wait for ever for a node that can run them."""
@@ -166,10 +185,6 @@ class OnRay:
                     f"Add one, and the same command resumes. {JOIN_TIMEOUT_VARIABLE} sets the wait."
                 )
         return ended[0]
-
-    def _new_worker(self) -> Any:
-        self._workers.append(self._actor_class.remote(Path.cwd()))
-        return self._workers[-1]
 
     def _capacity(self) -> int:
         """How many trials fit on the nodes that the cluster has now."""

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchharness.analysis.formatting import join_some
-from benchharness.analysis.results.manifest import FILE_NAME, folder_name
-from benchharness.analysis.results.records import CRASH_FILE
-from benchharness.analysis.results.study_results import Results
+from benchharness.plan.manifest import FILE_NAME, folder_name
+from benchharness.results.formatting import join_some
+from benchharness.results.records import CRASH_FILE
+from benchharness.results.study_results import Results
 from benchharness.studies.provenance import source
 from benchharness.studies.provenance.anonymity import Anonymizer
 

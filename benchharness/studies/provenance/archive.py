@@ -10,11 +10,11 @@ from pathlib import Path
 
 from benchharness.analysis.report.writing import write_report
 from benchharness.analysis.results import explanations
-from benchharness.analysis.results.manifest import FILE_NAME, is_study, read_manifest
-from benchharness.analysis.results.records import FINISHED
-from benchharness.analysis.results.study_results import Results, load_results
 from benchharness.errors import InputError
 from benchharness.formats.sheets import to_csv
+from benchharness.plan.manifest import FILE_NAME, is_study, read_manifest
+from benchharness.results.records import FINISHED
+from benchharness.results.study_results import Results, load_results
 from benchharness.storage.files import check_writable, write_atomically, writing
 from benchharness.storage.trial import checkpoint_step
 from benchharness.studies.provenance import source

@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchharness.datasets.text.tokenizer import FILE_NAME as TOKENIZER_FILE
 from benchharness.formats.text import read_text
+from benchharness.hyperparameters.schema import TOKENIZER_FILE
 from benchharness.hyperparameters.values import to_plain
 from benchharness.registry.plugins import SourceFile
 from benchharness.storage.files import write_atomically

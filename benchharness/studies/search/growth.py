@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchharness.analysis.results.study_results import Run
 from benchharness.analysis.statistics import plateaus
+from benchharness.results.study_results import Run
 from benchharness.studies.search.proposals import round_size
 from benchharness.studies.search.rounds import Rounds
 

@@ -4,21 +4,35 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 from scipy.stats import qmc
 
-from benchharness.analysis.results.dimension import Dimension
-from benchharness.analysis.results.manifest import digest
 from benchharness.analysis.statistics import plateaus
+from benchharness.plan.dimension import Dimension
+from benchharness.plan.manifest import digest
+from benchharness.plan.spaces import MAX_SKIPS, Hparams, Space, as_hparam, value_at
 from benchharness.studies.search import widening
 from benchharness.studies.search.surrogate import Prior, Surrogate
-from benchharness.studies.spec.spaces import MAX_SKIPS, RATE, Hparams, Space, as_hparam, value_at
 
-Score = tuple[float, ...]
-"""How a trial did. Lower is better. It begins with 1 if it diverged, and else ends in its loss."""
+
+class Score(NamedTuple):
+    """How a finished trial did. Lower is better.
+
+    Of trials that diverged, a later step and then a lower rate are better, so the two numbers are
+    then minus its share of the steps, and its rate.
+    """
+
+    has_diverged: bool
+    objective: float
+    final_value: float
+
+    @property
+    def has_met_target(self) -> bool:
+        """Its objective is then a number of steps or seconds."""
+        return not self.has_diverged and self.objective not in (self.final_value, math.inf)
 
 
 def round_size(num_tried: int) -> int:
@@ -57,10 +71,12 @@ class Proposer:
         best = points[int(ranks.argmin())]
         ranges, ends = self._widened(points, best, self._rate_to_probe(points, best, scores))
         # The model cannot know what lies beyond all that was tried, so one trial goes and looks.
-        unknown = {key: end for key, end in ends.items() if key == RATE or not self._has_start(key)}
+        unknown = {
+            key: end for key, end in ends.items() if key == self._rate or not self._has_start(key)
+        }
         chosen = [best | unknown] if unknown else []
         if lower := self._rate_below_plateau(points, scores):
-            chosen.append(best | {RATE: lower})
+            chosen.append(best | {self._rate: lower})
         if self.is_adaptive:
             return self._by_model(points, ranks, ranges, chosen, count)
         moved = {key: self._moved(key, ranges[key], best[key]) for key in ranges}
@@ -72,8 +88,12 @@ class Proposer:
         return sorted(self.space.dimensions)
 
     @property
+    def _rate(self) -> str:
+        return self.space.rate or ""
+
+    @property
     def _may_probe_rates(self) -> bool:
-        rate = self.space.dimensions.get(RATE)
+        rate = self.space.dimensions.get(self._rate)
         return bool(rate and rate.widen and rate.scaling == "log")
 
     def _has_start(self, key: str) -> bool:
@@ -90,7 +110,9 @@ class Proposer:
         """Spreads the rate, which matters most, and keeps the others close to their starts."""
         prior = self._prior()
         quantiles = qmc.LatinHypercube(len(self._keys), rng=self._rng(0)).random(count)
-        widths = [0.7 if k == RATE else 0.3 if self._has_start(k) else 1.0 for k in self._keys]
+        widths = [
+            0.7 if k == self._rate else 0.3 if self._has_start(k) else 1.0 for k in self._keys
+        ]
         positions = np.clip(prior.start + (quantiles - 0.5) * widths, 0, 1)
         return [self._point(x, dict(self.space.dimensions)) for x in positions]
 
@@ -99,24 +121,23 @@ class Proposer:
     ) -> float | None:
         if not self._may_probe_rates:
             return None
-        rates = [point[RATE] for point in points]
+        rates = [point[self._rate] for point in points]
         failed = itertools.compress(rates, _far_behind(scores))
         # Rates far too low all give much the same loss, so one round's ranks may be just noise.
         is_highest_poor = _ranks(scores)[np.argmax(rates)] > 2 / 3 * len(points)
-        has_ceiling = any(rate > best[RATE] for rate in failed) or (
+        has_ceiling = any(rate > best[self._rate] for rate in failed) or (
             is_highest_poor and len(points) > round_size(0)
         )
-        return widening.rate_to_probe(rates, best[RATE], has_ceiling)
+        return widening.rate_to_probe(rates, best[self._rate], has_ceiling)
 
     def _rate_below_plateau(
         self, points: Sequence[Hparams], scores: Sequence[Score]
     ) -> float | None:
         """Rates far too high can give one loss too, by killing every unit without diverging."""
-        has_met_target = any(not s[0] and s[1] not in (s[-1], math.inf) for s in scores)
-        if has_met_target or not self._may_probe_rates:
+        if any(score.has_met_target for score in scores) or not self._may_probe_rates:
             return None
-        rates = [point[RATE] for point in points]
-        values = [math.inf if score[0] else score[-1] for score in scores]
+        rates = [point[self._rate] for point in points]
+        values = [math.inf if score.has_diverged else score.final_value for score in scores]
         has_looked_higher = any(_far_behind(scores)) or len(points) > round_size(0)
         if has_looked_higher and plateaus.is_plateau(rates, values):
             return float(f"{max(min(rates) / 10, 1e-30):.3g}")
@@ -133,12 +154,12 @@ class Proposer:
             def allows(value: Any, key: str = key) -> bool:
                 return self.allows(best | {key: self._typed(key, value)})
 
-            is_probed = key == RATE and rate is not None and allows(rate)
+            is_probed = key == self._rate and rate is not None and allows(rate)
             end = rate if is_probed else widening.further_end(dimension, values, best[key], allows)
             if end is not None:
                 ends[key] = self._typed(key, as_hparam(dimension, end))
                 values.append(ends[key])
-            ranges[key] = widening.covering(dimension, values)
+            ranges[key] = dimension.covering(values)
         return ranges, {key: end for key, end in ends.items() if end != best[key]}
 
     def _typed(self, key: str, value: Any) -> Any:
@@ -184,8 +205,8 @@ class Proposer:
             dimension, has_start = self.space.dimensions[key], self._has_start(key)
             choices = dimension.feasible_points
             is_ordered = all(type(choice) in (int, float) for choice in choices)
-            curvature = 0.0 if choices else 1.5 if has_start and key != RATE else 1.0
-            length = 0.55 if key == RATE else 1.3 if has_start else 1.0
+            curvature = 0.0 if choices else 1.5 if has_start and key != self._rate else 1.0
+            length = 0.55 if key == self._rate else 1.3 if has_start else 1.0
             position = dimension.position(self.space.starts[key]) if has_start else 0.5
             rows.append((position, curvature, length, len(choices), is_ordered))
         return Prior(*map(np.array, zip(*rows, strict=True)))
@@ -221,9 +242,9 @@ def _in_order(dimension: Dimension) -> tuple[Any, ...]:
 
 def _far_behind(scores: Sequence[Score]) -> list[bool]:
     """Which trials diverged, or ended with a loss or error a quarter above the best one's."""
-    has_diverged, *_, lowest = min(scores, default=(1, 0))
-    limit = math.inf if has_diverged else plateaus.worse_by(plateaus.FAR_BEHIND, lowest)
-    return [bool(score[0] or score[-1] > limit) for score in scores]
+    best = min(scores)
+    limit = plateaus.worse_by(plateaus.FAR_BEHIND, best.final_value)
+    return [score.has_diverged or score.final_value > limit for score in scores]
 
 
 def _ranks(scores: Sequence[Score]) -> np.ndarray:

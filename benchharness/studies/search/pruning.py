@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchharness.analysis.results.study_results import Run
+from benchharness.results.study_results import Run
 
 _FRACTIONS = (0.25, 1 / 3, 0.5, 2 / 3, 0.75)
 """Where in its run a trial is judged. Before that, it may still be warming up."""

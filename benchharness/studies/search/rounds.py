@@ -4,12 +4,13 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 
-from benchharness.analysis.results.manifest import Point
-from benchharness.analysis.results.records import FINISHED
-from benchharness.analysis.results.study_results import Run, select
+from benchharness.plan.dimension import is_rate
+from benchharness.plan.manifest import Point
+from benchharness.plan.spaces import Hparams
+from benchharness.results.records import FINISHED
+from benchharness.results.study_results import Run, select
 from benchharness.studies.search import pruning
 from benchharness.studies.search.proposals import Proposer, Score, round_size
-from benchharness.studies.spec.spaces import RATE, Hparams
 
 _MAX_TRIALS_A_BUDGET = 4
 """With `prune`, a trial that diverges at once costs almost nothing, so the count has a limit."""
@@ -132,15 +133,15 @@ class Rounds:
 
 
 def score(run: Run) -> Score:
-    """Orders finished trials. Of those that diverged, a later step and a lower rate are better."""
     target, reports = run.workload.target, run.record.reports
     if run.status == "done":
-        return 0, *run.rank
+        return Score(False, *run.rank)
     if run.status == "pruned":
         seen = reports[target.metric][reports["global_step"] <= run.pruned_at]
         last = float((target.sign * seen).min())
-        return 0, last if target.objective == "final" else math.inf, last
-    return 1, -share_run(run), run.point.hparams.get(RATE, 0)
+        return Score(False, last if target.objective == "final" else math.inf, last)
+    rates = (value for key, value in run.point.hparams.items() if is_rate(key))
+    return Score(True, -share_run(run), next(rates, 0))
 
 
 def share_run(run: Run) -> float:

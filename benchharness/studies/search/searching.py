@@ -5,75 +5,79 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchharness.analysis.results.manifest import Point, Search, WorkloadPlan, digest, folder_name
-from benchharness.analysis.results.records import read_record
-from benchharness.analysis.results.study_results import Run, check_has_target
+from benchharness.engines.protocol import Engine
 from benchharness.errors import InputError
+from benchharness.plan.entries import Algorithm, Setting, Workload
+from benchharness.plan.fields import at
+from benchharness.plan.identity import TrialSpec
+from benchharness.plan.manifest import Point, Search, WorkloadPlan, digest, folder_name
+from benchharness.plan.spaces import Hparams, is_integer
+from benchharness.results.records import read_record
+from benchharness.results.study_results import Run, check_has_target
 from benchharness.storage.trial import TrialDirectory
-from benchharness.studies.executors.jobs import PlannedTrial
-from benchharness.studies.search import seeds, trials
-from benchharness.studies.search.overrides import is_integer
+from benchharness.studies.search import seeds
 from benchharness.studies.search.proposals import Proposer
 from benchharness.studies.search.rounds import Rounds
-from benchharness.studies.search.settings import Setting
 from benchharness.studies.search.stored import StoredSearch, as_written
 from benchharness.studies.search.transfer import Transfer
-from benchharness.studies.search.widening import covering
-from benchharness.studies.spec.fields import at
-from benchharness.studies.spec.spaces import Hparams
 from benchharness.studies.spec.study_file import Study
-from benchharness.studies.spec.workloads import StudyWorkload
-from benchharness.training.setup import TrialSetup
-from benchharness.training.trial.checks import check_trial
-from benchharness.training.trial.memory import TooLargeError
+
+
+def outline_of(workload: Workload) -> WorkloadPlan:
+    """Its plan, without any search."""
+    return WorkloadPlan(
+        name=workload.name,
+        folder=folder_name(workload.name),
+        target=workload.target,
+        max_train_secs=workload.max_train_secs,
+        variation=workload.variation,
+        cell=workload.cell,
+        searches=(),
+    )
 
 
 @dataclasses.dataclass
 class Searcher:
-    """
-    Attributes:
-        place: Where the study file defines it.
-        stored: The search of the same names in the directory's plan, if there is one.
-    """
+    """`stored` is the search of the same names in the directory's plan, if there is one."""
 
     study: Study
     directory: Path
-    workload: StudyWorkload
-    plan: WorkloadPlan
+    engine: Engine
+    workload: Workload
+    algorithm: Algorithm
     setting: Setting
-    place: str
-    checker: trials.Checker
     stored: StoredSearch | None
 
     def __post_init__(self) -> None:
-        self.name, space = self.setting.algorithm.name, self.setting.space
-        self.trials: dict[str, PlannedTrial] = {}
+        self.plan, space = outline_of(self.workload), self.setting.space
+        self.place = f"{self.study.path.name}: {self.algorithm.key} on {self.workload.key}"
+        self.specs: dict[str, TrialSpec] = {}
         """By the point's id."""
-        self._is_begun = False
         self.rounds: list[Rounds] = []
-        self.transfers: list[Transfer] = []
-        self._integer_keys = frozenset(
-            key for key in space.dimensions if is_integer(key, self.setting.ends[0])
-        )
+        self._transfers: list[Transfer] = []
         self._search = Search(
-            algorithm=self.name,
-            folder=folder_name(self.name),
+            algorithm=self.algorithm.name,
+            folder=folder_name(self.algorithm.name),
             space={},
             repeats=(),
             fixed=self.setting.fixed,
             first_space=space.dimensions,
+            listed=space.listed,
             starts=space.starts,
-            written=as_written(self.workload, self.setting.algorithm),
+            written=as_written(self.workload, self.algorithm),
         )
         self._earlier: dict[str, list[tuple[Point, Path]]] = {}
         for point, path in self.stored.trials() if self.stored else ():
             self._earlier.setdefault(digest(point.hparams), []).append((point, path))
+        with at(self.place):
+            first, *_ = map(self._hparams_at, space.extremes())
+        self._integer_keys = frozenset(key for key in space.dimensions if is_integer(key, first))
 
     def begin(self, budget: int, stored_points: Sequence[Sequence[Point]]) -> None:
         study, space, seed = self.study, self.setting.space, seeds.search_seed(self.study)
         is_adaptive, stored = study.search == "adaptive", dict(enumerate(stored_points))
-        self.rounds = [
-            Rounds(
+        for repeat in range(study.num_studies):
+            rounds = Rounds(
                 Proposer(space, is_adaptive, seed, repeat, self._integer_keys, self._allows),
                 budget,
                 study.prune,
@@ -81,69 +85,86 @@ class Searcher:
                 functools.partial(self._read_run, repeat),
                 stored.get(repeat, ()) if space.dimensions else (),
             )
-            for repeat in range(study.num_studies)
-        ]
+            rounds.advance()
+            self.rounds.append(rounds)
 
     def take_over(self, source: "Searcher") -> None:
         """With `tune_at`, in place of `begin`. `source` is at the scale that is tuned."""
-        self.transfers = [
-            Transfer(rounds, functools.partial(self._make_point, repeat), self.setting.at)
+        self._transfers = [
+            Transfer(rounds, functools.partial(self._make_point, repeat), self._hparams_at)
             for repeat, rounds in enumerate(source.rounds)
         ]
-        self.transfers[0].check()
+        with at(self.place):
+            point = self._transfers[0].example()
+        self._make_point(0, 0, point)  # So that a mistake shows before the first trial.
 
     def planned(self, may_grow: bool) -> Search:
         """`may_grow` says whether the searches of this workload may yet get more trials."""
-        for transfer in self.transfers:
+        for transfer in self._transfers:
             transfer.advance(may_grow)
-        repeats = [tuple(each.points) for each in self.rounds or self.transfers]
-        is_open = [each.is_open for each in self.transfers] + [
-            each.is_open or (may_grow and bool(self.setting.space.dimensions))
-            for each in self.rounds
-        ]
         ranges = self.setting.space.dimensions if self.rounds else {}
-        tried = [point.hparams for points in repeats for point in points]
+        repeats = self.rounds or self._transfers
+        tried = [point.hparams for each in repeats for point in each.points]
+        is_open = [each.is_open or (may_grow and bool(ranges)) for each in repeats]
         return dataclasses.replace(
             self._search,
-            space={key: covering(d, [point[key] for point in tried]) for key, d in ranges.items()},
-            repeats=tuple(repeats),
+            space={key: own.covering(point[key] for point in tried) for key, own in ranges.items()},
+            repeats=tuple(tuple(each.points) for each in repeats),
             open_repeats=tuple(repeat for repeat, is_so in enumerate(is_open) if is_so),
         )
 
+    def _hparams_at(self, values: Hparams) -> Hparams:
+        return self.engine.complete(self.setting.fixed, values)
+
     def _make_point(self, repeat: int, index: int, values: Hparams) -> Point:
         with at(self.place):
-            hparams, target = self.setting.at(values), self.workload.target
             seed = seeds.tuning_seed(self.study, repeat, index)
-            setup = trials.set_up(hparams | {"rng_seed": seed}, self.workload.options)
-            kind = None if self.setting.space.dimensions else index  # Listed points differ more.
-            label, stored_id = f"{self.name} on {self.plan.name}", self._stored_id(values, setup)
-            self._is_begun |= bool(stored_id)
-            packing = self.checker.check(setup, target, label, kind, self._is_begun)
+            spec = self.engine.resolve(self._hparams_at(values) | {"rng_seed": seed})
+            stored, is_first = self._stored_point(values, spec), not self.specs
+            if is_first or not (
+                repeat or self.setting.space.dimensions
+            ):  # Listed points differ more.
+                self.engine.check(spec, bool(stored))
             point = Point(
-                id=stored_id or trials.identity(setup),
+                id=stored.id if stored else spec.id,
+                fingerprint=stored.fingerprint if stored else spec.fingerprint,
                 hparams=values,
-                num_train_steps=setup.num_steps,
-                examples_per_step=setup.config.training.examples_per_step,
+                num_train_steps=spec.num_steps,
+                examples_per_step=spec.examples_per_step,
             )
-            trials.check_can_reuse(self._path(repeat, index, point), setup, target, not self.trials)
-        self.trials[point.id] = PlannedTrial(hparams, setup.options, packing)
+            if TrialDirectory(path := self._path(repeat, index, point)).is_used():
+                self.engine.check_reuse(path, spec, is_first)
+            if stored:
+                self._check_same_origin(stored, spec)
+        self.specs[point.id] = spec
         return point
 
-    def _stored_id(self, values: Hparams, setup: TrialSetup) -> str | None:
-        """Another release would hash the same trial differently, so a stored point keeps its id."""
+    def _stored_point(self, values: Hparams, spec: TrialSpec) -> Point | None:
+        """That with the same settings. It keeps its id, which another release may have given it."""
         earlier = self._earlier.get(digest(values), [])
         for point, path in earlier:
             if TrialDirectory(path).is_used():
-                return point.id if trials.holds(path, setup) else None
+                is_same = dataclasses.replace(spec, fingerprint=point.fingerprint).id == point.id
+                return point if is_same or self.engine.holds(path, spec) else None
         is_migrated = self.stored and not self.stored.search.written
-        return earlier[0][0].id if earlier and is_migrated else None
+        return earlier[0][0] if earlier and is_migrated else None
+
+    def _check_same_origin(self, stored: Point, spec: TrialSpec) -> None:
+        """A search must not mix trials of other data, code or initial weights."""
+        for name, before in stored.fingerprint.items():
+            is_allowed = name == "code" and self.study.preferences.allow_code_change
+            if spec.fingerprint.get(name) != before and not is_allowed:
+                raise InputError(
+                    f"its trials in {self.directory} were trained with other {name}. Put back what "
+                    "they had, delete them, or use another directory."
+                )
 
     def _read_run(self, repeat: int, index: int, point: Point) -> Run:
         with at(self.place):
             record = read_record(self._path(repeat, index, point))
             check_has_target(self.plan, record)
         seed = seeds.tuning_seed(self.study, repeat, index)
-        return Run(self.plan, self.name, "tune", repeat, point, seed, record)
+        return Run(self.plan, self.algorithm.name, "tune", repeat, point, seed, record)
 
     def _path(self, repeat: int, index: int, point: Point) -> Path:
         seed = seeds.tuning_seed(self.study, repeat, index)
@@ -154,7 +175,7 @@ class Searcher:
         if any(values[key] == 0 for key in self._integer_keys if ranges[key].scaling == "log"):
             return False  # Rounding has left the range's scale.
         try:
-            check_trial(trials.set_up(self.setting.at(values), self.workload.options), True)
-        except InputError as error:
-            return isinstance(error, TooLargeError)  # Points must not depend on the machine.
+            self.engine.resolve(self._hparams_at(values) | {"rng_seed": 0})
+        except InputError:
+            return False
         return True

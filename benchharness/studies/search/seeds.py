@@ -1,6 +1,6 @@
 """The seeds of a study's trials. Tuning and the retest draw from disjoint ranges."""
 
-from benchharness.analysis.results.manifest import FIRST_RETEST_SEED, digest
+from benchharness.plan.manifest import FIRST_RETEST_SEED, digest
 from benchharness.studies.spec.study_file import Study
 
 Seeds = tuple[tuple[int, ...], ...]

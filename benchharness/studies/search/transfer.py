@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Callable
 
-from benchharness.analysis.results.manifest import NEIGHBOURS, Point
-from benchharness.analysis.statistics.edges import is_rate
 from benchharness.errors import InputError
 from benchharness.hyperparameters.merging import flatten
+from benchharness.plan.dimension import is_rate
+from benchharness.plan.manifest import NEIGHBOURS, Point
+from benchharness.plan.spaces import RATE, Hparams
 from benchharness.studies.search.rounds import Rounds
-from benchharness.studies.spec.spaces import RATE, Hparams
 
 
 @dataclasses.dataclass
@@ -27,9 +27,9 @@ class Transfer:
     points: list[Point] = dataclasses.field(default_factory=list)
     is_open: bool = True
 
-    def check(self) -> None:
-        """Tries a point of the source here, so that a mistake shows before the first trial."""
-        self.make_point(0, self._with_rate(dict(self.source.points[0].hparams), 1))
+    def example(self) -> Hparams:
+        """A point like those that it will try."""
+        return self._with_rate(dict(self.source.points[0].hparams), 1)
 
     def advance(self, source_may_grow: bool) -> None:
         self.is_open = source_may_grow or not self.source.has_finished()
@@ -43,7 +43,7 @@ class Transfer:
         built = flatten(self.build(point))
         # An AlgoPerf submission has its own rate, and ignores the schedule's.
         own = {key: value for key, value in built.items() if key.startswith("opt_hparams.")}
-        for hparams in (point, own, {RATE: built.get(RATE)}):
+        for hparams in (point, own, built):
             rates = {k: v for k, v in hparams.items() if is_rate(k) and isinstance(v, int | float)}
             if rates:
                 return point | {key: factor * rate for key, rate in rates.items()}

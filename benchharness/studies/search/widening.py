@@ -1,26 +1,17 @@
 """`widen`: moves the end of a range outward while the best point lies at it."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from benchharness.analysis.results.dimension import Dimension
-from benchharness.studies.spec.spaces import as_hparam
+from benchharness.plan.dimension import Dimension
+from benchharness.plan.spaces import as_hparam
 
 _NEAR_THE_END = 0.25
 _AS_FAR_OUT = 0.1
 """In widths of the range: a worse point this little further out says nothing against widening."""
 _WIDE_GAP = 6
 _MAX_PERCENT = 90.0
-
-
-def covering(dimension: Dimension, values: Sequence[Any]) -> Dimension:
-    """The range, made wide enough for `values`."""
-    if not dimension.widen or dimension.min is None or dimension.max is None:
-        return dimension
-    numbers = [dimension.min, dimension.max, *map(dimension.number, values)]
-    return dataclasses.replace(dimension, min=float(min(numbers)), max=float(max(numbers)))
 
 
 def further_end(
@@ -33,7 +24,7 @@ def further_end(
     """
     if not dimension.widen:
         return None
-    whole = covering(dimension, values)
+    whole = dimension.covering(values)
     at, tried = whole.position(best), [whole.position(value) for value in values]
     if at > 1 - _NEAR_THE_END and max(tried) < at + _AS_FAR_OUT:
         direction = 1

@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from benchharness.analysis.results.manifest import Cell, Target
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.hyperparameters.values import convert
-from benchharness.studies.spec.fields import (
+from benchharness.plan.fields import (
     ALL_WORKLOADS,
     check_count,
     read_layer,
     read_names,
     refuse_repeated,
 )
+from benchharness.plan.manifest import Cell, Target
 
 KEYS = ("scales", "budgets", "baseline_budgets", "tune_at")
 _END_A_RUN = ("num_train_steps", "max_train_secs", "early_stopping_target_name")

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from benchharness.engines.protocol import Preferences
+from benchharness.engines.table import ENGINES
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import PathLike, load_document, shipped_folder
 from benchharness.hyperparameters.bounds import Count, PositiveInt
 from benchharness.hyperparameters.values import convert
-from benchharness.registry.plugins import is_file
-from benchharness.studies.spec import scaling
-from benchharness.studies.spec.entries import UNDER_A_WORKLOAD, as_text, read_settings
-from benchharness.studies.spec.fields import (
+from benchharness.plan.entries import Algorithm, Workload
+from benchharness.plan.fields import (
     ALL_WORKLOADS,
     Reference,
     at,
@@ -26,8 +26,11 @@ from benchharness.studies.spec.fields import (
     refuse_repeated,
     relative_to,
 )
-from benchharness.studies.spec.spaces import Auto, Space, read_space
-from benchharness.studies.spec.workloads import StudyWorkload, read_workloads
+from benchharness.plan.spaces import Space, read_space
+from benchharness.registry.plugins import is_file, load_plugins
+from benchharness.studies.spec import scaling
+from benchharness.studies.spec.entries import UNDER_A_WORKLOAD, as_text, read_settings
+from benchharness.studies.spec.workloads import engine_of, read_workloads
 
 _FIRST_TRIALS, _MOST_TRIALS = 25, 72
 """Of a search whose length the user leaves open. Both are where a round ends."""
@@ -59,16 +62,6 @@ class _File:
 
 
 @dataclasses.dataclass(frozen=True)
-class Algorithm:
-    name: str
-    key: str
-    hparams: dict[str, Any]
-    space: Space | Auto
-    label: str = ""
-    """Its name without that of its initializer. It chooses the optimizer if nothing else does."""
-
-
-@dataclasses.dataclass(frozen=True)
 class Study:
     path: Path
     seed: int
@@ -78,12 +71,12 @@ class Study:
     num_studies: int
     num_seeds: int
     plugins: tuple[str, ...]
-    workloads: list[StudyWorkload]
+    workloads: list[Workload]
     algorithms: list[Algorithm]
     candidates: tuple[str, ...]
     search: Literal["halton", "adaptive"]
     prune: bool
-    pack: int | Literal["auto"]
+    preferences: Preferences
     keeps_all_checkpoints: bool
     baseline: str | None
     settings: Mapping[str, Any]
@@ -122,8 +115,12 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
             if isinstance(document, Mapping) and key in document:
                 raise InputError(f"{key} is not a known key.{UNDER_A_WORKLOAD}")
         file = read_fields(_File, _over_stored(document, stored), "")
-        workloads: list[StudyWorkload] = []
+        workloads: list[Workload] = []
+        named = [file.plugins] if isinstance(file.plugins, str) else file.plugins
         for name, entry in read_names(file.workloads, "workloads").items():
+            if engine_of(entry) not in list(ENGINES):  # Otherwise plugins load where trials run.
+                with at("plugins"):
+                    load_plugins(_plugin(source, base) for source in named)
             for workload in read_workloads(name, entry, base):
                 workloads.append(workload)
                 check_count(len(workloads), ALL_WORKLOADS)
@@ -175,9 +172,8 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
         "baseline": baseline,
         "search_spaces": {name: entry["search_space"] for name, entry in entries.items()},
     }
-    named = [file.plugins] if isinstance(file.plugins, str) else file.plugins
-    sources = [*named, *(source for workload in workloads for source in workload.options.plugin)]
-    plugins = tuple(dict.fromkeys(_plugin(str(source), base) for source in sources))
+    sources = [*named, *(source for workload in workloads for source in workload.plugins)]
+    plugins = tuple(dict.fromkeys(_plugin(source, base) for source in sources))
     return Study(
         path=path,
         seed=file.seed,
@@ -191,7 +187,7 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
         candidates=candidates,
         search=file.search,
         prune=file.prune,
-        pack=pack,
+        preferences=Preferences(pack=pack),
         keeps_all_checkpoints=file.keep_checkpoints == "all",
         baseline=baseline,
         settings=settings,
@@ -242,7 +238,7 @@ def _usual_baseline(algorithms: list[Algorithm]) -> str:
     return next(filter(is_adamw, algorithms), algorithms[0]).name
 
 
-def _read_pack(pack: Any, workloads: list[StudyWorkload]) -> int | Literal["auto"]:
+def _read_pack(pack: Any, workloads: list[Workload]) -> int | Literal["auto"]:
     if pack is None or pack is False or pack == "off":
         return 1
     if pack != "auto":

@@ -5,21 +5,15 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from benchharness.analysis.results.manifest import Cell, Target, Variation
+from benchharness.engines.table import engine_named
 from benchharness.errors import InputError
 from benchharness.hyperparameters.values import convert
-from benchharness.registry.signature import read_schema
+from benchharness.plan.entries import Workload
+from benchharness.plan.fields import at, read_fields, read_layer
+from benchharness.plan.manifest import Target, Variation
 from benchharness.studies.spec import scaling
 from benchharness.studies.spec.entries import as_text, read_settings
-from benchharness.studies.spec.fields import (
-    at,
-    read_fields,
-    read_layer,
-    relative_to,
-)
-from benchharness.training.options import RunOptions, read_options
 
-_NAMES = ("model", "dataset", "initializer", "loss", "metrics")
 _DIRECTIONS = {
     "above": ("/bleu", "/ssim", "/psnr", "auc_roc", "average_precision", "accuracy"),
     "below": (
@@ -28,100 +22,66 @@ _DIRECTIONS = {
     ),
 }
 """How the names of known metrics end, by the side on which they are better."""
-_ONE_TRIAL_ONLY = ("coordinator_address", "num_processes", "process_id", "distributed")
-_OPTIONS = [key for key in read_schema(RunOptions) if key not in _ONE_TRIAL_ONLY]
-_KEYWORDS = (*_NAMES, "hparam_file", *_OPTIONS)
 
 
-@dataclasses.dataclass(frozen=True)
-class StudyWorkload:
-    name: str
-    key: str
-    """Where the file defines it."""
-    hparam_file: Path | None
-    hparams: dict[str, Any]
-    options: RunOptions
-    target: Target
-    variation: Variation | None
-    cell: Cell | None = None
-
-    @property
-    def family(self) -> str:
-        """The entry of the file that it comes from, with all its scales, budgets and values."""
-        return self.key.partition(".scales.")[0]
+def engine_of(entry: Any) -> Any:
+    return (entry.get("engine") if isinstance(entry, Mapping) else None) or "trainer"
 
 
-def read_workloads(name: str, entry: Any, base: Path) -> Iterator[StudyWorkload]:
+def read_workloads(name: str, entry: Any, base: Path) -> Iterator[Workload]:
     key = f"workloads.{name}"
-    known = (*_KEYWORDS, "hparam_overrides", "target", "vary", *scaling.KEYS)
+    engine = convert(engine_of(entry), str, f"{key}.engine")
+    with at(key):
+        own_keys = engine_named(engine).keys
+    known = (*own_keys, "engine", "hparam_overrides", "target", "vary", *scaling.KEYS)
     settings = read_settings(entry, known, key)
     target = _read_target(settings.get("target"), f"{key}.target")
+    overrides = read_layer(settings.get("hparam_overrides", {}), f"{key}.hparam_overrides", base)
+
+    def workload(label: str, given: dict[str, Any], varied: dict[str, Any]) -> Workload:
+        own = engine_named(engine).read({k: given[k] for k in own_keys if k in given}, key, base)
+        fields: dict[str, Any] = vars(own) | {"hparams": overrides | own.hparams | varied}
+        return Workload(**fields, name=label, key=key, family=name, engine=engine, target=target)
+
+    for label, variation in _variations(name, settings, key):
+        given, varied = settings, {}
+        if variation and variation.key in own_keys:
+            given = settings | {variation.key: variation.value}
+        elif variation:
+            varied = read_layer({variation.key: variation.value}, f"{key}.vary", base)
+        if not (cells := scaling.read_cells(label, key, given, target, base)):
+            yield dataclasses.replace(workload(label, given, varied), variation=variation)
+        for cell in cells:
+            place, own = f"{key}.scales.{cell.scale}" if cell.scale else key, None
+            if variation:
+                if variation.key in cell.hparams:
+                    raise InputError(f"{place} sets {variation.key}, which is under vary.")
+                unvaried = dataclasses.replace(cell, workload=name).name
+                own = dataclasses.replace(variation, workload=unvaried)
+            length = {"num_train_steps": cell.budget} if cell.budget else {}
+            yield dataclasses.replace(
+                workload(cell.name, given | length, varied | dict(cell.hparams)),
+                key=place,
+                variation=own,
+                cell=cell,
+                shortest_budget=cells[0].budget or 0,
+            )
+
+
+def _variations(
+    name: str, settings: Mapping[str, Any], key: str
+) -> list[tuple[str, Variation | None]]:
+    """Each value under `vary` with the name of its workload, or else the workload as it is."""
     if "vary" not in settings:
-        yield from _cells(name, key, settings, target, None, base)
-        return
+        return [(name, None)]
     vary = convert(settings["vary"], Mapping[str, tuple[Any, ...]], f"{key}.vary")
     if len(vary) != 1 or not all(vary.values()):
         raise InputError(f"{key}.vary must have one key, with a list of one or more values.")
     [(varied, values)] = vary.items()
-    for value in values:
-        variation = Variation(workload=name, key=varied, value=value)
-        label = f"{name} ({varied}={as_text(value)})"
-        changed = settings | {varied: value} if varied in _KEYWORDS else settings
-        yield from _cells(label, key, changed, target, variation, base)
-
-
-def _cells(
-    name: str,
-    key: str,
-    settings: dict[str, Any],
-    target: Target,
-    variation: Variation | None,
-    base: Path,
-) -> Iterator[StudyWorkload]:
-    """The workload at each of its scales and budgets, or else as it is."""
-    if not (cells := scaling.read_cells(name, key, settings, target, base)):
-        yield _workload(name, key, settings, target, variation, base)
-    for cell in cells:
-        place, varied = f"{key}.scales.{cell.scale}" if cell.scale else key, None
-        if variation:
-            if variation.key in cell.hparams:
-                raise InputError(f"{place} sets {variation.key}, which is under vary.")
-            family = dataclasses.replace(cell, workload=variation.workload).name
-            varied = dataclasses.replace(variation, workload=family)
-        length = {"num_train_steps": cell.budget} if cell.budget else {}
-        workload = _workload(cell.name, key, settings | length, target, varied, base)
-        hparams = workload.hparams | dict(cell.hparams)
-        yield dataclasses.replace(workload, key=place, hparams=hparams, cell=cell)
-
-
-def _workload(
-    name: str,
-    key: str,
-    settings: dict[str, Any],
-    target: Target,
-    variation: Variation | None,
-    base: Path,
-) -> StudyWorkload:
-    hparams = read_layer(settings.get("hparam_overrides", {}), f"{key}.hparam_overrides", base)
-    hparams |= {
-        kind: convert(settings[kind], str, f"{key}.{kind}") for kind in _NAMES if kind in settings
-    }
-    if variation and variation.key not in _KEYWORDS:
-        hparams |= read_layer({variation.key: variation.value}, f"{key}.vary", base)
-    keywords = {option: settings[option] for option in _OPTIONS if option in settings}
-    for option in keywords.keys() & {"data_dir", "external_checkpoint_path"}:
-        keywords[option] = relative_to(base, keywords[option], f"{key}.{option}")
-    recipe = settings.get("hparam_file")
-    if recipe is not None:
-        file = relative_to(base, recipe, f"{key}.hparam_file")
-        recipe = file if file.suffix or file.is_file() else Path(recipe)
-    with at(key):
-        options = read_options(keywords)
-        if (options.early_stopping_target_name or "").startswith("test/"):
-            raise InputError(
-                "early_stopping_target_name must not be of test/, which the verdict uses."
-            )
-    return StudyWorkload(name, key, recipe, hparams, options, target, variation)
+    return [
+        (f"{name} ({varied}={as_text(value)})", Variation(workload=name, key=varied, value=value))
+        for value in values
+    ]
 
 
 def _read_target(entry: Any, key: str) -> Target:

@@ -15,6 +15,7 @@ import numpy as np
 
 from benchharness.params.paths import Tree
 from benchharness.runtime import devices
+from benchharness.runtime.monitor import Preempted
 from benchharness.training.evaluation.evaluator import Evaluator, models_of
 from benchharness.training.evaluation.readings import Readings
 from benchharness.training.packs.programs import Programs, state_of_lane
@@ -23,7 +24,6 @@ from benchharness.training.step.rates import BLOCK
 from benchharness.training.step.state import TrainState
 from benchharness.training.steppers.compiled import StepArguments
 from benchharness.training.steppers.feed import Feed
-from benchharness.training.trial.monitor import Preempted
 from benchharness.training.trial.running import Measurement, Trial, next_chunk_steps
 
 

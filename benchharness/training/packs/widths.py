@@ -4,11 +4,11 @@ A width follows from the device and the model alone, never from how many trials 
 it may change how a lane rounds.
 """
 
-from collections.abc import Hashable
-from typing import Literal
+from typing import Any, Literal
 
 from benchharness.datasets.core.splits import Arrays
-from benchharness.runtime import compiler, devices, memory
+from benchharness.hyperparameters.values import to_plain
+from benchharness.runtime import devices, memory
 from benchharness.training.evaluation.evaluator import Evaluator
 from benchharness.training.initial_state import state_template
 from benchharness.training.packs import programs
@@ -40,9 +40,12 @@ def why_alone(setup: TrialSetup) -> str | None:
     return next((reason for reason, holds in reasons.items() if holds()), None)
 
 
-def program_key(setup: TrialSetup) -> Hashable:
-    """Trials with the same options and the same key can share a pack."""
-    return compiler.key_of((setup.step_spec, setup.config.metrics))
+def program_of(setup: TrialSetup) -> Any:
+    """What is compiled in, as JSON. Trials that agree in it and in their data can share a pack."""
+    config = setup.config
+    choices = config.model, config.dataset, config.loss, config.metrics, setup.step_spec.optimizer
+    static = [(choice.name, choice.hparams) for choice in choices]
+    return to_plain([static, setup.workload.training, config.sizes, setup.options])
 
 
 def planned_width(setup: TrialSetup, wanted: int | Literal["auto"]) -> int:

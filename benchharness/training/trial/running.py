@@ -11,6 +11,7 @@ import numpy as np
 from benchharness.errors import TrainingDivergedError
 from benchharness.runtime import processes
 from benchharness.runtime.compiler import Program
+from benchharness.runtime.monitor import Monitor, Preempted
 from benchharness.storage.array_folders import prepare_saving
 from benchharness.training.evaluation.evaluator import Launched
 from benchharness.training.evaluation.readings import Readings, no_costs, read_state
@@ -18,7 +19,6 @@ from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import Progress, TrainState, to_arrays, to_device_arrays
 from benchharness.training.steppers.protocol import Stepper
-from benchharness.training.trial.monitor import Monitor, Preempted
 from benchharness.training.trial.recorder import Recorder
 from benchharness.training.trial.reporter import Reporter
 from benchharness.training.trial.stopping import Stopping
@@ -151,9 +151,11 @@ class Trial:
         early = self.stopping.reason(self.progress)
         return early or ("num_train_steps" if self.step >= self.timetable.end else None)
 
-    def save_if_due(self, ending: bool, spares_last_save: bool) -> None:
+    def save_if_due(self, ending: bool, skip_final_checkpoint: bool) -> None:
         # An earlier checkpoint must not stay as the newest.
-        ending = ending and not (spares_last_save and not self.recorder.directory.checkpoints())
+        ending = ending and not (
+            skip_final_checkpoint and not self.recorder.directory.checkpoints()
+        )
         keep, latest = self.step in self._options.checkpoint_steps, self._save_is_due or ending
         if keep or latest:
             self.save(keep=keep, latest=latest, wait=ending)

@@ -12,6 +12,7 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config, read_config
 from benchharness.registry.plugins import load_plugins
 from benchharness.runtime import processes
+from benchharness.runtime.monitor import Monitor
 from benchharness.storage.checkpoints import read_newest
 from benchharness.storage.files import check_writable
 from benchharness.storage.trial import Metadata, TrialDirectory, checkpoints_in
@@ -25,7 +26,6 @@ from benchharness.training.trial import former_faults, metadata, resuming
 from benchharness.training.trial.callbacks import choose_callbacks
 from benchharness.training.trial.checks import check_trial
 from benchharness.training.trial.memory import check_step_fits
-from benchharness.training.trial.monitor import Monitor
 from benchharness.training.trial.recorder import Recorder
 from benchharness.training.trial.reporter import Reporter
 from benchharness.training.trial.running import Trial

@@ -6,7 +6,7 @@ import pytest
 
 from benchharness.analysis.report.page import paper_to_latex, to_html, to_latex
 from benchharness.analysis.report.study_page import study_page
-from benchharness.analysis.results.dimension import Dimension
+from benchharness.plan.dimension import Dimension
 from tests.analysis.support import RATE, plan, results, trial, varied, with_points
 
 DECAY, LIMIT = "opt_hparams.weight_decay", "about two configurations only"

@@ -6,8 +6,8 @@ import shutil
 import pandas as pd
 import pytest
 
-from benchharness.analysis.results.manifest import Variation, folder_name
 from benchharness.cli import app
+from benchharness.plan.manifest import Variation, folder_name
 from tests.analysis.support import plan, trial, write_init2winit_trial, write_study, write_trial
 from tests.support import files_under, python
 

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from benchharness.analysis.report.page import paper_to_latex, to_html
 from benchharness.analysis.report.study_page import study_page
 from benchharness.analysis.report.writing import write_report
-from benchharness.analysis.results.joining import join_studies
-from benchharness.analysis.results.manifest import Cell
-from benchharness.analysis.results.study_results import Results
 from benchharness.errors import InputError
+from benchharness.plan.manifest import Cell
+from benchharness.results.joining import join_studies
+from benchharness.results.study_results import Results
 from tests.analysis import support
 from tests.analysis.support import FIRST_RETEST_SEED, RATE, plan, results, retests, trial
 

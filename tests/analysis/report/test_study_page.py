@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from benchharness.analysis.report.page import PageTable
 from benchharness.analysis.report.study_page import study_page
-from benchharness.analysis.results.dimension import Dimension
+from benchharness.plan.dimension import Dimension
 from tests.analysis.support import RATE, plan, results, retests, trial, varied, with_points
 
 EDIT = "the search for a on w changed"

@@ -8,9 +8,9 @@ import pytest
 from scipy.stats import qmc
 
 from benchharness.analysis.report.study_page import study_page
-from benchharness.analysis.results.dimension import Dimension
 from benchharness.analysis.statistics.edges import edges_of, is_rate
 from benchharness.analysis.statistics.fairness import warnings_about
+from benchharness.plan.dimension import Dimension
 from tests.analysis.support import RATE, compared, plan, results, trial, with_points
 
 RANGE = Dimension(min=1, max=2)

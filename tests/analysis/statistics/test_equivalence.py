@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 
 from benchharness.analysis.report.study_page import study_page
-from benchharness.analysis.results.manifest import read_manifest
-from benchharness.analysis.results.study_results import load_results
+from benchharness.plan.manifest import read_manifest
+from benchharness.results.study_results import load_results
 from tests.analysis.support import RATE, compared, plan, results, retests, trial
 from tests.studies.support import run_phases
 

@@ -1,8 +1,8 @@
 import pytest
 
 from benchharness.analysis.report.trials_page import trials_page
-from benchharness.analysis.results.records import Record
 from benchharness.analysis.statistics.fairness import warnings_about
+from benchharness.results.records import Record
 from tests.analysis.support import plan, results, trial
 
 

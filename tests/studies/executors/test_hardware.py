@@ -1,16 +1,17 @@
 """Which hardware a study's trials get, and what the report says about it."""
 
+import contextlib
 import json
 
 import pytest
 
-from benchharness.analysis.results.manifest import read_manifest
-from benchharness.analysis.results.study_results import load_results
 from benchharness.analysis.statistics.fairness import warnings_about
-from benchharness.studies.executors.running import run_batch
+from benchharness.plan.manifest import read_manifest
+from benchharness.results.study_results import load_results
+from benchharness.studies.executors.host import Host
 from benchharness.studies.sweep import StudyMonitor
 from tests.analysis.support import plan, results, trial
-from tests.studies.support import planned, run_phases, study_file
+from tests.studies.support import UNTUNED, planned, run_phases, study_file
 from tests.support import command
 
 
@@ -25,14 +26,15 @@ from tests.support import command
     ],
 )
 def test_the_gpus_of_slurm_jobs_are_told_apart(tmp_path, monkeypatch, jobs, is_shared):
-    path, out = study_file(tmp_path, algorithms={"a": {}}, num_seeds=1), tmp_path / "out"
+    path, out = study_file(tmp_path, algorithms={"a": UNTUNED}, num_seeds=1), tmp_path / "out"
     run_phases(path, out)
     study = planned(path)
     for phase, (allocated, visible) in zip(("tune", "retest"), jobs, strict=True):
         monkeypatch.setenv("SLURM_JOB_GPUS", allocated)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
         [job] = study.jobs(phase)
-        run_batch([job], StudyMonitor())
+        with contextlib.ExitStack() as resources:
+            Host(StudyMonitor(), False, resources).run([job])
         file = job.path / "placement.json"
         file.write_text(json.dumps(json.loads(file.read_text()) | {"began": 0}))
     found = warnings_about(load_results(out, read_manifest(out)))

@@ -12,8 +12,8 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.results.manifest import Variation, folder_name
 from benchharness.cli.app import run
+from benchharness.plan.manifest import Variation, folder_name
 from benchharness.studies.provenance.anonymity import Anonymizer
 from tests.analysis.support import plan, trial, write_study
 from tests.studies.support import RATE, study_file

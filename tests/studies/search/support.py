@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchharness.analysis.results.manifest import Point, Target, WorkloadPlan, digest
-from benchharness.analysis.results.records import Record
-from benchharness.analysis.results.study_results import Run, select
+from benchharness.plan.manifest import Point, Target, WorkloadPlan, digest
+from benchharness.plan.spaces import read_space
+from benchharness.results.records import Record
+from benchharness.results.study_results import Run, select
 from benchharness.studies.search.proposals import Proposer
 from benchharness.studies.search.rounds import Rounds
-from benchharness.studies.spec.spaces import read_space
 
 STEPS = range(5, 61, 5)
 

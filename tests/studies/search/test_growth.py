@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.results.manifest import read_manifest
+from benchharness.plan.manifest import read_manifest
 from benchharness.studies.search.growth import grow
 from tests.studies.search.support import rounds_of
 from tests.studies.support import RATE, STUDY, run_phases, study_file

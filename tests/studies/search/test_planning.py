@@ -151,7 +151,10 @@ def test_yaml_numbers_and_paths_beside_the_file_are_understood(tmp_path):
     *tuned, untuned = plan.jobs("tune")
     assert sorted(job.hparams["l2_decay_rank_threshold"] for job in tuned) == [0, 1, 2, 3]
     assert untuned.hparams["lr_hparams"]["base_lr"] == 0.01
-    assert (untuned.options.eval_frequency, plan.manifest.workloads[0].target.value) == (10, 0.1)
+    assert (untuned.spec.options["eval_frequency"], plan.manifest.workloads[0].target.value) == (
+        10,
+        0.1,
+    )
 
 
 def test_initializers_and_vary_multiply_the_study(tmp_path):
@@ -164,7 +167,7 @@ def test_initializers_and_vary_multiply_the_study(tmp_path):
     jobs = {(job.workload, job.algorithm): job for job in plan.jobs("tune")}
     job = jobs["w (num_train_steps=10)", "b + orthogonal (init_gain=2)"]
     assert (len(jobs), len(plan.manifest.candidates)) == (12, 3)
-    assert (job.options.num_train_steps, job.hparams["init_gain"]) == (10, 2)
+    assert (job.spec.num_steps, job.hparams["init_gain"]) == (10, 2)
     assert jobs["w (num_train_steps=5)", "a + noop"].hparams["opt_hparams"]["momentum"] == 0.5
 
 

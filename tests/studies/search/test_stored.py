@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from benchharness.analysis.results.manifest import read_manifest
-from benchharness.studies.search import auto_ranges, presets
+from benchharness.engines.trainer import auto_ranges, presets
+from benchharness.plan.manifest import read_manifest
 from tests.studies.support import RATE, STUDY, planned, run_phases, study_file
 
 pytestmark = pytest.mark.slow

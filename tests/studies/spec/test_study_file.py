@@ -1,7 +1,7 @@
 import pytest
 
 from benchharness import InputError
-from benchharness.studies.spec.spaces import Auto
+from benchharness.plan.spaces import Auto
 from benchharness.studies.spec.study_file import read_study
 from tests.studies.support import RATE, study_file
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import optimize, special
 
-from benchharness.analysis.results.study_results import Entry, Results
 from benchharness.analysis.statistics.inference import ALPHA
 from benchharness.analysis.statistics.rate_transfer import families
 from benchharness.analysis.statistics.scaling.noise import Means, Sample, sample_of
+from benchharness.results.study_results import Entry, Results
 
 MIN_SIZES = 3
 _KEYS = ("batch_size", "total_accumulated_batch_size")

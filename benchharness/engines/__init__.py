@@ -1,0 +1,1 @@
+"""How a trial runs. A study knows only `protocol.py`."""

@@ -1,0 +1,1 @@
+"""The harness's own JAX trainer as an engine, with the space `auto`."""

@@ -1,0 +1,178 @@
+"""The ranges that `search_space: auto` searches, by the same rules for every optimizer."""
+
+import contextlib
+import dataclasses
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.values import convert
+from benchharness.plan.dimension import Dimension
+from benchharness.plan.spaces import Hparams, read_dimension
+from benchharness.registry.table import Component
+from benchharness.results.formatting import join_with_and
+
+_STEP = 0.0025
+"""How far a weight should move in a step. For AdamW, that is a rate of 0.01."""
+_SHRINKAGE = 5e-4
+"""The share that a weight should lose in a step. For AdamW, that is a decay of 0.05."""
+_REACH = 30
+_MAX_UNDECLARED = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    dimension: Dimension
+    start: float | None = None
+
+
+def _between(low: float, start: float, high: float, scaling: Any = "log") -> Range:
+    return Range(Dimension(min=low, max=high, scaling=scaling, widen=True), start)
+
+
+def _around(start: float, reach: float) -> Range:
+    return _between(float(f"{start / reach:.3g}"), start, float(f"{start * reach:.3g}"))
+
+
+WARM_UP_RANGE = Range(Dimension(min=1, max=50, scaling="log", widen=True, is_percent=True), 10)
+RATIO_RANGES = {"embedding": _between(0.5, 8, 128), "head": _between(0.1, 1, 10)}
+_FIRST_MOMENT = _between(0.3, 0.85, 0.98, "one_minus_log")
+_SECOND_MOMENT = _between(0.7, 0.97, 0.998, "one_minus_log")
+
+_USUAL_NAMES = {
+    re.compile(r"b(eta)?_?1|beta|betas\.0|momentum"): _FIRST_MOMENT,
+    re.compile(r"b(eta)?_?2|betas\.1"): _SECOND_MOMENT,
+    re.compile(r"(adam|rest)_lr_ratio"): _between(0.03, 0.3, 3),
+}
+_DECAY_NAME = re.compile(r"weight_?decay(_rate)?|wd")
+_GUARD = re.compile(r"(^|_)(eps|epsilon|tiny|tol|tolerance|threshold|min|max|initial|init)(\d|_|$)")
+_AUXILIARY = re.compile(r"adam_(b|beta)\d|adam_weight_decay")
+"""Of the Adam that trains a few tensors beside another method. Only its rate is searched."""
+
+
+def rate_range(step: float | None, default_rate: Any) -> Range:
+    """`step` is how far a weight moves at a rate of 1, unless the optimizer finds that itself."""
+    own = float(default_rate) if type(default_rate) in (int, float) and default_rate > 0 else None
+    start = _round(_STEP / step) if step else own or 1.0
+    return _around(own if own and own > _REACH * start else start, _REACH)
+
+
+def decay_range(step: float | None, shrinkage: float | None) -> Range:
+    """`shrinkage` is the share that a weight loses in a step, at a rate and a decay of 1."""
+    per_step = shrinkage / step if step and shrinkage else 4.0  # As for AdamW.
+    return _around(_round(_SHRINKAGE / (_STEP * per_step)), _REACH)
+
+
+def decay_name(component: Component) -> str | None:
+    return next(filter(_DECAY_NAME.fullmatch, component.schema), None)
+
+
+def own_ranges(
+    component: Component, given: Hparams, held: Collection[str], ranged: Collection[str]
+) -> dict[str, Range]:
+    """By the name under `opt_hparams`: the ranges besides those of the rate and the decay.
+
+    Args:
+        given: The values that the user gave to its hparams.
+        held: The hparams that the study fixes or drops.
+        ranged: Those that it gives a range.
+    """
+    defaults = _numbers(component, given)
+    ranges = {
+        name: usual
+        for name, default in defaults.items()
+        for pattern, usual in _USUAL_NAMES.items()
+        if pattern.fullmatch(name) and _may_be(name, default)
+    }
+    if component.search is not None:
+        declared = {name: _declared(component, name, defaults) for name in component.search}
+        return ranges | declared
+    others = [
+        name
+        for name, default in defaults.items()
+        if name not in {*ranges, *held, decay_name(component)} and _is_tunable(name, default)
+    ]
+    if len(others) <= _MAX_UNDECLARED:
+        return ranges | {name: _near(component, name, defaults[name]) for name in others}
+    if any(name in ranged for name in others):
+        return ranges
+    raise InputError(
+        f"{component.name} has {len(others)} hparams of its own, {join_with_and(others)}, and "
+        f"`auto` searches up to {_MAX_UNDECLARED} unasked. Say which matter, with "
+        f'register(..., search={{"{others[0]}": (LOW, HIGH)}}), or in the study with search_space: '
+        f"{{extends: auto, opt_hparams.{others[0]}: {{min: LOW, max: HIGH}}}}."
+    )
+
+
+def _numbers(component: Component, given: Hparams) -> dict[str, Any]:
+    """Each hparam's default, with the entries of `betas` apart."""
+    defaults = {name: hparam.default for name, hparam in component.schema.items()}
+    if not given.get("only_roles", defaults.get("only_roles")):
+        defaults.pop("rest_lr_ratio", None)
+    if isinstance(betas := defaults.get("betas"), tuple | list):
+        defaults |= {f"betas.{index}": beta for index, beta in enumerate(betas)}
+    return defaults
+
+
+def _may_be(name: str, default: Any) -> bool:
+    """Whether an hparam with this default can be what its name suggests."""
+    if default is None:
+        return name == "momentum"
+    return type(default) in (int, float) and (0 <= default < 1 or name.endswith("ratio"))
+
+
+def _is_tunable(name: str, default: Any) -> bool:
+    """A float of 0 is switched off, and a tiny one guards a division."""
+    is_guard = _GUARD.search(name) or _AUXILIARY.fullmatch(name)
+    return type(default) is float and 1e-6 < abs(default) < math.inf and not is_guard
+
+
+def _near(component: Component, name: str, default: float) -> Range:
+    """As wide as its bounds allow. A fraction stays one, unless the search widens it."""
+    annotation = component.schema[name.partition(".")[0]].annotation if "." not in name else float
+    for reach in (4, 2, 1.25, 1.02):
+        low, high = sorted(float(f"{end:.3g}") for end in (default / reach, default * reach))
+        if 0.8 <= default < 1:  # Probably the coefficient of a moving average.
+            ends = max(1 - (1 - default) * reach, 0), 1 - (1 - default) / reach
+            found = _between(round(ends[0], 9), default, round(ends[1], 9), "one_minus_log")
+        elif default > 0:
+            found = _between(low, default, min(high, 0.99) if default < 1 else high)
+        else:
+            found = _between(low, default, high, "linear")
+        for candidate in (found, *_one_sided(found)):
+            with contextlib.suppress(InputError):
+                for end in (candidate.dimension.min, candidate.dimension.max):
+                    convert(end, annotation, name)
+                return candidate
+    return Range(Dimension(feasible_points=(default,)))
+
+
+def _one_sided(whole: Range) -> list[Range]:
+    """For a default that lies at one of its bounds."""
+    halves = ({"max": whole.start}, {"min": whole.start})
+    return [Range(dataclasses.replace(whole.dimension, **half), whole.start) for half in halves]  # type: ignore[arg-type]
+
+
+def _declared(component: Component, name: str, defaults: Hparams) -> Range:
+    entry, key = (component.search or {})[name], f"the search of {component.name}: {name}"
+    if name not in defaults and not component.adapted.takes_any:
+        raise InputError(f"{key} is not one of its hparams.{suggestion(name, defaults)}")
+    if isinstance(entry, tuple) and len(entry) == 2 and {*map(type, entry)} <= {int, float}:
+        low, high = entry
+        entry = {"min": low, "max": high, "scaling": "log" if 0 < 10 * low <= high else "linear"}
+    elif isinstance(entry, list | tuple):
+        entry = {"feasible_points": entry}
+    dimension = read_dimension(convert(entry, Mapping, key), key)
+    default = defaults.get(name)
+    is_inside = type(default) in (int, float) and not dimension.feasible_points
+    is_inside = is_inside and dimension.min <= default <= dimension.max  # type: ignore[operator]
+    return Range(dimension, default if is_inside else None)
+
+
+def _round(value: float) -> float:
+    """To 1, 2 or 5 times a power of 10, so that equal algorithms agree whatever they round."""
+    power = math.floor(math.log10(value))
+    choices = (float(f"{digit}e{power}") for digit in (1, 2, 5, 10))
+    return min(choices, key=lambda choice: abs(math.log(choice / value)))

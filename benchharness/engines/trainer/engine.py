@@ -1,0 +1,221 @@
+"""Checks a study's trials with the trainer, gives each its identity, and runs it."""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchharness.datasets.core.splits import checksum
+from benchharness.engines.protocol import Engine, Preferences, Trial
+from benchharness.engines.trainer import presets, setting_checks, workload_keys
+from benchharness.engines.trainer.contender import Contender
+from benchharness.engines.trainer.migrated import as_stored
+from benchharness.engines.trainer.overrides import build, with_point
+from benchharness.engines.trainer.running import run_trials
+from benchharness.errors import InputError
+from benchharness.hyperparameters.config import read_config
+from benchharness.hyperparameters.values import to_plain
+from benchharness.plan.entries import Algorithm, EngineSettings, Setting, Workload
+from benchharness.plan.fields import at
+from benchharness.plan.identity import Packing, TrialSpec
+from benchharness.plan.manifest import Search, digest
+from benchharness.plan.spaces import Hparams
+from benchharness.runtime import process_settings
+from benchharness.runtime.compiler import key_of
+from benchharness.runtime.monitor import Monitor, SpeedWarning
+from benchharness.storage.checkpoints import find_checkpoint
+from benchharness.storage.trial import TrialDirectory
+from benchharness.training import initial_state
+from benchharness.training.options import RunOptions
+from benchharness.training.packs import widths
+from benchharness.training.setup import TrialSetup
+from benchharness.training.trial import former_faults, metadata, resuming
+from benchharness.training.trial.checks import check_trial
+from benchharness.training.trial.memory import TooLargeError
+from benchharness.training.trial.reporter import Reporter
+from benchharness.training.workload.dataset_loading import reusing_datasets
+
+_REVISION = 1
+_NUM_REPORTS = 100
+_INCIDENTAL = {
+    *("allow_code_change", "checkpoint_frequency_secs", "data_dir", "download", "plugin"),
+    *("num_device_prefetches", "num_tf_data_map_parallel_calls", "num_tf_data_prefetches"),
+    *("tensorboard", "tracker"),
+}
+"""Options that change neither what a trial computes nor what it reports."""
+
+
+class TrainerEngine(Engine):
+    keys = workload_keys.KEYS
+
+    def __init__(self, workload: Workload, preferences: Preferences) -> None:
+        own: RunOptions = workload.options
+        options = dataclasses.replace(
+            own,
+            plugin=(),  # A trial records only the plugins that it uses.
+            tracker=(*own.tracker, *preferences.trackers),  # type: ignore[arg-type]
+            allow_code_change=own.allow_code_change or preferences.allow_code_change,
+        )
+        super().__init__(dataclasses.replace(workload, options=options), preferences)
+        self._initialized: set[Any] = set()
+        self._widths: dict[str, int] = {}
+
+    @classmethod
+    def read(cls, given: Mapping[str, Any], key: str, base: Path) -> EngineSettings:
+        return workload_keys.read(given, key, base)
+
+    @classmethod
+    @contextlib.contextmanager
+    def session(cls, monitor: Monitor, owns_process: bool) -> Iterator[None]:
+        if owns_process:
+            process_settings.tune()
+            monitor.found_devices()
+        with reusing_datasets():
+            yield
+
+    def settings(
+        self, algorithms: Sequence[Algorithm], rivals: Sequence[Algorithm]
+    ) -> list[Setting]:
+        own, others = ([*map(self._named, group)] for group in (algorithms, rivals))
+        contenders = presets.resolve(self.workload, own, others, self.place_of)
+        with at(self.workload.key):
+            setting_checks.check_comparable(self.workload, contenders)
+        for contender in contenders if self.workload.cell else ():
+            with at(self.place_of(contender.algorithm)):
+                setting_checks.check_cell(contender)
+        return [contender.setting for contender in contenders]
+
+    def remarks(self, settings: Sequence[tuple[Algorithm, Setting]]) -> list[str]:
+        contenders = [Contender(self.workload, a, s.fixed, s.space) for a, s in settings]
+        with at(self.place_of(contenders[0].algorithm)):
+            is_text = self._set_up(contenders[0].ends[0]).dataset.spec.input_kind == "tokens"
+        return list(setting_checks.unequal_choices(self.workload, contenders, is_text))
+
+    def complete(self, fixed: Hparams, point: Hparams) -> Hparams:
+        recipe = self.workload.hparam_file
+        return build(recipe, with_point(recipe, fixed, point))
+
+    def resolve(self, hparams: Hparams) -> TrialSpec:
+        setup, packing = self._set_up(hparams), None
+        with contextlib.suppress(TooLargeError):  # Such a trial fails alone, when it runs.
+            check_trial(setup, is_begun=True)
+            packing = self._packing(setup)
+        code = metadata.plugin_hashes([], setup)
+        teacher = setup.workload.teacher
+        parts = {
+            "data": setup.dataset.fingerprint,
+            "code": sorted([*code.sources.values(), *code.imports.values()]),
+            "weights": [*filter(None, [self._external_weights, teacher and teacher.fingerprint])],
+        }
+        return TrialSpec(
+            hparams=hparams,
+            num_steps=setup.num_steps,
+            examples_per_step=setup.config.training.examples_per_step,
+            options=_that_matter(to_plain(setup.options)),
+            fingerprint={name: digest(part)[:12] for name, part in parts.items() if part},
+            revision=_REVISION,
+            packing=packing,
+        )
+
+    def check(self, spec: TrialSpec, has_begun: bool) -> None:
+        """It initializes the model and compiles its evaluation."""
+        setup, target = self._set_up(spec.hparams), self.workload.target
+        with contextlib.suppress(TooLargeError):
+            check_trial(setup, has_begun)
+            if setup.options.external_checkpoint_path:
+                initial_state.external_state(setup, setup.options.external_checkpoint_path)
+            elif (
+                start := key_of((setup.workload, setup.config.initializer))
+            ) not in self._initialized:
+                initial_state.initialize(setup)
+                self._initialized.add(start)
+            reporter = Reporter(setup, Path())
+            if not target.metric.startswith(reporter.callback_prefixes):
+                target.check_is_among(reporter.columns)
+            if self.preferences.pack not in (1, "auto") and (reason := self._why_alone(setup)):
+                message = f"{setup.config.optimizer.name} on {self.workload.name} is not packed"
+                warnings.warn(f"{message}: {reason}.", SpeedWarning, stacklevel=1)
+
+    def check_reuse(self, folder: Path, spec: TrialSpec, is_first: bool) -> None:
+        """A study never opens a finished trial again, so the trainer cannot refuse it."""
+        directory, setup = TrialDirectory(folder), self._set_up(spec.hparams)
+        plugins, stored = metadata.plugin_hashes([], setup), directory.read_metadata()
+        if "pack" in stored and self._is_timed:
+            raise InputError(
+                f"{folder} ran in a pack, so it has no times of its own to be tuned on. Use "
+                "another directory, or a target that is not a timing."
+            )
+        try:
+            resuming.check_same_origin(folder, stored, setup, plugins)
+            if is_first:  # It may read all the data, and a search's trials share their faults.
+                former_faults.check_ran_without(folder, stored, setup)
+            resuming.check_same_hparams(folder, directory.read_hparams(), setup.config)
+        except InputError as error:
+            raise InputError(str(error).replace(" or --worker_id", "")) from None
+
+    def holds(self, folder: Path, spec: TrialSpec) -> bool:
+        directory = TrialDirectory(folder)
+        options = to_plain(RunOptions()) | directory.read_metadata()["run_options"]
+        hparams = directory.read_hparams()
+        try:
+            config = read_config(spec.with_seed(hparams["rng_seed"]).hparams)
+            resuming.check_same_hparams(folder, hparams, config)
+        except (InputError, KeyError):
+            return False
+        return digest(_that_matter(options)) == digest(spec.options)
+
+    def migrated(self, algorithm: Algorithm, search: Search, folders: list[Path]) -> Setting | None:
+        with contextlib.suppress(InputError):  # The stored hparams do not go with the file's.
+            contender = as_stored(self.workload, self._named(algorithm), search, folders)
+            return contender.setting if contender else None
+        return None
+
+    def run(self, trials: Sequence[Trial], monitor: Monitor) -> None:
+        run_trials(trials, self._options_for(trials[0].spec.num_steps), monitor)
+
+    def _named(self, algorithm: Algorithm) -> Algorithm:
+        with at(self.place_of(algorithm)):
+            return setting_checks.with_named_optimizer(self.workload, algorithm)
+
+    def _set_up(self, hparams: Mapping[str, Any]) -> TrialSetup:
+        setup = TrialSetup.for_training(read_config(hparams), self.workload.options)
+        return dataclasses.replace(setup, options=self._options_for(setup.num_steps))
+
+    def _options_for(self, num_steps: int) -> RunOptions:
+        options = dataclasses.replace(self.workload.options, num_train_steps=num_steps)
+        if options.eval_frequency or options.eval_steps:
+            return options
+        return dataclasses.replace(options, eval_frequency=max(num_steps // _NUM_REPORTS, 1))
+
+    @functools.cached_property
+    def _external_weights(self) -> str | None:
+        if (path := self.workload.options.external_checkpoint_path) is None:
+            return None
+        if not path.is_file():
+            return checksum(dict(find_checkpoint(path).arrays))
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    @property
+    def _is_timed(self) -> bool:
+        target = self.workload.target
+        return target.objective == "time" or target.metric in widths.TIMINGS
+
+    def _why_alone(self, setup: TrialSetup) -> str | None:
+        return "its target is a timing" if self._is_timed else widths.why_alone(setup)
+
+    def _packing(self, setup: TrialSetup) -> Packing | None:
+        if self.preferences.pack == 1 or self._why_alone(setup):
+            return None
+        program = digest([self.workload.name, widths.program_of(setup)])
+        if program not in self._widths:
+            self._widths[program] = widths.planned_width(setup, self.preferences.pack)
+        return Packing(program, self._widths[program]) if self._widths[program] > 1 else None
+
+
+def _that_matter(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key not in _INCIDENTAL}

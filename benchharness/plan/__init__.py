@@ -1,0 +1,1 @@
+"""What a study is to run: its spaces, its manifest, and the identity of each trial."""
