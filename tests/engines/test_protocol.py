@@ -1,13 +1,14 @@
 """A study does not know how a trial is run."""
 
 import json
+import re
 
 import pandas as pd
 import pytest
 
 import benchharness as bh
 from tests.studies.support import formula_study, run_phases
-from tests.support import python
+from tests.support import ROOT, python
 
 WITHOUT_JAX = """
 import sys
@@ -49,3 +50,14 @@ def test_a_mistake_is_named(tmp_path, changes, message):
     with pytest.raises(bh.InputError, match=message):
         bh.run_study(formula_study(**changes), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_the_engine_in_the_manual_finds_the_bottom_of_its_bowl(tmp_path):
+    [source] = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/reference/architecture.md").read_text(), re.S
+    )
+    (plugin := tmp_path / "bowl.py").write_text(source)
+    study = formula_study({"engine": "bowl", "num_train_steps": 1}, plugins=[str(plugin)])
+    del study["algorithms"]["fast"]
+    run_phases(study | {"num_trials": 12, "num_studies": 1, "num_seeds": 1}, tmp_path / "out")
+    assert bh.load_measurements(tmp_path / "out")["valid/loss"].min() < 1.05
