@@ -1,9 +1,10 @@
 """Turns bytes into text, for whole files and for streams."""
 
+import codecs
 import contextlib
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,8 +13,8 @@ from benchharness.formats.files import open_bytes, read_bytes
 
 MAX_BYTES = 4_000_000
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
-_SAMPLE_BYTES = 200_000
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+_BLOCK_BYTES = 2**16
 # A Latin, Greek or Cyrillic letter, a symbol, a byte-order mark, or two letters of another script.
 _UTF_8 = re.compile(
     rb"[\xc2-\xc5\xcc-\xd1\xe2\xef\xf0][\x80-\xbf]|([\xc6-\xf4][\x80-\xbf]{1,3}){2}"
@@ -21,16 +22,16 @@ _UTF_8 = re.compile(
 
 
 def read_text(path: Path, max_bytes: int | None = MAX_BYTES) -> str:
-    content = read_bytes(path, max_bytes)
-    with _decoded(io.BufferedReader(io.BytesIO(content)), path, len(content) + 1, "") as file:
-        return _without_nul(file.read(), path)
+    return _without_nul("".join(_decoded([read_bytes(path, max_bytes)], path)), path)
 
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
     """Streams a file of any size, compressed or not, with `\\n` as its line ending."""
-    with open_bytes(path) as packed, _decoded(packed, path, _SAMPLE_BYTES, None) as file:
-        yield file
+    with open_bytes(path) as file:
+        # Whole lines where possible, so that chardet sees no half of a character.
+        blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
+        yield io.TextIOWrapper(io.BufferedReader(_Utf8Stream(_decoded(blocks, path))), "utf-8")
 
 
 def bounded_lines(file: IO[str], path: Path, max_length: int) -> Iterator[str]:
@@ -47,25 +48,52 @@ def stripped_lines(path: Path, max_length: int) -> Iterator[str]:
             yield line.strip().removesuffix("\x1a")  # DOS's end-of-file mark.
 
 
-@contextlib.contextmanager
-def _decoded(file: Any, path: Path, sample_bytes: int, newline: str | None) -> Iterator[IO[str]]:
-    """Decodes strictly, in the encoding of the first `sample_bytes`."""
-    file = io.BufferedReader(file, sample_bytes)
-    sample = file.peek()
+def _decoded(blocks: Iterable[bytes], path: Path) -> Iterator[str]:
+    """Decodes strictly. If the text starts as ASCII, a later block decides its encoding."""
+    import chardet
+
+    encoding, decoder = "", None
     try:
-        encoding = _encoding_of(sample)
-        _without_nul(sample[:1024].decode(encoding or "utf-8", "ignore"), path)
-        if not encoding:
-            raise UnicodeError
-        checked = _Unmixed(file) if encoding == "cp1252" else file
-        yield io.TextIOWrapper(checked, encoding, newline=newline)
+        for block in blocks:
+            if decoder is None or (encoding == "ascii" and not block.isascii()):
+                found = chardet.detect(
+                    block,
+                    max_bytes=len(block) or 1,
+                    include_encodings=_ENCODINGS,
+                    compat_names=False,
+                )
+                # chardet takes text with a control character, such as DOS's last byte, for binary.
+                encoding = found["encoding"] or "utf-8"
+                if decoder is None:
+                    _without_nul(block[:1024].decode(encoding, "ignore"), path)
+                decoder = codecs.getincrementaldecoder(encoding)()
+            # UTF-8 within Windows-1252 would decode without an error, as Ã© for é.
+            if encoding == "cp1252" and (mixed := _UTF_8.search(block)):
+                raise UnicodeDecodeError(encoding, block, *mixed.span(), "it is UTF-8")
+            yield decoder.decode(block)
+        if decoder:
+            yield decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
         place = error.object[max(error.start - 20, 0) : error.end + 20]
         raise InputError(
             f"{path} mixes encodings or is damaged, at {place!r}. Save it as UTF-8."
         ) from None
-    except UnicodeError:
-        raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8.") from None
+
+
+class _Utf8Stream(io.RawIOBase):
+    """Pieces of text as a file, since `TextIOWrapper` cannot change its encoding midway."""
+
+    def __init__(self, pieces: Iterable[str]) -> None:
+        self._pieces, self._unread = filter(None, pieces), io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._unread.readinto(buffer):
+            return count
+        self._unread = io.BytesIO(next(self._pieces, "").encode())
+        return self._unread.readinto(buffer)
 
 
 def _without_nul(text: str, path: Path) -> str:
@@ -76,25 +104,3 @@ def _without_nul(text: str, path: Path) -> str:
             "without a byte-order mark. Save it as UTF-8."
         )
     return text
-
-
-def _encoding_of(sample: bytes) -> str | None:
-    if sample.isascii():  # Spares most commands the 0.2 s that chardet takes to load.
-        return "utf-8"
-    import chardet
-
-    return chardet.detect(
-        sample, max_bytes=len(sample), include_encodings=_ENCODINGS, compat_names=False
-    )["encoding"]
-
-
-class _Unmixed(io.BufferedReader):
-    """Refuses UTF-8 within Windows-1252, which would decode without an error, as Ã© for é."""
-
-    def read(self, size: int | None = -1) -> bytes:
-        block = super().read(size)
-        if found := _UTF_8.search(block):
-            raise UnicodeDecodeError("cp1252", block, *found.span(), "it is UTF-8")
-        return block
-
-    read1 = read

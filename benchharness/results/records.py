@@ -13,8 +13,9 @@ from typing import Any
 import pandas as pd
 
 from benchharness.errors import InputError
+from benchharness.formats.files import read_bytes
 from benchharness.formats.sheets import read_results_sheet
-from benchharness.formats.text import read_text
+from benchharness.formats.text import MAX_BYTES
 from benchharness.hyperparameters.bounds import Count
 from benchharness.hyperparameters.merging import flatten
 from benchharness.hyperparameters.values import convert, to_plain
@@ -99,10 +100,10 @@ def read_record(path: Path) -> Record:
 
 def read_json(file: Path) -> dict[str, Any]:
     """Empty if the file is not written yet."""
-    text = read_text(file).strip() if file.is_file() else ""
+    content = read_bytes(file, MAX_BYTES) if file.is_file() else b""
     with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(content := json.loads(text or "{}"), dict):
-            return content
+        if isinstance(parsed := json.loads(content) if content.strip() else {}, dict):
+            return parsed
     raise InputError(f"{file} is damaged: it does not hold a JSON object.")
 
 

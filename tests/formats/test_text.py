@@ -34,7 +34,7 @@ def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path_factory, text):
 @pytest.mark.parametrize(
     "text", ["é", "€5", "¤§¶\xd7÷", "# coding: utf-8\nMüller", "a ÿþ b", "„groß“ café\xa0»"]
 )
-@pytest.mark.parametrize("padding", [0, 190_000])
+@pytest.mark.parametrize("padding", [0, 190_000, 500_000])
 def test_windows_1252_is_read_however_short_or_late(tmp_path, read, text, padding):
     text = "a" * padding + text
     assert read(write(tmp_path / "a", text.encode("cp1252"))) == text
@@ -60,15 +60,17 @@ def test_a_stream_that_ends_inside_a_character_is_refused(tmp_path):
         streamed(write(tmp_path / "a", "слово".encode()[:-1]))
 
 
-def test_a_stream_takes_its_encoding_from_its_start(tmp_path):
-    text = "a" * 500_000 + " façade\r\n"
-    assert streamed(write(tmp_path / "a", text.encode())) == text.replace("\r", "")
-    with pytest.raises(InputError, match=r"fa\\xe7ade.* Save it as UTF-8"):
-        streamed(write(tmp_path / "a", text.encode("cp1252")))
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("shift", range(-2, 2))
+def test_a_stream_takes_its_encoding_from_its_first_accent(tmp_path, encoding, shift):
+    text = "a" * (2**16 + shift) + "ç\r\n" + "a\r\n" * 100_000 + "façade"
+    assert streamed(write(tmp_path / "a", text.encode(encoding))) == text.replace("\r", "")
 
 
 @pytest.mark.parametrize("read", [read_text, streamed])
-@pytest.mark.parametrize("text", ["BMI,é", "ID3,µ", "# coding: cp1252\né", "\x1b[0m", "\x1b[0m€"])
+@pytest.mark.parametrize(
+    "text", ["BMI,é", "ID3,µ", "# coding: cp1252\né", "\x1b[0m", "\x1b[0m€", "a\x1a", ""]
+)
 def test_utf8_that_looks_like_something_else_is_read(tmp_path, read, text):
     assert read(write(tmp_path / "a", text.encode())) == text
 
