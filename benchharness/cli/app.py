@@ -1,13 +1,7 @@
-"""Finds the command, runs it, and turns its errors into messages and exit codes.
-
-A command is a module of this package with `USAGE`, `define_flags(flags)` and
-`run(flags, arguments)`, which may return an exit code. It imports JAX only inside `run`, so that
-`--help` is instant.
-"""
+"""Finds the command, runs it, and turns its errors into messages and exit codes."""
 
 import functools
 import gc
-import importlib
 import os
 import signal
 import sys
@@ -15,29 +9,18 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from benchharness.cli.flags import Flags
+from benchharness.cli import components, studies, trials
 from benchharness.cli.signals import exiting_on_signals
 from benchharness.errors import InputError, TrainingDivergedError, suggestion
 from benchharness.runtime.monitor import Preempted
 
-COMMANDS = {
-    "train": ("train", "Run or resume one trial"),
-    "eval": ("evaluate", "Evaluate a checkpoint"),
-    "hessian": ("hessian", "Measure the curvature at a trial's checkpoints"),
-    "sweep": ("sweep", "Run or resume a study, and report its verdict"),
-    "report": ("report", "Write the report of a study, or of plain trials"),
-    "explain": ("explain", "Replay a study's selected runs, and report how they differ"),
-    "export": ("export", "Write a study as one archive, without checkpoints"),
-    "score": ("score", "Print AlgoPerf scores for a CSV file of times to target"),
-    "speedup": ("speedup", "Print speed-ups over a baseline for a CSV file of final losses"),
-    "list": ("listing", "Show the registered names, or one component's hparams"),
-    "check": ("check", "Test an optimizer before spending compute on it"),
-    "coord_check": ("coord_check", "Test whether activations keep their size as a model grows"),
-    "selftest": ("selftest", "Check resuming, sharding, packing and speed on these devices"),
-    "cost": ("cost", "Count a model's parameters, compute and memory"),
-    "params": ("params", "List a model's tensors with their roles, as CSV"),
-}
-"""Each command's module and summary."""
+_IN_ORDER = (
+    *(trials.train, trials.evaluate, trials.hessian),
+    *(studies.run_sweep, studies.report, studies.explain, studies.export),
+    *(studies.score, studies.speedup, components.list_components, components.check),
+    *(trials.coord_check, components.selftest, components.cost, components.params),
+)
+COMMANDS = {command.name: command for command in _IN_ORDER}
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -75,18 +58,11 @@ def _dispatch(argv: Sequence[str]) -> int | None:
         raise InputError(
             f"{argv[0]} is not a command.{suggestion(argv[0], COMMANDS)} (benchharness --help)"
         )
-    module, summary = COMMANDS[argv[0]]
-    command = importlib.import_module(f"benchharness.cli.{module}")
-    flags = Flags(argv[0])
-    command.define_flags(flags)
-    if {"-h", "--help", "--helpfull"} & set(argv):
-        print(f"usage: benchharness {command.USAGE}\n\n{summary}.\n{flags.help()}")
-        return 0
-    return command.run(flags, flags.parse(argv[1:]))
+    return COMMANDS[argv[0]](argv[1:])
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<13}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:<13}{one.summary}" for name, one in COMMANDS.items())
     return (
         "usage: benchharness COMMAND [FLAGS]\n\n"
         f"Benchmarks optimizers and initializers.\n\n{commands}\n\n"

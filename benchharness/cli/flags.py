@@ -1,8 +1,10 @@
-"""One command's flags, in Abseil's syntax: `--name=value`, `--noname`, `--flagfile=PATH`."""
+"""Commands and their flags, in Abseil's syntax: `--name=value`, `--noname`, `--flagfile=F`."""
 
+import dataclasses
+import re
 import textwrap
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from absl import flags as absl_flags
 
@@ -12,6 +14,9 @@ from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.hyperparameters.values import convert
 from benchharness.registry.signature import read_schema
 
+JSON = object()
+"""The `kind` of a flag whose value is any JSON."""
+
 # init2winit's command lines often have these. Logs go to stderr in any case.
 _IGNORED = ("--logtostderr", "--alsologtostderr")
 _RETIRED = {"trainer": " There is one trainer, so leave it out."}
@@ -20,22 +25,24 @@ _OTHER_HPARAMS = ("optimizer", "opt_hparams", "lr_hparams")
 _DEFINERS: Any = {bool: absl_flags.DEFINE_boolean, tuple[str, ...]: absl_flags.DEFINE_multi_string}
 
 
+class Flag(NamedTuple):
+    """Its value is converted to `kind`. A `bool` is a switch, and a tuple may be repeated."""
+
+    name: str
+    description: str
+    kind: Any = str
+
+
 class Flags:
     """A flag that is not given is None, so that defaults are stated once, by the library."""
 
-    def __init__(self, command: str) -> None:
+    def __init__(self, command: str, declared: Sequence[Flag]) -> None:
         self._command = command
         self._values = absl_flags.FlagValues()
-        self._types: dict[str, Any] = {}
-
-    def add(self, name: str, description: str, kind: Any = str) -> None:
-        """A flag whose value is converted to `kind`. A `bool` is a switch, and a tuple repeats."""
-        define = _DEFINERS.get(kind, absl_flags.DEFINE_string)
-        define(name, None, description, flag_values=self._values, module_name=self._command)
-        self._types[name] = kind
-
-    def add_json(self, name: str, description: str) -> None:
-        self.add(name, description, parse_json)
+        self._types = {flag.name: flag.kind for flag in declared}
+        for name, description, kind in declared:
+            define = _DEFINERS.get(kind, absl_flags.DEFINE_string)
+            define(name, None, description, flag_values=self._values, module_name=command)
 
     def parse(self, argv: Sequence[str]) -> list[str]:
         """Returns the arguments that are not flags."""
@@ -61,7 +68,7 @@ class Flags:
         value = self._values[name].value
         if value is None or value == "":
             return None
-        if self._types[name] is parse_json:
+        if self._types[name] is JSON:
             return parse_json(value, f"--{name}")
         return convert(value, self._types[name], f"--{name}")
 
@@ -79,8 +86,44 @@ class Flags:
         )
 
 
-def expect_arguments(arguments: Sequence[str], usage: str, least: int, most: int | None) -> None:
-    if len(arguments) < least:
-        raise InputError(f"an argument is missing. Usage: benchharness {usage}")
-    if most is not None and len(arguments) > most:
-        raise InputError(f"{arguments[most]!r} is not expected here. Usage: benchharness {usage}")
+@dataclasses.dataclass(frozen=True)
+class Command:
+    """`run(flags, *arguments)` may return an exit code."""
+
+    usage: str
+    summary: str
+    flags: Sequence[Flag]
+    run: Callable[..., int | None]
+
+    @property
+    def name(self) -> str:
+        return self.usage.split()[0]
+
+    def __call__(self, argv: Sequence[str]) -> int | None:
+        flags = Flags(self.name, self.flags)
+        if {"-h", "--help", "--helpfull"} & set(argv):
+            print(f"usage: benchharness {self.usage}\n\n{self.summary}.\n{flags.help()}")
+            return 0
+        arguments = flags.parse(argv)
+        if fault := self._misuse(flags, arguments):
+            raise InputError(f"{fault}. Usage: benchharness {self.usage}")
+        return self.run(flags, *arguments)
+
+    def _misuse(self, flags: Flags, arguments: Sequence[str]) -> str | None:
+        """In `usage`, what is outside brackets is required, and `DIR...` may be repeated."""
+        words = re.sub(r"\[(--|FLAGS).*?\]", "", self.usage).split()[1:]
+        places = [word for word in words if not word.startswith("--")]
+        if len(arguments) < sum(not place.startswith("[") for place in places):
+            return "an argument is missing"
+        if len(arguments) > len(places) and "..." not in self.usage:
+            return f"{arguments[len(places)]!r} is not expected here"
+        required = re.findall(r"--(\w+)", " ".join(words))
+        if any(flags[name] is None for name in required):
+            listed = " and ".join(f"--{name}" for name in required)
+            return f"{listed} are needed" if len(required) > 1 else f"{listed} is missing"
+        return None
+
+
+def command(usage: str, summary: str, *flags: Flag) -> Callable[[Callable[..., Any]], Command]:
+    """The function imports JAX only when it runs, so that `--help` is instant."""
+    return lambda run: Command(usage, summary, flags, run)

@@ -1,0 +1,135 @@
+"""The commands that run studies and judge results."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchharness.cli import shared_flags
+from benchharness.cli.flags import Flag, Flags, command
+from benchharness.hyperparameters.bounds import PositiveInt
+from benchharness.hyperparameters.values import convert
+from benchharness.registry.signature import read_schema
+from benchharness.storage.files import to_json
+
+
+@command(
+    "sweep STUDY [FLAGS]",
+    "Run or resume a study, and report its verdict",
+    Flag("experiment_dir", "The study's directory. Default: runs/ and its name.", Path),
+    Flag("dry_run", "Check the study and list its tuning trials, one JSON object each.", bool),
+    Flag("executor", "local (the default) runs trials in this process; ray, on Ray."),
+    Flag("ray_address", "HOST:PORT of a Ray cluster, or auto. Default: start one here."),
+    Flag("cpus_per_trial", "On Ray. Default: 1.", float),
+    Flag("gpus_per_trial", "On Ray. Default: 1 if the cluster has GPUs.", float),
+    Flag("phase", "Run only tune, or only retest."),
+    Flag("shard", "I/N, with I from 0: run one of N shares of the phase's trials."),
+    Flag("allow_code_change", "Keep earlier trials although a plugin has changed.", bool),
+    Flag("confirm", "Search and retest again, on seeds never used.", bool),
+    shared_flags.TRACKER,
+)
+def run_sweep(flags: Flags, study: str) -> int:
+    from benchharness.cli.study_progress import StudyProgress
+    from benchharness.plan.fields import read_fields
+    from benchharness.studies.sweep import SweepOptions, check_study, describe_job, sweep
+
+    options = read_fields(SweepOptions, flags.given(*read_schema(SweepOptions)), "")
+    directory = flags["experiment_dir"] or Path("runs", Path(study).stem)
+    if flags["dry_run"]:
+        plan = check_study(study, directory, options)
+        for job in plan.jobs("tune"):
+            print(to_json(describe_job(job), indent=None))
+        if plan.has_rounds_left:
+            print("Later rounds depend on the results of these trials.", file=sys.stderr)
+        return 0
+    with StudyProgress() as monitor:
+        outcome = sweep(study, directory, options, monitor)
+    if outcome.report:
+        print(outcome.report.text)
+    elif outcome.has_rounds_left and options.shard:
+        print(
+            "When every shard has ended, run them all again: rounds may be left.", file=sys.stderr
+        )
+    elif options.phase == "retest":
+        print(f"When every shard has ended: benchharness report {directory}", file=sys.stderr)
+    if outcome.crashed:
+        print(f"error: {outcome.crash_message}", file=sys.stderr)
+    return 1 if outcome.crashed else 0
+
+
+@command(
+    "report DIR... [FLAGS]",
+    "Write the report of a study, or of plain trials",
+    Flag("output_dir", "Where the report goes. Default: the first DIR.", Path),
+)
+def report(flags: Flags, *arguments: str) -> None:
+    from benchharness.analysis.report.writing import write_report
+
+    directories = [convert(argument, Path, "DIR") for argument in arguments]
+    print(write_report(directories, flags["output_dir"]).text)
+
+
+@command(
+    "explain STUDY_DIR [FLAGS]",
+    "Replay a study's selected runs, and report how they differ",
+    Flag(
+        "workload",
+        "Replay only this workload, or those that match a pattern with *. May be repeated.",
+        tuple[str, ...],
+    ),
+    Flag("num_repeats", "Replay only this many of each search's repeats.", PositiveInt),
+    Flag("data_dir", "Where the data is now, if it has moved.", Path),
+    shared_flags.PLUGIN,
+    Flag("allow_code_change", "Replay although a plugin's source has changed.", bool),
+)
+def explain(flags: Flags, study_dir: str) -> None:
+    directory = convert(study_dir, Path, "STUDY_DIR")
+    from benchharness.analysis.report.writing import write_report
+    from benchharness.explanation.study import explain_study
+
+    shared_flags.prepare_to_measure(flags)
+    explain_study(
+        directory,
+        flags["data_dir"],
+        bool(flags["allow_code_change"]),
+        _show_replay,
+        flags["workload"] or (),
+        flags["num_repeats"],
+    )
+    print(write_report([directory]).text)
+
+
+def _show_replay(run: Any, number: int, count: int) -> None:
+    print(f"replay {number}/{count}  {run.algorithm} on {run.workload.name}", file=sys.stderr)
+
+
+@command(
+    "export STUDY_DIR [FLAGS]",
+    "Write a study as one archive, without checkpoints",
+    Flag("output", "The ZIP file to write. Default: STUDY_DIR.zip.", Path),
+)
+def export(flags: Flags, study_dir: str) -> None:
+    from benchharness.studies.provenance.archive import export_study
+
+    print(export_study(convert(study_dir, Path, "STUDY_DIR"), flags["output"]))
+
+
+@command("score TIMES_CSV", "Print AlgoPerf scores for a CSV file of times to target")
+def score(flags: Flags, times_csv: str) -> None:
+    from benchharness.analysis.statistics.scoring import read_times, scores
+    from benchharness.formats.sheets import to_csv
+
+    table = scores(read_times(convert(times_csv, Path, "TIMES_CSV")))
+    print(to_csv(table.rename_axis("submission").reset_index()), end="")
+
+
+@command(
+    "speedup LOSSES_CSV --baseline=NAME",
+    "Print speed-ups over a baseline for a CSV file of final losses",
+    Flag("baseline", "The algorithm whose losses the others are measured against."),
+)
+def speedup(flags: Flags, losses_csv: str) -> None:
+    from benchharness.analysis.statistics.scaling.losses_file import read_losses, speedups_of
+    from benchharness.formats.sheets import to_csv
+
+    losses = read_losses(convert(losses_csv, Path, "LOSSES_CSV"))
+    print(to_csv(speedups_of(losses, flags["baseline"])), end="")
