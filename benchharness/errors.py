@@ -2,10 +2,12 @@
 
 import contextlib
 import difflib
+import importlib
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 
 class InputError(ValueError):
@@ -68,3 +70,12 @@ def blaming(culprit: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise InputError(f"{culprit} failed with {describe_failure(error)}") from error
+
+
+def import_extra(module: str, needed_by: str, extra: str) -> Any:
+    """Imports an optional dependency, or says which extra installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        library = module.partition(".")[0]
+        raise InputError(f"{needed_by} needs {library}: install the extra `{extra}`.") from None

@@ -30,7 +30,7 @@ def adapt_function(function: Callable[..., Any]) -> Adapted:
     supplied = {"roles": "roles"} if "roles" in others else {}
     if "key" in others and others["key"].default is REQUIRED:
         supplied["key"] = "key"
-    # Beside a keyword-only `weight_decay`, stored trials have a second group in place of `mask`.
+    # `mask` is the weight decay's only in optax's own style, where that is positional too.
     masks = MASK_NAMES if "weight_decay" in others else MASK_NAMES[:1]
     if mask := next((name for name in masks if name in others), None):
         supplied["decay_mask"] = mask

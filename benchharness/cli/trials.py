@@ -15,8 +15,7 @@ from benchharness.registry.signature import read_schema
 from benchharness.runtime.monitor import Preempted
 from benchharness.storage.files import check_writable, to_json
 from benchharness.storage.trial import TrialDirectory
-from benchharness.training.options import RunOptions, read_options
-
+from benchharness.training.options import EVALUATION, RunOptions, read_options
 
 
 @command(
@@ -166,7 +165,7 @@ def evaluate(flags: Flags, trial_dir: str) -> None:
     from benchharness.training.saved_trial import evaluate_checkpoint
 
     shared_flags.prepare_to_measure(flags)
-    options = flags.given("data_dir", *(flag.name for flag in shared_flags.EVALUATION))
+    options = flags.given("data_dir", *EVALUATION)
     print(to_json(evaluate_checkpoint(trial, flags["step"], **options)))
 
 

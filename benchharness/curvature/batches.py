@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from benchharness.datasets.core import batch_order
 from benchharness.datasets.core.splits import Arrays, Batch
 from benchharness.runtime import devices
 from benchharness.runtime.prefetch import prefetched
 from benchharness.training.options import RunOptions
+from benchharness.training.step.batches import read_batch
 from benchharness.training.workload.description import Workload
 
 _MAX_CACHED_BYTES = 16_000_000
@@ -74,8 +74,7 @@ class FixedBatches:
     def _read(self, number: int) -> FixedBatch:
         split, size = self.workload.train_split, self.workload.training.batch_size
         start, rows = number * size, devices.own_rows(size)
-        indices = batch_order.training_indices(self.seed, start, size, len(split))[rows]
-        stored = split.read(indices, batch_order.example_seeds(self.seed, start, size)[rows])
+        stored = read_batch(self.workload, self.seed, number, rows)
         is_counted = np.arange(start, start + size)[rows] < len(split)
         return FixedBatch(stored, is_counted, np.uint32(self.seed), np.int32(number))
 

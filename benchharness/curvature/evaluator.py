@@ -58,7 +58,7 @@ class CurvatureEvaluator:
             self._measure(state, results)
         except NotFiniteError:
             message = f"the curvature at step {int(state.step)} is not finite: cells stay empty."
-            warnings.warn(message, stacklevel=1)
+            warnings.warn(message)
         return results
 
     def _measure(self, state: TrainState, results: Results) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from benchharness.curvature.config import CurvatureConfig
@@ -37,7 +38,7 @@ class Meter:
         try:
             self._curvature = CurvatureEvaluator(setup, config)
         except InputError as error:
-            warnings.warn(f"the sharpness is left out, as {error}", stacklevel=1)
+            warnings.warn(f"the sharpness is left out, as {error}")
 
     def __call__(self, state: TrainState, take_step: Callable[[], TrainState]) -> dict[str, float]:
         """The landscape at `state`, and the size of the trial's own next update."""
@@ -46,10 +47,9 @@ class Meter:
         row["noise_scale"] = gradient_noise_scale(self._exact, state)
         before = jax.tree.map(jnp.copy, state.params)  # The step reuses their memory.
         squares = jax.device_get(Program(_squares)(before, take_step().params))
-        totals: dict[str, list[float]] = collections.defaultdict(lambda: [0.0, 0.0, 0.0])
+        totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
         for path, tensor in by_path(before).items():
-            own = totals[self._setup.workload.roles[path].role]
-            own[:] = own[0] + squares[path][0], own[1] + squares[path][1], own[2] + tensor.size
+            totals[self._setup.workload.roles[path].role] += (*squares[path], tensor.size)
         for role, (update, weight, size) in totals.items():
             row[f"update_rms/{role}"] = math.sqrt(update / size)
             row[f"update_ratio/{role}"] = math.sqrt(update / weight) if weight else math.nan

@@ -13,7 +13,7 @@ from benchharness.results.explanations import MISMATCH
 from benchharness.results.records import Record
 from benchharness.runtime.monitor import Monitor
 from benchharness.storage.trial import TrialDirectory
-from benchharness.training.options import RunOptions, read_options
+from benchharness.training.options import EVALUATION, RunOptions, read_options
 from benchharness.training.packs.widths import TIMINGS
 from benchharness.training.step.state import TrainState
 from benchharness.training.trial import former_faults, metadata, resuming
@@ -25,10 +25,7 @@ _SHAPING = (
     "num_train_steps",
     "eval_frequency",
     "eval_steps",
-    "eval_batch_size",
-    "eval_num_batches",
-    "test_num_batches",
-    "eval_train_num_batches",
+    *EVALUATION,
     "external_checkpoint_path",
     "training_metrics_config",
     "data_dir",
@@ -69,9 +66,8 @@ def replay(
                 rows.append({"global_step": step} | meter(trial.state, lambda: _one_step(trial)))
             else:
                 trial.advance(min(step for step in due if step > trial.step) - trial.step)
-    return pd.DataFrame(rows, columns=None if rows else ["global_step"]).assign(
-        **{MISMATCH: mismatch}
-    )
+    table = pd.DataFrame(rows or {"global_step": []})
+    return table.assign(**{MISMATCH: mismatch})
 
 
 def _options(stored: Record, data_dir: Path | None, allow_code_change: bool) -> RunOptions:
@@ -95,10 +91,8 @@ def _mismatch(report: ReportRow, stored: pd.DataFrame) -> float:
     columns = [c for c in report if c in stored and c not in (*TIMINGS, "preemption_count")]
     if rows.empty:
         return math.inf
-    found, expected = (
-        np.array([report[c] for c in columns], float),
-        rows[columns].to_numpy(float)[0],
-    )
+    found = np.array([report[c] for c in columns], float)
+    expected = rows[columns].to_numpy(float)[0]
     # Reading a CSV with pandas can change the last digit of a float64.
     differ = ~np.isclose(found, expected, rtol=1e-12, atol=0, equal_nan=True)
     with np.errstate(all="ignore"):

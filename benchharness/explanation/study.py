@@ -46,7 +46,7 @@ def explain_study(
                 try:
                     table = replay(run.record, Path(scratch, "1"), data_dir, allow_code_change)
                 except TrainingDivergedError:
-                    warnings.warn(f"the replay of {run.record.path} diverged.", stacklevel=1)
+                    warnings.warn(f"the replay of {run.record.path} diverged.")
                     continue
             write_atomically(file_for(run), to_csv(table))
 

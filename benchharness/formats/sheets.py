@@ -70,7 +70,7 @@ class Sheet:
     def warn(self, column: str, suspect: np.ndarray, cause: str) -> None:
         """Like `refuse`, but only warns."""
         if suspect.any():
-            warnings.warn(self._message(column, suspect, cause), stacklevel=1)
+            warnings.warn(self._message(column, suspect, cause))
 
     def find(self, wanted: str, hparam: str) -> str:
         """The file's spelling of the column name that `hparam` gives."""

@@ -39,8 +39,7 @@ class Quantization:
         # Not an error: a float baseline is often a quantized recipe with its bits set to null.
         if self.unsigned and not any(rule.activation_bits for rule in self._rules):
             warnings.warn(
-                "quantization.unsigned has no effect, since no layer has activation_bits.",
-                stacklevel=1,
+                "quantization.unsigned has no effect, since no layer has activation_bits."
             )
 
     @property

@@ -61,8 +61,7 @@ def lsuv(
     if missed := [p for p, role in roles.items() if role.is_kernel and p not in measured_paths]:
         warnings.warn(
             f"lsuv leaves {', '.join(missed[:5])} orthogonal and unscaled: it can only measure "
-            "Linen layers that each hold one kernel.",
-            stacklevel=1,
+            "Linen layers that each hold one kernel."
         )
     for layer in tuple(variances):
         before = variance = variances[layer]

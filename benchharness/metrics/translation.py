@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchharness.errors import InputError
+from benchharness.errors import InputError, import_extra
 from benchharness.hyperparameters.bounds import NonNegative, PositiveInt
 from benchharness.metrics.beam_search import beam_search
 from benchharness.metrics.protocol import Bundle, CorpusMetric, Evaluation
@@ -49,11 +49,7 @@ def translation_metrics(
 
 def bleu(found: Any, references: Any, to_text: Callable[[np.ndarray], str]) -> CorpusMetric:
     """sacreBLEU's corpus score with its defaults, from 0 to 100, for rows of tokens."""
-    try:
-        from sacrebleu.metrics import BLEU
-    except ImportError:
-        raise InputError("bleu needs the library sacrebleu: install the extra `text`.") from None
-    scorer = BLEU()
+    scorer = import_extra("sacrebleu.metrics", "bleu", "text").BLEU()
 
     def count(found: np.ndarray, reference: np.ndarray) -> list[float]:
         own = scorer.corpus_score([to_text(found)], [[to_text(reference)]])
@@ -63,6 +59,6 @@ def bleu(found: Any, references: Any, to_text: Callable[[np.ndarray], str]) -> C
         length, reference_length, *grams = map(int, sums)
         matches, totals = grams[: scorer.max_ngram_order], grams[scorer.max_ngram_order :]
         lengths = length, reference_length
-        return BLEU.compute_bleu(matches, totals, *lengths, scorer.smooth_method).score
+        return scorer.compute_bleu(matches, totals, *lengths, scorer.smooth_method).score
 
     return CorpusMetric((found, references), count, score)

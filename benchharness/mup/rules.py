@@ -53,8 +53,7 @@ def _warn_of_growing_blocks(
             f"{optimizer.name} rotates {changed[0]} in blocks of another size than in the base "
             "model. muP's rule is then only approximate, and the best rate may drift. For an exact "
             "one, give soap the variant blocked, a best_effort_shape_interpretation of false and a "
-            "block_size of at most the smaller width. (benchharness coord_check)",
-            stacklevel=1,
+            "block_size of at most the smaller width. (benchharness coord_check)"
         )
 
 

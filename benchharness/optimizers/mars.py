@@ -63,12 +63,9 @@ def mars(
             learning_rate, beta1, beta2, epsilon, weight_decay=weight_decay, mask=decay_mask
         ),
     )
+    adam_rate = scaled(learning_rate, adam_lr_ratio)
+    adam_decay = weight_decay if adam_weight_decay is None else adam_weight_decay
     vectors = optax.adamw(
-        scaled(learning_rate, adam_lr_ratio),
-        adam_beta1,
-        adam_beta2,
-        epsilon,
-        weight_decay=weight_decay if adam_weight_decay is None else adam_weight_decay,
-        mask=decay_mask,
+        adam_rate, adam_beta1, adam_beta2, epsilon, weight_decay=adam_decay, mask=decay_mask
     )
     return with_adam_for_the_rest("mars", matrices, vectors)

@@ -25,8 +25,8 @@ class Adapted:
         build: Takes the harness's arguments, and then the hparams as keyword-only parameters.
         bridge: For an optimizer that cannot run inside the compiled step, its framework.
         takes_any: Whether hparams that are not in the signature are passed on too.
-        implicit: The hparams that were written as positional parameters. At its default, each
-            acts as it did when it was no hparam.
+        implicit: The hparams that are positional parameters. Left at its default, such a one is
+            not traced, and such a weight decay applies on top of `l2_decay_factor`.
         masks_decay: Whether `decay_mask` covers its weight decay, whatever that is called.
         check: Takes a trial's hparams, a sample of its learning rates and its number of parameter
             groups, and refuses those that the optimizer would not honour.

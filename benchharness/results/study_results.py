@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,13 @@ from benchharness.plan.manifest import Manifest, Point, Search, Target, Workload
 from benchharness.results.records import ENDED, FINISHED, Record, read_record
 
 COLUMN_OF = {"steps": "global_step", "time": "train_time"}
+
+
+class Rank(NamedTuple):
+    """What selection minimizes. The final value of the target's metric breaks ties."""
+
+    objective: float
+    final_value: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,11 +66,12 @@ class Run:
         return float(reports[COLUMN_OF[unit]].iat[met.argmax()]) if met.any() else math.inf
 
     @functools.cached_property
-    def rank(self) -> tuple[float, float]:
-        """What selection minimizes: the objective, with the final metric to break ties."""
+    def rank(self) -> Rank:
         target = self.workload.target
         final = target.sign * self.final(target.metric) if self.status == "done" else math.inf
-        return final if target.objective == "final" else self.to_target(target.objective), final
+        return Rank(
+            final if target.objective == "final" else self.to_target(target.objective), final
+        )
 
 
 @dataclasses.dataclass(frozen=True)

@@ -166,8 +166,7 @@ def warn_of_unused_gpu(root: Path = Path("/")) -> None:
         warnings.warn(
             "this machine has an NVIDIA GPU, but JAX is using the CPU. Install benchharness with "
             "the extra cuda, and check the driver with nvidia-smi. JAX_PLATFORMS=cpu says that the "
-            "CPU is what you want.",
-            stacklevel=1,
+            "CPU is what you want."
         )
 
 

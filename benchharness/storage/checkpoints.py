@@ -134,7 +134,7 @@ def read_newest(paths: Iterable[Path], layout: Layout | None = None) -> Checkpoi
             failures.append(error)
             continue
         for failure in failures:
-            warnings.warn(f"{failure} Using {path} instead.", stacklevel=1)
+            warnings.warn(f"{failure} Using {path} instead.")
         return checkpoint
     if failures:
         raise InputError(

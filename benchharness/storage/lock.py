@@ -45,6 +45,5 @@ def _acquire(descriptor: int, kind: int, directory: Path) -> None:
         if error.errno not in (errno.ENOLCK, *UNSUPPORTED):
             raise
         warnings.warn(
-            f"the file system of {directory} has no locks: a second writer would go unnoticed.",
-            stacklevel=1,
+            f"the file system of {directory} has no locks: a second writer would go unnoticed."
         )

@@ -88,9 +88,7 @@ class MeasurementFile:
 
     def warn_if_torn(self) -> None:
         if self.path.exists() and self.path.read_bytes().rpartition(b"\n")[2].strip(b"\0"):
-            warnings.warn(
-                f"the last line of {self.path} is cut short. Its row is made again.", stacklevel=1
-            )
+            warnings.warn(f"the last line of {self.path} is cut short. Its row is made again.")
 
     def _step(self, row: TextRow) -> float:
         try:

@@ -111,8 +111,9 @@ def _recorder(workload: Workload) -> Callable[[TrainState, Tree], Outputs]:
 
     def forward(report: Report, params: Tree, model_state: Tree, stored: Tree) -> None:
         def observe_module(site: Site, output: jax.Array) -> jax.Array:
-            if site[1] == "__call__" and site[0] != "/" and is_floating(output):
-                report(site[0], _sample_of(output))
+            path, method = site
+            if method == "__call__" and path != "/" and is_floating(output):
+                report(path, _sample_of(output))
             return output
 
         inputs = workload.prepare(stored)["inputs"]

@@ -89,7 +89,7 @@ def external_state(setup: TrialSetup, path: Path) -> TrainState:
         try:
             taken[part] = from_arrays(getattr(template, part), checkpoint.arrays, f"/{part}")
         except InputError as misfit:
-            warnings.warn(f"the {part} of {path} is not used, as {misfit}.", stacklevel=1)
+            warnings.warn(f"the {part} of {path} is not used, as {misfit}.")
     return dataclasses.replace(state, **taken)
 
 

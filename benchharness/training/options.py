@@ -17,6 +17,9 @@ from benchharness.storage.trackers.protocol import TrackerName, check_installed
 Step = Annotated[int, Check("from 0 to 2^31 - 1", lambda step: 0 <= step < 2**31)]
 CountOrAutomatic = Annotated[int, Check("at least 0, or -1 for automatic", lambda n: n >= -1)]
 
+EVALUATION = ("eval_batch_size", "eval_num_batches", "test_num_batches", "eval_train_num_batches")
+"""The options that choose the examples that are evaluated."""
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainingMetrics:
@@ -113,7 +116,7 @@ def read_options(keywords: Mapping[str, Any]) -> RunOptions:
             refuse_url(default, "TFDS_DATA_DIR")
             given["data_dir"] = default
         except InputError as error:  # It may be set for other programs, and not be needed here.
-            warnings.warn(f"{error} It is ignored.", stacklevel=1)
+            warnings.warn(f"{error} It is ignored.")
     values = convert_all(given, schema, "train")
     values |= {key: value.absolute() for key, value in values.items() if isinstance(value, Path)}
     return RunOptions(**values)

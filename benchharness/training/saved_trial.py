@@ -10,19 +10,12 @@ from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.evaluation.evaluator import Evaluator
 from benchharness.training.initial_state import restored_state
-from benchharness.training.options import read_options
+from benchharness.training.options import EVALUATION, read_options
 from benchharness.training.setup import TrialSetup
 from benchharness.training.steppers.protocol import stepper_for
 from benchharness.training.workload.dataset_loading import load_dataset, location_of
 
-_INHERITED = (
-    "num_train_steps",
-    "data_dir",
-    "eval_batch_size",
-    "eval_num_batches",
-    "test_num_batches",
-    "eval_train_num_batches",
-)
+_INHERITED = ("num_train_steps", "data_dir", *EVALUATION)
 
 
 def load_setup(path: Path, **options: Any) -> TrialSetup:
@@ -34,7 +27,7 @@ def load_setup(path: Path, **options: Any) -> TrialSetup:
     config = _for_these_devices(read_config(directory.read_hparams()))
     dataset = load_dataset(config, location_of(merged, directory))
     if dataset.fingerprint != metadata["data_fingerprint"]:
-        warnings.warn(f"{directory.path} was trained on other data than this.", stacklevel=1)
+        warnings.warn(f"{directory.path} was trained on other data than this.")
     return TrialSetup(config, dataset, merged)
 
 

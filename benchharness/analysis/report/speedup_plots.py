@@ -95,10 +95,8 @@ def _draw_intervals(
 
 
 def losses(figure: Figure, scaling: Scaling, names: Sequence[str]) -> None:
-    styles, grid = (
-        charts.line_styles(names),
-        charts.panels(figure, len(scaling.scales), sharey=True),
-    )
+    styles = charts.line_styles(names)
+    grid = charts.panels(figure, len(scaling.scales), sharey=True)
     for axes, scale in zip(grid, scaling.scales, strict=True):
         for name, style in styles.items():
             points = [m.losses for m in scale.measurements if m.algorithm == name and m.losses]

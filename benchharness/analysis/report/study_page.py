@@ -106,10 +106,8 @@ def _evidence(
     is_ranked = len(pairs) > _MAX_PAIRS or len(workload.entries) > charts.MAX_LINES
     if is_ranked:
         workload = dataclasses.replace(workload, entries=ranking.ranked(workload))
-    names, drawn = (
-        study_plots.names_of(workload),
-        study_plots.first_few(workload, manifest.candidates),
-    )
+    names = study_plots.names_of(workload)
+    drawn = study_plots.first_few(workload, manifest.candidates)
     groups = groups_of(names, pairs) if is_ranked else {}
     which = f" Only {len(drawn.entries)} leading algorithms are drawn."
     which = which if len(drawn.entries) < len(names) else ""

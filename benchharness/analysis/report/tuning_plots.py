@@ -70,7 +70,7 @@ def best_against_trials(figure: Figure, workload: WorkloadResults, with_expected
     target, styles = workload.plan.target, line_styles(names_of(workload))
     grid = panels(figure, 1 + with_expected, 2.8)
     runs = [run for entry in workload.entries for run in entry.tuning]
-    is_final = target.objective == "final" or all(math.isinf(run.rank[0]) for run in runs)
+    is_final = target.objective == "final" or all(math.isinf(run.rank.objective) for run in runs)
     for entry in workload.entries:
         style: dict[str, Any] = vars(styles[entry.name]) | {"markersize": 4}
         spent, best = best_so_far(entry, is_final)
@@ -78,7 +78,7 @@ def best_against_trials(figure: Figure, workload: WorkloadResults, with_expected
         best = (target.sign if is_final else 1) * best
         grid[0].plot(spent, best, **style, markevery=gains, drawstyle="steps-post")
         for axes in grid[1:]:
-            ranks = [run.rank[1] for run in entry.tuning if run.status in FINISHED]
+            ranks = [run.rank.final_value for run in entry.tuning if run.status in FINISHED]
             best = target.sign * inference.expected_best(ranks)[: len(entry.repeats[0].tuning)]
             axes.plot(np.arange(len(best)) + 1, best, **style, markevery=max(len(best) // 16, 1))
     final = f"final {target.metric}"
@@ -116,6 +116,6 @@ def _in_one_unit(runs: Sequence[Run], key: str) -> tuple[Callable[[Run], Any], s
         value = run.point.hparams[key]
         return as_number(value) / 100 * run.point.num_train_steps if is_percent(run) else value
 
-    return (
-        (lambda run: run.point.hparams[key], "%") if all(map(is_percent, runs)) else (in_steps, "")
-    )
+    if all(map(is_percent, runs)):
+        return lambda run: run.point.hparams[key], "%"
+    return in_steps, ""

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 
-import numpy as np
-
 from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.statistics.inference import ALPHA
 from benchharness.analysis.statistics.pairing import objective_sign
@@ -70,28 +68,31 @@ def measure_in_words(workload: WorkloadResults) -> str:
 
 def more_needed(row: Comparison) -> str:
     """`12 more seeds`, or empty if no number would help."""
-    count, noun = (
-        (row.more_seeds, "seed") if math.isnan(row.more_repeats) else (row.more_repeats, "repeat")
-    )
+    count = _num_more(row)
+    noun = "seed" if math.isnan(row.more_repeats) else "repeat"
     if math.isnan(count):
         return ""
-    return (
-        f"over {MAX_SIZE:,} {noun}s" if math.isinf(count) else counted(int(count), f"more {noun}")
-    )
+    if math.isinf(count):
+        return f"over {MAX_SIZE:,} {noun}s"
+    return counted(int(count), f"more {noun}")
 
 
 def what_would_decide(comparisons: Sequence[Comparison]) -> list[str]:
     """A note on the undecided pairs that more seeds or repeats could settle, cheapest first."""
-    sizes = [(np.fmin(row.more_seeds, row.more_repeats), row) for row in comparisons]
+    decidable = [row for row in comparisons if math.isfinite(_num_more(row))]
     each = [
         f"{more_needed(row)} to "
         + ("show {} and {} equivalent" if _is_within(row) else "decide {} against {}").format(
             row.algorithm_a, row.algorithm_b
         )
         + f" on {row.workload}"
-        for _, row in sorted((s for s in sizes if math.isfinite(s[0])), key=lambda s: s[0])
+        for row in sorted(decidable, key=_num_more)
     ]
     return [f"It would take about {join_with_and(each[:_MAX_RIVALS])}."] if each else []
+
+
+def _num_more(row: Comparison) -> float:
+    return row.more_seeds if math.isnan(row.more_repeats) else row.more_repeats
 
 
 def _is_within(row: Comparison) -> bool:

@@ -31,14 +31,14 @@ def is_plateau(rates: Sequence[float], values: Sequence[float]) -> bool:
 
 def stuck_repeats(workload: WorkloadResults, entry: Entry) -> int:
     """How many of its searches stayed on a plateau, far behind another search."""
-    values = (run.rank[1] for rival in workload.entries for run in rival.tuning)
+    values = (run.rank.final_value for rival in workload.entries for run in rival.tuning)
     limit = worse_by(FAR_BEHIND, min(filter(math.isfinite, values), default=0))
     return sum(_is_stuck(repeat, limit) for repeat in entry.repeats)
 
 
 def _is_stuck(repeat: Repeat, limit: float) -> bool:
     done = [run for run in repeat.tuning if run.status == "done"]
-    values = [run.rank[1] for run in done]
+    values = [run.rank.final_value for run in done]
     if not done or min(values) <= limit:
         return False
     keys = [key for key in done[0].point.hparams if is_rate(key)]

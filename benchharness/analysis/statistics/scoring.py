@@ -70,8 +70,7 @@ def read_times(path: Path) -> pd.DataFrame:
         if missing:
             warnings.warn(
                 f"{name} has no time on {missing} of {table.shape[1]} workloads, which count as "
-                "misses.",
-                stacklevel=1,
+                "misses."
             )
     return table
 

@@ -14,7 +14,8 @@ def best_so_far(entry: Entry, by_final_value: bool = False) -> tuple[np.ndarray,
 
     The best is infinite while some repeat has had no usable trial.
     """
-    curves = [c for r in entry.repeats if len((c := _curve(r, by_final_value))[0])]
+    curves = [_curve(repeat, by_final_value) for repeat in entry.repeats]
+    curves = [(spent, best) for spent, best in curves if len(spent)]
     if not curves:
         return np.array([]), np.array([])
     spent = np.unique(np.concatenate([own for own, _ in curves]))
@@ -38,7 +39,7 @@ def halfway_and_final(entry: Entry, cap: float = math.inf) -> tuple[float, float
 
 def _curve(repeat: Repeat, by_final_value: bool) -> tuple[np.ndarray, np.ndarray]:
     runs = [run for run in repeat.tuning if run.status in FINISHED]
-    values = [run.rank[1] if by_final_value else run.rank[0] for run in runs]
+    values = [run.rank.final_value if by_final_value else run.rank.objective for run in runs]
     return np.cumsum([_cost(run) for run in runs]), np.minimum.accumulate(values)
 
 

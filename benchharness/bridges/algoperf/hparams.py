@@ -83,10 +83,12 @@ def check_applicable(submission: Submission, config: Config) -> None:
             "under opt_hparams."
         )
     if config.schedule.hparams["base_lr"] != _RATE["base_lr"]:
-        _warn(f"lr_hparams.base_lr has no effect: the submission {name} sets its own rate.")
+        warnings.warn(f"lr_hparams.base_lr has no effect: the submission {name} sets its own rate.")
     size = _batch_size(submission, config.dataset.name, config.model.name)
     if size and size != training.batch_size:
-        _warn(f"batch_size is {training.batch_size}, though the submission {name} asks for {size}.")
+        warnings.warn(
+            f"batch_size is {training.batch_size}, though the submission {name} asks for {size}."
+        )
 
 
 class Hyperparameters:
@@ -123,7 +125,7 @@ class Hyperparameters:
     def warn_of_unread(self) -> None:
         if self._unread:
             keys = ", ".join(f"opt_hparams.{key}" for key in sorted(self._unread))
-            _warn(f"the submission {self._owner} has not read {keys}.")
+            warnings.warn(f"the submission {self._owner} has not read {keys}.")
             self._unread.clear()
 
 
@@ -142,7 +144,3 @@ def _batch_size(submission: Submission, dataset: str, model: str) -> int | None:
             return submission.module.get_batch_size(workload)
         except (KeyError, NotImplementedError, ValueError):
             return None
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=1)

@@ -107,8 +107,7 @@ class StateCodec:
         elif kind == "rebuilt" and not (_is_stateless(node) and node == self._at_path.get(path)):
             warnings.warn(
                 f"a checkpoint cannot hold the {type(node).__name__} at {path}, so a resumed trial "
-                "would differ. Keep what changes in arrays, numbers, lists and dicts.",
-                stacklevel=1,
+                "would differ. Keep what changes in arrays, numbers, lists and dicts."
             )
         return structure
 

@@ -159,11 +159,8 @@ class _Reader:
         params: Sequence[torch.Tensor],
         arrays: Mapping[str, np.ndarray],
     ) -> None:
-        self._classes, self._arrays, self._device = (
-            _own_classes(optimizers),
-            arrays,
-            params[0].device,
-        )
+        self._classes = _own_classes(optimizers)
+        self._arrays, self._device = arrays, params[0].device
         self._values: dict[int, Any] = dict(enumerate(params))
         self._storages: dict[Any, Any] = {i: p.untyped_storage() for i, p in enumerate(params)}
 

@@ -17,7 +17,7 @@ from benchharness.datasets.graphs.packing import (
     graph_dataset,
 )
 from benchharness.datasets.tabular.cells import binary_label, is_missing
-from benchharness.errors import InputError
+from benchharness.errors import InputError, import_extra
 from benchharness.formats.arrow import as_strings
 from benchharness.formats.sheets import Sheet, column_key, read_data_sheet
 from benchharness.hyperparameters.bounds import Positive
@@ -56,8 +56,7 @@ def molecules(
         more = " and more" if len(failed) > 10 else ""
         warnings.warn(
             f"{len(failed)} of the {len(graphs)} molecules in {path} cannot be parsed and are left "
-            f"out: lines {', '.join(map(str, failed[:10]))}{more}.",
-            stacklevel=1,
+            f"out: lines {', '.join(map(str, failed[:10]))}{more}."
         )
     table = JoinedGraphs.of(graph for graph in graphs if graph is not None)
     dataset = graph_dataset({"train": table}, max_nodes_multiplier, max_edges_multiplier)
@@ -81,7 +80,7 @@ def _guess_tasks(sheet: Sheet, smiles_column: str) -> list[str]:
         message = (
             f"these columns of {sheet.path} are not binary labels, and are not used: {ignored}."
         )
-        warnings.warn(message, stacklevel=1)
+        warnings.warn(message)
     return tasks
 
 
@@ -93,10 +92,9 @@ def _labels(sheet: Sheet, task: str) -> list[float | None]:
 
 
 def _parse(smiles: np.ndarray) -> list[Any]:
-    try:
-        from rdkit import Chem, rdBase
-    except ImportError:
-        raise InputError("the dataset molecules needs RDKit: install the extra `chem`.") from None
+    import_extra("rdkit", "the dataset molecules", "chem")
+    from rdkit import Chem, rdBase
+
     with rdBase.BlockLogs():
         return [Chem.MolFromSmiles(text) for text in smiles]
 

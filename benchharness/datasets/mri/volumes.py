@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchharness.errors import InputError
+from benchharness.errors import InputError, import_extra
 
 _KSPACE, _TARGET = "kspace", "reconstruction_esc"
 _MAX_SIDE = 4096
@@ -92,10 +92,7 @@ def _is_written(array: Any) -> bool:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    try:
-        import h5py
-    except ImportError:
-        raise InputError("the dataset fastmri needs h5py: install the extra `mri`.") from None
+    h5py = import_extra("h5py", "the dataset fastmri", "mri")
     try:
         # Network file systems often refuse the lock, and nothing is written.
         with h5py.File(path, "r", locking=False) as file:

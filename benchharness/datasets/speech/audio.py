@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from benchharness.datasets.speech.front_end import SAMPLE_RATE
-from benchharness.errors import InputError
+from benchharness.errors import InputError, import_extra
 from benchharness.formats.files import reading
 
 
@@ -34,7 +34,7 @@ def read_samples(path: Path, count: int) -> np.ndarray:
 
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[Any]:
-    soundfile = _import_soundfile()
+    soundfile = import_extra("soundfile", "the dataset librispeech", "speech")
     try:
         # Python opens the file, since libsndfile does not say why it cannot.
         with (
@@ -58,13 +58,3 @@ def _opened(path: Path) -> Iterator[Any]:
         raise InputError(
             f"{path} is damaged, or is not FLAC: {error.error_string.rstrip('.')}."
         ) from None
-
-
-def _import_soundfile() -> Any:
-    try:
-        import soundfile
-    except ImportError:
-        raise InputError(
-            "the dataset librispeech needs soundfile: install the extra `speech`."
-        ) from None
-    return soundfile

@@ -68,7 +68,7 @@ class Limits:
         )
         if not fits.any():
             raise InputError(f"{message}. Raise these.")
-        warnings.warn(f"{message}, and are left out.", stacklevel=1)
+        warnings.warn(f"{message}, and are left out.")
         return clips.where(fits)
 
 
@@ -91,8 +91,7 @@ class ClipStream(Split):
             warnings.warn(
                 f"{len(with_unknown):,} of {len(clips):,} transcripts, such as that of "
                 f"{clips.path(with_unknown[0])}, have characters that the tokenizer lacks, so "
-                "those words count as errors. Is their case that of the training transcripts?",
-                stacklevel=1,
+                "those words count as errors. Is their case that of the training transcripts?"
             )
 
     def __len__(self) -> int:

@@ -145,7 +145,7 @@ def _logs_in(folder: Path) -> dict[str, list[Path]]:
     ]
     found = by_split(sorted(paths, key=lambda path: (len(path.stem), path.stem)))
     for path in list(filter(is_unlabelled, found.get("test", []))):
-        warnings.warn(f"{path} has no labels, and is not used.", stacklevel=1)
+        warnings.warn(f"{path} has no labels, and is not used.")
         found["test"].remove(path)
     if not any(found.values()):
         raise InputError(f"{folder} holds no click logs. data_dir must be {_EXPECTED}.")

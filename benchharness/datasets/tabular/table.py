@@ -110,7 +110,7 @@ def _feature(sheet: Sheet, name: str, case_sensitive: bool | None) -> np.ndarray
     sheet.refuse(name, np.abs(column) > np.finfo(np.float32).max, "the value is too large.")
     if missing := np.isnan(column).sum():
         message = f"{name} in {sheet.path} lacks {missing} values. They become the mean."
-        warnings.warn(message, stacklevel=1)
+        warnings.warn(message)
     return column[:, None] if column.ndim == 1 else column
 
 

@@ -71,8 +71,7 @@ def check_holds_categories(sheet: Sheet, name: str) -> None:
             row = next(row for row, cell in enumerate(cells) if cell in doubtful)
             warnings.warn(
                 f"{sheet.place(row, name)}: {cells[row]!r:.40} may be a number or a date, but each "
-                f"value of the column is a category. Write plain numbers; or {WAYS_OUT}",
-                stacklevel=1,
+                f"value of the column is a category. Write plain numbers; or {WAYS_OUT}"
             )
         return
     row = next(row for row, cell in enumerate(cells) if cell in wrong)
@@ -119,7 +118,7 @@ def category_names(sheet: Sheet, name: str, case_sensitive: bool | None) -> dict
         advice = "Set case_sensitive to true to keep them apart, or to false to merge them."
         if codes:
             raise InputError(f"{pair}, and may be one category or two. {advice}")
-        warnings.warn(f"{pair}, and count as one category. {advice}", stacklevel=1)
+        warnings.warn(f"{pair}, and count as one category. {advice}")
     return names
 
 

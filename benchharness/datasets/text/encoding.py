@@ -63,11 +63,8 @@ def encode(tokenizer: Tokenizer, pieces: Iterable[str | None], source: str) -> I
             if _agree(held, window, shift, overlap):
                 ids, ends = held.between(written, shift + overlap // 2)
                 yield _records(ids, np.diff(ends, prepend=counted), dtype)
-                held, written, counted = (
-                    window,
-                    overlap // 2,
-                    int(ends.max(initial=counted)) - shift,
-                )
+                held, written = window, overlap // 2
+                counted = int(ends.max(initial=counted)) - shift
             else:
                 joined = held.text + window.text[len(tail.decode()) :]
                 if len(joined) > _MAX_JOINED:

@@ -48,8 +48,7 @@ def _warn_of_doubtful_names(found: dict[str, list[Path]]) -> None:
     if named and others:
         warnings.warn(
             f"{others[0]} is trained on, like {named[0].name}, although its name does not say so. "
-            "If it is held out, put val or test in its name.",
-            stacklevel=1,
+            "If it is held out, put val or test in its name."
         )
 
 
@@ -60,13 +59,11 @@ def _warn_of_unread(root: Path, found: dict[str, list[Path]], readable: list[Pat
             if path.name[0] != "." and split_words(path.name) - {"train"}:
                 warnings.warn(
                     f"{path} is not read, so valid is a tenth of train. Held-out text must be a "
-                    f"file of the same kind as {first.name}, beside it.",
-                    stacklevel=1,
+                    f"file of the same kind as {first.name}, beside it."
                 )
                 return
     if unread := [path for path in readable if unpacked_name(path) not in read]:
         warnings.warn(
             f"{unread[0]} is not read, since it is of another kind than {first.name}. Keep one "
-            "kind of file in the folder.",
-            stacklevel=1,
+            "kind of file in the folder."
         )

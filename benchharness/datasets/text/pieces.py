@@ -13,7 +13,7 @@ import numpy as np
 
 from benchharness.datasets.core.data_files import cached_bytes
 from benchharness.datasets.core.dataset import Location
-from benchharness.errors import InputError
+from benchharness.errors import InputError, import_extra
 from benchharness.formats.files import read_bytes
 from benchharness.hyperparameters.values import convert
 
@@ -78,13 +78,13 @@ def load_pieces(
     A model is trained on `sentences()`, and cached until the files `sources` change. `key` tells
     apart the ways to read the same files.
     """
-    name, library = str(tokenizer), _import_library()
-    size = unigram_size(name)
+    library = import_extra("sentencepiece", "this tokenizer", "text")
+    size = unigram_size(name := str(tokenizer))
     if (content := location.kept_files.get(FILE_NAME)) is not None:
         name = f"the trial's {FILE_NAME}"
     elif size:
         kind = f"unigram-1/{size}-{key}"
-        content = cached_bytes(kind, sources, lambda: _train(size, sentences))
+        content = cached_bytes(kind, sources, lambda: _train(library, size, sentences))
     else:
         content = _read_file(name)
     try:
@@ -111,16 +111,6 @@ def unigram_size(name: str) -> int | None:
     return int(digits)
 
 
-def _import_library() -> Any:
-    try:
-        import sentencepiece
-    except ImportError:
-        raise InputError(
-            "this tokenizer needs the library sentencepiece: install the extra `text` or `speech`."
-        ) from None
-    return sentencepiece
-
-
 def _read_file(name: str) -> bytes:
     path = convert(name, Path, "tokenizer")
     if not path.is_file():
@@ -131,7 +121,7 @@ def _read_file(name: str) -> bytes:
     return read_bytes(path, _MAX_FILE_BYTES)
 
 
-def _train(size: int, sentences: Callable[[], Iterable[str]]) -> bytes:
+def _train(library: Any, size: int, sentences: Callable[[], Iterable[str]]) -> bytes:
     # An odd stride, so that both sides of alternating sentence pairs are sampled.
     stride = -(-sum(map(len, sentences())) // _SAMPLED_CHARACTERS) | 1
     sample = [text for text in itertools.islice(sentences(), 0, None, stride) if text.strip()]
@@ -139,7 +129,7 @@ def _train(size: int, sentences: Callable[[], Iterable[str]]) -> bytes:
         raise InputError(f"the tokenizer unigram:{size} has no training text.")
     model = io.BytesIO()
     try:
-        _import_library().SentencePieceTrainer.train(
+        library.SentencePieceTrainer.train(
             sentence_iterator=iter(sample),
             model_writer=model,
             model_type="unigram",

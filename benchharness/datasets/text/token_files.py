@@ -126,7 +126,7 @@ def _check_is_uint16(path: Path) -> None:
             raise InputError(f"{path} seems to hold big-endian numbers. {little_endian}")
         case b"uniform":
             doubt = f"{path} is read as uint16, but uses its whole range, as bytes would."
-            warnings.warn(f"{doubt} {advice}", stacklevel=1)
+            warnings.warn(f"{doubt} {advice}")
 
 
 def _apparent_type(path: Path) -> bytes:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.datasets.text.token_files import MAX_VOCABULARY
-from benchharness.errors import InputError, suggestion
+from benchharness.errors import InputError, import_extra, suggestion
 from benchharness.formats.text import read_text
 from benchharness.hyperparameters.schema import TOKENIZER_FILE
 from benchharness.hyperparameters.values import convert
@@ -73,12 +73,7 @@ class Tokenizer:
 
 
 def import_library() -> Any:
-    try:
-        import tokenizers
-    except ImportError:
-        raise InputError(
-            "a tokenizer other than bytes needs the library tokenizers: install the extra `text`."
-        ) from None
+    tokenizers = import_extra("tokenizers", "a tokenizer other than bytes", "text")
     if not tokenizers.__version__.startswith("0."):
         raise InputError(
             f"tokenizers {tokenizers.__version__} can neither train nor give tokens' offsets. "

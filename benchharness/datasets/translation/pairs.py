@@ -163,7 +163,4 @@ def _check_enough(corpus: Corpus, usable: int, total: int, length: int) -> None:
     if not usable:
         raise InputError(f"none of the {total:,} pairs of {where} can be used: {why}.")
     if usable < total:
-        warnings.warn(
-            f"{total - usable:,} of the {total:,} pairs of {where} are left out: {why}.",
-            stacklevel=1,
-        )
+        warnings.warn(f"{total - usable:,} of the {total:,} pairs of {where} are left out: {why}.")

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,12 +53,8 @@ def image_folder(location: Location, **hparams: Any) -> Dataset:
     return image_dataset(hold_out_tenths(splits), len(classes), options, origin)
 
 
-def split_folders(root: Path, wanted: Collection[str]) -> dict[str, Path]:
-    """The folders in `root` whose names say that they hold the `wanted` splits."""
-    return {split: folder for split, folder in _named_as_splits(root).items() if split in wanted}
-
-
-def _named_as_splits(root: Path) -> dict[str, Path]:
+def split_folders(root: Path) -> dict[str, Path]:
+    """The folders in `root` whose names say which split they hold."""
     named = [f for name, f in _subfolders(root).items() if split_words(name) and _has_images(f)]
     found = {}
     for split, (folder, *others) in by_split(named).items():
@@ -79,13 +75,13 @@ def _layout(root: Path) -> dict[str, Path]:
     has_plain_name = any(folder.name.isalpha() for folder in nested)
     if not (nested and (has_several_splits or has_plain_name or named == folders)):
         return {"train": root}
-    found = _named_as_splits(root)
+    found = split_folders(root)
     if len(found) > 1 and "test" in found and not _subfolders(found["test"]):
         del found["test"]  # Without labels, as in a competition.
     for folder in folders:
         if not any(used.is_relative_to(folder) for used in found.values()):
             message = f"{folder} is not used: a split needs a name such as val, and class folders."
-            warnings.warn(message, stacklevel=1)
+            warnings.warn(message)
     return found
 
 
@@ -114,9 +110,9 @@ def _check_folders_are_classes(root: Path) -> None:
         )
         if any(map(split_words, inner)):
             raise InputError(message)
-        warnings.warn(message, stacklevel=1)
+        warnings.warn(message)
     elif plain := [name for name in inner if name.isalpha() and split_words(name) - {"train"}]:
-        warnings.warn(f"{root / plain[0]} is a class, not a split. {advice}", stacklevel=1)
+        warnings.warn(f"{root / plain[0]} is a class, not a split. {advice}")
 
 
 def _is_held_out_split(name: str, inner: dict[str, set[str]]) -> bool:
@@ -187,8 +183,7 @@ def _warn_of_unsupported(root: Path, files: list[str]) -> None:
     if unsupported := [file for file in files if file.lower().endswith(UNSUPPORTED_SUFFIXES)]:
         warnings.warn(
             f"{len(unsupported)} photographs such as {root / unsupported[0]} are left out, as "
-            "their format is not read. Convert them to JPEG or PNG.",
-            stacklevel=1,
+            "their format is not read. Convert them to JPEG or PNG."
         )
 
 

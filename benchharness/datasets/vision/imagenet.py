@@ -75,7 +75,8 @@ def _from_classic_records(root: Path) -> Sources:
 def _from_folders(root: Path) -> Sources:
     return {
         split: ClassFolders(folder, synsets(), "ImageNet's synsets (see the dataset image_folder)")
-        for split, folder in split_folders(root, _PUBLISHED_SPLITS).items()
+        for split, folder in split_folders(root).items()
+        if split in _PUBLISHED_SPLITS
     }
 
 

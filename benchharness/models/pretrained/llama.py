@@ -66,8 +66,7 @@ def _check_hparams(arch: Architecture, weights: Path) -> None:
     else:
         warnings.warn(
             f"there is no config.json beside {weights}, so head_dim, rope_base and norm_epsilon "
-            "are not checked against the weights.",
-            stacklevel=1,
+            "are not checked against the weights."
         )
     wrong = {key: value for key, value in needed.items() if not _agree(getattr(arch, key), value)}
     if wrong:

@@ -60,7 +60,6 @@ def _fit_head(tensors: dict[str, np.ndarray], shape: tuple[int, ...], path: Path
     if len(bias) == 1 and weight == (*bias, features) and bias != (classes,):
         warnings.warn(
             f"fc.weight of {path} is for {bias[0]} classes and the dataset has {classes}, so the "
-            "head starts from zero and must be trained.",
-            stacklevel=1,
+            "head starts from zero and must be trained."
         )
         tensors["fc.weight"], tensors["fc.bias"] = np.zeros((classes, features)), np.zeros(classes)

@@ -167,13 +167,10 @@ def normuon(
         optax.add_decayed_weights(weight_decay, decay_mask),
         optax.scale_by_learning_rate(learning_rate),
     )
+    adam_rate = scaled(learning_rate, adam_lr_ratio)
+    adam_decay = weight_decay if adam_weight_decay is None else adam_weight_decay
     rest = optax.adamw(
-        scaled(learning_rate, adam_lr_ratio),
-        adam_beta1,
-        adam_beta2,
-        epsilon,
-        weight_decay=weight_decay if adam_weight_decay is None else adam_weight_decay,
-        mask=decay_mask,
+        adam_rate, adam_beta1, adam_beta2, epsilon, weight_decay=adam_decay, mask=decay_mask
     )
     is_hidden = functools.partial(_is_hidden, adam_roles)
     return with_adam_for_the_rest("normuon", hidden, rest, is_hidden)

@@ -58,6 +58,5 @@ class InBackground:
             self._has_warned = True
             warnings.warn(
                 f"the tracker {self._name} gets no more reports of {self._trial.directory} "
-                f"({self._failure}). They are all in measurements.csv.",
-                stacklevel=1,
+                f"({self._failure}). They are all in measurements.csv."
             )

@@ -26,10 +26,8 @@ def with_statistics(setup: TrialSetup, state: TrainState, params: Tree) -> tuple
     if "batch_stats" not in state.model_state or "train" not in setup.dataset.splits:
         return params, state.model_state
     add_batch = compiler.Program(_add_statistics, setup.workload, compiler_options=options)
-    mean, rows = (
-        state.model_state["batch_stats"],
-        devices.own_rows(setup.config.training.batch_size),
-    )
+    mean = state.model_state["batch_stats"]
+    rows = devices.own_rows(setup.config.training.batch_size)
     for number in range(_STATISTICS_BATCHES):
         stored = devices.from_own_rows(batches.read_batch(setup.workload, setup.seed, number, rows))
         moved = dataclasses.replace(state, params=params, optimizer_state=None)

@@ -26,7 +26,7 @@ def check_has_two_classes(
         )
         if split != "test":
             raise InputError(message)
-        warnings.warn(message, stacklevel=1)
+        warnings.warn(message)
 
 
 def _has_two_classes(setup: TrialSetup, split: str, indices: np.ndarray) -> bool:

@@ -66,7 +66,8 @@ class Evaluator:
         workload, training = setup.workload, setup.config.training
         self._splits, self._prefetching = setup.dataset.splits, setup.options.prefetching
         requested = setup.options.eval_batch_size or training.batch_size
-        self._indices = _chosen_examples(workload, setup.options, requested)
+        self.examples = _chosen_examples(workload, setup.options, requested)
+        """The indices that each split is evaluated on."""
         needed = min(requested, max(map(len, workload.dataset.splits.values())))
         self._batch_size = -(-needed // devices.mesh().size) * devices.mesh().size
         self._on_device: dict[str, list[Tree]] = {}
@@ -80,7 +81,7 @@ class Evaluator:
         model = workload.abstract_model.params, workload.abstract_model.model_state, np.int32(0)
         self.batch_shapes = {
             split: compiler.cached(_batch_shapes, workload, split, self._batch_size)
-            for split in self._indices
+            for split in self.examples
         }
         self.executables = {
             split: program.compile(*with_shardings(model, workload.layout), *shapes)
@@ -96,16 +97,11 @@ class Evaluator:
         key = setup.workload, setup.config.metrics, setup.options
         return reused("evaluator", key, lambda: cls(setup))
 
-    @property
-    def examples(self) -> dict[str, np.ndarray]:
-        """The indices that each split is evaluated on."""
-        return self._indices
-
     @functools.cached_property
     def columns(self) -> list[str]:
         return [
             f"{split}/{prefix}{name}"
-            for split in self._indices
+            for split in self.examples
             for prefix in self._prefixes
             for name in self._layouts[split].names
             if not (prefix and name == "num_examples")
@@ -125,7 +121,7 @@ class Evaluator:
             return measured.sums, measured.rows
 
         models = models_of(state)
-        params = stepper.eval_params(state) if self._indices else None
+        params = stepper.eval_params(state) if self.examples else None
         if params is not None and int(state.step):
             models[0] = with_statistics(stepper.setup, state, params)
         return self.launch(models, measure, between_batches)
@@ -138,7 +134,7 @@ class Evaluator:
     ) -> Launched:
         """Calls `measure(split, model, batch)` for all, and leaves the means on the device."""
         launched = []
-        for split in self._indices:
+        for split in self.examples:
             results: Launched = [[] for _ in models]
             with self._batches(split) as batches:
                 for batch in batches:
@@ -165,17 +161,17 @@ class Evaluator:
     def combine(self, fetched: Launched) -> dict[str, float]:
         values: dict[str, float] = {}
         for (split, prefix), batches in zip(
-            itertools.product(self._indices, self._prefixes), fetched, strict=True
+            itertools.product(self.examples, self._prefixes), fetched, strict=True
         ):
-            metrics = _combine(self._layouts[split], batches, len(self._indices[split]))
+            metrics = _combine(self._layouts[split], batches, len(self.examples[split]))
             values |= {f"{split}/{prefix}{name}": value for name, value in metrics.items()}
         return {column: values[column] for column in self.columns}
 
     @contextlib.contextmanager
     def _batches(self, split: str) -> Iterator[Iterable[Tree]]:
         examples = self._splits[split]
-        read = functools.partial(_read, examples, self._indices[split], self._batch_size)
-        numbers = range(-(-len(self._indices[split]) // self._batch_size))
+        read = functools.partial(_read, examples, self.examples[split], self._batch_size)
+        numbers = range(-(-len(self.examples[split]) // self._batch_size))
         if isinstance(examples, Arrays):
             if split not in self._on_device:
                 self._on_device[split] = devices.from_own_rows([read(n) for n in numbers])

@@ -28,7 +28,7 @@ from benchharness.training.step.gradients import Gradient
 from benchharness.training.step.keys import Purpose, key_for
 from benchharness.training.step.state import TrainState
 from benchharness.training.step.update import StepSpec, after_update
-from benchharness.training.steppers.algoperf_calls import Calls
+from benchharness.training.steppers.algoperf_calls import Calls, Current
 from benchharness.training.steppers.feed import Feed, data_shapes, stored_batches
 from benchharness.training.steppers.protocol import Stepper
 from benchharness.training.workload.description import Workload
@@ -50,8 +50,6 @@ class _Record:
 
 
 class SubmissionStepper(Stepper):
-    _feed: Feed | None = None
-
     def __init__(self, setup: TrialSetup) -> None:
         super().__init__(setup)
         self._clock = CompileClock()
@@ -68,8 +66,7 @@ class SubmissionStepper(Stepper):
         if needs_flag and _DETERMINISTIC_FLAG not in os.environ.get("XLA_FLAGS", ""):
             warnings.warn(
                 "a submission compiles its own step, so on a GPU it repeats exactly only with "
-                f"XLA_FLAGS={_DETERMINISTIC_FLAG}. Set that, or deterministic: false.",
-                stacklevel=1,
+                f"XLA_FLAGS={_DETERMINISTIC_FLAG}. Set that, or deterministic: false."
             )
         model, draw = setup.workload.abstract_model, functools.partial(_batch, setup.workload)
         with jax.set_mesh(devices.mesh()):
@@ -98,8 +95,7 @@ class SubmissionStepper(Stepper):
         if stored and step and self._record.step_hint != setup.num_steps:
             warnings.warn(
                 f"the first {step} steps had a step_hint of {self._record.step_hint}, so this "
-                f"trial may differ from one that was {setup.num_steps} steps long from the start.",
-                stacklevel=1,
+                f"trial may differ from one that was {setup.num_steps} steps long from the start."
             )
         self._record.step_hint = setup.num_steps
         model = state.params, state.model_state
@@ -129,7 +125,7 @@ class SubmissionStepper(Stepper):
             return None
         with self._clock.listening():
             self._own_state, params, model_state = self._calls.prepare_for_eval(
-                (self._own_state, state.params, state.model_state),
+                Current(self._own_state, state.params, state.model_state),
                 step,
                 self._keys(*self._at(step - 1))["prepare"],
                 self._record.eval_results,
@@ -157,15 +153,11 @@ class SubmissionStepper(Stepper):
         text = json.dumps({"record": vars(self._record), "layout": layout})
         return arrays | {_RECORD: np.frombuffer(text.encode(), np.uint8)}
 
-    def close(self) -> None:
-        if self._feed:
-            self._feed.close()
-
     def _step(self, state: TrainState, step: int, seconds: float) -> TrainState:
         keys, before = self._keys(*self._at(step)), None
         if self._measures_updates:
             before = jax.tree.map(jnp.copy, state.params)  # The submission may donate them.
-        current = self._own_state, state.params, state.model_state
+        current = Current(self._own_state, state.params, state.model_state)
         batch = self._calls.select(current, step, keys["select"], self._queue)
         (self._own_state, params, model_state), cost = self._calls.update(
             current, step, keys["update"], self._record.eval_results, batch, seconds

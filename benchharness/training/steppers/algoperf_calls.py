@@ -5,7 +5,7 @@ import itertools
 import math
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,8 +18,13 @@ from benchharness.runtime import compiler, devices
 from benchharness.training.setup import TrialSetup
 from benchharness.training.steppers.algoperf_workload import SubmissionWorkload
 
-Current = tuple[Any, Tree, Tree]
-"""The submission's own state, the parameters and the model's state."""
+
+class Current(NamedTuple):
+    """What a submission is given, and returns."""
+
+    optimizer_state: Any
+    params: Tree
+    model_state: Tree
 
 
 class _Failure(InputError):
@@ -40,7 +45,7 @@ class Calls:
         """Traces a step on shapes, which finds missing and unread hparams and wrong results."""
 
         def step(params: Tree, model_state: Tree, batch: Batch, key: jax.Array) -> None:
-            current = self.init(params, model_state, key), params, model_state
+            current = Current(self.init(params, model_state, key), params, model_state)
             batch = self.select(current, 0, key, itertools.repeat(batch))
             self.prepare_for_eval(self.update(current, 0, key, [], batch, 0.0)[0], 1, key, [])
 
@@ -106,12 +111,12 @@ class Calls:
         result = self._call(
             function,
             workload=self._workload,
-            current_param_container=current[1],
+            current_param_container=current.params,
             current_params_types=self._workload.model_params_types,
-            model_state=current[2],
+            model_state=current.model_state,
             hyperparameters=self.hyperparameters.value,
             loss_type=self._workload.loss_type,
-            optimizer_state=current[0],
+            optimizer_state=current.optimizer_state,
             eval_results=[tuple(result) for result in eval_results],
             global_step=step,
             rng=key,
@@ -125,7 +130,7 @@ class Calls:
                 if any(getattr(leaf, "sharding", None) != replicated for leaf in leaves):
                     model = devices.place(model)
                 if compiler.shapes(model) == self._shapes:
-                    return result[0], *model
+                    return Current(result[0], *model)
         raise InputError(
             f"{function} of the submission {self._name} must return (optimizer_state, params, "
             "model_state), the last two with the structure, shapes and dtypes that it was given."

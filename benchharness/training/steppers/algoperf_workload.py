@@ -127,10 +127,9 @@ class SubmissionWorkload:
             self._warn_if_given("dropout_rate", f"the model {model} has no dropout")
         elif any(replaced):
             warnings.warn(
-                f"the submission's dropout_rate replaces the {max(replaced)} of the model {model}.",
-                stacklevel=1,
+                f"the submission's dropout_rate replaces the {max(replaced)} of the model {model}."
             )
 
     def _warn_if_given(self, key: str, reason: str) -> None:
         if self._setup.config.optimizer.hparams.get(key):
-            warnings.warn(f"opt_hparams.{key} has no effect, since {reason}.", stacklevel=1)
+            warnings.warn(f"opt_hparams.{key} has no effect, since {reason}.")

@@ -39,7 +39,6 @@ class CompiledStepper(Stepper):
     Streamed data is always looped over from Python.
     """
 
-    _feed: Feed | None = None
     _optimizer_state: Tree = None
 
     def check(self) -> None:
@@ -97,10 +96,6 @@ class CompiledStepper(Stepper):
     @property
     def has_eval_params(self) -> bool:
         return self._eval_params is not None
-
-    def close(self) -> None:
-        if self._feed:
-            self._feed.close()
 
     @functools.cached_property
     def _eval_params(self) -> compiler.Program | None:

@@ -86,8 +86,7 @@ class Waits:
             warnings.warn(
                 f"input is the bottleneck: {share:.0%} of the last {seconds:.0f} s went to waiting "
                 "for data, which counts as train_time. Put the data on a faster disk, or give the "
-                "trial more cores and --num_tf_data_map_parallel_calls.",
-                stacklevel=1,
+                "trial more cores and --num_tf_data_map_parallel_calls."
             )
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from benchharness.params.paths import Tree
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import TrainState
+from benchharness.training.steppers.feed import Feed
 
 _BY_BRIDGE = {
     None: ("compiled", "CompiledStepper"),
@@ -26,6 +27,7 @@ class Stepper(abc.ABC):
 
     def __init__(self, setup: TrialSetup) -> None:
         self.setup = setup
+        self._feed: Feed | None = None
 
     @abc.abstractmethod
     def check(self) -> None:
@@ -70,8 +72,10 @@ class Stepper(abc.ABC):
         """The mean number of `forward` and `backward` passes so far; None where it is unknown."""
         return {"forward": None, "backward": None}
 
-    def close(self) -> None:  # noqa: B027
-        """Ends any threads."""
+    def close(self) -> None:
+        """Ends the threads that read data."""
+        if self._feed:
+            self._feed.close()
 
 
 def stepper_for(setup: TrialSetup) -> Stepper:

@@ -47,7 +47,6 @@ class TorchStepper(Stepper):
         self._from_torch = program(_from_torch, workload)
         self._is_modified = bool(modifiers_in_use(setup.config.training))
         self._finish = program(_finish, spec, donate_argnums=0)
-        self._feed: Feed | None = None
         self._counts = np.zeros(2, np.int64)
         self._untimed = 0.0
 
@@ -70,21 +69,19 @@ class TorchStepper(Stepper):
             )
         if not optimizer.took_rate:
             warnings.warn(
-                f"the optimizer {name} takes no `lr`, so lr_hparams.base_lr does not set its rate.",
-                stacklevel=1,
+                f"the optimizer {name} takes no `lr`, so lr_hparams.base_lr does not set its rate."
             )
         chosen = setup.config.optimizer(1.0)
         for key in chosen.undeclared:
             warnings.warn(
                 f"the optimizer {name} does not declare opt_hparams.{key}. Its **kwargs takes it, "
-                f"and may ignore it.{suggestion(key, chosen.hparams.keys() - {key})}",
-                stacklevel=1,
+                f"and may ignore it.{suggestion(key, chosen.hparams.keys() - {key})}"
             )
 
     def compile(self) -> Any:
         self._compute = self._gradient.compile(*self._gradient_arguments())
         self._feed = Feed(self.setup)
-        self._fixed = devices.place((self.setup.seed, self.setup.floats))
+        self._seed, self._floats = devices.place((self.setup.seed, self.setup.floats))
         return self._compute
 
     def start(self, state: TrainState, saved: Mapping[str, np.ndarray]) -> None:
@@ -104,12 +101,12 @@ class TorchStepper(Stepper):
         assert self._feed
         for number in range(step, step + count):
             data, rate = self._feed.data(number), self._feed.rates(number)[number % BLOCK]
-            gradient, grads, is_finite = self._compute(state, data, *self._fixed)
+            gradient, grads, is_finite = self._compute(state, data, self._seed, self._floats)
             self._counts += 1
             if is_finite:
                 recompute = functools.partial(self._recompute, state, data)
                 self._optimizer.step(number, float(rate), (gradient.cost, grads), recompute)
-            state = self._apply(state, gradient, self._optimizer.tensors(), rate, self._fixed[1])
+            state = self._apply(state, gradient, self._optimizer.tensors(), rate, self._floats)
             jax.block_until_ready(state.params)  # PyTorch is about to overwrite what this reads.
             if self._is_modified:
                 self._optimizer.set_tensors(self._to_torch(state.params))
@@ -134,14 +131,9 @@ class TorchStepper(Stepper):
 
     def passes_per_step(self) -> dict[str, float | None]:
         steps, gradients = self._counts.tolist()
-        passes = (
-            gradients / max(steps, 1) * (1 if is_off(self.setup.config.training.sam_rho) else 2)
-        )
+        passes_per_gradient = 1 if is_off(self.setup.config.training.sam_rho) else 2
+        passes = gradients / max(steps, 1) * passes_per_gradient
         return {"forward": passes, "backward": passes}
-
-    def close(self) -> None:
-        if self._feed:
-            self._feed.close()
 
     def _params(self, state: TrainState) -> Tree:
         # Waits, since PyTorch is about to overwrite the memory that this reads.
@@ -149,7 +141,7 @@ class TorchStepper(Stepper):
 
     def _recompute(self, state: TrainState, data: Tree) -> tuple[jax.Array, Tensors]:
         moved = dataclasses.replace(state, params=self._params(state))
-        gradient, grads, _ = self._compute(moved, data, *self._fixed)
+        gradient, grads, _ = self._compute(moved, data, self._seed, self._floats)
         self._counts[1] += 1
         return gradient.cost, grads
 

@@ -74,16 +74,13 @@ class Callbacks:
         self._callbacks: dict[str, Callable[[Snapshot], Mapping[str, Any] | None]] = {
             f"{prefix}/": choice(context) for prefix, choice in choices.items()
         }
+        self.prefixes = tuple(self._callbacks)
         for choice, callback in zip(choices.values(), self._callbacks.values(), strict=True):
             if not callable(callback):
                 raise InputError(
                     f"the callback {choice.name} returned a {type(callback).__name__}. It must "
                     "return the function that each report calls with a snapshot."
                 )
-
-    @property
-    def prefixes(self) -> tuple[str, ...]:
-        return tuple(self._callbacks)
 
     def __call__(self, step: int, state: TrainState) -> dict[str, float]:
         if not self._callbacks:

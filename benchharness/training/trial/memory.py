@@ -65,8 +65,7 @@ def warn_of_unsharded_state(setup: TrialSetup) -> None:
         path = max(whole, key=lambda path: whole[path].size)
         warnings.warn(
             f"{_gigabytes(bytes_of(whole))} of the state stays replicated, as no axis divides into "
-            f"{shards} shards. The largest such tensor is {path}, of shape {whole[path].shape}.",
-            stacklevel=1,
+            f"{shards} shards. The largest such tensor is {path}, of shape {whole[path].shape}."
         )
 
 
@@ -110,9 +109,8 @@ def _check(needed: int, what: str, advice: str) -> None:
 def _model_advice(setup: TrialSetup) -> str:
     """Names the sizes that the user has changed, or else all the model's."""
     model, dataset = setup.config.model, setup.config.dataset
-    sizes = _sizes(model, changed=True) + _sizes(dataset, changed=True) or _sizes(
-        model, changed=False
-    )
+    changed = _sizes(model, changed=True) + _sizes(dataset, changed=True)
+    sizes = changed or _sizes(model, changed=False)
     tensors = by_path(setup.workload.abstract_model.params)
     if not tensors:
         return ""

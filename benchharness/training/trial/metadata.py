@@ -32,7 +32,7 @@ _LIBRARIES = ("benchharness", "jax", "jaxlib", "flax", "optax", "orbax-checkpoin
 class PluginHashes:
     sources: dict[str, str]
     imports: dict[str, str]
-    """Of the user's own modules that the plugins import. Older trials have not recorded these."""
+    """Of the user's own modules that the plugins import."""
 
 
 def plugin_hashes(loaded: Iterable[Plugin], setup: TrialSetup) -> PluginHashes:
@@ -112,8 +112,7 @@ def describe_run(
     if changed:
         warnings.warn(
             f"{directory} goes on with other {' and '.join(changed)}, so it may round differently "
-            "from an unbroken run.",
-            stacklevel=1,
+            "from an unbroken run."
         )
     origin = "external_checkpoint_path"
     now["run_options"][origin] = stored["run_options"][origin]
@@ -138,8 +137,7 @@ def _schedule_changes(stored: Metadata, setup: TrialSetup, step: int) -> list[di
         return []
     warnings.warn(
         f"the first {step} steps followed the schedule for {before} steps, so this trial differs "
-        f"from one that was {after} steps long from the start.",
-        stacklevel=1,
+        f"from one that was {after} steps long from the start."
     )
     return [{"global_step": step, "from_num_train_steps": before, "to_num_train_steps": after}]
 

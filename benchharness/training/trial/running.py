@@ -152,10 +152,9 @@ class Trial:
         return early or ("num_train_steps" if self.step >= self.timetable.end else None)
 
     def save_if_due(self, ending: bool, skip_final_checkpoint: bool) -> None:
-        # An earlier checkpoint must not stay as the newest.
-        ending = ending and not (
-            skip_final_checkpoint and not self.recorder.directory.checkpoints()
-        )
+        # Once there is a checkpoint, the final one is needed: an earlier one would pass for it.
+        if ending and skip_final_checkpoint and not self.recorder.directory.checkpoints():
+            ending = False
         keep, latest = self.step in self._options.checkpoint_steps, self._save_is_due or ending
         if keep or latest:
             self.save(keep=keep, latest=latest, wait=ending)

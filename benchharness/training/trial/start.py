@@ -149,8 +149,7 @@ def _warn_of_missed_checkpoints(directory: TrialDirectory, options: RunOptions, 
     if missed := sorted(passed - checkpoints_in(directory.kept).keys()):
         warnings.warn(
             f"{directory.path} is already past the checkpoint_steps {missed}, and has not kept "
-            "them. Only a new trial can.",
-            stacklevel=1,
+            "them. Only a new trial can."
         )
 
 

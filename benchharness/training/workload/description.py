@@ -99,7 +99,7 @@ class Workload(compiler.Keyed):
             return MupScaling()
         scaling = compiler.cached(_find_scaling, self)
         for doubt in scaling.doubts:
-            warnings.warn(doubt, stacklevel=1)
+            warnings.warn(doubt)
         return scaling
 
     @functools.cached_property

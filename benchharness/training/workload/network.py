@@ -77,7 +77,8 @@ class Network:
         """Any method, in evaluation. Its results, such as a cache, stay in the compute dtype."""
 
         def run(module: nn.Module, given: Tree) -> Tree:
-            return getattr(module, method)(*given[1], **given[2])
+            _, cast_args, cast_kwargs = given
+            return getattr(module, method)(*cast_args, **cast_kwargs)
 
         # The batch's `inputs` go first, since they tell which activations have examples.
         return self._run(params, model_state, (inputs, args, kwargs), step, None, method=run)[0]

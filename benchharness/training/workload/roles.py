@@ -70,7 +70,7 @@ def check_roles_are_clear(roles: ModelRoles, config: Config) -> None:
 
 def warn_of_doubts(roles: ModelRoles, config: Config) -> None:
     if roles.unclear:
-        warnings.warn(_about_unclear(roles, config), stacklevel=1)
+        warnings.warn(_about_unclear(roles, config))
 
 
 def _about_unclear(roles: ModelRoles, config: Config) -> str:

@@ -100,10 +100,8 @@ def find_scaling(
                 f"completep scales residual branches, such as f in x + f(x), and found none in "
                 f"{'the base of ' if branches else ''}the model {model.name}. Use mup."
             )
-        depth, sites = (
-            depth_of(branches) / depth_of(base_branches),
-            sites_to_scale(own.flow, branches),
-        )
+        depth = depth_of(branches) / depth_of(base_branches)
+        sites = sites_to_scale(own.flow, branches)
         if depth != 1:
             multipliers |= dict.fromkeys(sites, 1 / depth)
         for path in {path for branch in branches for path in branch.paths}:

@@ -105,8 +105,7 @@ def speedups_of(table: pd.DataFrame, baseline: str) -> pd.DataFrame:
     if count := sum(bool(row["extrapolated"]) for row in rows):
         warnings.warn(
             f"{count} of the losses lie outside the range of {baseline}'s, so their speed-ups are "
-            "extrapolated.",
-            stacklevel=1,
+            "extrapolated."
         )
     return pd.DataFrame(rows).round(dict.fromkeys(("speedup", "ci_low", "ci_high"), 6))
 
@@ -117,8 +116,7 @@ def _warn_of_single_seeds(samples: Mapping[tuple[str, str, float], Sample]) -> N
         algorithm, scale, budget = single[0]
         warnings.warn(
             f"{algorithm} has only one seed at the scale {scale} and the budget {budget:.15g}. "
-            "Speed-ups that use such a loss have no interval.",
-            stacklevel=1,
+            "Speed-ups that use such a loss have no interval."
         )
 
 
@@ -134,4 +132,4 @@ def _check_baselines(name: str, baselines: dict[str, Baseline]) -> None:
         if not any(each.curves for each in baselines.values()):
             raise InputError(f"{fault}, so there is no speed-up.")
         result = "speed-ups there may be too high" if baseline.curves else "that has no speed-ups"
-        warnings.warn(f"{fault}, so {result}.", stacklevel=1)
+        warnings.warn(f"{fault}, so {result}.")
