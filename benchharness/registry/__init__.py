@@ -27,13 +27,4 @@ TABLES = {
     for table in (models, datasets, losses, metrics, initializers, optimizers, schedules, callbacks)
 }
 
-__all__ = [
-    "callbacks",
-    "datasets",
-    "initializers",
-    "losses",
-    "metrics",
-    "models",
-    "optimizers",
-    "schedules",
-]
+__all__ = sorted(TABLES)
