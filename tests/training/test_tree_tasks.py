@@ -10,7 +10,6 @@ import numpy as np
 import optax
 import pytest
 from jax.flatten_util import ravel_pytree
-from tests.studies.executors.test_packs import assert_lanes_agree
 
 import benchharness as bh
 from benchharness.hyperparameters.config import read_config
@@ -19,6 +18,7 @@ from benchharness.training.initial_state import state_template
 from benchharness.training.options import RunOptions
 from benchharness.training.packs import programs
 from benchharness.training.setup import TrialSetup
+from tests.engines.test_packs import assert_lanes_agree
 from tests.runtime.test_many_devices import two_processes
 from tests.support import PLUGINS, command, hparams, rows, run, virtual_devices
 
