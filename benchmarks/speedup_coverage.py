@@ -13,7 +13,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses, trend_of
+from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses
+from benchharness.analysis.statistics.scaling.trend import trend_of
 
 SPEEDUP = 1.4
 EXPONENTS = (0.3, 0.5, 0.7)

@@ -1,12 +1,10 @@
-"""Brings a user's optax-style function into the harness's form, and reads foreign signatures."""
+"""Brings a user's optax-style function into the harness's form."""
 
 import inspect
-import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, get_origin
 
-from benchharness.errors import InputError
-from benchharness.hyperparameters.values import convert
+from benchharness.bridges.signatures import hparams_in
 from benchharness.registry.signature import REQUIRED, Schema, read_schema
 from benchharness.registry.table import Adapted
 
@@ -84,38 +82,3 @@ def _fits_json(default: Any) -> bool:
     if isinstance(default, tuple):
         return all(map(_fits_json, default))
     return default is REQUIRED or not callable(default)
-
-
-def hparams_in(function: Callable[..., Any], supplied: Collection[str]) -> list[inspect.Parameter]:
-    """The parameters that the harness does not supply, as keyword-only ones.
-
-    Foreign annotations are often loose, so the default decides the type, and a parameter whose
-    default JSON cannot hold is no hparam. `**kwargs` is kept, and takes any further ones.
-    """
-    hparams = []
-    for parameter in inspect.signature(function).parameters.values():
-        if parameter.name in supplied or parameter.kind is parameter.VAR_POSITIONAL:
-            continue
-        if parameter.kind is parameter.VAR_KEYWORD:
-            hparams.append(parameter)
-        elif parameter.default is REQUIRED or _is_plain(parameter.default):
-            # `weight_decay=0` takes fractions too.
-            is_count = type(parameter.default) is int and parameter.annotation in (int, "int")
-            annotation = int if is_count and parameter.default else _kind(parameter.default)
-            if re.search(r"\b(None|Optional)", str(parameter.annotation)):
-                annotation |= None
-            hparams.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=annotation))
-    return hparams
-
-
-def _kind(default: Any) -> Any:
-    return type(default) if type(default) in (bool, float, str) else Any
-
-
-def _is_plain(default: Any) -> bool:
-    if callable(default) or hasattr(default, "shape"):
-        return False
-    try:
-        return convert(default, _kind(default), "") == default and not hasattr(default, "value")
-    except InputError:
-        return False

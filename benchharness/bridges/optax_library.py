@@ -10,13 +10,9 @@ import numpy as np
 import optax
 
 from benchharness.bridges import optax_recipes as recipes
-from benchharness.bridges.optax_functions import (
-    MASK_NAMES,
-    as_parameters,
-    hparams_in,
-    set_signature,
-)
+from benchharness.bridges.optax_functions import MASK_NAMES, as_parameters, set_signature
 from benchharness.bridges.optax_recipes import Factory, Hparams, Supplied
+from benchharness.bridges.signatures import hparams_in
 from benchharness.errors import InputError, suggestion
 from benchharness.registry.signature import read_schema
 from benchharness.registry.table import Adapted, Library

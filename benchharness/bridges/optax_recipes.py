@@ -19,11 +19,13 @@ from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.values import convert_all
 from benchharness.optimizers.core.extra_args import ExtraPasses
 from benchharness.optimizers.core.foreign import blaming_optimizer, guarded
-from benchharness.optimizers.core.protocol import Optimizer, Rate, as_optimizer, is_off, scaled
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer, is_off
+from benchharness.optimizers.core.rates import Rate, scaled
 from benchharness.optimizers.core.roles import layer_by_layer, role_finder
+from benchharness.params.layers import Layers, is_layers
 from benchharness.params.paths import Tree, map_with_path
 from benchharness.params.patterns import Mask
-from benchharness.params.roles import Layers, Roles, TensorRole, is_layers
+from benchharness.params.roles import Roles, TensorRole
 from benchharness.registry import optimizers
 
 Factory = Callable[..., Any]

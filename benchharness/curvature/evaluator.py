@@ -10,19 +10,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchharness.curvature.basis import Vector, fits_on_device, norm, on_host
 from benchharness.curvature.batches import FixedBatches
 from benchharness.curvature.config import CurvatureConfig
-from benchharness.curvature.iteration import (
-    NotFiniteError,
-    Operator,
-    Spectrum,
-    Vector,
-    dot,
-    fits_on_device,
-    iterate,
-    norm,
-    on_host,
-)
+from benchharness.curvature.directions import along_directions
+from benchharness.curvature.iteration import NotFiniteError, Operator, Spectrum, iterate
 from benchharness.curvature.landscape import Landscape
 from benchharness.errors import InputError
 from benchharness.params.paths import by_path
@@ -96,9 +88,7 @@ class CurvatureEvaluator:
             spectrum, _ = self._lanczos(lambda v: root(matrix(root(v))), self._probe(0))
             results |= {"max_eig_precond": _largest(spectrum), "tridiag_precond": spectrum.tridiag}
         if config.compute_stats or config.compute_interps:
-            results |= _along_directions(
-                landscape, config, eigenvectors, self._learning_rate(state)
-            )
+            results |= along_directions(landscape, config, eigenvectors, self._learning_rate(state))
 
     def _extremes(self, spectrum: Spectrum, top_vector: Vector) -> Results:
         values, count = spectrum.eigenvalues, self._config.num_eigens
@@ -196,36 +186,3 @@ def _ratio(numerator: float, denominator: float) -> float:
     if numerator == denominator:
         return 1.0
     return float(numerator / denominator) if denominator else math.copysign(math.inf, numerator)
-
-
-def _along_directions(
-    landscape: Landscape, config: CurvatureConfig, eigenvectors: list[Vector], rate: float
-) -> dict[str, Any]:
-    """Scalars for each of `num_eval_draws` batches, and arrays with a row per batch."""
-    eigenvectors = [landscape.place(vector) for vector in eigenvectors]
-    distances = np.linspace(config.lower_thresh, config.upper_thresh, config.num_points)
-    scalars, arrays = {}, collections.defaultdict(list)
-
-    def losses_along(direction: Vector) -> list[float]:
-        return [landscape.loss(distance * _unit(direction)) for distance in distances.tolist()]
-
-    for draw in range(config.num_eval_draws):
-        drawn = {"grad": landscape.batch_gradient(draw), "update": landscape.update(draw, rate)}
-        for kind, direction in drawn.items():
-            if config.compute_stats:
-                curved = landscape.product(config.matrix, direction)
-                scalars[f"{kind}{draw}_norm_squared"] = dot(direction, direction)
-                scalars[f"{kind}{draw}_overlap"] = dot(direction, landscape.gradient())
-                scalars[f"{kind}{draw}_quadratic_form"] = dot(direction, curved)
-                arrays[f"{kind}_cosines"].append([dot(_unit(direction), v) for v in eigenvectors])
-            if config.compute_interps:
-                arrays[f"interp_{kind}"].append(losses_along(direction))
-    results: dict[str, Any] = scalars | {name: np.array(rows) for name, rows in arrays.items()}
-    if config.compute_interps:
-        results["interp_evec"] = np.array([losses_along(vector) for vector in eigenvectors])
-        results["interp_distances"] = distances
-    return results
-
-
-def _unit(vector: Vector) -> Vector:
-    return vector / (norm(vector) or 1.0)

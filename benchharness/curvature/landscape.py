@@ -11,8 +11,8 @@ import numpy as np
 import optax
 from jax.flatten_util import ravel_pytree
 
+from benchharness.curvature.basis import Vector
 from benchharness.curvature.batches import FixedBatch, FixedBatches
-from benchharness.curvature.iteration import Vector
 from benchharness.datasets.core.splits import Batch
 from benchharness.optimizers.core.extra_args import extra_args
 from benchharness.params.paths import Tree

@@ -1,34 +1,20 @@
 """Runs a finished trial again from its own files, in a scratch folder, measuring as it goes."""
 
-import collections
 import contextlib
 import dataclasses
 import math
-import warnings
-from collections.abc import Callable
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
 import pandas as pd
 
-from benchharness.curvature.batches import FixedBatches
-from benchharness.curvature.config import CurvatureConfig
-from benchharness.curvature.evaluator import CurvatureEvaluator, in_float32
-from benchharness.curvature.iteration import dot
-from benchharness.curvature.landscape import Landscape
-from benchharness.errors import InputError
-from benchharness.params.paths import Tree, by_path
+from benchharness.explanation.measuring import Meter
 from benchharness.results.explanations import MISMATCH
 from benchharness.results.records import Record
-from benchharness.runtime.compiler import Program
 from benchharness.runtime.monitor import Monitor
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.options import EVALUATION, RunOptions, read_options
 from benchharness.training.packs.widths import TIMINGS
-from benchharness.training.setup import TrialSetup
 from benchharness.training.step.state import TrainState
 from benchharness.training.trial import former_faults, metadata, resuming
 from benchharness.training.trial.running import ReportRow, Trial
@@ -45,10 +31,6 @@ _SHAPING = (
     "data_dir",
 )
 """The options that decide a trial's rows. Stopping rules are replaced by its known last step."""
-_SHARPNESS = {"max_eig_hess": "sharpness", "max_eig_precond": "preconditioned_sharpness"}
-_MIN_BATCHES, _MAX_BATCHES = 32, 512
-_EXAMPLES_PER_SCALE = 128
-"""With n noise scales drawn, the estimate's relative error is up to 2 / sqrt(n)."""
 
 
 def replay(
@@ -116,71 +98,3 @@ def _mismatch(report: ReportRow, stored: pd.DataFrame) -> float:
     with np.errstate(all="ignore"):
         relative = abs(found - expected) / np.maximum(abs(found), abs(expected))
     return float(np.nan_to_num(relative[differ], nan=math.inf).max(initial=0))
-
-
-class Meter:
-    """Takes the measurements of one step."""
-
-    def __init__(self, setup: TrialSetup) -> None:
-        self._setup, self._exact = setup, in_float32(setup)
-        offers = setup.step_spec.build_optimizer(setup.floats, 1.0).precondition is not None
-        config = CurvatureConfig(
-            num_batches=4,
-            num_lanczos_steps=30,
-            tolerance=0.01,
-            num_eigens=1,
-            eval_hess_grad_overlap=False,
-            precondition=offers,
-        )
-        self._curvature: CurvatureEvaluator | None = None
-        try:
-            self._curvature = CurvatureEvaluator(setup, config)
-        except InputError as error:
-            warnings.warn(f"the sharpness is left out, as {error}")
-
-    def __call__(self, state: TrainState, take_step: Callable[[], TrainState]) -> dict[str, float]:
-        """The landscape at `state`, and the size of the trial's own next update."""
-        curvature = self._curvature(state) if self._curvature else {}
-        row = {name: curvature[key] for key, name in _SHARPNESS.items() if key in curvature}
-        row["noise_scale"] = gradient_noise_scale(self._exact, state)
-        before = jax.tree.map(jnp.copy, state.params)  # The step reuses their memory.
-        squares = jax.device_get(Program(_squares)(before, take_step().params))
-        totals: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(3))
-        for path, tensor in by_path(before).items():
-            totals[self._setup.workload.roles[path].role] += (*squares[path], tensor.size)
-        for role, (update, weight, size) in totals.items():
-            row[f"update_rms/{role}"] = math.sqrt(update / size)
-            row[f"update_ratio/{role}"] = math.sqrt(update / weight) if weight else math.nan
-        return row
-
-
-def _squares(before: Tree, after: Tree) -> dict[str, tuple[jax.Array, ...]]:
-    """For each tensor, the squared norms of its update and of itself."""
-    new = by_path(after)
-    return {
-        path: tuple(optax.tree.norm(x, squared=True) for x in (new[path] - old, old))
-        for path, old in by_path(before).items()
-    }
-
-
-def gradient_noise_scale(setup: TrialSetup, state: TrainState) -> float:
-    """tr(covariance) / |gradient|^2 (McCandlish et al. 2018), in examples.
-
-    NaN if it is larger than all the examples that were drawn.
-    """
-    workload, size = setup.workload, setup.config.training.batch_size
-    landscape = Landscape(setup, FixedBatches(workload, setup.options, 1, seed=0), state)
-    # One batch from each epoch, since batches of one epoch are not independent.
-    per_epoch = -(-len(workload.train_split) // size)
-    mean, squares, scale = jnp.zeros(()), 0.0, math.inf
-    for count in range(1, _MAX_BATCHES + 1):
-        deviation = landscape.batch_gradient(count * per_epoch % 2**31) - mean
-        mean += deviation / count
-        squares += dot(deviation, deviation) * (count - 1) / count
-        if count % _MIN_BATCHES == 0:
-            variance = squares / (count - 1)
-            signal = dot(mean, mean) - variance / count
-            scale = size * variance / signal if signal > 0 else math.inf
-            if count * size >= _EXAMPLES_PER_SCALE * scale:
-                break
-    return scale if scale <= count * size else math.nan

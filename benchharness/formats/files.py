@@ -1,11 +1,9 @@
-"""Opens the user's local files, plain or compressed with gzip or xz, with errors that name them."""
+"""Opens the user's files, plain or compressed with gzip or xz, with errors that name the file."""
 
 import contextlib
 import gzip
 import io
 import lzma
-import os
-import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,8 +14,6 @@ from benchharness.errors import InputError
 _UNPACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ\0": lzma.open}
 _MAX_RATIO = 100
 _ANY_RATIO_UP_TO = 10_000_000
-# One slash is enough, since `Path("gs://bucket")` has already become `gs:/bucket`.
-_SCHEME = re.compile(r"\s*[A-Za-z][\w+.-]*:/")
 
 
 class _Unpacked(io.RawIOBase):
@@ -74,11 +70,3 @@ def open_bytes(path: Path) -> Iterator[io.BufferedReader]:
         start = file.peek(6)
         unpack = next((f for magic, f in _UNPACKERS.items() if start.startswith(magic)), None)
         yield io.BufferedReader(_Unpacked(file, unpack(file), path), 2**16) if unpack else file
-
-
-def refuse_url(path: str | os.PathLike[str], key: str) -> None:
-    if _SCHEME.match(os.fspath(path)):
-        raise InputError(
-            f"{key} is the URL {os.fspath(path):.200}, but only local paths work. Mount the bucket "
-            "(with gcsfuse or s3fs, say) or copy the files, and give the local path."
-        )

@@ -11,13 +11,13 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping
-from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from benchharness.errors import InputError, suggestion
-from benchharness.formats.files import refuse_url
+from benchharness.formats.locations import refuse_url
 from benchharness.hyperparameters.bounds import Check
+from benchharness.hyperparameters.durations import is_duration
 from benchharness.registry.signature import REQUIRED, Schema, read_schema
 
 T = TypeVar("T")
@@ -25,7 +25,6 @@ T = TypeVar("T")
 _NUMBER = re.compile(r"\s*[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?\s*")
 _SEQUENCES = (tuple, list, collections.abc.Sequence)
 _MAPPINGS = (dict, collections.abc.Mapping)
-_DURATION = re.compile(r"\s*(\d{1,20}(?:\.\d{0,20})?|\.\d{1,20})\s*(ep|%)\s*", re.IGNORECASE)
 
 
 class _WrongKind(InputError):
@@ -109,7 +108,7 @@ def convert(value: Any, annotation: Any, key: str, *, durations: bool = False) -
         )
     if isinstance(origin, enum.EnumMeta):
         return _enum_member(value, origin, key)
-    if origin is int and durations and _is_duration(value):
+    if origin is int and durations and is_duration(value):
         return value
     return _scalar(value, origin, key) if origin in _SCALARS else _untyped(value, key)
 
@@ -185,7 +184,7 @@ def _mapping(value: Any, key: str) -> Mapping[str, Any]:
 
 
 def _checked(value: Any, annotations: tuple[Any, ...], key: str, durations: bool) -> Any:
-    if value is None or (durations and _is_duration(value)):
+    if value is None or (durations and is_duration(value)):
         return value
     for check in annotations:
         if isinstance(check, Check) and not check.holds(value):
@@ -227,18 +226,3 @@ def _enum_member(value: Any, kind: Any, key: str) -> Any:
         with contextlib.suppress(ValueError):
             return kind(value)
     return _choice(value, kind.__members__, key)
-
-
-def _is_duration(value: Any) -> bool:
-    return isinstance(value, str) and _DURATION.fullmatch(value) is not None
-
-
-def in_steps(value: Any, num_steps: int, steps_per_epoch: Fraction) -> Any:
-    """Converts a duration, or each one in a list, to a number of steps, rounding down."""
-    if isinstance(value, tuple | list):
-        return tuple(in_steps(item, num_steps, steps_per_epoch) for item in value)
-    match = _DURATION.fullmatch(value) if isinstance(value, str) else None
-    if match is None:
-        return value
-    unit = Fraction(num_steps, 100) if match[2] == "%" else steps_per_epoch
-    return int(Fraction(match[1]) * unit)

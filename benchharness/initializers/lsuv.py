@@ -13,7 +13,8 @@ import jax.numpy as jnp
 
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive, PositiveInt
-from benchharness.initializers.context import InitContext, redraw_kernels
+from benchharness.initializers.context import InitContext
+from benchharness.initializers.kernels import redraw_kernels
 from benchharness.params.paths import Tree, map_with_path
 from benchharness.params.roles import Roles
 from benchharness.registry import initializers

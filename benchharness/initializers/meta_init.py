@@ -12,8 +12,8 @@ from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, Count, Positive, PositiveInt
 from benchharness.initializers.context import InitContext
+from benchharness.params.layers import restacked, unstacked
 from benchharness.params.paths import Tree
-from benchharness.params.roles import restacked, unstacked
 from benchharness.registry import initializers
 
 

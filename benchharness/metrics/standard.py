@@ -13,6 +13,10 @@ from benchharness.metrics.protocol import Bundle, OfMeans, WholeSplit
 from benchharness.registry import metrics
 
 
+def _labels(outputs: jax.Array, targets: jax.Array) -> jax.Array:
+    return losses.dense_targets(outputs, targets).argmax(-1)
+
+
 @metrics.register("classification_metrics")
 def classification_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
     """`error_rate` and `ce_loss`."""
@@ -97,7 +101,7 @@ def regression_metrics(outputs: jax.Array, targets: jax.Array) -> Bundle:
 
 def _outside_top(k: int, outputs: jax.Array, targets: jax.Array) -> jax.Array:
     """Whether the label is outside the top `k`. Ties go to the lower class; NaN is an error."""
-    labels = losses.dense_targets(outputs, targets).argmax(-1, keepdims=True)
+    labels = _labels(outputs, targets)[..., None]
     own = jnp.take_along_axis(outputs, labels, axis=-1)
     ahead = (outputs > own) | ((outputs == own) & (jnp.arange(outputs.shape[-1]) < labels))
     return (ahead.sum(-1) >= k) | jnp.isnan(outputs).any(-1)

@@ -5,7 +5,9 @@ import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive, PositiveInt
-from benchharness.optimizers.core.protocol import Rate, decay_after, is_off, with_diagonal
+from benchharness.optimizers.core.diagonal import with_diagonal
+from benchharness.optimizers.core.protocol import is_off
+from benchharness.optimizers.core.rates import Rate, decay_after
 from benchharness.optimizers.core.roles import layer_by_layer
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask

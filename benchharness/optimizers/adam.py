@@ -8,7 +8,8 @@ import optax
 
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Steps
-from benchharness.optimizers.core.protocol import Rate, adam_diagonal, with_diagonal
+from benchharness.optimizers.core.diagonal import adam_diagonal, with_diagonal
+from benchharness.optimizers.core.rates import Rate
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
 

@@ -9,7 +9,7 @@ import optax
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
 from benchharness.hyperparameters.values import convert, convert_all
-from benchharness.optimizers.core.protocol import Rate
+from benchharness.optimizers.core.rates import Rate
 from benchharness.optimizers.core.roles import layer_by_layer, role_finder
 from benchharness.params.patterns import Mask, mask_of, matching
 from benchharness.params.roles import Roles

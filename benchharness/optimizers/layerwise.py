@@ -3,7 +3,7 @@
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
-from benchharness.optimizers.core.protocol import Rate, decay_after
+from benchharness.optimizers.core.rates import Rate, decay_after
 from benchharness.optimizers.core.roles import layer_by_layer
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers

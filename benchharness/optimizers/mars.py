@@ -11,7 +11,7 @@ from benchharness.optimizers.core.matrices import (
     with_adam_for_the_rest,
     zero_stack,
 )
-from benchharness.optimizers.core.protocol import Rate, scaled
+from benchharness.optimizers.core.rates import Rate, scaled
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.params.roles import TensorRole

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive
-from benchharness.optimizers.core.protocol import Rate, rate_at
+from benchharness.optimizers.core.rates import Rate, rate_at
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers

@@ -5,7 +5,9 @@ from typing import Annotated
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, Check, NonNegative
-from benchharness.optimizers.core.protocol import Rate, adam_diagonal, as_optimizer, with_diagonal
+from benchharness.optimizers.core.diagonal import adam_diagonal, with_diagonal
+from benchharness.optimizers.core.protocol import as_optimizer
+from benchharness.optimizers.core.rates import Rate
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers

@@ -3,7 +3,7 @@
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative
-from benchharness.optimizers.core.protocol import Rate
+from benchharness.optimizers.core.rates import Rate
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers
 

@@ -7,8 +7,9 @@ from typing import TypeVar
 
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.schema import Role
+from benchharness.params.layers import is_layers
 from benchharness.params.paths import Tree, map_with_path
-from benchharness.params.roles import Roles, is_layers
+from benchharness.params.roles import Roles
 
 T = TypeVar("T")
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from benchharness.hyperparameters.schema import Role
@@ -125,32 +124,3 @@ class Roles(dict[str, TensorRole]):
     def map(self, function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
         """Like `jax.tree.map` over the parameters, with each one's row as the first argument."""
         return map_with_path(lambda path, *leaves: function(self[path], *leaves), tree, *others)
-
-
-class Layers(NamedTuple):
-    """Stands in a tree where a stacked tensor was."""
-
-    layers: tuple[jax.Array, ...]
-
-
-def is_layers(node: Tree) -> bool:
-    return isinstance(node, Layers)
-
-
-def unstacked(tree: Tree, roles: Roles) -> Tree:
-    """Takes stacked tensors apart into their layers, for methods that treat each as a unit."""
-
-    def split(role: TensorRole, tensor: jax.Array) -> Tree:
-        is_stacked = role.layer_shape != role.shape
-        return Layers(jnp.unstack(role.to_layers(tensor))) if is_stacked else tensor
-
-    return roles.map(split, tree)
-
-
-def restacked(tree: Tree, roles: Roles) -> Tree:
-    """The inverse of `unstacked`."""
-
-    def join(path: str, node: Tree) -> jax.Array:
-        return roles[path].from_layers(jnp.stack(node.layers)) if is_layers(node) else node
-
-    return map_with_path(join, tree, is_leaf=is_layers)

@@ -27,4 +27,13 @@ TABLES = {
     for table in (models, datasets, losses, metrics, initializers, optimizers, schedules, callbacks)
 }
 
-__all__ = sorted(TABLES)
+__all__ = [
+    "callbacks",
+    "datasets",
+    "initializers",
+    "losses",
+    "metrics",
+    "models",
+    "optimizers",
+    "schedules",
+]

@@ -16,7 +16,7 @@ from typing import Any
 
 from benchharness.errors import InputError
 from benchharness.formats.documents import PathLike
-from benchharness.formats.files import refuse_url
+from benchharness.formats.locations import refuse_url
 from benchharness.registry.imports import imported_names, own_modules
 
 ENTRY_POINT_GROUP = "benchharness.plugins"

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 
 from benchharness.params.paths import Tree
-from benchharness.params.tracing.views import carried_operands
+from benchharness.params.tracing.scans import carried_operands
 
 _LONG_SCAN = 32
 _16_BIT_TYPES = (jnp.bfloat16, jnp.float16)

@@ -18,7 +18,7 @@ from benchharness.hyperparameters.config import Choice, base_model
 from benchharness.initializers.context import InitContext
 from benchharness.models.parts.dot_product import unfused
 from benchharness.models.pretrained.importing import import_variables
-from benchharness.mup.ratios import Drawn, depth_factors, initial_factors
+from benchharness.mup.initialization import Drawn, depth_factors, initial_factors
 from benchharness.optimizers.core.modifiers import check_start
 from benchharness.params.paths import Tree, by_path, map_with_path
 from benchharness.params.patterns import ROLE_PREFIX, matching

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from benchharness.errors import InputError, suggestion
-from benchharness.formats.files import refuse_url
+from benchharness.formats.locations import refuse_url
 from benchharness.hyperparameters.bounds import Check, Count, NonNegative, Positive, PositiveInt
 from benchharness.hyperparameters.values import convert_all
 from benchharness.registry.signature import read_schema
@@ -87,16 +87,23 @@ class RunOptions:
             raise InputError("profile_steps must be two steps, START,STOP, with START below STOP.")
 
 
+def _with_lone_names_listed(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """`plugin` and `tracker` take one name in place of a list."""
+    return {
+        key: [value]
+        if key in ("plugin", "tracker") and isinstance(value, str | os.PathLike)
+        else value
+        for key, value in keywords.items()
+    }
+
+
 def read_options(keywords: Mapping[str, Any]) -> RunOptions:
     """Checks the keywords of `train`. None stands for the default, and paths become absolute."""
     schema = read_schema(RunOptions)
     for key in keywords:
         if key not in schema:
             raise InputError(f"{key} is not an option of train.{suggestion(key, schema)}")
-    given = {key: value for key, value in keywords.items() if value is not None}
-    for key in ("plugin", "tracker"):
-        if isinstance(given.get(key), str | os.PathLike):
-            given[key] = [given[key]]
+    given = _with_lone_names_listed({k: v for k, v in keywords.items() if v is not None})
     for key in ("eval_steps", "checkpoint_steps", "profile_steps"):
         if isinstance(given.get(key), str):
             given[key] = given[key].strip("[] ").replace(",", " ").split()

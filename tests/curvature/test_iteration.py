@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import benchharness as bh
-from benchharness.curvature import iteration
+from benchharness.curvature import basis
 from benchharness.runtime import memory
 
 
@@ -60,20 +60,20 @@ def test_the_start_can_be_a_tree():
 
 
 def test_a_basis_beyond_the_limit_of_a_container_is_refused(monkeypatch):
-    assert iteration.fits_on_device(10, 10**6)
+    assert basis.fits_on_device(10, 10**6)
     monkeypatch.setattr(memory, "_host_bytes", lambda: 10**7)
     with pytest.raises(bh.InputError, match="this machine has room for"):
-        iteration.fits_on_device(10, 10**6)
+        basis.fits_on_device(10, 10**6)
 
 
 def test_a_basis_too_large_for_the_device_lies_on_the_host_with_the_same_result(monkeypatch):
     matrix, start = map(jnp.asarray, with_eigenvalues(np.arange(50.0), dtype=np.float32))
     on_device = bh.lanczos(matrix.__matmul__, start, 20)
-    monkeypatch.setattr(iteration, "free_device_bytes", lambda: 1000)
+    monkeypatch.setattr(basis, "free_device_bytes", lambda: 1000)
     np.testing.assert_array_equal(
         bh.lanczos(matrix.__matmul__, start, 20).tridiag, on_device.tridiag
     )
-    vectors = iteration.Basis(20, start)
+    vectors = basis.Basis(20, start)
     vectors.append(start)
     assert isinstance(vectors.vectors[0], np.ndarray)
 

@@ -8,7 +8,8 @@ import pytest
 
 import benchharness as bh
 from benchharness.cli.app import run
-from benchharness.explanation.replay import gradient_noise_scale, replay
+from benchharness.explanation.noise_scale import gradient_noise_scale
+from benchharness.explanation.replay import replay
 from benchharness.hyperparameters.config import read_config
 from benchharness.results.records import read_record
 from benchharness.training import initial_state

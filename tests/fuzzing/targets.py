@@ -17,7 +17,7 @@ from tokenizers import Tokenizer
 import benchharness as bh
 from benchharness.analysis.statistics.scoring import read_times, scores
 from benchharness.datasets.tfds.record_files import TFRecordShards
-from benchharness.datasets.vision.mnist import read_idx
+from benchharness.datasets.vision.idx import read_idx
 from benchharness.hyperparameters.config import read_config
 from benchharness.hyperparameters.values import convert
 from benchharness.plan.spaces import Auto, Space, read_space

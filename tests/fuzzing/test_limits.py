@@ -20,7 +20,7 @@ import tokenizers
 import benchharness as bh
 from benchharness.analysis.statistics.scaling.losses_file import read_losses
 from benchharness.analysis.statistics.scoring import read_times
-from benchharness.datasets.vision.mnist import read_idx
+from benchharness.datasets.vision.idx import read_idx
 from benchharness.studies.spec.study_file import read_study
 from tests.datasets.written_data import load, read_all, write
 from tests.datasets.written_pairs import write_aligned

@@ -15,7 +15,8 @@ import benchharness as bh
 from benchharness.datasets.core.dataset import Location
 from benchharness.datasets.translation.pairs import as_batch
 from benchharness.hyperparameters.config import read_config
-from benchharness.metrics.translation import beam_search, bleu
+from benchharness.metrics.beam_search import beam_search
+from benchharness.metrics.translation import bleu
 from benchharness.training.inspection import model_cost, parameter_table
 from benchharness.training.workload.scaling import find_scaling
 from tests.datasets.written_data import load, read_all

@@ -3,7 +3,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchharness.models.parts.layers import max_pool
+from benchharness.models.parts.pooling import max_pool
 from benchharness.runtime import devices
 
 

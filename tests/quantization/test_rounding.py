@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchharness.quantization.interception import largest_magnitude, quantize
+from benchharness.quantization.rounding import largest_magnitude, quantize
 
 X = np.random.default_rng(0).normal(size=5000).astype(np.float32)
 

@@ -9,7 +9,7 @@ from scipy.special import log_softmax
 from tokenizers import Tokenizer
 
 import benchharness as bh
-from benchharness.models.parts.slices import TokenModel
+from benchharness.models.parts.token_model import TokenModel
 from benchharness.training.workload import network
 from tests.datasets.text.test_documents import DOCUMENTS, json_lines
 from tests.datasets.written_data import write

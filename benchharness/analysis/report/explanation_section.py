@@ -11,7 +11,7 @@ from benchharness.analysis.report import charts
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
 from benchharness.results.explanations import MISMATCH, file_for, read_explanations
 from benchharness.results.formatting import NO_VALUE, join_with_and
-from benchharness.results.study_results import Results
+from benchharness.results.study_results import Results, Run
 
 _LANDSCAPE = {
     "sharpness": "sharpness",
@@ -32,11 +32,10 @@ def add_explanations(page: Page, results: Results) -> None:
         about = {"workload": run.workload.name, "algorithm": run.algorithm, "repeat": run.repeat}
         tables.append(pd.concat([pd.DataFrame(about, table.index), table], axis=1))
         if (mismatch := table[MISMATCH].max()) > _TOLERATED_MISMATCH:
-            file = "/".join(file_for(run).parts[-3:])
             page.warnings.append(
                 f"The replay of {run.algorithm} on {run.workload.name} differs from the stored "
                 f"trial by up to {mismatch:.1%}, so it describes a similar run, not the same one. "
-                f"To redo it on the study's own machine, delete explain/{file}."
+                f"To redo it on the study's own machine, delete explain/{_own_name(run)}."
             )
     for workload in results.workloads:
         if curves := by_workload.get(workload.plan.name):
@@ -44,6 +43,10 @@ def add_explanations(page: Page, results: Results) -> None:
             page.sections.append(_section(workload.plan.name, workload.plan.folder, curves, names))
     if tables:
         page.tables["explanation"] = pd.concat(tables).astype({"global_step": int})
+
+
+def _own_name(run: Run) -> str:
+    return "/".join(file_for(run).parts[-3:])
 
 
 def _section(workload: str, folder: str, curves: charts.Curves, names: list[str]) -> Section:

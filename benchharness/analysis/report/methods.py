@@ -1,29 +1,19 @@
-"""What a paper gives of a study: the methods, with their numbers, and one table of results."""
+"""The methods paragraph: the protocol of a study, with its numbers, as a paper would give it."""
 
 import collections
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from benchharness.analysis.report import protocol_sentences
+from benchharness.analysis.report import tuning_sentences
 from benchharness.analysis.report.hparam_sentences import about_hparams
-from benchharness.analysis.report.page import POWER_LAW, PageTable
-from benchharness.analysis.report.protocol_sentences import limit_of_scope
-from benchharness.analysis.report.speedup_section import EXTRAPOLATED, format_factor, format_speedup
+from benchharness.analysis.report.page import POWER_LAW
 from benchharness.analysis.statistics.inference import ALPHA, MIN_REPEATS
 from benchharness.analysis.statistics.scaling.study_speedups import Scaling
 from benchharness.analysis.statistics.verdicts import Comparison
-from benchharness.analysis.statistics.withholding import why_unjudged
 from benchharness.plan.manifest import NEIGHBOURS
-from benchharness.results.formatting import (
-    NO_VALUE,
-    counted,
-    format_interval,
-    format_value,
-    join_with_and,
-)
+from benchharness.results.formatting import counted, format_value, join_with_and
 from benchharness.results.ledger import Ledger
-from benchharness.results.study_results import Entry, Results, Run, WorkloadResults
+from benchharness.results.study_results import Results, Run, WorkloadResults
 
 _SEARCHES = {
     "halton": "quasi-random (Halton) search",
@@ -137,9 +127,9 @@ def _size(runs: Sequence[Run]) -> str:
 
 def _tuning(results: Results, ledger: Ledger) -> Iterator[str]:
     manifest = results.manifest
-    yield from protocol_sentences.amounts(results)
+    yield from tuning_sentences.amounts(results)
     entries = [
-        entry for own in protocol_sentences.searched_entries(results).values() for entry in own
+        entry for own in tuning_sentences.searched_entries(results).values() for entry in own
     ]
     if any(entry.is_tuned and entry.search.space for entry in entries):
         pruning = ", with pruning" if manifest.prune else ""
@@ -147,7 +137,7 @@ def _tuning(results: Results, ledger: Ledger) -> Iterator[str]:
     if any(workload.cell and workload.cell.budget for workload in manifest.workloads):
         tuned = ", and was tuned by itself" if results.is_tuned else ""
         yield f"Each budget is a whole run with its own schedule{tuned}."
-    yield from protocol_sentences.raised(results)
+    yield from tuning_sentences.raised(results)
     count, repeats = len(manifest.retest_seeds[0]), len(manifest.retest_seeds)
     if results.is_tuned:
         seeds = counted(count, "other seed")
@@ -183,7 +173,7 @@ def _tests(results: Results) -> Iterator[str]:
         "workload."
     )
     entries = [entry for workload in results.workloads for entry in workload.entries]
-    yield from filter(None, [protocol_sentences.limit_of_scope(entries)])
+    yield from filter(None, [tuning_sentences.limit_of_scope(entries)])
     retests = [run for run in results.runs if run.phase == "retest"]
     diverged = sum(run.status == "diverged" for run in retests)
     yield f"Of {counted(len(retests), 'retest run')}, {diverged or 'none'} diverged."
@@ -218,59 +208,3 @@ def _environment(results: Results) -> Iterator[str]:
     ours, jax = (_listed(each.get(name) for each in versions) for name in ("benchharness", "jax"))
     if hardware and ours:
         yield f"Trials ran on {hardware}, with benchharness {ours} and JAX {jax}."
-
-
-def paper_table(
-    results: Results, summary: Sequence[Mapping[str, Any]], scalings: Sequence[Scaling]
-) -> PageTable:
-    """`summary` has the rows of `summary.csv`. Of several budgets, the largest is shown."""
-    by_name = {(row["workload"], row["algorithm"]): row for row in summary}
-    measured = {(m.cell.name, m.algorithm): m for each in scalings for m in each.measurements}
-    largest = {}
-    for workload in results.workloads:
-        if not workload.plan.is_baseline_only:
-            cell = workload.plan.cell
-            largest[(cell.workload, cell.scale) if cell else (workload.plan.name, "")] = workload
-    rows, measures = [], {}
-    for (name, scale), workload in largest.items():
-        measures[name] = _measure(workload)
-        for index, entry in enumerate(workload.entries):
-            key = workload.plan.name, entry.name
-            row = {"Workload": "" if index else name}
-            if any(scale for _, scale in largest):
-                row["Scale"] = "" if index else scale or NO_VALUE
-            row |= {"Algorithm": entry.name, "Result": _result(workload, entry, by_name[key])}
-            if scalings:
-                own = measured.get(key) if entry.name != results.manifest.baseline else None
-                row["Speed-up"] = format_speedup(own) if own else NO_VALUE
-                row["By time"] = format_factor(own.speedup_by_time) if own else NO_VALUE
-            rows.append(row)
-    caption = "; ".join(f"{name}: {measure}" for name, measure in measures.items())
-    caption = f"Results on {caption}. Brackets hold 95% intervals."
-    if scalings:
-        caption += f" Speed-ups are over {results.manifest.baseline}, in data and in time."
-    if any(EXTRAPOLATED in row.get("Speed-up", "") for row in rows):
-        caption += f" {EXTRAPOLATED}: extrapolated."
-    entries = [entry for workload in largest.values() for entry in workload.entries]
-    return PageTable("Results", caption, rows, limit_of_scope(entries))
-
-
-def _measure(workload: WorkloadResults) -> str:
-    target, cell = workload.plan.target, workload.plan.cell
-    if target.objective == "final":
-        after = f" after {cell.budget:,} steps" if cell and cell.budget else ""
-        return f"the mean {workload.metric}{after}"
-    unit = "steps" if target.objective == "steps" else "seconds"
-    return f"the median {unit} to a {target.metric} of {target.value:g}"
-
-
-def _result(workload: WorkloadResults, entry: Entry, row: Mapping[str, Any]) -> str:
-    if not entry.why_unfinished and why_unjudged(entry):
-        return "withheld"
-    if (objective := workload.plan.target.objective) != "final":
-        median = row[f"{objective}_to_target"]
-        return "missed" if math.isinf(median) else format_value(median)
-    text = format_interval(row["mean"], row["ci_low"], row["ci_high"])
-    if entry.failed_searches:
-        text += f", {entry.failed_searches} of the searches diverged"
-    return f"{text}, {entry.num_diverged} diverged" if entry.num_diverged else text

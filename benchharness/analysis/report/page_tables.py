@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchharness.analysis.report.page import PageTable
-from benchharness.analysis.report.protocol_sentences import limit_of_scope
+from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.report.verdict_sentences import measure_in_words, more_needed
 from benchharness.analysis.statistics.edges import open_edges
 from benchharness.analysis.statistics.pairing import objective_sign

@@ -8,10 +8,10 @@ import pandas as pd
 
 from benchharness.analysis.report import charts, speedup_plots
 from benchharness.analysis.report.page import PageTable, Plot, Section
-from benchharness.analysis.report.protocol_sentences import limit_of_scope
+from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.statistics.inference import ALPHA
-from benchharness.analysis.statistics.scaling.speedup import Trend
 from benchharness.analysis.statistics.scaling.study_speedups import CellResult, Scale, Scaling
+from benchharness.analysis.statistics.scaling.trend import Trend
 from benchharness.analysis.statistics.verdicts import scope_of
 from benchharness.plan.manifest import folder_name
 from benchharness.results.formatting import NO_VALUE, format_value, join_with_and

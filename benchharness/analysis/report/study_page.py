@@ -16,19 +16,21 @@ from benchharness.analysis.report import (
     study_plots,
     tuning_plots,
 )
-from benchharness.analysis.report.methods import caveats, methods, paper_table, unit_of_noise
+from benchharness.analysis.report.methods import caveats, methods, unit_of_noise
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
-from benchharness.analysis.report.protocol_sentences import limit_of_scope
+from benchharness.analysis.report.paper_table import paper_table
+from benchharness.analysis.report.tuning_sentences import limit_of_scope
 from benchharness.analysis.report.variations import variation_sections
-from benchharness.analysis.report.verdict_sentences import describe_verdicts, what_would_decide
+from benchharness.analysis.report.verdict_sentences import describe_verdicts
 from benchharness.analysis.statistics import ranking, scoring
 from benchharness.analysis.statistics.fairness import warnings_about
+from benchharness.analysis.statistics.groups import groups_of
 from benchharness.analysis.statistics.scaling.critical_batch import critical_batches
 from benchharness.analysis.statistics.scaling.study_speedups import (
     scalings_of,
     warnings_about_speedups,
 )
-from benchharness.analysis.statistics.verdicts import Comparison, compare, groups_of
+from benchharness.analysis.statistics.verdicts import Comparison, compare
 from benchharness.plan.dimension import is_rate
 from benchharness.plan.manifest import Manifest
 from benchharness.results.ledger import Ledger, read_ledger
@@ -76,12 +78,11 @@ def study_page(results: Results) -> Page:
     for name, fits in batches.items():
         headlines[f"Critical batch size on {name}"] = batch_size_section.headline(fits)
         lead.append(batch_size_section.section(name, fits))
-    notes = protocol_sentences.notes(results, ledger, comparisons)
     return Page(
         title=f"Study: {manifest.name}",
         introduction=protocol_sentences.introduction(results, ledger),
         verdicts=verdicts,
-        notes=notes + what_would_decide(comparisons),
+        notes=protocol_sentences.notes(results, ledger, comparisons),
         warnings=warnings,
         sections=[*variation_sections(results), *sections],
         tables=files,

@@ -13,7 +13,7 @@ import pandas as pd
 from benchharness.analysis.report import charts
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
 from benchharness.analysis.statistics import inference
-from benchharness.analysis.statistics.fairness import about_passes
+from benchharness.analysis.statistics.step_costs import about_passes
 from benchharness.plan.manifest import folder_name
 from benchharness.results.formatting import format_interval, format_value, join_with_and
 from benchharness.results.records import Record

@@ -4,24 +4,22 @@ import collections
 import functools
 import itertools
 import math
-import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from benchharness.analysis.statistics import rate_transfer
 from benchharness.analysis.statistics.edges import edges_of, open_edges
 from benchharness.analysis.statistics.plateaus import stuck_repeats
+from benchharness.analysis.statistics.step_costs import about_bridges, about_passes
 from benchharness.analysis.statistics.withholding import why_times_differ
 from benchharness.plan.manifest import Manifest
 from benchharness.results.formatting import join_counted, join_some, join_with_and
 from benchharness.results.ledger import Ledger, read_ledger
-from benchharness.results.records import CRASH_FILE, ENDED, Record
+from benchharness.results.records import CRASH_FILE, ENDED
 from benchharness.results.study_results import Entry, Results, Run, WorkloadResults
 
 _MAX_ALIKE = 3
 """More algorithms than this share one warning."""
-Trials = Mapping[str, Sequence[Record]]
-"""The trials of each algorithm or configuration, by its name."""
 
 
 def warnings_about(results: Results, ledger: Ledger | None = None) -> list[str]:
@@ -109,7 +107,7 @@ def _about_costs(workload: WorkloadResults) -> Iterator[str]:
         yield from about_passes({e.name: [r.record for r in e.retests or e.runs] for e in entries})
     is_scored_by_time = target.value is not None and target.objective != "steps"
     if is_scored_by_time or (cell and cell.budget):
-        yield from _about_bridges({e.name: [run.record for run in e.runs] for e in entries})
+        yield from about_bridges({e.name: [run.record for run in e.runs] for e in entries})
     if is_scored_by_time and any("pack" in run.record.metadata for run in workload.runs):
         yield (
             "tuning trials ran in packs, so their times, and `score`, are only shares of a "
@@ -190,48 +188,3 @@ def _transfer(entry: Entry) -> str | None:
         f"the best rate of {entry.name} lies at the edge of those checked, {which} than the "
         "transferred one. It may be undertuned here: remove tune_at to search every scale."
     )
-
-
-def about_passes(trials: Trials) -> Iterator[str]:
-    """For a comparison by steps, or by the final value after a number of steps."""
-    by_cost = collections.defaultdict(list)
-    for name, records in trials.items():
-        if passes := [_passes(record) for record in records if record.status == "done"]:
-            by_cost[_describe(passes)].append(name)
-    if sum(map(len, by_cost.values())) < 2:
-        return
-    unknown = by_cost.pop(None, None)
-    if len(by_cost) > 1:
-        each = "; ".join(f"{cost} for {join_some(names)}" for cost, names in by_cost.items())
-        yield f"steps differ in cost, so equal steps are unequal work. A step's passes are {each}."
-    if unknown:
-        yield (
-            f"the number of forward and backward passes in a step of {join_some(unknown)} is "
-            "unknown, so equal steps may be unequal work."
-        )
-
-
-def _about_bridges(trials: Trials) -> Iterator[str]:
-    by_bridge = collections.defaultdict(list)
-    for name, records in trials.items():
-        for bridge in sorted(filter(None, {record.metadata.get("bridge") for record in records})):
-            by_bridge[bridge].append(name)
-    for bridge, names in by_bridge.items():
-        yield (
-            f"{join_some(names)} ran through the {bridge} bridge, outside the compiled loop, so "
-            "times include the bridge's cost. Steps and final values do not depend on it."
-        )
-
-
-def _passes(record: Record) -> tuple[float | None, float | None]:
-    if recorded := record.metadata.get("passes_per_step"):
-        return recorded.get("forward"), recorded.get("backward")
-    # In a stored trial that has no count, only SAM could add any.
-    return (2, 2) if record.hparams.get("sam_rho") else (1, 1)
-
-
-def _describe(passes: list[tuple[float | None, float | None]]) -> str | None:
-    if any(None in pair for pair in passes):
-        return None
-    forward, backward = (statistics.fmean(counts) for counts in zip(*passes, strict=True))
-    return f"{forward:.3g} forward and {backward:.3g} backward"

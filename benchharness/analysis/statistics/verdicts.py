@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from benchharness.analysis.statistics import inference, sample_size
+from benchharness.analysis.statistics import equivalence, inference, sample_size
 from benchharness.analysis.statistics.edges import open_edges
 from benchharness.analysis.statistics.pairing import Pair, objective_sign
 from benchharness.analysis.statistics.ranking import ranked
@@ -140,14 +140,14 @@ def _undecided(pair: Pair, row: Comparison, strictest_alpha: float) -> Compariso
     strictest_alpha /= pair.caution
     detectable = inference.detectable_difference(pair.differences, strictest_alpha)
     row = dataclasses.replace(row, detectable_difference=detectable)
-    if _is_equivalent(pair):
+    if equivalence.is_equivalent(pair):
         return dataclasses.replace(row, equivalent=True)
     if has_leader:
         size = sample_size.for_a_winner(pair.differences, row.margin, strictest_alpha)
     elif pair.missed.any() or abs(row.difference) > row.margin:  # No number of seeds would help.
         return row
     else:
-        size = sample_size.for_equivalence(*_cautious_estimates(pair), row.margin)
+        size = sample_size.for_equivalence(*equivalence.cautious_estimates(pair), row.margin)
     more = size - len(pair.differences)
     if repeats >= inference.MIN_REPEATS:
         return dataclasses.replace(row, more_repeats=float(max(more, 1)))
@@ -171,60 +171,3 @@ def _why_fragile(pair: Pair, row: Comparison, loser: Entry, edges: list[str]) ->
     elif halfway - final > gap / 2 > 0:
         reasons.append(f"gained {format_value(halfway - final)} in the second half of its search")
     return f"{loser.name} {', and '.join(reasons)}" if reasons else ""
-
-
-def _is_equivalent(pair: Pair) -> bool:
-    """By two one-sided t-tests, with more caution where ties may hide a difference."""
-    mean, count, margin = float(pair.differences.mean()), len(pair.differences), pair.margin
-    deviation = float(pair.differences.std(ddof=1))
-    if pair.missed.all() or inference.tost(mean, deviation, count, margin) >= inference.ALPHA:
-        return False
-    if pair.has_same_losses():
-        return True
-    if pair.missed.any():  # A miss or a divergence may hide a difference of any size.
-        return False
-    return inference.tost(*_cautious_estimates(pair), count, margin) < inference.ALPHA
-
-
-def _cautious_estimates(pair: Pair) -> tuple[float, float]:
-    """The size of the mean difference, and the differences' standard deviation.
-
-    An error rate or a step count can tie on every seed by chance, which would read as certainty.
-    So where the measure is coarser than the differences' spread, the deviation is at least that of
-    a coin toss between neighbouring values, and the mean gets a continuity correction.
-    """
-    size, deviation = abs(float(pair.differences.mean())), float(pair.differences.std(ddof=1))
-    seeds, resolution = pair.values[0].size, pair.resolution()
-    coin_toss = resolution / 2 / math.sqrt(seeds / len(pair.differences))
-    if deviation > 2 * coin_toss:
-        return size, deviation
-    return size + resolution / 2 / seeds, max(deviation, coin_toss)
-
-
-def groups_of(names: Sequence[str], comparisons: Sequence[Comparison]) -> dict[str, range]:
-    """The longest stretches of the ranking `names` in which no pair has a winner, by letter.
-
-    Empty unless every pair was compared. An algorithm without a verdict is in no group.
-    """
-    if 2 * len(comparisons) < len(names) * (len(names) - 1):
-        return {}
-    tested = {frozenset((r.algorithm_a, r.algorithm_b)): r for r in comparisons if not r.withheld}
-    judged = set().union(*tested)
-    names = [name for name in names if name in judged]  # The others rank last.
-    if 2 * len(tested) < len(names) * (len(names) - 1):
-        return {}
-    stretches: list[range] = []
-    for first in range(len(names)):
-        end = max(first + 1, stretches[-1].stop if stretches else 0)
-        while end < len(names) and all(
-            tested[frozenset((name, names[end]))].verdict == UNDECIDED for name in names[first:end]
-        ):
-            end += 1
-        if not stretches or end > stretches[-1].stop:
-            stretches.append(range(first, end))
-    return {_letter(index): stretch for index, stretch in enumerate(stretches)}
-
-
-def _letter(index: int) -> str:
-    """A to Z, then A2."""
-    return chr(ord("A") + index % 26) + (str(index // 26 + 1) if index >= 26 else "")

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from benchharness.bridges.optax_functions import hparams_in
+from benchharness.bridges.signatures import hparams_in
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import NonNegative
 from benchharness.hyperparameters.schema import Role

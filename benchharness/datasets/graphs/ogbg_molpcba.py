@@ -15,7 +15,8 @@ from benchharness.datasets.graphs.packing import (
     graph_dataset,
 )
 from benchharness.datasets.tfds.folder import open_tfds
-from benchharness.datasets.tfds.record_files import Shards, read_example
+from benchharness.datasets.tfds.record_files import Shards
+from benchharness.datasets.tfds.tf_example import read_example
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive
 from benchharness.registry import datasets

@@ -1,6 +1,5 @@
 """Reconstruction of slices in fastMRI's single-coil layout from a quarter of their columns."""
 
-import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,19 +7,13 @@ from typing import Annotated
 
 import jax
 import numpy as np
-import scipy.fft
 
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS, constant_dataset
-from benchharness.datasets.core.split_names import (
-    by_split,
-    composed,
-    describe_origin,
-    files_by_folder,
-    folders_with,
-    split_words,
-)
+from benchharness.datasets.core.listing import composed, files_by_folder, folders_with
+from benchharness.datasets.core.split_names import by_split, describe_origin, split_words
 from benchharness.datasets.core.splits import Batch, Split
+from benchharness.datasets.mri.undersampling import column_mask, magnitude
 from benchharness.datasets.mri.volumes import Volume, has_targets
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Check
@@ -30,8 +23,6 @@ ImageSize = Annotated[int, Check("at least 7, the window of SSIM", lambda size: 
 
 _EXPECTED = "a folder with singlecoil_train/*.h5 and singlecoil_val/*.h5"
 _CLIP = 6
-_CENTRAL_SHARE = 0.08
-_KEPT_SHARE = 0.25
 
 
 @datasets.register("fastmri", suggests={"loss": "pixel_absolute_error", "metrics": "mri_metrics"})
@@ -86,7 +77,7 @@ class Slices(Split):
             volume = self._volumes[number]
             kspace, target = volume.read(index - self._starts[number])
             rng = None if seeds is None else np.random.default_rng(seeds[row])
-            image = _magnitude(kspace * column_mask(kspace.shape[1], rng))
+            image = magnitude(kspace * column_mask(kspace.shape[1], rng))
             examples.append(_example(self._crop(image), self._crop(target), volume.maximum))
         return jax.tree.map(lambda *arrays: np.stack(arrays), *examples)
 
@@ -125,42 +116,3 @@ def _stand_in(image_size: int) -> Dataset:
 
 
 KNOWN_SPECS["fastmri"] = _stand_in
-
-
-def column_mask(width: int, rng: np.random.Generator | None) -> np.ndarray:
-    """The central columns, and others by chance. Without `rng`, AlgoPerf's mask for evaluation."""
-    central = int(width * _CENTRAL_SHARE)
-    draws = _evaluation_draws(width) if rng is None else rng.random(width)
-    mask = draws < (width * _KEPT_SHARE - central) / (width - central)
-    first = (width - central + 1) // 2
-    mask[first : first + central] = True
-    return mask
-
-
-def _magnitude(kspace: np.ndarray) -> np.ndarray:
-    """Of the centred, orthonormal inverse FFT."""
-    # Moving k-space's centre to the corner would change only the phases.
-    return scipy.fft.fftshift(abs(scipy.fft.ifft2(kspace, norm="ortho")))
-
-
-@functools.cache
-def _evaluation_draws(count: int) -> np.ndarray:
-    """`tf.random.stateless_uniform([count], [0, 0])`, without importing TensorFlow.
-
-    All slices share this one mask, so SSIM depends on it, and AlgoPerf's target holds for no other.
-    """
-    seeded = _philox(np.zeros((4, 1), np.uint64), 0x3EC8F720, 0x02461E29)[:, 0].tolist()
-    counters = np.array([(n, 0, *seeded[2:]) for n in range(-(-count // 4))], np.uint64).T
-    return _philox(counters, *seeded[:2]).T.ravel()[:count] % 2**23 / 2**23
-
-
-def _philox(counters_4xN: np.ndarray, key_0: int, key_1: int) -> np.ndarray:
-    """Philox-4x32-10 (Salmon et al. 2011). NumPy has only the form with 64-bit words."""
-    a, b, c, d = counters_4xN
-    for _ in range(10):
-        (a_high, a_low), (c_high, c_low) = (
-            divmod(product, 2**32) for product in (a * 0xD2511F53, c * 0xCD9E8D57)
-        )
-        a, b, c, d = c_high ^ b ^ key_0, c_low, a_high ^ d ^ key_1, a_low
-        key_0, key_1 = (key_0 + 0x9E3779B9) % 2**32, (key_1 + 0xBB67AE85) % 2**32
-    return np.stack([a, b, c, d])

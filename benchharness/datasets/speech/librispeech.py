@@ -6,17 +6,13 @@ from typing import Annotated, Any
 
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS, constant_dataset
-from benchharness.datasets.core.split_names import (
-    by_split,
-    describe_origin,
-    folders_with,
-    split_words,
-    visible,
-)
+from benchharness.datasets.core.listing import folders_with, visible
+from benchharness.datasets.core.split_names import by_split, describe_origin, split_words
 from benchharness.datasets.speech.characters import Characters
 from benchharness.datasets.speech.clips import Clips
 from benchharness.datasets.speech.front_end import NUM_BINS, SAMPLE_RATE, num_frames
-from benchharness.datasets.speech.standardization import BinStatistics, SpecAugment
+from benchharness.datasets.speech.spec_augment import SpecAugment
+from benchharness.datasets.speech.standardization import BinStatistics
 from benchharness.datasets.speech.stream import FRAMES_PER_OUTPUT, ClipStream, Limits
 from benchharness.datasets.text.pieces import Pieces, load_pieces, unigram_size
 from benchharness.errors import InputError, suggestion

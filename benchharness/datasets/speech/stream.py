@@ -5,15 +5,15 @@ import hashlib
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
-from benchharness.datasets.core.split_names import composed
+from benchharness.datasets.core.listing import composed
 from benchharness.datasets.core.splits import Batch, Split
-from benchharness.datasets.speech.characters import Characters
-from benchharness.datasets.speech.clips import Clips, read_samples
+from benchharness.datasets.speech.audio import read_samples
+from benchharness.datasets.speech.clips import Clips
 from benchharness.datasets.speech.front_end import SAMPLE_RATE, num_frames
-from benchharness.datasets.text.pieces import Pieces
 from benchharness.errors import InputError
 
 FRAMES_PER_OUTPUT = 4
@@ -21,7 +21,12 @@ FRAMES_PER_OUTPUT = 4
 
 _TEXTS_AT_ONCE = 1024
 
-Tokenizer = Characters | Pieces
+
+class Tokenizer(Protocol):
+    @property
+    def unknown_id(self) -> int: ...
+
+    def encode(self, texts: list[str]) -> Sequence[Sequence[int]]: ...
 
 
 @dataclasses.dataclass(frozen=True)

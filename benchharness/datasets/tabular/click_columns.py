@@ -1,9 +1,7 @@
-"""What the cells of a click log mean, and their conversion into records, a column at a time."""
+"""Converts a block of a click log by column, to what `click_cells` makes of each cell."""
 
 import contextlib
 import functools
-import math
-import re
 import zlib
 from collections.abc import Callable
 
@@ -11,50 +9,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from benchharness.datasets.tabular.cells import MISSING, binary_label, is_missing
+from benchharness.datasets.tabular.cells import MISSING
+from benchharness.datasets.tabular.click_cells import (
+    CATEGORIES,
+    COUNTS,
+    RECORD,
+    read_category,
+    read_count,
+    read_label,
+)
 from benchharness.formats.arrow import POOL, as_mask
 
-COUNTS, CATEGORIES = 13, 26
-WIDTH = 1 + COUNTS + CATEGORIES
-RECORD = np.dtype([("label", "<f4"), ("counts", "<f4", COUNTS), ("hashes", "<u4", CATEGORIES)])
-
-_GROUPED = re.compile(r"([1-9]\d{0,2}(?:[.,'\s]\d{3})+)(?:[.,]00?)?")
 _MAX_PLAIN_CATEGORY = 64
-
-
-def read_label(cell: str) -> float:
-    if (label := binary_label(cell)) is None or math.isnan(label):
-        raise ValueError(f"the label must be 0 or 1, not {cell!r:.40}.")
-    return label
-
-
-@functools.lru_cache(2**16)
-def read_count(cell: str) -> float:
-    """0 for a missing or negative one."""
-    return max(_count(cell), 0) if cell else 0
-
-
-def read_category(cell: str) -> int:
-    name = cell.lower()
-    return 0 if name in MISSING else zlib.crc32(name.encode())
-
-
-def _count(cell: str) -> float:
-    """Counts are integers, so 1.234 has a thousands separator and 12.0 has a decimal mark."""
-    if cell.isdecimal() and len(cell) < 38:
-        return int(cell)
-    if is_missing(cell):
-        return 0
-    if (grouped := _GROUPED.fullmatch(cell)) and re.fullmatch(r"\d+[.,]000", cell):
-        raise ValueError(f"the count {cell} could have decimals or thousands. Remove the mark.")
-    plain = re.sub(r"\D", "", grouped[1]) if grouped else cell.replace(",", ".")
-    try:
-        value = float(plain.replace("\N{MINUS SIGN}", "-"))
-    except ValueError:
-        value = math.nan
-    if not (value.is_integer() and abs(value) < 1e38):
-        raise ValueError(f"a count must be a whole number, not {cell!r:.40}.")
-    return value
+_read_count = functools.lru_cache(2**16)(read_count)
 
 
 def records_of(cells: pa.Table) -> bytes:
@@ -93,7 +60,7 @@ def _counts(cells: pa.StringArray) -> np.ndarray:
             _, values = given.cast(pa.int32(), memory_pool=POOL).buffers()
             counts = np.frombuffer(values, np.int32, len(cells))
             return np.maximum(counts, 0) * (lengths > 0)
-    return _each_distinct(read_count, cells, np.float32)
+    return _each_distinct(_read_count, cells, np.float32)
 
 
 def _hashes(cells: pa.StringArray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import collections
 import re
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +13,7 @@ from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.split_names import describe_origin
 from benchharness.datasets.core.splits import Arrays, hold_out_tenths, stratified_tenths
 from benchharness.datasets.tabular.cells import is_missing
+from benchharness.datasets.tabular.features import input_matrix
 from benchharness.datasets.tabular.summary_rows import check_no_summary_rows
 from benchharness.datasets.tabular.text_columns import (
     WAYS_OUT,
@@ -83,7 +84,7 @@ def table(
 
     rows = stratified_tenths(targets) if stratify else _random_tenths(targets)
     rows = {name: rows[name] for name in ("train", "valid", "test")}
-    inputs = _input_matrix(
+    inputs = input_matrix(
         features, np.concatenate([*rows.values()]), len(rows["train"]), standardize
     )
     parts = np.split(inputs, np.cumsum([len(rows["train"]), len(rows["valid"])]))
@@ -228,48 +229,3 @@ def _parsed(sheet: Sheet, name: str, mark: DecimalMark) -> np.ndarray:
         cause = f"is not a plain number. Correct it, or {WAYS_OUT}"
         sheet.refuse(name, strings == next(iter(texts)), "{cell!r:.40} " + cause)
     return strings  # In a text column, "None" and "NA" are ordinary values.
-
-
-def _input_matrix(
-    features: Sequence[np.ndarray], order: np.ndarray, num_train: int, standardize: bool
-) -> np.ndarray:
-    """The rows in `order`, of which the first are for training. Integer features become one-hot."""
-    if len(features) == 1 and features[0].dtype.kind == "f":
-        # A lone array keeps its shape, so that images stay images.
-        return _scaled(features[0][order], num_train, standardize, _pairwise_sum)
-    widths = [int(f.max()) + 1 if f.dtype.kind == "i" else f[0].size for f in features]
-    # One column at a time, so that memory holds the matrix only once.
-    matrix = np.empty((len(order), sum(widths)), np.float32)
-    columns = (c for f, n in zip(features, widths, strict=True) for c in _columns(f[order], n))
-    for position, column in enumerate(columns):
-        matrix[:, position] = _scaled(column[:, None], num_train, standardize, _running_sum)[:, 0]
-    return matrix
-
-
-def _columns(feature: np.ndarray, width: int) -> Iterator[np.ndarray]:
-    if feature.dtype.kind == "i":
-        return (feature == code for code in range(width))
-    return iter(feature.reshape(len(feature), -1).T)
-
-
-def _scaled(inputs: np.ndarray, num_train: int, standardize: bool, total: Callable) -> np.ndarray:
-    """Fills and standardizes with the training rows' statistics for each column or channel."""
-    train = inputs[:num_train].reshape(-1, inputs.shape[-1])
-    is_known = ~np.isnan(train)
-    count = np.maximum(is_known.sum(0), 1)
-    mean = total(np.where(is_known, train, 0)) / count
-    scaled = np.where(np.isnan(inputs), mean, inputs)
-    if standardize:
-        deviation = np.sqrt(total(np.where(is_known, train - mean, 0) ** 2) / count)
-        scaled -= mean
-        scaled /= np.where(deviation > 1e-9 * np.abs(mean), deviation, 1)
-    return scaled.astype(np.float32)
-
-
-# The order of a sum decides its last bits, and so the fingerprint by which a trial knows its data.
-def _pairwise_sum(values: np.ndarray) -> np.ndarray:
-    return values.sum(0, np.float64)
-
-
-def _running_sum(values: np.ndarray) -> np.ndarray:
-    return 0.0 + values.cumsum(0, np.float64)[-1]

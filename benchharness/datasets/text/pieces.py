@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import io
 import itertools
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ import numpy as np
 
 from benchharness.datasets.core.data_files import cached_bytes
 from benchharness.datasets.core.dataset import Location
-from benchharness.datasets.text.tokenizer import size_in
 from benchharness.errors import InputError, import_extra
 from benchharness.formats.files import read_bytes
 from benchharness.hyperparameters.values import convert
@@ -100,7 +100,15 @@ def load_pieces(
 
 def unigram_size(name: str) -> int | None:
     """The N of `unigram:N`, or None for any other kind of tokenizer."""
-    return size_in(name, "unigram", _SIZES)
+    if not re.match(r"unigram(:|$)", name, re.IGNORECASE):
+        return None
+    digits = name.partition(":")[2]
+    if not re.fullmatch(r"\s*[0-9]{1,9}", digits) or int(digits) not in _SIZES:
+        raise InputError(
+            f"tokenizer is {name!r:.60}, but unigram needs a size from {_SIZES[0]} to "
+            f"{_SIZES[-1]:,}, as in unigram:8000."
+        )
+    return int(digits)
 
 
 def _read_file(name: str) -> bytes:

@@ -25,7 +25,7 @@ _END_TOKENS = (
     "[SEP]",
 )
 """Those of GPT-2, Llama 3, Llama 2, Gemma, DeepSeek and others. The first that exists is used."""
-_BPE_SIZES = range(257, 1_000_001)  # The bytes and an end token, at least.
+_BPE_SIZES = range(257, 1_000_001)
 _MAX_FILE_BYTES = 500_000_000
 
 
@@ -84,19 +84,14 @@ def import_library() -> Any:
 
 def bpe_size(name: str) -> int | None:
     """The N of `bpe:N`, or None for any other kind of tokenizer."""
-    return size_in(name, "bpe", _BPE_SIZES)
-
-
-def size_in(name: str, kind: str, sizes: range) -> int | None:
-    written, _, digits = name.partition(":")
-    if written.lower() != kind:
+    if not re.match(r"bpe(:|$)", name, re.IGNORECASE):
         return None
-    if not re.fullmatch(r"\s*[0-9]{1,9}", digits) or int(digits) not in sizes:
+    if not re.fullmatch(r"\s*[0-9]{1,9}", name[4:]) or int(name[4:]) not in _BPE_SIZES:
         raise InputError(
-            f"tokenizer is {name!r:.60}, but {kind} needs a size from {sizes[0]} to "
-            f"{sizes[-1]:,}, as in {kind}:8192."
+            f"tokenizer is {name!r:.60}, but bpe needs a size from {_BPE_SIZES[0]} (the bytes and "
+            f"an end token) to {_BPE_SIZES[-1]:,}, as in bpe:8192."
         )
-    return int(digits)
+    return int(name[4:])
 
 
 def read_file(name: str) -> bytes:

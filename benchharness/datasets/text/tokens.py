@@ -1,32 +1,21 @@
 """Language modelling on text, or on files of tokens."""
 
-import re
-import warnings
 from pathlib import Path
 from typing import Any
 
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS
-from benchharness.datasets.core.split_names import (
-    by_split,
-    describe_origin,
-    split_words,
-    unpacked_name,
-    without_packed_copies,
-)
-from benchharness.datasets.text import documents
+from benchharness.datasets.core.split_names import describe_origin
+from benchharness.datasets.text import documents, folders
 from benchharness.datasets.text import tokenizer as tokenizers
-from benchharness.datasets.text.corpus import Corpus, Span, Windows
+from benchharness.datasets.text.corpus import Corpus
 from benchharness.datasets.text.shards import Shards
 from benchharness.datasets.text.token_files import TokenDtype
 from benchharness.datasets.text.tokenizer import FILE_NAME, Tokenizer, bpe_size
+from benchharness.datasets.text.windows import Span, Windows
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.registry import datasets
-
-_EXPECTED = "a file or a folder of text (.txt, .jsonl, .parquet) or of tokens (.bin, .npy)"
-
-_NOTES = re.compile(r"(readme|licen[sc]e|copying|notice)\b.*\.txt", re.IGNORECASE)
 
 
 @datasets.register("text")
@@ -54,10 +43,10 @@ def text(
             usual name such as `<|endoftext|>`.
         text_column: Where JSON Lines and Parquet have their text.
     """
-    name, root = str(tokenizer), location.existing("text", _EXPECTED)
-    corpus = Corpus(_files_in(root), text_column)
+    name, root = str(tokenizer), location.existing("text", folders.EXPECTED)
+    corpus = Corpus(folders.files_in(root), text_column)
     first = corpus.paths["train"][0]
-    has_shards = _holds_tokens(first)
+    has_shards = folders.holds_tokens(first)
     if token_dtype and not has_shards:
         raise InputError(f"token_dtype is set, but {first} is text. Token files end in .bin.")
     if has_shards and bpe_size(name):
@@ -121,7 +110,7 @@ def _tokenizer(
     if end_token is not None and (size or name == "bytes"):
         raise InputError(f"end_token is set, but the tokenizer {name} has its own. Remove it.")
     if name == "bytes":
-        if not _holds_tokens(corpus.paths["train"][0]):
+        if not folders.holds_tokens(corpus.paths["train"][0]):
             check_fits(256)
         return None
     tokenizers.import_library()
@@ -157,58 +146,3 @@ def _has_documents(corpus: Corpus, root: Path) -> bool:
             ".txt to train on it as it is."
         )
     return any(documents.has_records(path) for paths in corpus.paths.values() for path in paths)
-
-
-def _holds_tokens(path: Path) -> bool:
-    return path.suffix.lower() in (".bin", ".npy")
-
-
-def _files_in(root: Path) -> dict[str, list[Path]]:
-    """Reads one family of files: `.bin`, or else `.txt`, `.npy` or documents, in that order.
-
-    A README.txt is not taken for the text beside files of another kind.
-    """
-    if root.is_file():
-        return {"train": [root]}
-    visible = sorted(path for path in root.iterdir() if path.is_file() and path.name[0] != ".")
-    bins, arrays = ([p for p in visible if p.suffix.lower() == end] for end in (".bin", ".npy"))
-    texts = [path for path in visible if path.name.lower().endswith((".txt", ".txt.gz"))]
-    readable = [p for p in visible if documents.kind_of(p) and not _NOTES.fullmatch(p.name)]
-    readable = without_packed_copies(readable)
-    is_only_notes = all(_NOTES.fullmatch(p.name) for p in by_split(bins or texts).get("train", []))
-    if not bins and is_only_notes:
-        texts = arrays or readable or texts
-    found = by_split(bins or texts)
-    if "train" not in found:
-        raise InputError(f"{root} has no training text. data_dir must be {_EXPECTED}.")
-    _warn_of_doubtful_names(found)
-    _warn_of_unread(root, found, arrays if bins else readable + arrays)
-    return found
-
-
-def _warn_of_doubtful_names(found: dict[str, list[Path]]) -> None:
-    """No list of words knows every name for held-out text."""
-    named = [path for path in found["train"] if split_words(path.name)]
-    others = sorted(set(found["train"]) - set(named))
-    if named and others:
-        warnings.warn(
-            f"{others[0]} is trained on, like {named[0].name}, although its name does not say so. "
-            "If it is held out, put val or test in its name."
-        )
-
-
-def _warn_of_unread(root: Path, found: dict[str, list[Path]], readable: list[Path]) -> None:
-    first, read = found["train"][0], {unpacked_name(p) for paths in found.values() for p in paths}
-    if found.keys() == {"train"}:
-        for path in sorted(set(root.iterdir()) - set(found["train"])):
-            if path.name[0] != "." and split_words(path.name) - {"train"}:
-                warnings.warn(
-                    f"{path} is not read, so valid is a tenth of train. Held-out text must be a "
-                    f"file of the same kind as {first.name}, beside it."
-                )
-                return
-    if unread := [path for path in readable if unpacked_name(path) not in read]:
-        warnings.warn(
-            f"{unread[0]} is not read, since it is of another kind than {first.name}. Keep one "
-            "kind of file in the folder."
-        )

@@ -10,7 +10,7 @@ from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.split_names import EITHER_HELD_OUT, describe_origin, split_words
 from benchharness.datasets.core.splits import Records, Split, hold_out_tenths
 from benchharness.datasets.tfds.folder import Feature, TfdsFolder, open_tfds
-from benchharness.datasets.tfds.record_files import one_image, one_label, read_example
+from benchharness.datasets.tfds.tf_example import one_image, one_label, read_example
 from benchharness.datasets.vision.preprocessing.decoding import decode_pixels
 from benchharness.datasets.vision.preprocessing.in_memory import (
     Labelled,

@@ -9,8 +9,9 @@ from pathlib import Path
 from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS
 from benchharness.datasets.core.split_names import by_split, describe_origin
-from benchharness.datasets.translation import pairs
-from benchharness.datasets.translation.pairs import Corpus, Language, Pair
+from benchharness.datasets.translation import assembly
+from benchharness.datasets.translation.assembly import Language
+from benchharness.datasets.translation.pairs import Corpus, Pair
 from benchharness.errors import InputError
 from benchharness.formats.files import reading
 from benchharness.formats.text import stripped_lines
@@ -21,7 +22,7 @@ _MAX_LINE = 1_000_000
 _UNREAD_SUFFIXES = (".bz2", ".zip", ".zst", ".7z")
 
 
-@datasets.register("aligned_text", suggests=pairs.SUGGESTIONS)
+@datasets.register("aligned_text", suggests=assembly.SUGGESTIONS)
 def aligned_text(
     location: Location,
     *,
@@ -41,7 +42,7 @@ def aligned_text(
         max_target_length: The tokens in a row, on each side. Longer pairs are left out.
         pack_examples: Whether a training row holds as many pairs as fit, or one.
     """
-    pairs.check_languages(source_language, target_language)
+    assembly.check_languages(source_language, target_language)
     expected = f"a folder with files such as train.{source_language} and train.{target_language}"
     root = location.existing("aligned_text", expected)
     partners = _partners(root, source_language, target_language) if root.is_dir() else {}
@@ -52,12 +53,12 @@ def aligned_text(
     if "valid" not in corpora:
         corpora |= corpora["train"].with_tenth_held_out()
     origin = describe_origin(found, tenths=["valid"])
-    return pairs.pair_dataset(
+    return assembly.pair_dataset(
         corpora, location, tokenizer, max_target_length, pack_examples, origin
     )
 
 
-KNOWN_SPECS["aligned_text"] = pairs.without_files
+KNOWN_SPECS["aligned_text"] = assembly.without_files
 
 
 def _partners(root: Path, source: str, target: str) -> dict[Path, Path]:

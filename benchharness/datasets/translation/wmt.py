@@ -6,9 +6,11 @@ from pathlib import Path
 from benchharness.datasets.core.dataset import Dataset, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS
 from benchharness.datasets.tfds.folder import open_tfds
-from benchharness.datasets.tfds.record_files import Shards, read_example
-from benchharness.datasets.translation import pairs
-from benchharness.datasets.translation.pairs import Corpus, Language, Pair
+from benchharness.datasets.tfds.record_files import Shards
+from benchharness.datasets.tfds.tf_example import read_example
+from benchharness.datasets.translation import assembly
+from benchharness.datasets.translation.assembly import Language
+from benchharness.datasets.translation.pairs import Corpus, Pair
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.registry import datasets
@@ -20,7 +22,7 @@ _SPLITS = {
 }
 
 
-@datasets.register("translate_wmt", suggests=pairs.SUGGESTIONS)
+@datasets.register("translate_wmt", suggests=assembly.SUGGESTIONS)
 def translate_wmt(
     location: Location,
     *,
@@ -40,7 +42,7 @@ def translate_wmt(
         max_target_length: The tokens in a row, on each side. Longer pairs are left out.
         pack_examples: Whether a training row holds as many pairs as fit, or one.
     """
-    pairs.check_languages(source_language, target_language)
+    assembly.check_languages(source_language, target_language)
     languages = source_language, target_language
     if "en" not in languages:
         raise InputError("in translate_wmt, source_language or target_language must be en.")
@@ -53,12 +55,12 @@ def translate_wmt(
             raise InputError(f"the split {own_split} of {name} in {location.data_dir} is empty.")
         corpora[split] = _corpus(shards, languages)
         origins.append(f"{split}: {own_split} of {name}")
-    return pairs.pair_dataset(
+    return assembly.pair_dataset(
         corpora, location, tokenizer, max_target_length, pack_examples, "; ".join(origins)
     )
 
 
-KNOWN_SPECS["translate_wmt"] = pairs.without_files
+KNOWN_SPECS["translate_wmt"] = assembly.without_files
 
 
 def _corpus(shards: Shards, languages: tuple[str, str]) -> Corpus:

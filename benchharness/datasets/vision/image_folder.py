@@ -10,13 +10,8 @@ from typing import Any
 import numpy as np
 
 from benchharness.datasets.core.dataset import Dataset, Location
-from benchharness.datasets.core.split_names import (
-    by_split,
-    composed,
-    describe_origin,
-    split_words,
-    visible,
-)
+from benchharness.datasets.core.listing import composed, visible
+from benchharness.datasets.core.split_names import by_split, describe_origin, split_words
 from benchharness.datasets.core.splits import Split, hold_out_tenths
 from benchharness.datasets.vision.preprocessing.decoding import SUFFIXES, UNSUPPORTED_SUFFIXES
 from benchharness.datasets.vision.preprocessing.stream import (

@@ -11,12 +11,8 @@ from benchharness.datasets.core.known_specs import KNOWN_SPECS
 from benchharness.datasets.core.split_names import describe_origin
 from benchharness.datasets.tfds.classification import ClassificationRecords
 from benchharness.datasets.tfds.folder import find_tfds
-from benchharness.datasets.tfds.record_files import (
-    TFRecordShards,
-    one_image,
-    one_label,
-    read_example,
-)
+from benchharness.datasets.tfds.record_files import TFRecordShards
+from benchharness.datasets.tfds.tf_example import one_image, one_label, read_example
 from benchharness.datasets.vision.image_folder import ClassFolders, split_folders
 from benchharness.datasets.vision.preprocessing.stream import (
     ImageOptions,

@@ -1,23 +1,18 @@
 """MNIST, Fashion-MNIST and MNIST for autoencoders, from the original IDX files or from TFDS."""
 
-import math
-import re
-import struct
 from pathlib import Path
-
-import numpy as np
 
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.known_specs import KNOWN_SPECS
 from benchharness.datasets.core.splits import Batch
 from benchharness.datasets.tfds.classification import load_train_and_test
+from benchharness.datasets.vision.idx import find_idx, read_idx
 from benchharness.datasets.vision.preprocessing.in_memory import (
     Labelled,
     scale_pixels,
     standard_splits,
 )
 from benchharness.errors import InputError
-from benchharness.formats.files import open_bytes
 from benchharness.registry import datasets
 
 SPEC = DataSpec(input_shape=(28, 28, 1), output_shape=(10,))
@@ -27,8 +22,6 @@ KNOWN_SPECS["mnist_autoencoder"] = lambda: AUTOENCODER_SPEC
 
 _EXPECTED = "a folder with train-images-idx3-ubyte.gz and the three other IDX files, or a TFDS one"
 _TORCHVISION_FOLDERS = {"mnist": "MNIST/raw", "fashion_mnist": "FashionMNIST/raw"}
-_CHUNK = 2**22
-_UNSIGNED_BYTES = 0x08
 
 
 @datasets.register("mnist")
@@ -70,13 +63,13 @@ def _idx_folder(location: Location, name: str) -> Path | None:
     if location.data_dir is None:
         return None
     folders = (location.data_dir / inner for inner in ("", name, "raw", _TORCHVISION_FOLDERS[name]))
-    return next((folder for folder in folders if _find_idx(folder, "train-images")), None)
+    return next((folder for folder in folders if find_idx(folder, "train-images")), None)
 
 
 def _read_pair(folder: Path, split: str) -> Labelled:
     arrays = []
     for stem, rank in ((f"{split}-images", 3), (f"{split}-labels", 1)):
-        path = _find_idx(folder, stem)
+        path = find_idx(folder, stem)
         if path is None:
             raise InputError(f"{folder} lacks {stem}-idx{rank}-ubyte, gzipped or not.")
         arrays.append(read_idx(path, rank))
@@ -89,32 +82,3 @@ def _read_pair(folder: Path, split: str) -> Labelled:
 def _pixels_as_targets(batch: Batch) -> Batch:
     images = scale_pixels(batch)["inputs"]
     return batch | {"inputs": images, "targets": images.reshape(len(images), -1)}
-
-
-def _find_idx(folder: Path, stem: str) -> Path | None:
-    """The file such as `train-images-idx3-ubyte.gz`, however an unpacking tool renamed it."""
-    name = re.compile(rf"{stem}[-._]idx\d[-._]ubyte(\.gz)?", re.IGNORECASE)
-    for pattern in ("*", "*idx*/*"):  # Some tools unpack each file into a folder of its name.
-        for path in sorted(folder.glob(pattern)):
-            if name.fullmatch(path.name) and path.is_file():
-                return path
-    return None
-
-
-def read_idx(path: Path, rank: int) -> np.ndarray:
-    """An array of bytes with `rank` axes."""
-    with open_bytes(path) as file:
-        header = file.read(4 + 4 * rank)
-        if len(header) < 4 + 4 * rank or header[:4] != bytes([0, 0, _UNSIGNED_BYTES, rank]):
-            raise InputError(f"{path} is not an IDX file of bytes with {rank} axes.")
-        shape = struct.unpack(f">{rank}I", header[4:])
-        size, content = math.prod(shape), bytearray()
-        # In pieces, since a damaged header may declare any size.
-        while len(content) <= size and (chunk := file.read(_CHUNK)):
-            content += chunk
-    if len(content) != size or not size:
-        raise InputError(
-            f"{path} is damaged: it does not hold the {shape} bytes that it declares. "
-            "Fetch it again."
-        )
-    return np.frombuffer(content, np.uint8).reshape(shape)

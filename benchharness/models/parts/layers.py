@@ -1,9 +1,8 @@
-"""Activations, normalizers, pooling and embeddings that several models use."""
+"""Activations, normalizers and embeddings that several models use."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import flax.linen as nn
 import jax
@@ -11,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchharness.errors import InputError
-from benchharness.runtime import devices
 
 Activation = Literal["relu", "leaky_relu", "elu", "gelu", "silu", "swish", "tanh", "sigmoid", "id"]
 Normalizer = Literal["batch_norm", "layer_norm", "none"]
@@ -96,30 +94,3 @@ def embed_columns(ids_BxF: jax.Array, vocab_sizes: tuple[int, ...], width: int) 
     """Embeds categorical columns in one shared table, with a separate range of rows for each."""
     offsets = np.cumsum([0, *vocab_sizes[:-1]])
     return nn.Embed(sum(vocab_sizes), width)(ids_BxF.astype(jnp.int32) + offsets)
-
-
-def max_pool(x_BxHxWxC: jax.Array, size: int, stride: int, padding: Any) -> jax.Array:
-    """`nn.max_pool` with a square window. `padding` is `SAME`, or a pair for each spatial axis.
-
-    XLA's own gradient is a scatter on a GPU, whose deterministic form sorts all its indices.
-    """
-    window, strides = (size, size), (stride, stride)
-    if devices.platform() != "gpu":
-        return nn.max_pool(x_BxHxWxC, window, strides, padding)
-    if isinstance(padding, str):
-        padding = jax.lax.padtype_to_pads(x_BxHxWxC.shape[1:3], window, strides, padding)
-    padded = jnp.pad(x_BxHxWxC, ((0, 0), *padding, (0, 0)), constant_values=-jnp.inf)
-    count, height, width, channels = padded.shape
-    largest, *others = (
-        jax.lax.slice(
-            padded,
-            (0, row, column, 0),
-            (count, height - size + row + 1, width - size + column + 1, channels),
-            (1, *strides, 1),
-        )
-        for row, column in itertools.product(range(size), repeat=2)
-    )
-    for other in others:
-        # The first of equal values gets the whole gradient, as in XLA. `maximum` would split it.
-        largest = jnp.where((other > largest) | jnp.isnan(other), other, largest)
-    return largest

@@ -1,9 +1,7 @@
-"""Bounds the memory of a computation, such as the logits, by taking a few positions at a time."""
+"""Bounds the memory of a computation by running it on a slice of the positions at a time."""
 
-import abc
 from collections.abc import Callable
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
@@ -28,20 +26,3 @@ def map_slices(function: Callable[..., Tree], count: int, *arrays_BxL: jax.Array
 
     of_slice = jax.checkpoint(lambda arguments: function(*arguments), prevent_cse=False)
     return jax.tree.map(join, jax.lax.map(of_slice, (starts, *map(split, arrays_BxL))))
-
-
-class TokenModel(nn.Module, abc.ABC):
-    """`logits` treats each position alone, uses no randomness and changes no state."""
-
-    vocab_size: int
-
-    def __call__(self, tokens_BxL: jax.Array, train: bool) -> jax.Array:
-        return self.logits(self.features(tokens_BxL, train))
-
-    @abc.abstractmethod
-    def features(self, tokens_BxL: jax.Array, train: bool) -> jax.Array:
-        """The input of the output layer."""
-
-    @abc.abstractmethod
-    def logits(self, x_BxLxD: jax.Array) -> jax.Array:
-        """The output layer."""

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from benchharness.datasets.core.dataset import DataSpec
 from benchharness.hyperparameters.bounds import BelowOne, Positive, PositiveInt
 from benchharness.models.parts.attention import check_heads, sinusoids
-from benchharness.models.parts.slices import TokenModel
+from benchharness.models.parts.token_model import TokenModel
 from benchharness.params.paths import Tree
 from benchharness.registry import models
 

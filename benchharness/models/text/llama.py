@@ -13,7 +13,7 @@ from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Positive, PositiveInt
 from benchharness.models.parts.dot_product import AttentionForm, attend
-from benchharness.models.parts.slices import TokenModel
+from benchharness.models.parts.token_model import TokenModel
 from benchharness.registry import models
 
 Mlp = Literal["swiglu", "sigmoid_glu", "squared_relu"]

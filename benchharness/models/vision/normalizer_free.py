@@ -1,28 +1,17 @@
-"""ResNet-50 without normalization layers, and NFNet (Brock et al. 2021)."""
+"""The parts that stand in for BatchNorm in normalizer-free networks (Brock et al. 2021)."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from benchharness.datasets.core.dataset import DataSpec
-from benchharness.hyperparameters.bounds import BelowOne, Check, PositiveInt, Sizes
-from benchharness.models.parts.layers import max_pool
-from benchharness.models.vision.residual_parts import SqueezeExcite, classify, stochastic_depth
-from benchharness.models.vision.resnet import BLOCKS_PER_STAGE, Depth, branch_layers
-from benchharness.registry import models
+from benchharness.models.vision.residual_parts import SqueezeExcite, stochastic_depth
 
 ALPHA = 0.2
 """Each branch adds ALPHA^2 to the variance, once its `skip_gain` has reached 1."""
-_F0_DEPTHS = (1, 2, 6, 3)
-_GROUPS_PER_STAGE = (1, 2, 6, 6)
-_STEM = ((8, 2), (4, 1), (2, 1), (1, 2))  # (divisor of group_width, stride) for each layer.
-
-GroupWidth = Annotated[int, Check("a positive multiple of 8", lambda n: n > 0 and n % 8 == 0)]
-StageDepths = Annotated[tuple[PositiveInt, ...], Check("1 to 4 stages", lambda d: 0 < len(d) < 5)]
 
 
 def scaled_relu(x: jax.Array) -> jax.Array:
@@ -118,83 +107,3 @@ class Block(nn.Module):
         rate = self.position.drop_rate
         branch = stochastic_depth(branch, rate, train, rescale=False)
         return x + ALPHA * self.param("skip_gain", nn.initializers.zeros, ()) * branch
-
-
-class NFResNet(nn.Module):
-    num_classes: int
-    num_layers: int
-    stage_depths: tuple[int, ...]
-    num_filters: int
-    dropout_rate: float
-    stochastic_depth_rate: float
-
-    @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = standardized_conv(self.num_filters, 7, 2, name="stem_conv")(x)
-        x = max_pool(x, 3, 2, "SAME")
-        for at in positions(self.stage_depths, self.stochastic_depth_rate):
-            layers = branch_layers(self.num_layers, self.num_filters * 2**at.stage, at.stride)
-            x = Block(at, layers, scaled_relu, name=at.name)(x, train)
-        return classify(scaled_relu(x), self.num_classes, self.dropout_rate, train)
-
-
-@models.register("nf_resnet")
-def nf_resnet(
-    data: DataSpec,
-    *,
-    num_layers: Depth = 50,
-    stage_depths: Sizes | None = None,
-    num_filters: PositiveInt = 64,
-    dropout_rate: BelowOne = 0.0,
-    stochastic_depth_rate: BelowOne = 0.0,
-) -> nn.Module:
-    """The shape of `resnet`, with standardized kernels in place of BatchNorm."""
-    data.require("nf_resnet", "images")
-    depths = stage_depths or BLOCKS_PER_STAGE[num_layers]
-    return NFResNet(
-        data.num_outputs, num_layers, depths, num_filters, dropout_rate, stochastic_depth_rate
-    )
-
-
-class NFNet(nn.Module):
-    num_classes: int
-    stage_depths: tuple[int, ...]
-    group_width: int
-    dropout_rate: float
-    stochastic_depth_rate: float
-
-    @nn.compact
-    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        for number, (divisor, stride) in enumerate(_STEM, 1):
-            x = scaled_gelu(x) if number > 1 else x
-            features = self.group_width // divisor
-            x = standardized_conv(features, 3, stride, name=f"stem_conv{number}")(x)
-        for at in positions(self.stage_depths, self.stochastic_depth_rate):
-            groups = _GROUPS_PER_STAGE[at.stage]
-            width = groups * self.group_width
-            layers = (
-                (width, 1),
-                (width, 3, at.stride, groups),
-                (width, 3, 1, groups),
-                (2 * width, 1),
-            )
-            block = Block(at, layers, scaled_gelu, se_ratio=0.5, pool_shortcut=True, name=at.name)
-            x = block(x, train)
-        x = scaled_gelu(standardized_conv(2 * x.shape[-1], 1, name="final_conv")(x))
-        return classify(x, self.num_classes, self.dropout_rate, train)
-
-
-@models.register("nfnet")
-def nfnet(
-    data: DataSpec,
-    *,
-    variant: Literal["F0", "F1", "F2", "F3", "F4", "F5", "F6"] = "F0",
-    stage_depths: StageDepths | None = None,
-    group_width: GroupWidth = 128,
-    dropout_rate: BelowOne = 0.0,
-    stochastic_depth_rate: BelowOne = 0.0,
-) -> nn.Module:
-    """NFNet. `stage_depths` replaces the variant's, and every width scales with `group_width`."""
-    data.require("nfnet", "images")
-    depths = stage_depths or tuple(depth * (int(variant[1]) + 1) for depth in _F0_DEPTHS)
-    return NFNet(data.num_outputs, depths, group_width, dropout_rate, stochastic_depth_rate)

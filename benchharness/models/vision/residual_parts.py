@@ -6,7 +6,7 @@ from typing import Any
 import flax.linen as nn
 import jax
 
-from benchharness.models.parts.layers import max_pool
+from benchharness.models.parts.pooling import max_pool
 
 _HE_FAN_OUT = nn.initializers.variance_scaling(2, "fan_out", "normal")
 

@@ -7,20 +7,21 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.optimizers.core.clipping import clipped
 from benchharness.optimizers.core.factors import Factors, with_factors
 from benchharness.optimizers.core.foreign import blaming_optimizer, guarded
 from benchharness.optimizers.core.groups import Group, grouped
 from benchharness.optimizers.core.modifiers import modified, modifiers_in_use, paths_on_spheres
-from benchharness.optimizers.core.protocol import Optimizer, Rate, as_optimizer, is_off, scaled
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer, is_off
+from benchharness.optimizers.core.rates import Rate, scaled
 from benchharness.optimizers.core.role_rates import rate_ratios, with_rate_ratios
 from benchharness.optimizers.core.roles import building_for
-from benchharness.params.paths import Tree, map_with_path
+from benchharness.params.paths import Tree
 from benchharness.params.patterns import first_matches, mask_of, matching
 from benchharness.params.roles import Roles
 
@@ -53,7 +54,7 @@ def assemble(
                 f"{choice.name} applies both in place. Use cautious with a weight_decay of 0."
             )
         only_scales = with_factors(as_optimizer(optax.identity()), factors or {})
-        return _clipped(only_scales, training, roles, frozen)
+        return clipped(only_scales, training, roles, frozen)
     # Prefer a mask to a second group, which would split sums over tensors such as Prodigy's.
     # An optimizer without `decay_mask` gets a second group whose weight decay is 0.
     undecayed = _undecayed(choice, training, roles)
@@ -76,7 +77,7 @@ def assemble(
     is_plain = not frozen and list(members) == [GroupKind()]
     whole = groups[0].optimizer if is_plain else grouped(groups)
     whole = with_rate_ratios(with_factors(whole, factors or {}), rate_ratios(training, roles))
-    return _clipped(whole, training, roles, frozen)
+    return clipped(whole, training, roles, frozen)
 
 
 def parameter_groups(
@@ -173,50 +174,3 @@ def _without_decay(choice: Choice, training: TrainingHparams) -> Choice | None:
     if not (decays and (training.cautious or training.cautious_weight_decay)):
         return None
     return choice.replace(**dict.fromkeys(decays, _NEGLIGIBLE_DECAY))
-
-
-def _clipped(
-    inner: Optimizer, training: TrainingHparams, roles: Roles, frozen: Collection[str]
-) -> Optimizer:
-    """Wraps `inner` in global-norm clipping followed by adaptive (unit-wise) clipping."""
-    limit, ratio = training.grad_clip, training.adaptive_grad_clip
-    exempt = matching(training.adaptive_grad_clip_exclude, roles, "adaptive_grad_clip_exclude")
-    if is_off(limit) and is_off(ratio):
-        return inner
-
-    def without_frozen(path: str, grad: jax.Array) -> jax.Array:
-        return optax.tree.zeros_like(grad) if path in frozen else grad
-
-    def clip_units(path: str, grad: jax.Array, param: jax.Array) -> jax.Array:
-        role = roles[path]
-        if path in exempt or role.role == "head":
-            return grad
-        if role.is_kernel:
-            arrange, restore, shape = role.to_matrices, role.from_matrices, (-1, role.fan_out)
-        else:
-            arrange, restore = role.to_layers, role.from_layers
-            shape = (-1, role.layer_shape[-1] if len(role.layer_shape) > 1 else 1)
-        # Units are columns. The layers of a stack are set side by side.
-        grad, param = (jnp.hstack([w.reshape(shape) for w in arrange(t)]) for t in (grad, param))
-        units, _ = optax.adaptive_grad_clip(ratio, axis=0).update(grad, optax.EmptyState(), param)
-        return restore(jnp.stack(jnp.hsplit(units, role.stack)))
-
-    def clip(grads: Tree, params: Tree) -> Tree:
-        if not is_off(limit):
-            grads = map_with_path(without_frozen, grads)
-            grads, _ = optax.clip_by_global_norm(limit).update(grads, optax.EmptyState())
-        if not is_off(ratio):
-            grads = map_with_path(clip_units, grads, params)
-        return grads
-
-    def update(grads: Tree, state: optax.OptState, params: Tree = None, **extra: Tree) -> Tree:
-        # SAM steps along the gradient from `grad_fn`. A line search needs `grad` unclipped.
-        if grad_fn := extra.get("grad_fn"):
-            extra["grad_fn"] = lambda at, index=0: clip(grad_fn(at, index), params)
-        return inner.update(clip(grads, params), state, params, **extra)
-
-    return as_optimizer(
-        Optimizer(inner.init, update),
-        eval_params=inner.eval_params,
-        precondition=inner.precondition,
-    )

@@ -1,18 +1,15 @@
-"""The optimizer interface: optax's `init` and `update`, optional methods, and learning rates."""
+"""The optimizer interface: optax's `init` and `update`, and optional methods."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import optax
 
 from benchharness.params.paths import Tree
-from benchharness.params.patterns import Mask
 
 EvalParams = Callable[[optax.OptState, Tree], Tree]
 Preconditioner = Callable[[optax.OptState, Tree, Tree], Tree]
-Rate = float | jax.Array | Callable[[Any], Any]
 
 
 class Optimizer(optax.GradientTransformationExtraArgs):
@@ -46,35 +43,3 @@ def as_optimizer(
 def is_off(value: Any) -> bool:
     """Whether an hparam is None or 0. Those are never traced, so Python may branch on this."""
     return not isinstance(value, jax.Array) and not value
-
-
-def with_diagonal(
-    transformation: optax.GradientTransformation, diagonal: Callable[[Tree], Tree]
-) -> Optimizer:
-    """Adds a `precondition` method for the diagonal matrix with entries `diagonal(state)`."""
-
-    def precondition(state: optax.OptState, params: Tree, vector: Tree) -> Tree:
-        return jax.tree.map(lambda v, entry: v * jax.lax.rsqrt(entry), vector, diagonal(state))
-
-    return as_optimizer(transformation, precondition=precondition)
-
-
-def adam_diagonal(moment: Tree, count: jax.Array, beta2: float, epsilon: float) -> Tree:
-    """Adam's denominator after `count` steps: sqrt(bias-corrected second moment) + epsilon."""
-    corrected = optax.tree.bias_correction(moment, beta2, jnp.maximum(count, 1))
-    return jax.tree.map(lambda v: jnp.sqrt(v) + epsilon, corrected)
-
-
-def rate_at(rate: Rate, step: jax.Array) -> float | jax.Array:
-    return rate(step) if callable(rate) else rate
-
-
-def scaled(rate: Rate, factor: float) -> Rate:
-    return (lambda step: factor * rate(step)) if callable(rate) else factor * rate
-
-
-def decay_after(rate: Rate, weight_decay: float, mask: Mask) -> optax.GradientTransformation:
-    """Decoupled weight decay, for an update that already includes the learning rate."""
-    if is_off(weight_decay):
-        return optax.identity()
-    return optax.add_decayed_weights(scaled(rate, -weight_decay), mask)

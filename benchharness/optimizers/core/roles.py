@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 import optax
 
 from benchharness.optimizers.core.protocol import Optimizer, as_optimizer
+from benchharness.params.layers import restacked, unstacked
 from benchharness.params.names import roles_for
 from benchharness.params.paths import Tree
-from benchharness.params.roles import Roles, restacked, unstacked
+from benchharness.params.roles import Roles
 
 _current: contextvars.ContextVar[Roles | None] = contextvars.ContextVar("roles", default=None)
 

@@ -12,17 +12,15 @@ import optax
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, Positive, PositiveInt
 from benchharness.hyperparameters.schema import Role
 from benchharness.optimizers.core.matrices import (
-    STANDARD,
     is_matrix,
     norms,
-    orthogonalized,
     per_stack,
-    polar_express,
     with_adam_for_the_rest,
     zero_stack,
 )
-from benchharness.optimizers.core.protocol import Rate, decay_after, scaled
+from benchharness.optimizers.core.rates import Rate, decay_after, scaled
 from benchharness.optimizers.core.roles import role_finder
+from benchharness.optimizers.orthogonal.newton_schulz import STANDARD, orthogonalized, polar_express
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.params.roles import TensorRole

@@ -7,15 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from benchharness.hyperparameters.bounds import BelowOne, NonNegative, PositiveInt
-from benchharness.optimizers.core.matrices import (
-    STANDARD,
-    is_matrix,
-    norms,
-    orthogonalized,
-    per_stack,
-    zero_stack,
-)
-from benchharness.optimizers.core.protocol import Rate
+from benchharness.optimizers.core.matrices import is_matrix, norms, per_stack, zero_stack
+from benchharness.optimizers.core.rates import Rate
+from benchharness.optimizers.orthogonal.newton_schulz import STANDARD, orthogonalized
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.params.roles import TensorRole

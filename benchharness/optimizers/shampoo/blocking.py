@@ -1,4 +1,4 @@
-"""Splits tensors into blocks, and stacks all the model's blocks, or tensors, of the same shape.
+"""Splits tensors into blocks, and stacks all the model's blocks of the same shape.
 
 Each stack is processed by one batched operation, so compile time does not grow with the number of
 blocks.
@@ -20,7 +20,6 @@ Shape = tuple[int, ...]
 
 Factors = Mapping[str, jax.Array]
 """One array for each axis of each block, such as a statistic or a root, stacked by `Kind.name`."""
-Bundles = dict[str, jax.Array]
 
 
 class Kind(NamedTuple):
@@ -161,20 +160,3 @@ def _assemble(
         return regions[0].glue(stacks[regions[0].block_shape])
     slabs = itertools.groupby(regions, lambda region: region.runs[axis])
     return jnp.concatenate([_assemble(list(slab), stacks, axis + 1) for _, slab in slabs], axis)
-
-
-def bundle_name(tensor: jax.Array) -> str:
-    return "x".join(map(str, jnp.shape(tensor))) or "scalar"
-
-
-def bundled(tree: Tree) -> Bundles:
-    members = collections.defaultdict(list)
-    for tensor in jax.tree.leaves(tree):
-        members[bundle_name(tensor)].append(tensor)
-    return {name: jnp.stack(tensors) for name, tensors in members.items()}
-
-
-def unbundled(bundles: Bundles, like: Tree) -> Tree:
-    """The inverse of `bundled(like)`."""
-    rows = {name: iter(jnp.unstack(bundle)) for name, bundle in bundles.items()}
-    return jax.tree.map(lambda tensor: next(rows[bundle_name(tensor)]), like)

@@ -19,25 +19,16 @@ from benchharness.hyperparameters.bounds import (
     PositiveInt,
 )
 from benchharness.hyperparameters.values import convert
-from benchharness.optimizers.core.protocol import Rate, as_optimizer, is_off, rate_at
+from benchharness.optimizers.core.protocol import as_optimizer, is_off
+from benchharness.optimizers.core.rates import Rate, rate_at
 from benchharness.optimizers.core.roles import layer_by_layer
-from benchharness.optimizers.shampoo.blocking import (
-    Blocking,
-    Bundles,
-    bundle_name,
-    bundled,
-    unbundled,
-)
+from benchharness.optimizers.shampoo.blocking import Blocking
+from benchharness.optimizers.shampoo.bundles import Bundles, bundle_name, bundled, unbundled
 from benchharness.optimizers.shampoo.grafting import Graft, GraftingType
-from benchharness.optimizers.shampoo.preconditioners import (
-    Matrices,
-    Preconditioners,
-    full_roots,
-    in_float32,
-    multiply,
-    square_root,
-)
+from benchharness.optimizers.shampoo.preconditioners import Matrices, Preconditioners, full_roots
+from benchharness.optimizers.shampoo.roots import square_root
 from benchharness.optimizers.shampoo.sharding import map_rows
+from benchharness.optimizers.shampoo.statistics import in_float32, multiply
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers

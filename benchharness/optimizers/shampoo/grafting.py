@@ -6,7 +6,7 @@ import enum
 import jax
 import jax.numpy as jnp
 
-from benchharness.optimizers.shampoo.preconditioners import accumulate
+from benchharness.optimizers.shampoo.statistics import accumulate
 
 _MIN_NORM = 1e-25
 

@@ -10,7 +10,7 @@ from jax import lax
 
 from benchharness.hyperparameters.bounds import BelowOne, Count, NonNegative, Positive, PositiveInt
 from benchharness.optimizers.core.matrices import per_stack, with_adam_for_the_rest, zero_stack
-from benchharness.optimizers.core.protocol import Rate
+from benchharness.optimizers.core.rates import Rate
 from benchharness.optimizers.shampoo.sharding import map_rows
 from benchharness.optimizers.shampoo.sides import (
     Sides,

@@ -18,9 +18,9 @@ from benchharness.hyperparameters.bounds import (
     Positive,
     Steps,
 )
-from benchharness.optimizers.core.protocol import Rate
+from benchharness.optimizers.core.rates import Rate
 from benchharness.optimizers.core.roles import layer_by_layer
-from benchharness.optimizers.shampoo.preconditioners import in_float32
+from benchharness.optimizers.shampoo.statistics import in_float32
 from benchharness.params.paths import Tree
 from benchharness.params.patterns import Mask
 from benchharness.registry import optimizers

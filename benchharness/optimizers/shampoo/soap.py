@@ -10,11 +10,13 @@ from jax import lax
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import BelowOne, Count, NonNegative, PositiveInt
 from benchharness.hyperparameters.values import convert
-from benchharness.optimizers.core.protocol import Rate, adam_diagonal, as_optimizer
+from benchharness.optimizers.core.diagonal import adam_diagonal
+from benchharness.optimizers.core.protocol import as_optimizer
+from benchharness.optimizers.core.rates import Rate
 from benchharness.optimizers.core.roles import layer_by_layer
 from benchharness.optimizers.shampoo import sharding
 from benchharness.optimizers.shampoo.blocking import Blocking, Factors
-from benchharness.optimizers.shampoo.preconditioners import (
+from benchharness.optimizers.shampoo.statistics import (
     gram_matrices,
     in_float32,
     multiply,

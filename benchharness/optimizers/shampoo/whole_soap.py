@@ -10,7 +10,8 @@ import optax
 from jax import lax
 
 from benchharness.optimizers.core.matrices import is_matrix, per_stack, zero_stack
-from benchharness.optimizers.core.protocol import Optimizer, Rate, as_optimizer
+from benchharness.optimizers.core.protocol import Optimizer, as_optimizer
+from benchharness.optimizers.core.rates import Rate
 from benchharness.optimizers.core.roles import role_finder
 from benchharness.optimizers.shampoo.sharding import map_rows
 from benchharness.optimizers.shampoo.sides import (

@@ -15,8 +15,9 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from benchharness.params.paths import Tree, by_path
 from benchharness.params.roles import Part, Roles
+from benchharness.params.tracing.scans import carried_operands
 from benchharness.params.tracing.uses import Kind, Use, role_of
-from benchharness.params.tracing.views import Piece, View, carried_operands, follow, shape_of
+from benchharness.params.tracing.views import Piece, View, follow, shape_of
 
 _ADDING = ("add", "add_any", "sub")
 _MULTIPLYING = ("mul", "div")

@@ -182,17 +182,3 @@ _RULES: dict[str, Callable[[View, JaxprEqn, Shape, Shape, int], View]] = {
     "transpose": lambda view, equation, *_: view.moved(equation.params["permutation"]),
     "unstack": _unstack,
 }
-
-
-def carried_operands(scan: JaxprEqn) -> slice:
-    """Those before are shared by all iterations, and those after are scanned over.
-
-    Found from the shapes, since JAX's own record of it differs by version.
-    """
-    body = scan.params["jaxpr"].jaxpr
-    end = _num_unstacked(scan.invars, body.invars)
-    return slice(end - _num_unstacked(scan.outvars, body.outvars), end)
-
-
-def _num_unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-    return sum(shape_of(one) == shape_of(other) for one, other in zip(outer, inner, strict=True))

@@ -21,7 +21,8 @@ from benchharness.params.paths import Tree
 from benchharness.runtime import compiler, devices
 from benchharness.runtime.prefetch import prefetched
 from benchharness.training.evaluation.batch_statistics import with_statistics
-from benchharness.training.evaluation.bundle_call import CorpusScorer, bundle_of
+from benchharness.training.evaluation.bundle_call import bundle_of
+from benchharness.training.evaluation.corpus import CorpusScorer
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.objective import check_per_example

@@ -13,7 +13,8 @@ import numpy as np
 
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
-from benchharness.hyperparameters.values import convert_all, in_steps
+from benchharness.hyperparameters.durations import in_steps
+from benchharness.hyperparameters.values import convert_all
 from benchharness.runtime.compiler import key_of
 
 BLOCK = 1024

@@ -21,10 +21,11 @@ from benchharness.runtime import matmul
 from benchharness.runtime.compiler import Keyed
 from benchharness.training.options import TrainingMetrics
 from benchharness.training.step import gradients
-from benchharness.training.step.gradients import Gradient, StepObjective
+from benchharness.training.step.gradients import Gradient
 from benchharness.training.step.keys import Purpose, key_for
 from benchharness.training.step.objective import Objective
 from benchharness.training.step.state import Average, LossScale, StepStatistics, TrainState
+from benchharness.training.step.step_objective import StepObjective
 from benchharness.training.workload.description import Workload
 from benchharness.training.workload.traced_hparams import Floats
 

@@ -20,7 +20,7 @@ from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError, blaming
 from benchharness.params.paths import Tree
 from benchharness.runtime import compiler, devices
-from benchharness.runtime.compiler import CompileClock
+from benchharness.runtime.compile_clock import CompileClock
 from benchharness.training import initial_state
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step import batches

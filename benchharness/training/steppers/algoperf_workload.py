@@ -5,7 +5,6 @@ import functools
 import importlib
 import math
 import warnings
-from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -13,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchharness.bridges.algoperf.dropout import DropoutOverride
+from benchharness.bridges.algoperf.parameter_types import type_name
 from benchharness.datasets.core.splits import Batch
 from benchharness.params.paths import Tree, by_path, map_with_path
-from benchharness.params.roles import Roles
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step.objective import Objective, check_per_example
 
@@ -28,7 +27,6 @@ _LOSS_TYPES = {
     "pixel_absolute_error": "MEAN_ABSOLUTE_ERROR",
     "ctc": "CTC_LOSS",
 }
-_PROJECTIONS = {"query": "Q", "key": "K", "value": "V", "out": "OUT", "qkv": "QKV", "kv": "KV"}
 
 
 class SubmissionWorkload:
@@ -51,7 +49,7 @@ class SubmissionWorkload:
         self.param_shapes = jax.tree.map(lambda w: spec.ShapeTuple(w.shape), model.params)
         self.model_params_types = map_with_path(
             lambda path, _: spec.ParameterType[
-                _type_name(path, self._workload.roles, self._statistics)
+                type_name(path, self._workload.roles, self._statistics)
             ],
             model.params,
         )
@@ -135,30 +133,3 @@ class SubmissionWorkload:
     def _warn_if_given(self, key: str, reason: str) -> None:
         if self._setup.config.optimizer.hparams.get(key):
             warnings.warn(f"opt_hparams.{key} has no effect, since {reason}.")
-
-
-def _type_name(path: str, roles: Roles, statistics: Collection[str]) -> str:
-    """AlgoPerf's `ParameterType`. `statistics` has the paths of the model's `batch_stats`.
-
-    Roles do not tell attention's projections apart, so those are known by Flax's names.
-    """
-    row, layer = roles[path], path.rpartition("/")[0]
-    siblings = [other.role for at, other in roles.items() if at.rpartition("/")[0] == layer]
-    block, _, name = layer.rpartition("/")
-    in_attention = any(at.startswith((f"{block}/query/", f"{block}/qkv/")) for at in roles)
-    projection = _PROJECTIONS.get(name) if in_attention else None
-    if row.role == "embedding":
-        return "EMBEDDING"
-    if row.is_kernel and projection:
-        return f"ATTENTION_{projection}"
-    if row.is_kernel:
-        return "CONV_WEIGHT" if row.window else "WEIGHT"
-    if row.role == "other":
-        return "WEIGHT"
-    if any(at.rpartition("/")[0] == layer for at in statistics):
-        return f"BATCH_NORM_{row.role.upper()}"
-    if "scale" in siblings and set(siblings) <= {"scale", "bias"}:
-        return f"LAYER_NORM_{row.role.upper()}"
-    if row.role == "bias":
-        return "ATTENTION_BIAS" if projection else "BIAS"
-    return "WEIGHT"

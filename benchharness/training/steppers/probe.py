@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from typing import Any
 
 import jax
 import jax.extend.core
@@ -10,7 +11,6 @@ import optax
 
 from benchharness.optimizers.core.extra_args import extra_args
 from benchharness.params.paths import Tree
-from benchharness.params.tracing.views import shape_of
 from benchharness.runtime import compiler
 from benchharness.training.initial_state import state_template
 from benchharness.training.setup import TrialSetup
@@ -62,7 +62,7 @@ def _count_passes(jaxpr: jax.extend.core.Jaxpr) -> collections.Counter[str]:
     counts: collections.Counter[str] = collections.Counter()
     for equation in jaxpr.eqns:
         name, first = equation.primitive.name, next(iter(equation.outvars), None)
-        if name == "cumsum" and (shape := shape_of(first))[-len(_MARKER_SHAPE) :] == _MARKER_SHAPE:
+        if name == "cumsum" and (shape := _shape(first))[-len(_MARKER_SHAPE) :] == _MARKER_SHAPE:
             # Any further axes come from `vmap`.
             counts["backward" if equation.params["reverse"] else "forward"] += int(np.prod(shape))
         repeats = equation.params["length"] if name == "scan" else 1
@@ -70,6 +70,10 @@ def _count_passes(jaxpr: jax.extend.core.Jaxpr) -> collections.Counter[str]:
             for kind, count in _count_passes(inner).items():
                 counts["varying" if name in ("cond", "while") else kind] += repeats * count
     return counts
+
+
+def _shape(variable: Any) -> tuple[int, ...]:
+    return variable.aval.shape
 
 
 def _depends_on_first_input(jaxpr: jax.extend.core.Jaxpr) -> bool:

@@ -12,7 +12,7 @@ from benchharness.training.trial.memory import (
     check_fits_by_shapes,
     warn_of_unsharded_state,
 )
-from benchharness.training.trial.stopping import Timetable
+from benchharness.training.trial.timetable import Timetable
 from benchharness.training.workload.roles import check_roles_are_clear, warn_of_doubts
 
 

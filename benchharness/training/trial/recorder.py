@@ -57,7 +57,7 @@ class Recorder:
         self.update_metadata(**metadata)
 
     def rewind(self, restored: Checkpoint | None, progress: Progress) -> None:
-        """Removes what lies after the restored state, since it will be made again, and migrates."""
+        """Removes what lies after the restored state, since it will be made again."""
         if not self._writes:
             return
         self._measurements.drop_after(progress.reported_step if restored else -1)
@@ -68,7 +68,10 @@ class Recorder:
             aside = damaged.with_name(f"damaged_{checkpoint_step(damaged)}")
             shutil.rmtree(aside, ignore_errors=True)
             damaged.rename(aside)
-        self.directory.migrate()
+
+    def migrate(self) -> None:
+        if self._writes:
+            self.directory.migrate()
 
     def update_metadata(self, **changes: Any) -> None:
         self.metadata |= changes

@@ -21,7 +21,8 @@ from benchharness.training.step.state import Progress, TrainState, to_arrays, to
 from benchharness.training.steppers.protocol import Stepper
 from benchharness.training.trial.recorder import Recorder
 from benchharness.training.trial.reporter import Reporter
-from benchharness.training.trial.stopping import Stopping, Timetable
+from benchharness.training.trial.stopping import Stopping
+from benchharness.training.trial.timetable import Timetable
 
 ReportRow = dict[str, Any]
 """A row of `measurements.csv`."""

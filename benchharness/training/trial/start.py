@@ -29,7 +29,7 @@ from benchharness.training.trial.memory import check_step_fits
 from benchharness.training.trial.recorder import Recorder
 from benchharness.training.trial.reporter import Reporter
 from benchharness.training.trial.running import Trial
-from benchharness.training.trial.stopping import Timetable
+from benchharness.training.trial.timetable import Timetable
 
 if TYPE_CHECKING:
     from benchharness.training.packs.pack import Pack
@@ -114,6 +114,7 @@ def start_trial(
             recorder.create(config, described, files)
         else:
             recorder.rewind(checkpoint, progress)
+            recorder.migrate()
             recorder.update_metadata(**described)
         recorder.write_init_measurements(init_rows)
         recorder.open_trackers(options, config, progress.reported_step + 1)

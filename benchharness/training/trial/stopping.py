@@ -1,4 +1,4 @@
-"""When a trial reports, keeps a checkpoint and ends, also early by target, patience or time."""
+"""Early stopping by target, patience and time. All that it remembers is in `Progress`."""
 
 import dataclasses
 import math
@@ -8,7 +8,6 @@ from benchharness.errors import InputError, suggestion
 from benchharness.training.options import RunOptions
 from benchharness.training.step.state import Progress
 
-_DEFAULT_REPORTS = 10
 OPTION_NAMES = (
     "early_stopping_target_name",
     "early_stopping_target_value",
@@ -16,33 +15,6 @@ OPTION_NAMES = (
     "early_stopping_patience",
     "max_train_secs",
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Timetable:
-    end: int
-    options: RunOptions
-
-    def __post_init__(self) -> None:
-        for name in ("eval_steps", "checkpoint_steps", "profile_steps"):
-            if (last := max(getattr(self.options, name), default=0)) > self.end:
-                raise InputError(f"{name} has {last}, but the run ends at step {self.end}.")
-
-    @property
-    def _frequency(self) -> int:
-        """`eval_steps` alone replace the default reports."""
-        default = self.end if self.options.eval_steps else self.end // _DEFAULT_REPORTS
-        return self.options.eval_frequency or max(default, 1)
-
-    def reports_at(self, step: int) -> bool:
-        periodic = step > 0 and step % self._frequency == 0
-        return periodic or step == self.end or step in self.options.eval_steps
-
-    def next_event(self, step: int) -> int:
-        options = self.options
-        listed = (*options.eval_steps, *options.checkpoint_steps, *options.profile_steps)
-        periodic = (step // self._frequency + 1) * self._frequency
-        return min(self.end, periodic, *(event for event in listed if event > step))
 
 
 @dataclasses.dataclass(frozen=True)

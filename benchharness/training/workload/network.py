@@ -13,7 +13,8 @@ import jax.numpy as jnp
 
 from benchharness.datasets.core.splits import Batch
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.models.parts.slices import TokenModel, map_slices
+from benchharness.models.parts.slices import map_slices
+from benchharness.models.parts.token_model import TokenModel
 from benchharness.mup.multipliers import Site, multiplying
 from benchharness.params.paths import Tree
 from benchharness.quantization.interception import Quantizer

@@ -12,7 +12,8 @@ from benchharness.datasets.core.dataset import DataSpec
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Choice, base_model
 from benchharness.hyperparameters.schema import TrainingHparams
-from benchharness.mup.dataflow import Dataflow, depth_of, find_branches, sites_to_scale
+from benchharness.mup.branches import depth_of, find_branches, sites_to_scale
+from benchharness.mup.dataflow import Dataflow
 from benchharness.mup.multipliers import Site
 from benchharness.mup.ratios import Ratios
 from benchharness.params.paths import Tree

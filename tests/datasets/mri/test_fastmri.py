@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import benchharness as bh
-from benchharness.datasets.mri.fastmri import column_mask
+from benchharness.datasets.mri.undersampling import column_mask
 from tests.datasets.written_data import load, offline_tfds, read_all
 from tests.datasets.written_recordings import phantom, write_fastmri, write_volume
 

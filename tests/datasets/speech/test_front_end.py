@@ -4,7 +4,7 @@ import pytest
 import scipy.signal
 
 from benchharness.datasets.speech.front_end import log_mel
-from benchharness.datasets.speech.standardization import SpecAugment
+from benchharness.datasets.speech.spec_augment import SpecAugment
 
 
 def by_definition(samples):

@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from benchharness import InputError
-from benchharness.datasets.tabular import click_columns, criteo
+from benchharness.datasets.tabular import click_cells, click_logs
 from benchharness.formats import delimited
 from benchharness.formats.text import open_text
 from tests.datasets.written_data import write
@@ -28,7 +28,7 @@ def small_blocks(monkeypatch):
 
 
 def converted(path):
-    return b"".join(criteo.convert(path))
+    return b"".join(click_logs.convert(path))
 
 
 def row_by_row(path, separator=","):
@@ -43,9 +43,9 @@ def row_by_row(path, separator=","):
             return records
         if label or any(others):
             try:
-                counts = map(click_columns.read_count, others[:13])
-                hashes = map(click_columns.read_category, others[13:39])
-                records += struct.pack("<14f26I", click_columns.read_label(label), *counts, *hashes)
+                counts = map(click_cells.read_count, others[:13])
+                hashes = map(click_cells.read_category, others[13:39])
+                records += struct.pack("<14f26I", click_cells.read_label(label), *counts, *hashes)
             except (ValueError, struct.error):
                 return line
             if any(others[39:]) or reader.line_num == len(lines) + 2:

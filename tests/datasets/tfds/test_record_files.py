@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from benchharness.datasets.tfds import record_files
-from benchharness.datasets.tfds.record_files import ArrayRecordShards, TFRecordShards, read_example
+from benchharness.datasets.tfds.record_files import ArrayRecordShards, TFRecordShards
+from benchharness.datasets.tfds.tf_example import read_example
 from benchharness.errors import InputError
 from tests.datasets.written_data import write, write_tfrecord
 

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from benchharness.datasets.vision.mnist import read_idx
+from benchharness.datasets.vision.idx import read_idx
 from benchharness.datasets.vision.preprocessing.in_memory import in_canonical_order
 from benchharness.errors import InputError
 from tests.datasets import written_data as data

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from benchharness.optimizers.shampoo.blocking import Blocking, merged_shape
-from benchharness.optimizers.shampoo.preconditioners import gram_matrices, multiply
+from benchharness.optimizers.shampoo.statistics import gram_matrices, multiply
 
 
 @pytest.mark.parametrize(

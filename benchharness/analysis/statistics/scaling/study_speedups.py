@@ -8,13 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.scaling.noise import sample_of
-from benchharness.analysis.statistics.scaling.speedup import (
-    Baseline,
-    Losses,
-    Speedup,
-    Trend,
-    trend_of,
-)
+from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses, Speedup
+from benchharness.analysis.statistics.scaling.trend import Trend, trend_of
 from benchharness.analysis.statistics.withholding import why_incomparable, why_unjudged
 from benchharness.plan.manifest import Cell
 from benchharness.results.formatting import join_some

@@ -11,8 +11,9 @@ import numpy as np
 from benchharness.datasets.core.dataset import Dataset, DataSpec
 from benchharness.datasets.core.splits import Batch, Split
 from benchharness.datasets.vision.preprocessing import crops
-from benchharness.datasets.vision.preprocessing.decoding import baseline_jpeg, in_mode, opened
+from benchharness.datasets.vision.preprocessing.decoding import in_mode, opened
 from benchharness.datasets.vision.preprocessing.mixing import mixing, randomly_mirrored
+from benchharness.datasets.vision.preprocessing.partial_jpeg import baseline_jpeg
 from benchharness.datasets.vision.preprocessing.randaugment import randaugment
 from benchharness.hyperparameters.bounds import (
     Check,

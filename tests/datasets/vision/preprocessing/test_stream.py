@@ -7,7 +7,7 @@ from PIL import Image
 
 from benchharness.datasets.vision.preprocessing import crops
 from benchharness.datasets.vision.preprocessing.crops import center_box, random_box
-from benchharness.datasets.vision.preprocessing.decoding import baseline_jpeg
+from benchharness.datasets.vision.preprocessing.partial_jpeg import baseline_jpeg
 from benchharness.datasets.vision.preprocessing.stream import (
     ImageOptions,
     ImageStream,
