@@ -84,9 +84,9 @@ class PhaseProgress:
         best = self._best[key] = min(done, key=lambda run: run.rank, default=None)
         if best is None:
             return ""
-        if job.target.objective != "final" and math.isfinite(best.rank[0]):
+        if job.target.objective != "final" and math.isfinite(best.rank.objective):
             unit = "steps" if job.target.objective == "steps" else "seconds"
-            return f"{format_value(best.rank[0])} {unit} to the target"
+            return f"{format_value(best.rank.objective)} {unit} to the target"
         return f"{job.target.metric} {format_value(best.final(job.target.metric))}"
 
     def _run(self, job: Job, record: Record) -> Run:

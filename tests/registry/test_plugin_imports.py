@@ -9,7 +9,7 @@ import pytest
 import benchharness as bh
 from benchharness.registry.plugins import load_plugins
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, sweep
-from tests.studies.support import run_phases, study_file
+from tests.studies.support import UNTUNED, run_phases, study_file
 from tests.support import hparams, rows, run
 
 SCHEDULE = """
@@ -100,7 +100,7 @@ def test_a_trial_that_recorded_no_imports_resumes(tmp_path, name):
 
 def test_a_study_does_not_keep_its_verdict_after_an_edit(tmp_path, name):
     write(tmp_path, name, LAYOUTS["registered by the import"] | {"NAME_rate.py": "RATE = 0.25"})
-    algorithms = {"a": {"hparam_overrides": {"lr_hparams.schedule": name}}}
+    algorithms = {"a": {"hparam_overrides": {"lr_hparams.schedule": name}} | UNTUNED}
     path = study_file(tmp_path, plugins=[f"{name}.py"], algorithms=algorithms, num_seeds=1)
     assert run_phases(path, tmp_path / "out") == 2
     write(tmp_path, name, {"NAME_rate.py": "RATE = 0.75"})
@@ -114,7 +114,9 @@ def test_an_edit_during_a_sweep_does_not_reach_its_later_trials(tmp_path, name):
             write(tmp_path, name, {"NAME_rate.py": "RATE = 0.75"})
 
     write(tmp_path, name, LAYOUTS["beside"] | {"NAME_rate.py": "RATE = 0.25"})
-    algorithms = {key: {"hparam_overrides": {"lr_hparams.schedule": name}} for key in "ab"}
+    algorithms = {
+        key: {"hparam_overrides": {"lr_hparams.schedule": name}} | UNTUNED for key in "ab"
+    }
     path = study_file(tmp_path, plugins=[f"{name}.py"], algorithms=algorithms)
     sweep(path, tmp_path / "out", SweepOptions(phase="tune"), Editor())
     rates = bh.load_measurements(tmp_path / "out").groupby("algorithm").learning_rate.max()

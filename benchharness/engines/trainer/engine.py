@@ -138,7 +138,7 @@ class TrainerEngine(Engine):
                 target.check_is_among(reporter.columns)
             if self.preferences.pack not in (1, "auto") and (reason := self._why_alone(setup)):
                 message = f"{setup.config.optimizer.name} on {self.workload.name} is not packed"
-                warnings.warn(f"{message}: {reason}.", SpeedWarning, stacklevel=1)
+                warnings.warn(f"{message}: {reason}.", SpeedWarning)
 
     def check_reuse(self, folder: Path, spec: TrialSpec, is_first: bool) -> None:
         """A study never opens a finished trial again, so the trainer cannot refuse it."""

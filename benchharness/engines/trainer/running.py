@@ -38,7 +38,7 @@ def _pack_for(trial: Trial, options: RunOptions) -> Pack | None:
         return Pack(setup, width) if width > 1 else None
     except Exception as error:  # If the fault is the trial's own, it will crash alone.
         cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        warnings.warn(f"{trial.folder} runs unpacked, after {cause}", stacklevel=1)
+        warnings.warn(f"{trial.folder} runs unpacked, after {cause}")
         return None
 
 

@@ -126,7 +126,7 @@ class OnRay:
         if isinstance(result, InputError):
             raise result
         for message, category in caught:
-            warnings.warn(message, category, stacklevel=1)
+            warnings.warn(message, category)
         return result
 
     def _start(self, worker: Any, batch: Sequence[Job]) -> None:
@@ -178,7 +178,7 @@ class OnRay:
             elif lost_at is None:
                 lost_at = time.monotonic()
                 message = f"no node of the Ray cluster can run a trial. Waiting {self._patience} s."
-                warnings.warn(message, stacklevel=1)
+                warnings.warn(message)
             elif time.monotonic() - lost_at > self._patience:
                 raise OSError(
                     f"the Ray cluster has had no node that can run a trial for {self._patience} s. "

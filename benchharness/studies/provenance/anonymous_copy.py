@@ -43,7 +43,6 @@ def copy_anonymously(results: Results, files: Sequence[Path], copy: Path) -> Non
             f"{word} is the name of a user or a host, and is still in the archive's "
             f"{join_some(places, 3)}, since changing it could break the study. For an anonymous "
             "review, check whether it gives you away.",
-            stacklevel=1,
         )
 
 

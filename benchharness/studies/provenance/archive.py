@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchharness.analysis.report.writing import write_report
-from benchharness.analysis.results import explanations
 from benchharness.errors import InputError
 from benchharness.formats.sheets import to_csv
 from benchharness.plan.manifest import FILE_NAME, is_study, read_manifest
+from benchharness.results import explanations
 from benchharness.results.records import FINISHED
 from benchharness.results.study_results import Results, load_results
 from benchharness.storage.files import check_writable, write_atomically, writing
@@ -32,7 +32,7 @@ def export_study(directory: Path, output: Path | None) -> Path:
         raise InputError(f"{output} exists already. Delete it, or pass another --output.")
     check_writable(output.parent)
     if left := sum(run.status not in FINISHED for run in results.runs):
-        warnings.warn(f"{left} of the study's trials have not finished.", stacklevel=1)
+        warnings.warn(f"{left} of the study's trials have not finished.")
     with writing(output):
         output.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=output.parent) as staging:
@@ -94,7 +94,6 @@ def _instructions(results: Results, original: Path) -> str:
         warnings.warn(
             f"{original} has not kept its study file, so the archive can rebuild the "
             "report but not rerun it. Running its sweep again adds the file, and reruns no trial.",
-            stacklevel=1,
         )
     ran = [run.record.metadata for run in results.runs if run.record.metadata.get("versions")]
     if folders := sorted({m.get("run_options", {}).get("data_dir") or "" for m in ran} - {""}):

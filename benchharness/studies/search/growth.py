@@ -44,7 +44,10 @@ def is_gaining(repeats: Sequence[Sequence[Run]]) -> bool:
     of the repeats' best results as well.
     """
     is_final = _is_by_final_value(repeats)
-    values = [[run.rank[1 if is_final else 0] for run in runs] for runs in repeats]
+    values = [
+        [run.rank.final_value if is_final else run.rank.objective for run in runs]
+        for runs in repeats
+    ]
     now = np.array([min(own) for own in values])
     before = np.array([min(own[: math.ceil((1 - _RECENT) * len(own))]) for own in values])
     if not np.isfinite(before).all():
@@ -58,7 +61,7 @@ def is_gaining(repeats: Sequence[Sequence[Run]]) -> bool:
 
 def _is_by_final_value(repeats: Sequence[Sequence[Run]]) -> bool:
     """While some repeat has not reached a target, only the final values show progress."""
-    return any(math.isinf(min(run.rank[0] for run in runs)) for runs in repeats)
+    return any(math.isinf(min(run.rank.objective for run in runs)) for runs in repeats)
 
 
 def _end_of_round_after(count: int) -> int:

@@ -131,7 +131,7 @@ class Planner:
             if (count := len(setting.space.listed)) > most:
                 remarks.append(f"{algorithm.key} lists {count} points, and only {most} are tried.")
         for remark in remarks:
-            warnings.warn(remark, stacklevel=1)
+            warnings.warn(remark)
         about = study, self._directory, engine, workload
         return [Searcher(*about, a, s, self._stored.get((workload.name, a.name))) for a, s in pairs]
 

@@ -163,7 +163,6 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
             warnings.warn(
                 f"no workload gives {baseline} two or more `budgets`, so there is no speed-up over "
                 "it.",
-                stacklevel=1,
             )
     settings = {key: getattr(file, key) for key in _KEPT} | {
         "num_trials": num_trials,
