@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -184,7 +185,9 @@ def _compile_init(workload: Workload) -> Any:
         return workload.network.init(key_for(Purpose.PARAMETERS, seed), inputs)
 
     # On a CPU, random draws then compile in a third of the time, and run about as fast.
-    options: Any = {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else {}
+    level = "xla_backend_optimization_level"
+    is_ours = jax.default_backend() == "cpu" and level not in os.environ.get("XLA_FLAGS", "")
+    options: Any = {level: 1} if is_ours else {}
     model, layout = workload.abstract_model, workload.layout
     shardings = layout.shardings((model.params, model.model_state)) if layout.shards > 1 else None
     return (
