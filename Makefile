@@ -4,8 +4,10 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # The pins are those tested on Python 3.11. A later Python takes the newest versions.
 PINS = $(shell $(BIN)/python -c "import sys; print('-c constraints.txt' * (sys.version_info < (3, 12)))")
+# Without bytecode, each child process of the tests compiles the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: quickstart demo test exhaustive quick lowest lint
+.PHONY: quickstart demo test test-most test-shipped-compiler exhaustive quick lowest lint
 
 quickstart: $(VENV)/.installed
 	$(BIN)/benchharness sweep quickstart
@@ -14,8 +16,16 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m benchharness.main --model=fully_connected --dataset=digits
 
 test: $(VENV)/.installed-dev
+	@$(MAKE) --no-print-directory -j 2 test-most test-shipped-compiler
+
+test-most:
 	$(BIN)/pytest -n 2 --dist worksteal -m "not exhaustive and not shipped_compiler"
-	XLA_FLAGS= $(BIN)/pytest -n 2 --dist worksteal -m "not exhaustive and shipped_compiler"
+
+# XLA reads its flags once in a process. Only the files with the mark are collected.
+test-shipped-compiler:
+	@output=$$(XLA_FLAGS= $(BIN)/pytest -q -m "not exhaustive and shipped_compiler" \
+		$$(grep -rl --include='test_*.py' mark.shipped_compiler tests) 2>&1); \
+		code=$$?; printf '\nshipped_compiler:\n%s\n' "$$output"; exit $$code
 
 exhaustive: $(VENV)/.installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m exhaustive

@@ -12,6 +12,7 @@ import numpy as np
 
 import benchharness as bh
 from benchharness.storage.checkpoints import find_checkpoint
+from tests.fork_server import Forked
 
 ROOT = Path(__file__).parent.parent
 PLUGINS = ROOT / "tests" / "plugins"
@@ -32,6 +33,13 @@ def hparams(**overrides):
 def built_in_names(table):
     """Without those that other tests have registered."""
     return [name for name in table.names() if table.component(name).is_built_in]
+
+
+def random_variables(module, *inputs, deviation=0.5):
+    """Drawn by NumPy, since `module.init` takes longer to compile than the model itself."""
+    rng = np.random.default_rng(0)
+    shapes = jax.eval_shape(lambda: module.init(jax.random.key(0), *inputs))
+    return jax.tree.map(lambda x: rng.normal(0, deviation, x.shape).astype(x.dtype), shapes)
 
 
 def run(hps, trial_dir, **options):
@@ -61,9 +69,14 @@ def python(*arguments, **options):
     return finish(start_python(*arguments, **options))
 
 
+def forked(*arguments, **options):
+    """As `python`, but with JAX and the trainer imported already."""
+    return finish(Forked(*arguments, **options))
+
+
 def command(*arguments, **options):
     """Runs `benchharness ARGUMENTS` in a child process."""
-    return python("-m", "benchharness", *arguments, **options)
+    return forked("-m", "benchharness", *arguments, **options)
 
 
 def virtual_devices(count):

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from benchharness.cli import app
-from tests.support import ROOT, command, python
+from tests.support import ROOT, command, forked
 
 PAGE = (ROOT / "docs/how-to/extending.md").read_text()
 EXAMPLES = re.findall(r"```python\n# (\w+\.py)\n(.*?)```\n\n```sh\n(.*?)\n```", PAGE, re.DOTALL)
@@ -31,11 +31,9 @@ def test_an_example_is_short_and_trains(tmp_path, monkeypatch, capsys, name, sou
     assert json.loads(capsys.readouterr().out)["test/error_rate"] < 0.15
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("library", ["optax", "torch"])
-@pytest.mark.sampled("optax")
-def test_the_readme_takes_an_optimizer_to_a_speedup(tmp_path, library):
-    pytest.importorskip(library)
+@pytest.fixture(params=["optax", "torch"])
+def readmes_files(request, tmp_path):
+    pytest.importorskip(library := request.param)
     readme = (ROOT / "README.md").read_text()
     [plugin] = (
         code for code in re.findall(r"```python\n(.*?)```", readme, re.S) if library in code
@@ -43,6 +41,18 @@ def test_the_readme_takes_an_optimizer_to_a_speedup(tmp_path, library):
     [study] = re.findall(r"```yaml\n(.*?)```", readme, re.S)
     (tmp_path / "mine.py").write_text(plugin)
     (tmp_path / "mine.yaml").write_text(f"{study}num_trials: 4\nnum_studies: 3\n")
+
+
+@pytest.mark.slow
+@pytest.mark.sampled("optax")
+def test_the_readmes_optimizer_and_study_pass_the_checks(tmp_path, readmes_files):
+    result = command("sweep", "mine.yaml", "--dry_run", cwd=tmp_path)
+    assert result.returncode == 0 and "mine" in result.stdout, result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_readme_takes_an_optimizer_to_a_speedup(tmp_path, readmes_files):
     command("sweep", "mine.yaml", cwd=tmp_path)
     mine = pd.read_csv(tmp_path / "runs/mine/speedups.csv").set_index("algorithm").loc["mine"]
     assert mine.ci_low < mine.speedup < mine.ci_high
@@ -50,7 +60,7 @@ def test_the_readme_takes_an_optimizer_to_a_speedup(tmp_path, library):
 
 @pytest.mark.slow
 def test_the_page_of_components_is_current():
-    generated = python(ROOT / "docs" / "components.py").stdout
+    generated = forked(ROOT / "docs" / "components.py").stdout
     assert generated == (ROOT / "docs/reference/components.md").read_text()
 
 

@@ -67,6 +67,7 @@ def test_every_argument_is_documented(name):
 
 
 @pytest.mark.parametrize("name", WITH_EXAMPLES)
+@pytest.mark.sampled(*PUBLIC.keys() & WITH_EXAMPLES.keys(), "optimizers.adam", "optimizers.muon")
 def test_the_example_works(name, tmp_path, monkeypatch, scratch_registries):
     monkeypatch.chdir(tmp_path)
     docstring = inspect.getdoc(WITH_EXAMPLES[name]) or ""

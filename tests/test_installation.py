@@ -10,6 +10,14 @@ from tests.support import ROOT, python
 
 pytestmark = pytest.mark.slow
 
+MAIN_JOB = """
+import benchharness
+from benchharness.cli import app
+print(benchharness.__file__)
+for arguments in (["train"], ["sweep", "quickstart", "--dry_run"], ["report", "runs"]):
+    assert app.run(arguments) == 0
+"""
+
 
 @pytest.fixture
 def source(tmp_path):
@@ -38,7 +46,7 @@ def as_git_url(source):
 @pytest.mark.sampled("as_wheel")
 def test_an_installed_copy_trains_and_has_the_recipes(tmp_path, source, package):
     site, offline = tmp_path / "site", ["--no-index", "--no-deps", "--no-build-isolation"]
-    offline += ["--disable-pip-version-check"]
+    offline += ["--disable-pip-version-check", "--no-compile"]
     result = python("-m", "pip", "install", *offline, "--target", site, package(source))
     assert result.returncode == 0, result.stderr
     shutil.rmtree(source)
@@ -48,13 +56,10 @@ def test_an_installed_copy_trains_and_has_the_recipes(tmp_path, source, package)
         assert result.returncode == 0, result.stderr
         return result.stdout
 
-    assert installed("-c", "import benchharness; print(benchharness.__file__)").startswith(
-        str(site)
-    )
-    script = site / "bin" / "benchharness"
-    assert json.loads(installed(script, "train"))["test/error_rate"] < 0.06
     recipes = sorted(path.stem for path in (ROOT / "hparams").glob("*.json"))
-    assert installed(script, "list", "recipes").split() == recipes
-    assert "muon" in installed(script, "sweep", "quickstart", "--dry_run")
-    installed(script, "report", "runs")
+    assert installed(site / "bin" / "benchharness", "list", "recipes").split() == recipes
+    location, report, *plan = installed("-c", MAIN_JOB).splitlines()
+    assert location.startswith(str(site))
+    assert json.loads(report)["test/error_rate"] < 0.06
+    assert "muon" in "".join(plan)
     assert (tmp_path / "runs" / "report.html").exists()

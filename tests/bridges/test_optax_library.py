@@ -97,7 +97,9 @@ def test_the_manual_accounts_for_every_factory_in_contrib():
             optax.contrib.mechanize(optax.sgd(0.1, 0.5)),
         ),
     ],
+    ids=["adopt", "adafactor", "mechanize"],
 )
+@pytest.mark.sampled("adopt", "mechanize")
 def test_it_takes_the_steps_of_plain_optax(name, own, expected):
     assert_close(final(assembled(PARAMS, optimizer=name, opt_hparams=own)), final(expected), 1e-7)
 

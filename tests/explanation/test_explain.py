@@ -1,6 +1,8 @@
 """`explain` against closed forms, stored checkpoints and the stored rows."""
 
+import json
 import shutil
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -17,16 +19,19 @@ from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
 from tests.datasets.text.test_tokenizer import TEXT, saved, trained
 from tests.datasets.written_data import write
+from tests.studies.support import run_phases
 from tests.support import ROOT, files_under, hparams
 from tests.training.trial.test_kept_files import train
 
 pytestmark = pytest.mark.slow
 
 TARGET = {"metric": "valid/ce_loss", "mode": "below"}
+REPLAY = "benchharness.explanation.replay"
 CURVATURES = 1 / np.arange(1, 101)
 
 
 @pytest.mark.parametrize(("batch_size", "weight"), [(16, 1.0), (16, 0.2), (256, 0.2)])
+@pytest.mark.sampled("16-1.0", "16-0.2")
 def test_the_noise_scale_is_that_of_the_noisy_quadratic(batch_size, weight):
     """The gradient is H w, and the covariance of one example's gradient is H."""
     hps = hparams(model="nqm", dataset="nqm_noise", batch_size=batch_size)
@@ -41,6 +46,13 @@ def test_a_noise_scale_that_cannot_be_measured_is_left_empty():
     setup = TrialSetup.for_training(read_config(hps), RunOptions())
     state = initial_state.state_at_step_0(setup, {"weights": np.zeros(100, "f4")}, {})
     assert np.isnan(gradient_noise_scale(setup, state))
+
+
+@pytest.fixture
+def only_updates(monkeypatch, blank_plots):
+    """Replays then measure neither the sharpness nor the noise scale, which take most time."""
+    monkeypatch.setattr(f"{REPLAY}.CurvatureEvaluator", lambda setup, config: None)
+    monkeypatch.setattr(f"{REPLAY}.gradient_noise_scale", lambda setup, state: 1.0)
 
 
 @pytest.fixture(scope="module")
@@ -61,9 +73,11 @@ def explained(tmp_path_factory):
         "workloads": {"w": workload},
         "algorithms": algorithms,
     }
-    bh.run_study(study, directory)
+    (file := directory.with_name("study.json")).write_text(json.dumps(study))
+    run_phases(file, directory)
     before = files_under(directory / "trials")
-    assert run(["explain", str(directory)]) == 0
+    with mock.patch.multiple(REPLAY, _MIN_BATCHES=4, _MAX_BATCHES=4):
+        assert run(["explain", str(directory)]) == 0
     assert files_under(directory / "trials") == before
     return directory
 
@@ -95,6 +109,7 @@ def test_the_updates_are_those_between_the_stored_checkpoints(explained, algorit
     assert row["update_ratio/hidden"] == pytest.approx(ratio, rel=1e-5)
 
 
+@pytest.mark.usefixtures("only_updates")
 def test_a_replay_that_differs_is_pointed_out_and_only_missing_ones_run(
     explained, tmp_path, capsys
 ):
@@ -109,8 +124,9 @@ def test_a_replay_that_differs_is_pointed_out_and_only_missing_ones_run(
     assert "The replay of adam on w differs from the stored trial by up to 20.0%" in printed.out
 
 
+@pytest.mark.usefixtures("only_updates")
 def test_only_the_chosen_workloads_and_repeats_are_replayed(tmp_path, capsys):
-    workload = {"num_train_steps": 2, "hparam_overrides": {"hid_sizes": [4]}, "target": TARGET}
+    workload = {"num_train_steps": 2, "hparam_overrides": {}, "target": TARGET}
     workloads = dict.fromkeys(["deep", "wide [a]", "wide [b]"], workload)
     study = {"num_seeds": 1, "num_studies": 2, "workloads": workloads}
     study["algorithms"] = {"a": {"search_space": "none"}}
@@ -130,6 +146,7 @@ def test_only_the_chosen_workloads_and_repeats_are_replayed(tmp_path, capsys):
     assert replayed("--workload=wide [b]") == {"wide [a]": 1, "wide [b]": 2}
 
 
+@pytest.mark.usefixtures("only_updates")
 def test_a_replay_uses_the_tokenizer_that_the_trial_kept(tmp_path):
     data, file = write(tmp_path / "a.txt", TEXT.encode()), saved(trained("gpt2"), tmp_path)
     train(tmp_path / "trial", data, 1, tokenizer=file)
@@ -139,6 +156,7 @@ def test_a_replay_uses_the_tokenizer_that_the_trial_kept(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*goes on with other")
+@pytest.mark.usefixtures("only_updates")
 def test_a_study_of_format_1_is_explained_once_it_has_a_retest(tmp_path, capsys):
     study = shutil.copytree(ROOT / "tests/stored/study_format_1", tmp_path / "study")
     assert run(["explain", str(study)]) == 2

@@ -70,6 +70,7 @@ def test_noop_keeps_the_parameters():
         (0.5, "fan_out", "normal", {"conv": 9 * 300, "query": 900}),
     ],
 )
+@pytest.mark.sampled("1.0-fan_avg-uniform-fans1", "2.0-fan_in-truncated_normal-fans0")
 def test_variance_scaling_has_the_stated_variance(context, scale, mode, distribution, fans):
     params = zeros(conv=(3, 3, 100, 300), query=(300, 9, 100))
     hparams = {"init_scale": scale, "init_mode": mode, "init_distribution": distribution}
@@ -100,6 +101,7 @@ def test_orthogonal_kernels_have_equal_singular_values_and_convolutions_one_tap(
 
 
 @pytest.mark.parametrize(("activation", "hidden_bias"), [("tanh", 0.5), ("relu", 0.0)])
+@pytest.mark.sampled("tanh-0.5")
 def test_sparse_init_keeps_a_few_entries_in_each_row_and_column(activation, hidden_bias):
     params, context, _ = started(hid_sizes=(200,), activation_function=activation)
     sparse = initialize("sparse_init", params, context, non_zero_connection_weights=3)

@@ -25,6 +25,7 @@ def derivatives(function):
 
 
 @pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.sampled("True")
 def test_blocks_of_uneven_size_give_the_derivatives_of_jaxs_own_attention(causal):
     arguments = operands(301), operands(301, seed=1)
     ours = derivatives(lambda *qkv: attend(*qkv, "blockwise", causal=causal))(*arguments)

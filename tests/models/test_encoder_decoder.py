@@ -81,6 +81,7 @@ def reference_logits(params, source, target):
 
 
 @pytest.mark.parametrize("per_row", [1, 3])
+@pytest.mark.sampled("3")
 def test_padding_and_packing_change_no_pair(per_row):
     written = list(zip(sentences(6, 0), sentences(6, 1), strict=True))
     inputs = inputs_of([written[i : i + per_row] for i in range(0, 6, per_row)], length=12)
@@ -140,6 +141,7 @@ def plain_beam_search(seed, source, size):
 
 
 @pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.sampled("2")
 def test_a_narrow_beam_equals_one_without_a_cache(size):
     sources = sentences(3, 3)
     inputs = inputs_of([[(source, [END])] for source in sources])
@@ -167,6 +169,7 @@ def test_bleu_names_its_missing_extra(monkeypatch):
         bleu([], [], str)
 
 
+@pytest.mark.exhaustive
 def test_the_full_recipe_has_algoperfs_parameters_with_their_roles():
     config = read_config(bh.build_hparams(hparam_file="algoperf_wmt"))
     assert model_cost(config, Location())["num_params"] == 133_521_408

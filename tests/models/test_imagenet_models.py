@@ -47,7 +47,7 @@ def num_params(name, **hparams):
         ("densenet", {"num_layers": 169}, 14_149_480),
     ],
 )
-@pytest.mark.sampled("resnet-hparams2-25557032", "densenet-hparams8-7978856")
+@pytest.mark.sampled("resnet-hparams0-11689512")
 def test_parameter_counts_are_the_published_ones(name, hparams, published):
     assert num_params(name, **hparams) == published
 
@@ -57,6 +57,7 @@ def test_parameter_counts_are_the_published_ones(name, hparams, published):
     ("name", "hparams", "millions"),
     [("nf_resnet", {}, 25.56), ("nfnet", {}, 71.49), ("nfnet", {"variant": "F1"}, 132.63)],
 )
+@pytest.mark.sampled("nf_resnet-hparams0-25.56")
 def test_normalizer_free_counts_are_the_published_ones(name, hparams, millions):
     assert round(num_params(name, **hparams) / 1e6, 2) == millions
 
@@ -71,6 +72,7 @@ def test_normalizer_free_counts_are_the_published_ones(name, hparams, millions):
         ("nfnet", {"stage_depths": (1, 1, 1, 1), "stochastic_depth_rate": 0.1}),
     ],
 )
+@pytest.mark.sampled("resnet-hparams0", "densenet-hparams2", "nfnet-hparams4")
 def test_half_precision_stays_so_on_images_of_an_odd_size(name, hparams):
     model = build(name, 29, dropout_rate=0.1, **hparams)
 

@@ -96,6 +96,7 @@ def test_the_logits_are_those_of_a_float64_version(options):
 
 
 @pytest.mark.parametrize(("start", "factor"), [("depth_scaled", 0.5), ("zeros", 0)])
+@pytest.mark.sampled("depth_scaled-0.5")
 def test_the_output_projections_start_smaller(start, factor):
     sizes = {"width": 64, "mlp_dim": 64, "init_std": 0.1}
     for path, tensor in by_path(initial(build(output_init=start, qk_norm="l2", **sizes))).items():
@@ -130,7 +131,7 @@ def test_sizes_that_do_not_fit_are_refused(options, message):
         ("llama_7b", 6_738_415_616),
     ],
 )
-@pytest.mark.sampled("algoperf_lm-252815372")
+@pytest.mark.sampled("llama_tiny-688768")
 def test_a_recipe_has_the_published_size_without_data(capsys, recipe, count):
     assert app.run(["cost", f"--hparam_file={recipe}"]) == 0
     assert json.loads(capsys.readouterr().out)["num_params"] == count

@@ -24,6 +24,7 @@ from tests.support import hparams, run
     ("name", "count"),
     [("conformer", 32_321_792), ("deepspeech", 18_381_312), ("fastmri", 7_756_097)],
 )
+@pytest.mark.sampled("fastmri-7756097")
 def test_a_recipe_has_algoperfs_size_without_data(capsys, name, count):
     assert app.run(["cost", f"--hparam_file=algoperf_{name}"]) == 0
     assert json.loads(capsys.readouterr().out)["num_params"] == count
@@ -38,7 +39,7 @@ def test_a_recipe_has_algoperfs_size_without_data(capsys, name, count):
     ],
     ids=["conformer", "deepspeech", "fastmri"],
 )
-@pytest.mark.sampled("deepspeech")
+@pytest.mark.sampled("fastmri")
 def test_a_recipe_has_the_right_roles(capsys, name, first, hidden, scales):
     muon = '--hparam_overrides={"optimizer": "muon"}'
     assert app.run(["params", f"--hparam_file=algoperf_{name}", muon]) == 0
@@ -92,6 +93,7 @@ def test_padding_changes_no_clips_loss_and_no_statistic(tmp_path, model, train):
 
 
 @pytest.mark.parametrize("model", ["deepspeech", "unet"])
+@pytest.mark.sampled("unet")
 def test_no_outputs_leave_the_device_in_evaluation(tmp_path, model):
     setup = setup_of(model, tmp_path, batch_size=4)
     fetched = jax.tree.leaves(Evaluator(setup).executables["valid"].out_info)
@@ -102,12 +104,14 @@ def test_no_outputs_leave_the_device_in_evaluation(tmp_path, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", TINY)
-@pytest.mark.sampled("deepspeech")
-def test_a_model_learns_with_muon(tmp_path, model):
+@pytest.mark.parametrize(
+    ("model", "optimizer"), [*((model, "muon") for model in TINY), ("deepspeech", "adam")]
+)
+@pytest.mark.sampled("deepspeech-adam")
+def test_a_model_learns(tmp_path, model, optimizer):
     setup = setup_of(model, tmp_path / "data")
-    muon = {"optimizer": "muon", "lr_hparams": {"base_lr": 0.02}, "batch_size": 4}
-    hps = hparams(model=model, **TINY[model], **muon)
+    algorithm = {"optimizer": optimizer, "lr_hparams": {"base_lr": 0.02}, "batch_size": 4}
+    hps = hparams(model=model, **TINY[model], **algorithm)
     options = {"num_train_steps": 30, "eval_steps": [0], "data_dir": tmp_path / "data"}
     first, last = run(hps, tmp_path / "trial", **options)
     column = "valid/pixel_absolute_error" if model == "unet" else "valid/ctc_loss"

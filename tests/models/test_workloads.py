@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import benchharness as bh
-from tests.support import hparams, run
+from tests.support import hparams, random_variables, run
 
 
 def images(side, classes):
@@ -29,7 +29,9 @@ AUTOENCODER_WIDTHS = np.array([784, 1000, 500, 250, 30, 250, 500, 1000, 784])
         ("vit", images(224, 1000), {"variant": "B/16"} | ORIGINAL_VIT, 86_567_656),
         ("autoencoder", PIXELS, {}, (AUTOENCODER_WIDTHS[:-1] + 1) @ AUTOENCODER_WIDTHS[1:]),
     ],
+    ids=["wide_resnet", "vit_s", "vit_b", "autoencoder"],
 )
+@pytest.mark.sampled("wide_resnet", "vit_s", "autoencoder")
 def test_parameter_counts(name, data, sizes, count):
     model = bh.registry.models.get(name)(data, **sizes)
     inputs = np.zeros((1, *data.input_shape))
@@ -44,11 +46,11 @@ def test_a_token_changes_only_the_predictions_of_later_ones(positions):
     rates = {"dropout_rate": 0.1, "attention_dropout_rate": 0.1}
     model = bh.registry.models.get("transformer")(TOKENS, positions=positions, **sizes, **rates)
     text, key = np.array([[3, 1, 4, 1, 5, 2, 6, 5, 3, 5]]), jax.random.key(0)
+    variables = random_variables(model, text[:, :-1], False)
 
     @jax.jit
     def predictions(text):
         """Row i is for token i + 1; in evaluation, then in training."""
-        variables = model.init(key, text[:, :-1], False)
         modes = (model.apply(variables, text[:, :-1], t, rngs={"dropout": key}) for t in (0, 1))
         return [outputs[0] for outputs in modes]
 

@@ -4,10 +4,11 @@ import jax
 import numpy as np
 import pytest
 
+import benchharness as bh
 from benchharness.params.paths import by_path, map_with_path
 from benchharness.training.initial_state import initialize
 from tests.mup.support import LLAMA, NET, setup_of
-from tests.support import hparams
+from tests.support import hparams, run
 
 
 def outputs_of(setup, change=lambda path, tensor: tensor):
@@ -43,6 +44,7 @@ def test_an_initializer_that_follows_the_fan_in_is_not_scaled_twice(initializer,
 
 
 @pytest.mark.parametrize("remat", ["none", "layer"])
+@pytest.mark.sampled("layer")
 def test_llamas_branches_and_tied_logits_are_divided(text_file, remat):
     model = LLAMA | {"width": 32, "num_layers": 3, "tie_embeddings": True, "logit_soft_cap": 2.0}
 
@@ -56,6 +58,7 @@ def test_llamas_branches_and_tied_logits_are_divided(text_file, remat):
 
 
 @pytest.mark.parametrize("style", ["module", "remat", "scan", "parallel"])
+@pytest.mark.sampled("scan", "parallel")
 def test_the_branches_of_a_users_model_are_divided(style):
     deep = {"parameterization": "completep", "base_hparams": {"depth": 1}, "depth": 2}
     found, params, x = outputs_of(setup_of(**NET | deep, style=style))
@@ -93,7 +96,8 @@ def test_llama_suggests_a_base_only_where_one_is_needed():
 
 
 @pytest.mark.parametrize("style", ["damped_features", "damped_logits"])
-def test_logits_that_the_model_scales_with_its_width_get_a_warning(style):
-    with pytest.warns(UserWarning, match=r"logits by 0\.125, but the base model by 0\.25\."):
-        assert setup_of(**NET, width=64, style=style).workload.scaling.doubts
-    assert not setup_of(**NET, width=64, style="module").workload.scaling.doubts
+def test_logits_that_the_model_scales_with_its_width_are_refused(tmp_path, style):
+    with pytest.raises(bh.InputError, match=r"logits by 0\.125, but the base model by 0\.25\."):
+        run(hparams(**NET, width=64, style=style), tmp_path, num_train_steps=1)
+    assert not list(tmp_path.iterdir())
+    assert not setup_of(**NET, width=64, style="module").workload.scaling.faults

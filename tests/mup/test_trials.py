@@ -13,7 +13,7 @@ from benchharness.cli import app
 from benchharness.mup.slopes import sizes_table, slopes_of
 from benchharness.params.paths import by_path
 from tests.mup.support import LLAMA, NET
-from tests.support import assert_same_trial, hparams, python, rows, run, virtual_devices
+from tests.support import assert_same_trial, forked, hparams, rows, run, virtual_devices
 
 ADAM = {"optimizer": "adam", "lr_hparams.base_lr": 0.01, "opt_hparams.weight_decay": 0.1}
 SHORT = {"num_train_steps": 4, "eval_frequency": 2, "eval_num_batches": 1}
@@ -29,7 +29,7 @@ def test_at_the_base_size_a_trial_equals_the_standard_one(tmp_path, optimizer):
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "soap"])
-@pytest.mark.sampled("adam")
+@pytest.mark.exhaustive
 @pytest.mark.filterwarnings("ignore:soap rotates")
 def test_a_trial_resumes_bit_for_bit(tmp_path, optimizer):
     hps = hparams(**NET | ADAM | {"optimizer": optimizer}, width=32)
@@ -68,7 +68,7 @@ def test_sharding_and_remat_change_only_rounding(tmp_path, text_file):
     options = SHORT | {"data_dir": str(text_file)}
     trials = {str(tmp_path / "sharded"): model | {"param_shards": 2, "remat": "layer"}}
     script = Path(__file__).parents[1] / "runtime" / "layout_runs.py"
-    child = python(
+    child = forked(
         script, json.dumps({"trials": trials, "options": options}), env=virtual_devices(2)
     )
     assert child.returncode == 0, child.stderr

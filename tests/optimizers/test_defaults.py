@@ -72,7 +72,9 @@ def test_shampoo_skips_a_wide_matrix_as_googles_does_unless_its_limit_is_raised(
 
 def test_ademamix_warms_up_over_the_whole_of_a_trial(tmp_path):
     def final(name, **own):
-        hps = hparams(optimizer="ademamix", opt_hparams=own, lr_hparams={"base_lr": 0.01})
+        hps = hparams(
+            hid_sizes=[], optimizer="ademamix", opt_hparams=own, lr_hparams={"base_lr": 0.01}
+        )
         list(bh.train(hps, tmp_path / name, num_train_steps=20))
         return flat(by_path(bh.load_checkpoint(tmp_path / name)["params"]))
 

@@ -151,6 +151,7 @@ def test_steps_preconditioner_and_evaluated_parameters_follow_the_formula(direct
 
 
 @pytest.mark.parametrize("name", ["fromage", "muon", "distributed_shampoo", "rmsprop"])
+@pytest.mark.sampled("fromage", "muon")
 def test_the_rate_may_be_a_schedule(name):
     params, gradients = random_tree(0, SHAPES), random_gradients(4, SHAPES)
     stopping = plain(name, lambda step: 0.1 * (step < 2), weight_decay=DECAY)
@@ -177,6 +178,7 @@ def test_corrected_prodigy_takes_optaxs_steps_and_survives_a_first_rate_of_zero(
         ("out", (2, 4, 6), (8, 6)),
     ],
 )
+@pytest.mark.sampled("out-shape2-matrix2")
 def test_muon_treats_a_kernel_as_its_matrix(layer, shape, matrix):
     params, *gradients = random_gradients(3, {layer: {"kernel": shape}})
     as_matrices = jax.tree.map(lambda kernel: kernel.reshape(matrix), (params, gradients))
@@ -186,6 +188,7 @@ def test_muon_treats_a_kernel_as_its_matrix(layer, shape, matrix):
 
 
 @pytest.mark.parametrize("head", ["head", "Dense_10"])
+@pytest.mark.sampled("Dense_10")
 def test_muon_leaves_embeddings_the_head_and_biases_to_adamw(head):
     rest = {"Embed_0": {"embedding": (5, 4)}, head: {"kernel": (4, 3)}, "key": {"bias": (2, 2)}}
     params, *gradients = random_gradients(3, rest | {"Dense_9": {"kernel": (4, 4)}})

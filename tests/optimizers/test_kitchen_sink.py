@@ -41,6 +41,7 @@ def final(optimizer):
         ),
     ],
 )
+@pytest.mark.sampled("adam-hparams0-transforms0", "nesterov-hparams4-transforms4")
 def test_a_chain_equals_the_optimizer_that_it_spells_out(name, hparams, transforms):
     chain = plain("kitchen_sink", transforms=transforms, weight_decay=0.1)
     assert_close(final(chain), final(plain(name, weight_decay=0.1, **hparams)))

@@ -4,7 +4,6 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import benchharness as bh
@@ -134,8 +133,8 @@ def test_an_optimizer_takes_the_same_steps(name):
         config = setup.config
         optimizer = assemble(config.optimizer, 0.1, config.training, setup.workload.roles)
         start = arrange(params)
-        point, state, update = start, optimizer.init(start), jax.jit(optimizer.update)
-        total = optax.tree.zeros_like(start)
+        point, state, update = start, jax.jit(optimizer.init)(start), jax.jit(optimizer.update)
+        total = jax.tree.map(np.zeros_like, start)
         for gradient in gradients:
             step, state = update(arrange(gradient), state, point)
             point, total = (jax.tree.map(np.add, tree, step) for tree in (point, total))
@@ -148,7 +147,7 @@ def test_an_optimizer_takes_the_same_steps(name):
 
 
 @pytest.mark.parametrize("name", ["noop", "orthogonal", "sparse_init", "variance_scaling"])
-@pytest.mark.sampled("orthogonal")
+@pytest.mark.sampled("variance_scaling")
 def test_an_initializer_gives_every_layer_the_same_statistics(name):
     more = {"sparse_init": {"non_zero_connection_weights": 3}}
     plain, scanned = both(initializer=name, **more.get(name, {}))
@@ -204,5 +203,5 @@ def test_l2_goes_by_the_rank_of_one_layer_or_by_role(patterns, decayed):
     params = random_like(plain.workload.abstract_model.params, np.random.default_rng(0))
     expected = sum(np.sum(w**2) for path, w in by_path(params).items() if path.endswith(decayed))
     for setup, tree in ((plain, params), (scanned, as_scanned(params))):
-        penalty = Objective(setup.workload, setup.config.training).penalty(tree)
+        penalty = jax.jit(Objective(setup.workload, setup.config.training).penalty)(tree)
         assert penalty == pytest.approx(expected, rel=1e-5)

@@ -34,6 +34,7 @@ def test_each_channels_largest_weight_keeps_its_value_and_gradient():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16, jnp.float16])
+@pytest.mark.sampled("float16")
 def test_a_channel_of_zeros_stays_zero_in_its_own_dtype(dtype):
     zeros = jnp.zeros((2, 3), dtype)
     rounded = quantize(zeros, largest_magnitude(zeros, (1,)), 8)

@@ -33,6 +33,7 @@ def test_a_second_run_compiles_nothing_and_damaged_entries_are_replaced(tmp_path
 
     def compilations(name):
         flags = "--num_train_steps=10", "--eval_frequency=10", f"--plugin={tmp_path}/counter.py"
+        flags += ('--hparam_overrides={"hid_sizes": []}',)
         result = command("train", *flags, f"--experiment_dir={tmp_path / name}")
         assert result.returncode == 0, result.stderr
         assert_same_trial(tmp_path / name / "1", tmp_path / "first" / "1")

@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh
 import benchharness as bh
 from benchharness.params.paths import by_path
 from benchharness.runtime.layout import Layout
+from tests.fork_server import Forked
 from tests.support import (
     built_in_names,
     command,
@@ -18,7 +19,6 @@ from tests.support import (
     hparams,
     rows,
     run,
-    start_python,
     virtual_devices,
 )
 
@@ -89,7 +89,7 @@ def run_children(trials, options, num_processes=1):
             address = f"127.0.0.1:{server.getsockname()[1]}"
         options |= {"coordinator_address": address, "num_processes": num_processes}
     children = [
-        start_python(
+        Forked(
             Path(__file__).with_name("layout_runs.py"),
             json.dumps(
                 {

@@ -8,6 +8,7 @@ import pytest
 
 import benchharness as bh
 from benchharness.params.paths import by_path
+from tests.fork_server import Forked
 from tests.support import (
     PLUGINS,
     assert_same_trial,
@@ -17,7 +18,6 @@ from tests.support import (
     repeatable,
     rows,
     run,
-    start_python,
     virtual_devices,
 )
 
@@ -56,9 +56,9 @@ def free_address():
 def two_processes(flags, second_env=None, second_flags=()):
     flags = [*flags, f"--coordinator_address={free_address()}", "--num_processes=2"]
     env = virtual_devices(1)
-    first = start_python("-m", "benchharness", *flags, "--process_id=0", env=env)
+    first = Forked("-m", "benchharness", *flags, "--process_id=0", env=env)
     flags = [*flags, *second_flags, "--process_id=1"]
-    second = start_python("-m", "benchharness", *flags, env=env | (second_env or {}))
+    second = Forked("-m", "benchharness", *flags, env=env | (second_env or {}))
     try:
         return finish(first), finish(second)
     finally:

@@ -51,6 +51,7 @@ LOOKUPS = {
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("lookup", LOOKUPS)
+@pytest.mark.sampled("index-float16", "Embed-bfloat16", "remat in a scan-bfloat16")
 def test_the_gradient_of_an_embedding_is_summed_in_float32(lookup, dtype):
     assert error(gradient(network(LOOKUPS[lookup], dtype)), ONE_HOT.T @ TERMS) < 0.005
 

@@ -1,9 +1,11 @@
 """The real clients of W&B (offline) and MLflow (a local store)."""
 
+import contextlib
 import importlib.util
 import json
 import signal
 import socket
+import sqlite3
 import struct
 import threading
 
@@ -12,7 +14,7 @@ import pytest
 import benchharness as bh
 from benchharness.storage.trackers import background, mlflow_run
 from tests.studies.support import study_file
-from tests.support import PLUGINS, command, hparams, python, rows, run
+from tests.support import PLUGINS, command, forked, hparams, rows, run
 
 pytestmark = pytest.mark.slow
 
@@ -55,7 +57,7 @@ def env(tmp_path):
 
 
 def mlflow_runs(env):
-    result = python("-c", READ_MLFLOW, env=env | {"MLFLOW_DISABLE_TELEMETRY": "true"})
+    result = forked("-c", READ_MLFLOW, env=env | {"MLFLOW_DISABLE_TELEMETRY": "true"})
     assert result.returncode == 0, result.stderr
     return {
         name: (optimizer, sorted(points)) for name, optimizer, points in json.loads(result.stdout)
@@ -101,7 +103,9 @@ def test_a_killed_trial_stays_one_run_with_each_step_once(tmp_path, env, monkeyp
     flags += [f"--plugin={plugin}", f"--plugin={PLUGINS / 'self_signalling.py'}"]
     killed = command(*flags, env=env | {"STOP_AT": "SIGKILL training 13"})
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert [step for step, _ in mlflow_runs(env)["runs/1"][1]] == [2, 4, 6, 8, 10, 12]
+    with contextlib.closing(sqlite3.connect(tmp_path / "mlflow.db")) as store:
+        sent = store.execute("SELECT step FROM metrics WHERE key = 'valid/ce_loss'").fetchall()
+    assert sorted(step for (step,) in sent) == [2, 4, 6, 8, 10, 12]
 
     resumed = command(*flags, env=env)
     assert resumed.returncode == 0, resumed.stderr

@@ -1,3 +1,4 @@
+import collections
 import json
 import math
 
@@ -162,7 +163,7 @@ def test_an_external_checkpoint_continues_from_its_step(tmp_path):
         run(hparams(hid_sizes=[7, 10]), tmp_path / "e", external_checkpoint_path=origin)
 
 
-def test_trials_that_differ_in_floats_seed_or_schedule_compile_nothing(tmp_path):
+def test_trials_that_differ_in_floats_seed_or_schedule_compile_nothing(tmp_path, monkeypatch):
     def trial(name, momentum, seed, warmup):
         schedule = {"schedule": "cosine_warmup", "warmup_steps": warmup, "base_lr": momentum / 9}
         floats = {"l2_decay_factor": momentum / 100, "opt_hparams": {"momentum": momentum}}
@@ -173,7 +174,7 @@ def test_trials_that_differ_in_floats_seed_or_schedule_compile_nothing(tmp_path)
     with count_compilations() as compiled:
         trial("shared", 0.5, 1, 3)
         assert compiled == []
-        compiler._cache.clear()
+        monkeypatch.setattr(compiler, "_cache", collections.OrderedDict())
         trial("alone", 0.5, 1, 3)
         assert compiled
     assert_same_trial(tmp_path / "shared", tmp_path / "alone")

@@ -52,6 +52,7 @@ def nats_per_token(logits, inputs, targets):
 
 
 @pytest.mark.parametrize(("streamed", "size"), [(False, 4), (True, 16)])
+@pytest.mark.sampled("True-16")
 def test_metrics_are_those_of_the_whole_split_at_any_batch_size(tmp_path, examples, streamed, size):
     hps = hparams(**TASK, streamed=streamed, ema_decay=0.5)
     report = run(hps, tmp_path, num_train_steps=8, eval_steps=[8], eval_batch_size=size)[-1]

@@ -197,6 +197,7 @@ def test_a_join_keeps_namesakes_apart_and_warns_of_unequal_tuning():
     assert "2 trials of halton search in ab; 5 trials" in joined.manifest.setup_warnings[0]
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_joined_studies_keep_their_warnings_and_how_far_each_search_went(tmp_path):
     grown = plan("ab", trials=4, seeds=3)
     workloads = (dataclasses.replace(grown.workloads[0], num_trials=4),)

@@ -154,6 +154,7 @@ def test_twins_get_a_winner_at_most_one_time_in_twenty_whatever_diverges(regime)
 
 
 @pytest.mark.parametrize("objective", ["final", "steps", "time"])
+@pytest.mark.sampled("time")
 def test_a_winner_always_ranks_above_its_loser(objective):
     rng, winners = np.random.default_rng(1), 0
     for _ in range(25):

@@ -93,6 +93,7 @@ def test_runs_that_missed_the_target_are_not_equivalent_for_that():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_real_copies_of_adam_are_equivalent(tmp_path):
     def adam(optimizer, rate):
         return {"hparam_overrides": {"optimizer": optimizer, RATE: rate}, "search_space": {}}

@@ -16,7 +16,7 @@ from benchharness.params.paths import by_path
 from benchharness.registry.plugins import load_plugins
 from benchharness.training.saved_trial import evaluate_checkpoint
 from tests.params.models import random_model, roles_of
-from tests.support import PLUGINS, assert_same_trial, command, hparams, python, rows, run
+from tests.support import PLUGINS, assert_same_trial, command, forked, hparams, rows, run
 
 CLASSES = PLUGINS / "torch_classes.py"
 NAMES = bh.registry.optimizers.library_names("torch.optim")
@@ -235,6 +235,7 @@ def test_a_convolution_s_kernel_gives_the_same_outputs_in_pytorch():
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sampled("0", "1")
 def test_the_layout_of_a_random_model_is_undone_exactly(seed):
     model, rng = random_model(seed), np.random.default_rng(seed)
     roles = roles_of(model, model.example())
@@ -264,11 +265,10 @@ def test_eval_and_train_are_honoured_and_reports_do_not_change_training(tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_class_with_random_and_hidden_state_resumes_bit_for_bit_after_a_kill(tmp_path):
     hps = noisy(optimizer="restless")
-    before = np.random.get_state()[1].copy(), torch.get_rng_state()
     run(hps, tmp_path / "unbroken", **OPTIONS)
-    assert (before[0] == np.random.get_state()[1]).all() and before[1].equal(torch.get_rng_state())
     flags = [f"--{name}={value}" for name, value in OPTIONS.items()]
     flags += [
         f"--plugin={PLUGINS / 'noisy.py'}",
@@ -283,7 +283,9 @@ def test_a_class_with_random_and_hidden_state_resumes_bit_for_bit_after_a_kill(t
 
 def test_an_exception_names_the_user_s_line_and_the_trial_resumes(tmp_path, monkeypatch):
     hps = noisy(optimizer="restless")
+    before = np.random.get_state()[1].copy(), torch.get_rng_state()
     run(hps, tmp_path / "unbroken", **OPTIONS)
+    assert (before[0] == np.random.get_state()[1]).all() and before[1].equal(torch.get_rng_state())
     monkeypatch.setenv("FAIL_AT", "7")
     line = CLASSES.read_text().splitlines().index('            raise RuntimeError("as asked")') + 1
     with pytest.raises(
@@ -354,10 +356,11 @@ def test_check_finds_state_outside_the_optimizer(capsys):
 def test_without_pytorch_nothing_imports_it_and_asking_says_how_to_install_it():
     program = """
 import sys
+assert "torch" not in sys.modules
 sys.modules["torch"] = None
 from benchharness.cli import app
 assert app.run(["list"]) == app.run(["params"]) == 0
 sys.exit(app.run(["train", '--hparam_overrides={"optimizer": "torch.optim.AdamW"}']))
 """
-    result = python("-c", program)
+    result = forked("-c", program)
     assert result.returncode == 2 and 'pip install ".[torch]"' in result.stderr, result.stderr

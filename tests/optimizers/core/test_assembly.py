@@ -88,7 +88,7 @@ def test_the_loss_reaches_an_optimizer_through_every_wrapper():
         grad_clip=1e9,
         adaptive_grad_clip=1e9,
     )
-    updates, _ = optimizer.update(GRADIENTS[0], optimizer.init(PARAMS), PARAMS, value=2.0)
+    updates, _ = jax.jit(optimizer.update)(GRADIENTS[0], optimizer.init(PARAMS), PARAMS, value=2.0)
     grads = flat(mixed(optax.tree.zeros_like(PARAMS), GRADIENTS[0]))
     assert_close(updates, -0.1 * 2.0 * grads / (grads @ grads))
 

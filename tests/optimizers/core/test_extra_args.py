@@ -140,7 +140,9 @@ def test_lbfgs_searches_as_in_plain_optax_and_counts_its_passes(tmp_path, linese
             (2, 2),
         ),
     ],
+    ids=["sam", "sophia", "polyak", "only value", "sometimes", "sam_rho"],
 )
+@pytest.mark.sampled("sam", "sophia", "sometimes")
 def test_it_steps_as_in_plain_optax_and_counts_its_passes(
     tmp_path, overrides, expected, names, passes
 ):

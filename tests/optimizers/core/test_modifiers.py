@@ -22,6 +22,7 @@ def final(params=PARAMS, gradients=GRADIENTS, **hparams):
 
 
 @pytest.mark.parametrize("name", ["momentum", "lamb"])
+@pytest.mark.sampled("momentum")
 def test_where_every_sign_agrees_caution_changes_nothing_whatever_the_form_of_decay(name):
     params, gradients = jax.tree.map(lambda x: abs(x) + 3, (PARAMS, GRADIENTS))
     base = {"optimizer": name, "opt_hparams.weight_decay": 0.1}
@@ -80,7 +81,7 @@ def test_each_layer_of_a_stack_has_its_own_sphere_and_share():
 )
 def test_all_three_keep_the_norm_through_zero_gradients_and_a_rate_of_0(name):
     base = {"optimizer": name, "opt_hparams.weight_decay": 0.1, **ALL}
-    gradients = [optax.tree.zeros_like(PARAMS), *GRADIENTS]
+    gradients = [jax.tree.map(np.zeros_like, PARAMS), *GRADIENTS]
     step = jax.jit(lambda rate, *args: assembled(PARAMS, rate, **base).update(*args))
     params, state = PARAMS, assembled(PARAMS, **base).init(PARAMS)
     for rate, grads in zip([0.1, 0.0, 0.1, 0.1, 0.1], gradients, strict=True):

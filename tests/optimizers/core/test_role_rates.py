@@ -1,5 +1,6 @@
 """`embedding_lr_ratio` and `head_lr_ratio`."""
 
+import flax.linen as nn
 import jax
 import numpy as np
 import pytest
@@ -7,14 +8,24 @@ import pytest
 import benchharness as bh
 from benchharness.params.paths import by_path
 from benchharness.registry.plugins import load_plugins
-from tests.studies.support import text_workloads
 from tests.support import PLUGINS, count_compilations
 
 
+class ThreeRoles(nn.Module):
+    @nn.compact
+    def __call__(self, tokens, train):
+        x = nn.Embed(256, 8)(tokens)
+        return nn.Dense(256)(nn.tanh(nn.Dense(8)(x)))
+
+
+bh.registry.models.register("three_roles")(lambda data: ThreeRoles())
+
+
 def trained(folder, name, steps=4, **overrides):
-    workload = text_workloads(folder)["w"]
-    own = workload["hparam_overrides"] | {"lr_hparams.base_lr": 0.01} | overrides
-    hparams = bh.build_hparams(model="transformer", dataset="text", hparam_overrides=own)
+    (folder / "text.txt").write_text("".join(f"line {n} of some text\n" for n in range(200)))
+    own = {"max_target_length": 8, "batch_size": 4, "lr_hparams.base_lr": 0.01} | overrides
+    own |= {"l2_decay_factor": None}
+    hparams = bh.build_hparams(model="three_roles", dataset="text", hparam_overrides=own)
     options = {"data_dir": folder / "text.txt", "eval_num_batches": 1, "eval_train_num_batches": 0}
     *_, last = bh.train(hparams, folder / name, num_train_steps=steps, **options)
     return by_path(bh.load_checkpoint(folder / name)["params"]), last["valid/ce_loss"]

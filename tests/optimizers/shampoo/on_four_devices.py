@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import jax
 import numpy as np
@@ -62,6 +63,4 @@ def measure(name, hparams, num_devices):
 
 
 if __name__ == "__main__":
-    results = {f"{key} on 4": measure(*setting, 4) for key, setting in SETTINGS.items()}
-    results |= {f"{key} on 1": measure(*SETTINGS[key], 1) for key in ("eigh", "soap")}
-    print(json.dumps(results))
+    print(json.dumps(measure(*SETTINGS[sys.argv[1]], int(sys.argv[2]))))

@@ -22,6 +22,7 @@ def test_small_axes_merge_from_the_left(shape, limit, merged):
 
 
 @pytest.mark.parametrize("seed", range(4))
+@pytest.mark.sampled("0")
 def test_stacked_blocks_give_what_a_loop_over_blocks_gives(seed):
     rng = np.random.default_rng(seed)
     size = int(rng.integers(2, 5))

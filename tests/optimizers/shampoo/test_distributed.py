@@ -89,6 +89,7 @@ def test_graft_type_may_be_a_name_or_a_number():
 
 
 @pytest.mark.parametrize("root_method", ["eigh", "newton"])
+@pytest.mark.sampled("newton")
 def test_zero_and_rank_one_gradients_give_finite_updates(root_method):
     params = random_tree(0, MATRIX)
     zero, rank_one = np.zeros((5, 3), "f"), np.outer(np.arange(5), np.arange(3)).astype("f")
@@ -105,6 +106,7 @@ def test_zero_and_rank_one_gradients_give_finite_updates(root_method):
 
 
 @pytest.mark.parametrize("root_method", ["eigh", "newton"])
+@pytest.mark.sampled("eigh")
 def test_a_failed_root_is_counted_and_the_old_one_stays(root_method):
     optimizer = shampoo(matrix_epsilon=0.0, root_method=root_method, start_preconditioning_step=0)
     params = {"w": np.ones(3, "f")}

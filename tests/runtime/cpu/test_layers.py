@@ -10,6 +10,7 @@ import pytest
 from jax.flatten_util import ravel_pytree
 
 from benchharness.runtime.cpu import convolution, layers
+from tests.support import random_variables
 
 LAYERS = {
     "same": {"kernel_size": (3, 3)},
@@ -41,7 +42,7 @@ def problem(layer, batch=6):
     image = layer.pop("image", (9, 12))
     model = nn.Sequential([nn.Conv(6, **layer), jnp.tanh, nn.Conv(2, **layer)])
     images = np.random.default_rng(0).normal(size=(batch, *image, 2))
-    flat, unravel = ravel_pytree(jax.jit(model.init)(jax.random.key(0), images))
+    flat, unravel = ravel_pytree(random_variables(model, images, deviation=0.3))
 
     def outputs(fast, flat, images):
         with layers.intercepting() if fast else contextlib.nullcontext():
@@ -131,7 +132,7 @@ class ChannelsFirst(nn.Conv):
 @pytest.mark.sampled("layer0", "layer4")
 def test_a_layer_keeps_its_outputs_and_gradients(layer):
     x = jnp.cos(jnp.arange(54.0)).reshape(2, 3, 3, 3)
-    params = layer.init(jax.random.key(0), x)
+    params = random_variables(layer, x, deviation=0.3)
 
     def results():
         outputs, backward = jax.vjp(layer.apply, params, x)

@@ -142,6 +142,7 @@ def test_float16_that_never_recovers_diverges(tmp_path):
 
 
 @pytest.mark.parametrize("batch_size", [7, 300, 1000, 10**12])
+@pytest.mark.sampled("7", "1000000000000")
 def test_each_example_counts_once_at_any_evaluation_batch_size(tmp_path, batch_size):
     (report,) = run(hparams(hid_sizes=[]), tmp_path, num_train_steps=0, eval_batch_size=batch_size)
     w, test = weights_of(bh.load_checkpoint(tmp_path)["params"]), DIGITS["test"].arrays

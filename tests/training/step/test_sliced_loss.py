@@ -34,8 +34,9 @@ def problem(folder, **overrides):
         {"label_smoothing": 0.2, "z_loss": 0.1, "logit_soft_cap": 2},
         {"loss": "centred_over_positions"},
     ],
-    ids=str,
+    ids=["tied", "smoothed", "own loss"],
 )
+@pytest.mark.sampled("smoothed", "own loss")
 def test_slices_give_the_loss_and_gradient_of_all_logits(tmp_path, monkeypatch, overrides):
     monkeypatch.setattr(network, "_LOGITS_PER_SLICE", 2000)
     objective, rng = problem(tmp_path, max_target_length=11, **overrides), np.random.default_rng(0)

@@ -60,6 +60,7 @@ def test_an_evaluation_that_cannot_fit_is_refused_too(tmp_path, monkeypatch):
     assert len(run(hps, tmp_path, num_train_steps=1, eval_batch_size=100)) == 1
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_in_a_study_only_that_point_fails(tmp_path):
     workload = {"num_train_steps": 2, "target": {"metric": "valid/ce_loss", "mode": "below"}}
     points = [{"hid_sizes": [100_000, 100_000]}, {"hid_sizes": [20, 10]}]

@@ -79,7 +79,7 @@ def test_processes_stopped_by_signals_end_bit_equal(tmp_path, dataset):
     ids=["compiled loop", "streamed", "python loop"],
 )
 @pytest.mark.shipped_compiler
-@pytest.mark.sampled("compiled loop", "streamed")
+@pytest.mark.sampled("compiled loop")
 def test_resuming_at_step_0_mid_epoch_and_at_an_edge_changes_nothing(tmp_path, overrides):
     hps, options = noisy(**overrides), {"num_train_steps": 25, "eval_steps": [0, 3, 10]}
     run(hps, tmp_path / "unbroken", **options)

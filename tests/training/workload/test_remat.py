@@ -63,6 +63,7 @@ class Model(nn.Module):
 
 
 @pytest.mark.parametrize("style", ["loop", "shared", "scan", "method"])
+@pytest.mark.sampled("scan", "method")
 def test_a_users_blocks_keep_little_and_give_the_same_gradient_and_state(style):
     x, key = np.random.default_rng(0).normal(size=(256, 4)).astype("f4"), jax.random.key(0)
     params, state = jax.jit(Network(Model(style), TrainingHparams()).init)(key, x)
@@ -93,6 +94,11 @@ def test_a_users_blocks_keep_little_and_give_the_same_gradient_and_state(style):
         ("densenet", {"stage_depths": [2]}, "block1_layer1 block1_layer2"),
         ("wide_resnet", {"blocks_per_group": 1}, "_block"),
     ],
+)
+@pytest.mark.sampled(
+    "llama-options1-layers_0",
+    "resnet-options4-stage1_block1 stage2_block1",
+    "wide_resnet-options7-_block",
 )
 def test_the_blocks_of_built_in_models_are_found(model, options, blocks):
     is_text = model in ("llama", "transformer")

@@ -68,6 +68,7 @@ def newton_schulz(matrix):
 
 
 @pytest.mark.parametrize("optimizer", ["muon", "wrapped_muon"])
+@pytest.mark.sampled("wrapped_muon")
 def test_muon_orthogonalizes_each_true_matrix_and_nothing_else(optimizer):
     setup, rng = setup_of(optimizer=optimizer), np.random.default_rng(0)
     grads = jax.tree.map(
