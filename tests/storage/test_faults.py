@@ -114,6 +114,7 @@ def files_limited_to(size):
         (TRAIN, 0, "measurements.csv"),
         (TRAIN, 2000, "ckpt_20"),
         ([*TRAIN, "--tensorboard"], 2200, "tensorboard"),
+        (SHARD, 1000, "study.json"),
         (SHARD, 1500, "meta_data.json"),
         (SHARD, 2000, "measurements.csv"),
         (HESSIAN, 1000, "step_10.npz"),
@@ -122,6 +123,8 @@ def files_limited_to(size):
 )
 @pytest.mark.filterwarnings("ignore:.*is cut short")
 def test_a_full_disk_stops_a_command_and_loses_nothing(here, unharmed, fails, command, size, file):
+    if file != "study.json":  # Otherwise, its migration is the first write of a sweep.
+        shutil.copy(unharmed / "study/study.json", here / "study")
     before = bh.load_measurements(here)
     with files_limited_to(size):
         fails(command, 1, f"{file}: File too large. What was saved before is intact")
@@ -179,12 +182,14 @@ def test_a_read_only_directory_is_named(here):
     ],
 )
 def test_a_second_writer_is_refused(here, unharmed, fails, command, held):
+    shutil.copy(unharmed / "study/study.json", here / "study")  # So that it needs no migration.
     with writer_lock(here / held):
         before = saved(here)
         fails(command, 2, f"{held}. Wait for it")
     after = saved(here)
     if held == UNFINISHED:  # The sweep did get the study's own lock, and kept its source.
-        del after[here / "study/study_source/study_format_1.yaml"]
+        for name in ("study_format_1.yaml", ".current"):
+            del after[here / "study/study_source" / name]
     assert after == before
     assert_recovers(command, unharmed)
 
