@@ -99,6 +99,7 @@ def test_another_model_or_kind_of_file_is_refused(tmp_path):
         )
 
 
+@pytest.mark.exhaustive
 def test_timms_resnet_18_scores_as_it_does_in_pytorch(real_data, tmp_path):
     weights = os.environ.get("BENCHHARNESS_TEST_RESNET18")
     if not weights:

@@ -116,7 +116,7 @@ def assert_agrees(trial, plain, columns=("train_cost", "grad_norm", "valid/ce_lo
 
 @pytest.mark.parametrize("num_processes", [1, 2])
 @pytest.mark.parametrize("name", ALGORITHMS)
-@pytest.mark.sampled("adam-2")
+@pytest.mark.sampled("adam-1")
 def test_sharding_and_remat_agree_with_one_device(tmp_path, options, name, num_processes):
     hps, columns = LLAMA | ALGORITHMS[name] | {"lr_hparams.base_lr": 0.01}, ["valid/ce_loss"]
     if name == "muon":
