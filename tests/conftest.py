@@ -69,6 +69,14 @@ def blank_plots(monkeypatch):
 
 
 @pytest.fixture(autouse=True, scope="session")
+def programs_kept_for_later_tests():
+    """Tracing a program again takes as long as compiling it."""
+    from benchharness.runtime import compiler
+
+    compiler._MAX_ENTRIES = 1024
+
+
+@pytest.fixture(autouse=True, scope="session")
 def noisy_plugin():
     from benchharness.registry.plugins import load_plugins
 

@@ -95,6 +95,7 @@ VARIANTS = [
 @pytest.mark.parametrize(
     ("model", "more"), [*((name, {}) for name in BUILT_IN), *VARIANTS], ids=str
 )
+@pytest.mark.sampled(*(f"{name}-{{}}" for name in BUILT_IN))
 def test_the_traced_roles_of_a_built_in_model_agree_with_its_names(tmp_path, model, more):
     config = read_config(hparams(model=model, **SMALL[model] | more))
     options = RunOptions(data_dir=data_for(config.dataset.name, tmp_path))

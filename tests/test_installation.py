@@ -10,14 +10,6 @@ from tests.support import ROOT, python
 
 pytestmark = pytest.mark.slow
 
-MAIN_JOB = """
-import benchharness
-from benchharness.cli import app
-print(benchharness.__file__)
-for arguments in (["train"], ["sweep", "quickstart", "--dry_run"], ["report", "runs"]):
-    assert app.run(arguments) == 0
-"""
-
 
 @pytest.fixture
 def source(tmp_path):
@@ -42,24 +34,41 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-@pytest.mark.sampled("as_wheel")
-def test_an_installed_copy_trains_and_has_the_recipes(tmp_path, source, package):
+@pytest.fixture(params=[as_wheel, as_git_url])
+def site(request, tmp_path, source):
     site, offline = tmp_path / "site", ["--no-index", "--no-deps", "--no-build-isolation"]
     offline += ["--disable-pip-version-check", "--no-compile"]
-    result = python("-m", "pip", "install", *offline, "--target", site, package(source))
+    result = python("-m", "pip", "install", *offline, "--target", site, request.param(source))
     assert result.returncode == 0, result.stderr
     shutil.rmtree(source)
+    return site
 
-    def installed(*arguments):
-        result = python(*arguments, cwd=tmp_path, env={"PYTHONPATH": str(site)})
-        assert result.returncode == 0, result.stderr
-        return result.stdout
 
-    recipes = sorted(path.stem for path in (ROOT / "hparams").glob("*.json"))
-    assert installed(site / "bin" / "benchharness", "list", "recipes").split() == recipes
-    location, report, *plan = installed("-c", MAIN_JOB).splitlines()
+def installed(site, *arguments):
+    result = python(*arguments, cwd=site.parent, env={"PYTHONPATH": str(site)})
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def files_in(folder):
+    paths = (path for path in folder.rglob("*") if "__pycache__" not in path.parts)
+    return {path.relative_to(folder) for path in paths if path.is_file()}
+
+
+@pytest.mark.sampled("as_wheel")
+def test_an_installed_copy_has_every_file_and_its_command_finds_the_recipes(site):
+    assert files_in(site / "benchharness") >= files_in(ROOT / "benchharness")
+    assert files_in(site / "benchharness/shipped/experiments") == files_in(ROOT / "experiments")
+    location = installed(site, "-c", "import benchharness; print(benchharness.__file__)")
     assert location.startswith(str(site))
-    assert json.loads(report)["test/error_rate"] < 0.06
-    assert "muon" in "".join(plan)
-    assert (tmp_path / "runs" / "report.html").exists()
+    recipes = sorted(path.stem for path in (ROOT / "hparams").glob("*.json"))
+    assert installed(site, site / "bin" / "benchharness", "list", "recipes").split() == recipes
+
+
+@pytest.mark.exhaustive
+def test_an_installed_copy_trains_plans_and_reports(site):
+    script = site / "bin" / "benchharness"
+    assert json.loads(installed(site, script, "train"))["test/error_rate"] < 0.06
+    assert "muon" in installed(site, script, "sweep", "quickstart", "--dry_run")
+    installed(site, script, "report", "runs")
+    assert (site.parent / "runs" / "report.html").exists()

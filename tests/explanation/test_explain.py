@@ -41,7 +41,8 @@ def test_the_noise_scale_is_that_of_the_noisy_quadratic(batch_size, weight):
     assert gradient_noise_scale(setup, state) == pytest.approx(expected, rel=0.25)
 
 
-def test_a_noise_scale_that_cannot_be_measured_is_left_empty():
+def test_a_noise_scale_that_cannot_be_measured_is_left_empty(monkeypatch):
+    monkeypatch.setattr(f"{REPLAY}._MAX_BATCHES", 64)
     hps = hparams(model="nqm", dataset="nqm_noise", batch_size=16)
     setup = TrialSetup.for_training(read_config(hps), RunOptions())
     state = initial_state.state_at_step_0(setup, {"weights": np.zeros(100, "f4")}, {})

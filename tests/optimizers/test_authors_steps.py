@@ -23,9 +23,6 @@ INPUTS = FIXTURES.pop("inputs")
 
 @pytest.mark.parametrize("name", FIXTURES)
 @pytest.mark.sampled(
-    "ademamix",
-    "cautious",
-    "hyperball",
     "kl_shampoo",
     "mars",
     "muon",

@@ -147,7 +147,7 @@ def test_an_optimizer_takes_the_same_steps(name):
 
 
 @pytest.mark.parametrize("name", ["noop", "orthogonal", "sparse_init", "variance_scaling"])
-@pytest.mark.sampled("variance_scaling")
+@pytest.mark.exhaustive
 def test_an_initializer_gives_every_layer_the_same_statistics(name):
     more = {"sparse_init": {"non_zero_connection_weights": 3}}
     plain, scanned = both(initializer=name, **more.get(name, {}))

@@ -52,7 +52,7 @@ def write(folder, name, files):
 
 def train(plugin, name, trial, steps, **options):
     load_plugins([plugin])
-    hps = hparams(hid_sizes=[8], lr_hparams={"schedule": name})
+    hps = hparams(lr_hparams={"schedule": name})
     return run(hps, trial, plugin=plugin, num_train_steps=steps, **options)
 
 

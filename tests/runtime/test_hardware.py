@@ -94,7 +94,7 @@ def test_only_waits_that_idle_the_device_are_a_bottleneck(wait, is_idle, count):
 
 def test_a_streamed_trial_reports_its_waits(tmp_path, monkeypatch):
     monkeypatch.setattr(feed, "_SECONDS_TO_JUDGE", 0)
-    hps = hparams(model="noisy_net", dataset="noisy_stream")
+    hps = hparams(model="noisy_net", dataset="noisy_stream", batch_size=20, ema_decay=0.9)
     with pytest.warns(UserWarning, match="input is the bottleneck"):
         run(hps, tmp_path, num_train_steps=20, num_tf_data_map_parallel_calls=0)
 

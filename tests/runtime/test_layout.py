@@ -114,9 +114,18 @@ def assert_agrees(trial, plain, columns=("train_cost", "grad_norm", "valid/ce_lo
         np.testing.assert_allclose(found[path], expected[path], atol=1e-4, err_msg=path)
 
 
+def test_each_device_holds_a_quarter_of_the_state_and_they_agree_with_one(tmp_path):
+    hps = ALGORITHMS["adam"] | {"hid_sizes": [256], "batch_size": 8, "lr_hparams.base_lr": 0.01}
+    options = {"num_train_steps": 6, "eval_frequency": 6, "eval_num_batches": 2}
+    run(hparams(**hps), tmp_path / "plain", **options)
+    run_children({tmp_path / "sharded": hps | {"param_shards": "all"}}, options)
+    assert_agrees(tmp_path / "sharded", tmp_path / "plain")
+    assert 0.25 <= float(rows(tmp_path / "sharded")[-1]["shares/device"]) < 0.27
+
+
 @pytest.mark.parametrize("num_processes", [1, 2])
 @pytest.mark.parametrize("name", ALGORITHMS)
-@pytest.mark.sampled("adam-1")
+@pytest.mark.exhaustive
 def test_sharding_and_remat_agree_with_one_device(tmp_path, options, name, num_processes):
     hps, columns = LLAMA | ALGORITHMS[name] | {"lr_hparams.base_lr": 0.01}, ["valid/ce_loss"]
     if name == "muon":

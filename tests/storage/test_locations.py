@@ -60,13 +60,13 @@ def test_a_url_is_refused_in_python_and_in_a_study_file(tmp_path, url):
 def test_a_url_in_tfds_data_dir_does_not_stop_a_trial_that_needs_no_files(monkeypatch):
     monkeypatch.setenv("TFDS_DATA_DIR", "gs://bucket/data")
     with pytest.warns(UserWarning, match="TFDS_DATA_DIR is the URL"):
-        assert run(hparams(hid_sizes=[8]), "trial", num_train_steps=1)
+        assert run(hparams(), "trial", num_train_steps=1)
 
 
 @pytest.mark.parametrize("name", ["a\\b", "é %41?#|[*]{x}:", "a/../b", "a.__lock"])
 def test_a_trial_resumes_in_a_directory_of_any_name(tmp_path, name):
     (tmp_path / "a").mkdir()
-    hps = hparams(hid_sizes=[8], rng_seed=1)
+    hps = hparams(rng_seed=1)
     for trial, steps in (("plain", 2), (name, 1), (name, 2)):
         run(hps, trial, num_train_steps=steps, eval_frequency=1)
     assert_same_trial("plain", name)
@@ -83,5 +83,5 @@ def test_a_file_system_without_locks_or_flushing_of_folders_is_tolerated(monkeyp
         os, "fsync", lambda fd: stat.S_ISDIR(os.fstat(fd).st_mode) and unsupported()
     )
     with pytest.warns(UserWarning, match="has no locks"):
-        run(hparams(hid_sizes=[8]), "trial", num_train_steps=1)
+        run(hparams(), "trial", num_train_steps=1)
     assert bh.load_checkpoint("trial")["global_step"] == 1

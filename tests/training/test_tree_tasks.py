@@ -78,7 +78,7 @@ def test_accumulation_averages_over_the_tokens_of_all_its_batches(tmp_path, trai
 
 
 @pytest.mark.parametrize("matrix", ["gauss_newton", "hessian"])
-@pytest.mark.sampled("gauss_newton")
+@pytest.mark.exhaustive
 def test_curvature_equals_that_of_the_dense_matrix(trained, examples, matrix):
     inputs, targets, _ = examples(64, 0)
     flat, unravel = ravel_pytree(bh.load_checkpoint(trained[0])["params"])
@@ -123,7 +123,7 @@ def test_only_the_sums_of_a_corpus_metric_outlive_its_batch(examples):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("at_once", [False, True])
-@pytest.mark.sampled("False")
+@pytest.mark.exhaustive
 def test_each_lane_of_a_pack_has_its_own_corpus_metrics(tmp_path, monkeypatch, examples, at_once):
     monkeypatch.setattr(programs, "_runs_lanes_at_once", lambda setup: at_once)
     target = {"metric": "valid/right", "mode": "above"}

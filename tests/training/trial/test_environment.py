@@ -15,7 +15,7 @@ from tests.support import ROOT, assert_same_trial, hparams, run
 
 
 def test_resuming_on_another_number_of_cores_warns_if_the_first_was_recorded(tmp_path, monkeypatch):
-    hps, file = hparams(hid_sizes=[8], rng_seed=1), tmp_path / "meta_data.json"
+    hps, file = hparams(rng_seed=1), tmp_path / "meta_data.json"
     run(hps, tmp_path, num_train_steps=1)
     cores = devices.available_cores()
     monkeypatch.setattr(devices, "available_cores", lambda: cores + 1)

@@ -133,8 +133,9 @@ def test_a_wrong_role_or_pattern_is_refused_before_anything_is_written(
         {"frozen_params": ["role:embedding", "role:hidden", "role:bias", "role:scale"]},
         {"lr_multipliers": [["role:head", 1.0], ["*", 0.0]]},
     ],
-    ids=str,
+    ids=["optimizer", "frozen", "multipliers"],
 )
+@pytest.mark.sampled("optimizer")
 def test_roles_select_what_trains(tmp_path, overrides):
     hps = hparams(model="llama_like", dataset="counting", **overrides)
     run(hps, tmp_path, num_train_steps=1, checkpoint_steps=[0], eval_num_batches=0)
