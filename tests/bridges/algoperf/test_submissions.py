@@ -169,7 +169,7 @@ def test_algoperfs_search_spaces_run_in_a_study(tmp_path):
     target = {"metric": "valid/error_rate", "mode": "below"}
     workload = {"num_train_steps": 2, "hparam_overrides": {"hid_sizes": []}, "target": target}
     study = {"num_trials": 1, "num_studies": 1, "num_seeds": 1, "algorithms": algorithms}
-    study["plugins"] = [str(ADAMW)]
+    study |= {"search": "halton", "plugins": [str(ADAMW)]}
     (tmp_path / "study.json").write_text(json.dumps(study | {"workloads": {"digits": workload}}))
     bh.run_study(tmp_path / "study.json", tmp_path / "out")
     trials = [file.parent for file in (tmp_path / "out").rglob("hparams.json")]

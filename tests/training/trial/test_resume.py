@@ -45,8 +45,8 @@ def unbroken(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dataset", ["noisy_arrays", "noisy_stream"])
-@pytest.mark.sampled("noisy_stream")
 @pytest.mark.shipped_compiler
+@pytest.mark.sampled("noisy_arrays")
 def test_processes_stopped_by_signals_end_bit_equal(tmp_path, dataset):
     hps = noisy(dataset)
     run(hps, tmp_path / "unbroken", **OPTIONS | {"num_train_steps": 70})
