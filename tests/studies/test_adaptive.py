@@ -114,6 +114,7 @@ def test_ray_gives_the_same_trials_though_a_worker_dies(reference, tmp_path):
     assert_same_trials(reference, tmp_path)
 
 
+@pytest.mark.exhaustive
 def test_a_crash_holds_the_search_until_it_is_retried(reference, tmp_path):
     with pytest.warns(UserWarning, match="4 of the trials crashed"):
         bh.run_study(arguments(tmp_path, "crash-momentum")[1], tmp_path / "out")

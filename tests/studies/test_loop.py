@@ -10,8 +10,10 @@ from benchharness.studies.executors.host import Host
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, sweep
 from tests.studies.support import formula_study
 
+TOO_LOW = {"min": 1e-6, "max": 1e-5, "scaling": "log", "widen": True}
 SCALED = {"budgets": [16], "baseline_budgets": [32], "scales": {"s": {}, "l": {}}, "tune_at": "s"}
-STUDY = formula_study(SCALED, num_trials=3, max_trials=12, num_studies=2, num_seeds=1, prune=True)
+STUDY = formula_study(SCALED, num_trials=6, max_trials=12, num_studies=2, num_seeds=1, prune=True)
+STUDY["algorithms"]["slow"] = {"search_space": {"lr": TOO_LOW}}
 
 
 class Shuffled:
@@ -52,7 +54,7 @@ def in_turn(tmp_path_factory):
 @pytest.mark.parametrize(("workers", "seed"), [(3, 0), (8, 1), (100, 2)])
 @pytest.mark.sampled("8-1")
 def test_any_workers_in_any_order_run_the_same_trials(in_turn, tmp_path, workers, seed):
-    assert in_turn[0].workloads[0].num_trials > 3  # The searches went on.
+    assert in_turn[0].workloads[0].num_trials > 6  # The searches went on.
     assert outcome(tmp_path, executor := Shuffled(workers, seed)) == in_turn
     assert executor.overlaps  # Some round began while another search's earlier one still ran.
 

@@ -49,7 +49,8 @@ def is_gaining(repeats: Sequence[Sequence[Run]]) -> bool:
         for runs in repeats
     ]
     now = np.array([min(own) for own in values])
-    before = np.array([min(own[: math.ceil((1 - _RECENT) * len(own))]) for own in values])
+    counts = map(_num_earlier, repeats)
+    before = np.array([min(own[:count]) for own, count in zip(values, counts, strict=True)])
     if not np.isfinite(before).all():
         return bool((now < before).any())
     mean = float(now.mean())
@@ -57,6 +58,12 @@ def is_gaining(repeats: Sequence[Sequence[Run]]) -> bool:
     matters = limit - mean if math.isfinite(limit) else _MATTERS * abs(mean)
     error = now.std(ddof=1) / math.sqrt(len(now)) if len(now) > 1 else 0.0
     return bool((before - now).mean() > max(matters, error))
+
+
+def _num_earlier(runs: Sequence[Run]) -> int:
+    """The trials before the recent ones, which always include the whole last round."""
+    before_last_round = sum(run.point.round < runs[-1].point.round for run in runs)
+    return min(math.ceil((1 - _RECENT) * len(runs)), before_last_round or len(runs))
 
 
 def _is_by_final_value(repeats: Sequence[Sequence[Run]]) -> bool:

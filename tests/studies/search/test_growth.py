@@ -1,14 +1,11 @@
 """Searches go on, by equal amounts, while any of them gains."""
 
 import numpy as np
-import pandas as pd
-import pytest
 
-import benchharness as bh
 from benchharness.plan.manifest import read_manifest
 from benchharness.studies.search.growth import grow
 from tests.studies.search.support import rounds_of
-from tests.studies.support import RATE, STUDY, run_phases, study_file
+from tests.studies.support import formula_study, run_phases
 
 SPACE = {"x": {"min": 0, "max": 1}}
 
@@ -49,17 +46,12 @@ def test_luck_alone_seldom_takes_a_search_to_the_cap():
     assert found.count(31) <= 2
 
 
-@pytest.mark.slow
 def test_a_study_grows_all_its_budgets_alike_before_any_retest(tmp_path):
-    too_low = {"search_space": {RATE: {"min": 3e-3, "max": 3e-2, "scaling": "log", "widen": True}}}
-    path = study_file(
-        tmp_path,
-        algorithms={"a": too_low, "b": STUDY["algorithms"]["a"]},
-        w={"num_train_steps": None, "budgets": [15], "baseline_budgets": [5]},
-        **{"num_trials": 6, "max_trials": 12, "num_seeds": 1},
-    )
-    bh.run_study(path, out := tmp_path / "out")
-    trials = pd.read_csv(out / "trials.csv")
-    assert set(trials.query("phase == 'tune'").groupby(["workload", "algorithm"]).size()) == {12}
-    assert len(list(out.glob("trials/*/*/*"))) == len(trials) == 3 * 13
-    assert not read_manifest(out).exploratory and run_phases(path, out) == 0
+    budgets = {"budgets": [16], "baseline_budgets": [8]}
+    study = formula_study(budgets, num_trials=6, max_trials=12, num_studies=1, num_seeds=1)
+    too_low = {"min": 1e-6, "max": 1e-5, "scaling": "log", "widen": True}
+    study["algorithms"]["slow"] = {"search_space": {"lr": too_low}}
+    assert run_phases(study, tmp_path) == 3 * (12 + 1)
+    manifest = read_manifest(tmp_path)
+    assert {len(s.repeats[0]) for w in manifest.workloads for s in w.searches} == {12}
+    assert not manifest.exploratory and run_phases(study, tmp_path) == 0
