@@ -57,7 +57,7 @@ class TorchOptimizer:
         }
         self._flat = [param for layers in self._params.values() for param in layers]
         ratios = rate_ratios(training, roles)
-        self._stretched = {path: ratios[path] for path in self._params if ratios.get(path, 1) != 1}
+        self._stretched = {path: ratios[path] for path in self._params if path in ratios}
         if self._stretched and self._takes_group_rates():
             self._groups, self._stretched = _split(self._groups, self._stretched), {}
         self._optimizers = self._build()

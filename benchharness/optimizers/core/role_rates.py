@@ -21,10 +21,10 @@ Ratios = Mapping[str, Any]
 
 
 def rate_ratios(training: TrainingHparams, roles: Roles) -> Ratios:
-    """By path, for the tensors whose role has a ratio."""
+    """By path, for the tensors whose role has a ratio that is traced, or is not 1."""
     by_role = {role: getattr(training, key) for role, key in RATE_RATIOS.items()}
     ratios = {path: by_role.get(tensor.role) for path, tensor in roles.items()}
-    return {path: ratio for path, ratio in ratios.items() if ratio is not None}
+    return {at: r for at, r in ratios.items() if isinstance(r, jax.Array) or r not in (None, 1)}
 
 
 def check_ratios(training: TrainingHparams, roles: Roles) -> None:
