@@ -31,13 +31,14 @@ def test_a_trial_needs_neither_the_cache_nor_the_tokenizers_file(tmp_path, monke
     assert train(tmp_path / "trial", data, 4, tokenizer=file) == unbroken
 
 
-def test_a_trial_from_before_json_lines_goes_on_with_the_files_bytes(tmp_path):
+def test_a_trial_from_before_json_lines_is_refused_by_the_faults_name(tmp_path):
     data, trial = write(tmp_path / "a.txt", json_lines(DOCUMENTS)), tmp_path / "trial"
-    unbroken = train(tmp_path / "unbroken", data, 4)
     train(trial, data, 2)
     hparams = json.loads((trial / "hparams.json").read_text())
     for key in ("tokenizer", "end_token", "text_column"):
         del hparams[key]
     write(trial / "hparams.json", json.dumps(hparams).encode())
-    with pytest.warns(UserWarning, match="with its JSON syntax"):
-        assert train(trial, data.rename(tmp_path / "a.jsonl"), 4) == unbroken
+    metadata = json.loads((trial / "meta_data.json").read_text())
+    write(trial / "meta_data.json", json.dumps(metadata | {"format_version": 1}).encode())
+    with pytest.raises(bh.InputError, match="JSON syntax were read as tokens"):
+        train(trial, data.rename(tmp_path / "a.jsonl"), 4)
