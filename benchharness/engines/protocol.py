@@ -84,7 +84,7 @@ class Engine:
         """Checks a trial, whose `hparams` are complete and have `rng_seed`. It writes nothing."""
         raise NotImplementedError
 
-    def check(self, spec: TrialSpec, has_begun: bool) -> None:
+    def check(self, algorithm: Algorithm, spec: TrialSpec, has_begun: bool) -> None:
         """Checks that are too costly for every trial of a search, and are made on its first."""
 
     def check_reuse(self, folder: Path, spec: TrialSpec, is_first: bool) -> None:

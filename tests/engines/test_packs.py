@@ -285,7 +285,7 @@ UNPACKED = {
 def test_trials_that_cannot_be_packed_run_alone_with_a_warning(tmp_path, reason):
     path = study_file(tmp_path, w=UNPACKED[reason], **PACKED)
     with pytest.warns(UserWarning, match=f"a on w is not packed: {reason}"):
-        assert {job.packing for job in planned(path).jobs("tune")} == {None}
+        assert {job.spec.packing for job in planned(path).jobs("tune")} == {None}
 
 
 @pytest.mark.exhaustive

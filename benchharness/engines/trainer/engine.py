@@ -121,7 +121,7 @@ class TrainerEngine(Engine):
             packing=packing,
         )
 
-    def check(self, spec: TrialSpec, has_begun: bool) -> None:
+    def check(self, algorithm: Algorithm, spec: TrialSpec, has_begun: bool) -> None:
         """It initializes the model and compiles its evaluation."""
         setup, target = self._set_up(spec.hparams), self.workload.target
         with contextlib.suppress(TooLargeError):
@@ -137,7 +137,7 @@ class TrainerEngine(Engine):
             if not target.metric.startswith(reporter.callback_prefixes):
                 target.check_is_among(reporter.columns)
             if self.preferences.pack not in (1, "auto") and (reason := self._why_alone(setup)):
-                message = f"{setup.config.optimizer.name} on {self.workload.name} is not packed"
+                message = f"{algorithm.name} on {self.workload.name} is not packed"
                 warnings.warn(f"{message}: {reason}.", SpeedWarning)
 
     def check_reuse(self, folder: Path, spec: TrialSpec, is_first: bool) -> None:

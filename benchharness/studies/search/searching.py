@@ -124,7 +124,7 @@ class Searcher:
             if is_first or not (
                 repeat or self.setting.space.dimensions
             ):  # Listed points differ more.
-                self.engine.check(spec, bool(stored))
+                self.engine.check(self.algorithm, spec, bool(stored))
             point = Point(
                 id=stored.id if stored else spec.id,
                 fingerprint=stored.fingerprint if stored else spec.fingerprint,
