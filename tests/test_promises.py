@@ -52,6 +52,7 @@ def test_a_stored_trial_opens_and_resumes(tmp_path, version):
 
 @pytest.mark.filterwarnings("ignore:.*goes on with other")
 @pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.usefixtures("blank_plots")
 def test_a_stored_study_opens_reports_and_resumes(tmp_path, version):
     study = shutil.copytree(STORED / f"study_format_{version}", tmp_path / "study")
     assert bh.load_measurements(study).groupby("phase").size().to_dict() == {

@@ -11,7 +11,7 @@ from benchharness.hyperparameters.merging import flatten
 from tests.studies.support import RATE, UNTUNED, planned, run_phases, study_file, text_workloads
 from tests.support import PLUGINS
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("blank_plots")]
 
 DECAY, EMBEDDING = "opt_hparams.weight_decay", "embedding_lr_ratio"
 OWN_RATES = {"search_space": {RATE: {"min": 0.001, "max": 0.1}}}

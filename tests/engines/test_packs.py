@@ -21,7 +21,7 @@ from benchharness.training.packs.pack import Pack
 from tests.studies.support import ON_RAY, RATE, STUDY, planned, study_file, with_mishaps
 from tests.support import PLUGINS, assert_same_trial, command, python, repeatable, rows
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("blank_plots")]
 
 RATES = [0.3, 1e30, 0.001, 0.1, 0.03]
 LISTED = {"a": {"search_space": [{RATE: rate} for rate in RATES]}}

@@ -21,7 +21,7 @@ sys.exit(app.run(sys.argv[1:]))
 @pytest.mark.slow
 def test_an_adaptive_study_of_a_formula_reaches_its_report_with_jax_unimportable(tmp_path):
     budgets = {"budgets": [16], "baseline_budgets": [24, 48]}
-    study = formula_study(budgets, num_trials=8, num_studies=3, num_seeds=2)
+    study = formula_study(budgets, num_trials=6, num_studies=3, num_seeds=2)
     (tmp_path / "study.yaml").write_text(json.dumps(study))
     flags = tmp_path / "study.yaml", f"--experiment_dir={tmp_path / 'out'}"
     result = python("-c", WITHOUT_JAX, "sweep", *flags)

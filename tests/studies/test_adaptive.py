@@ -18,7 +18,7 @@ from benchharness.studies.sweep import StudyMonitor, SweepOptions, sweep
 from tests.studies.support import ON_RAY, RATE, assert_same_study, run_phases, with_mishaps
 from tests.support import python
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("blank_plots")]
 
 TOO_LOW = {RATE: {"min": 1e-5, "max": 1e-3, "scaling": "log", "widen": True}}
 SETTINGS = {

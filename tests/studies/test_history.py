@@ -13,7 +13,7 @@ from benchharness.studies import progress
 from benchharness.studies.sweep import SweepOptions, sweep
 from tests.studies.support import RATE, STUDY, planned, run_phases, study_file
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("blank_plots")]
 
 MOVED = {"search_space": {RATE: {"min": 0.1, "max": 2}}}
 A, B = STUDY["algorithms"].values()

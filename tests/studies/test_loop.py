@@ -59,6 +59,7 @@ def test_any_workers_in_any_order_run_the_same_trials(in_turn, tmp_path, workers
     assert executor.overlaps  # Some round began while another search's earlier one still ran.
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_a_crash_keeps_no_rival_from_its_retest_and_changes_nothing_once_retried(tmp_path):
     study = formula_study(num_trials=4, max_trials=8, num_studies=1, num_seeds=1)
     study["algorithms"]["fast"]["hparam_overrides"]["crashes_if"] = str(tmp_path / "order")

@@ -84,6 +84,7 @@ def test_a_decay_that_short_budgets_cut_off_is_refused(tmp_path):
         planned(scaled_file(tmp_path, a={"hparam_overrides": schedule}))
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_every_algorithm_and_budget_is_tuned_and_then_transferred_alike(tmp_path):
     algorithms = {
         "a": STUDY["algorithms"]["a"],
@@ -133,6 +134,7 @@ def test_every_way_of_running_gives_the_same_trials(tmp_path, way):
     assert finals(out) == pytest.approx(finals(tmp_path / "plain"), rel=1e-4)
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_against_a_baseline_that_wastes_every_other_step_the_speed_up_is_two(tmp_path):
     workload = {
         "hparam_file": "nqm",

@@ -33,7 +33,7 @@ from tests.support import (
     run,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("blank_plots")]
 
 
 @pytest.fixture(scope="module")

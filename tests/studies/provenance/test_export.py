@@ -70,6 +70,7 @@ def test_an_archive_gives_the_same_report_and_when_rerun_the_same_numbers(tmp_pa
     pd.testing.assert_frame_equal(one, other, check_exact=True)
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_a_dict_is_a_study_and_its_kept_copy_reruns_nothing(tmp_path):
     study = STUDY | {"seed": np.int64(0), "workloads": {"w": STUDY["workloads"]["w"]}}
     plan = bh.run_study(study, tmp_path / "dict", dry_run=True)
@@ -113,6 +114,7 @@ def test_so_is_a_sentencepiece_model(tmp_path, named):
     assert (tmp_path / "out/study_source" / named).read_text() == "pieces"
 
 
+@pytest.mark.usefixtures("blank_plots")
 def test_a_study_without_its_source_is_exported_with_a_warning(tmp_path):
     study, output = ROOT / "tests/stored/study_format_1", tmp_path / "new/study.zip"
     with pytest.warns(UserWarning) as caught:
