@@ -1,24 +1,22 @@
-"""What small trials cost: against release 395100f, a bare JAX script, and Optuna with PyTorch.
+"""What small trials cost: against a bare JAX script, and Optuna with PyTorch.
 
-    pip install torch optuna grain
+    pip install torch optuna
     python benchmarks/packs.py tuning [RUNS]      the tuning phase of 128 trials of Adam
-    python benchmarks/packs.py quickstart [RUNS]  the release's quickstart file, and the present one
     python benchmarks/packs.py memory [TRIALS]    2000: resident memory as packed trials go by
 
 Each figure is the time of a whole process. `tuning` first warms each side's compilation cache
-with two trials. `quickstart` runs once with an empty cache, and then RUNS times with the warm one.
+with two trials.
 """
 
 import json
-import os
 import sys
 import tempfile
 from pathlib import Path
 
 import psutil
 from measuring import run, show
-from release_check import ROOT, install_release
 
+ROOT = Path(__file__).resolve().parent.parent
 NUM_TRIALS = 128
 PACKED = {"pack": "auto", "keep_checkpoints": "selected"}
 WORKLOAD = {
@@ -46,25 +44,20 @@ def study_file(folder: Path, num_trials: int, keys: dict, **changes: int) -> Pat
     return path
 
 
-def sweep_seconds(code: Path, cache: Path, *arguments: object) -> float:
-    path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
-    return run("-m", "benchharness", "sweep", *arguments, cache=cache, PYTHONPATH=path).seconds
-
-
 def tuning(folder: Path, runs: int = 3) -> None:
-    release, script = install_release(folder, folder), ROOT / "benchmarks" / "plain_search.py"
+    script = ROOT / "benchmarks" / "plain_search.py"
 
-    def ours(count: int, code: Path = ROOT, keys: dict = PACKED) -> float:
-        return sweep_seconds(
-            code, folder / "cache", study_file(folder, count, keys), "--phase=tune"
-        )
+    def ours(count: int, keys: dict = PACKED) -> float:
+        file = study_file(folder, count, keys)
+        return run(
+            "-m", "benchharness", "sweep", file, "--phase=tune", cache=folder / "cache"
+        ).seconds
 
     def plain(count: int, kind: str) -> float:
         return run(script, kind, count, folder / "jax", cache=folder / "cache").seconds
 
     others = {
-        "the release": lambda count: ours(count, release, {}),
-        "no new key": lambda count: ours(count, keys={}),
+        "neither key": lambda count: ours(count, keys={}),
         "bare JAX": lambda count: plain(count, "jax"),
         "Optuna with PyTorch": lambda count: plain(count, "torch"),
     }
@@ -73,23 +66,6 @@ def tuning(folder: Path, runs: int = 3) -> None:
     seconds = [[side(NUM_TRIALS) for side in (ours, *others.values())] for _ in range(runs)]
     for index, name in enumerate(others, 1):
         show(f"Seconds of {name}, against packs", [(row[index], row[0]) for row in seconds])
-
-
-def quickstart(folder: Path, runs: int = 3) -> None:
-    release = install_release(folder, folder)
-    old = next(release.rglob("quickstart.yaml"))
-    sides = {"release": (release, old), "its file now": (ROOT, old), "now": (ROOT, "quickstart")}
-    for cache, count in (("empty", 1), ("warm", runs)):
-        rows = [
-            {
-                name: sweep_seconds(code, folder / f"cache of {name}", file)
-                for name, (code, file) in sides.items()
-            }
-            for _ in range(count)
-        ]
-        for name in ("its file now", "now"):
-            pairs = [(row["release"], row[name]) for row in rows]
-            show(f"Seconds, {cache} cache: the release against {name}", pairs)
 
 
 def memory(folder: Path, count: int = 2000) -> None:
@@ -108,7 +84,7 @@ def memory(folder: Path, count: int = 2000) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (tuning, quickstart, memory)}
+    benchmarks = {function.__name__: function for function in (tuning, memory)}
     if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
         sys.exit(__doc__)
     with tempfile.TemporaryDirectory() as scratch:

@@ -20,6 +20,8 @@ class Algorithm:
     space: Space | Auto
     label: str
     """Its name without that of its initializer."""
+    is_listed: bool = False
+    """Whether the file lists names alone, each of which must then say what runs."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -93,6 +93,8 @@ class Search:
     """The values near which an adaptive search begins."""
     written: str = ""
     """A hash of the hparams and the space as the file gave them. Formats 1 and 2 have none."""
+    code: str = ""
+    """A hash of the study's plugins."""
 
     @property
     def had_rounds(self) -> bool:

@@ -46,6 +46,7 @@ def ranges(search):
         ("lion", "own_lion"),
         ("momentum", "own_heavy_ball", "torch.optim.SGD"),
         ("lars", "optax.lars"),
+        ("rmsprop", "torch.optim.RMSprop"),
         ("adabelief", "optax.adabelief"),
     ],
     ids="=".join,
@@ -66,8 +67,10 @@ def test_twins_try_the_same_points(tmp_path):
 
 def test_every_algorithm_searches_a_rate_for_the_embedding(tmp_path):
     algorithms = {"adam": {}, "own_adamw": {}, "muon": {}, "sgd": OWN_RATES}
+    workloads = text_workloads(tmp_path)
+    workloads["w"]["hparam_overrides"]["lr_multipliers"] = [["role:bias", 2.0]]
     with warnings.catch_warnings(action="ignore"):
-        found = searches(tmp_path, algorithms, workloads=text_workloads(tmp_path))
+        found = searches(tmp_path, algorithms, workloads=workloads)
     assert len({search.space[EMBEDDING] for search in found}) == 1
     assert EMBEDDING not in searches(tmp_path, ["adam"])[0].space  # The digits have none.
 

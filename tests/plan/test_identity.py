@@ -68,7 +68,9 @@ def test_other_initial_weights_are_another_trial_and_a_study_does_not_mix_them(t
     with pytest.raises(bh.InputError, match="were trained with other weights"):
         run_phases(study_file(tmp_path, w=own, **ONE), out)
     assert start_from(0) == first
-    assert run_phases(study_file(tmp_path, w=own, **ONE), out) == 0
+    (tmp_path / "start").rename(tmp_path / "moved")
+    moved = study_file(tmp_path, w={"external_checkpoint_path": "moved"}, **ONE)
+    assert run_phases(moved, out) == 0
 
 
 def test_changed_data_is_refused_for_any_engine_until_its_trials_are_deleted(tmp_path):

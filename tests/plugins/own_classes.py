@@ -37,6 +37,17 @@ class OneRate(torch.optim.SGD):
         return super().step(closure)
 
 
+@register("own_first_rate")
+class FirstRate(torch.optim.SGD):
+    """It reads the rate of its first group alone."""
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                p -= self.param_groups[0]["lr"] * p.grad
+
+
 @register("own_scaled")
 class Scaled(torch.optim.SGD):
     """Its steps are tiny until it has found their size."""

@@ -149,7 +149,7 @@ class TorchOptimizer:
             saving.restore(self._optimizers, self._flat, arrays)
 
     def _takes_group_rates(self) -> bool:
-        """Some classes refuse groups with different rates only in their first step."""
+        """Some classes ignore the rates of all groups but one, or refuse them when they step."""
         chosen = self._chosen
         if chosen.makes_groups or not chosen.rate_name:
             return False
@@ -171,7 +171,7 @@ class TorchOptimizer:
                 optimizer.step(closure) if takes_closure else optimizer.step()
         except InputError:
             return False
-        return True
+        return not torch.equal(*params)
 
     @contextlib.contextmanager
     def _stretching(self) -> Iterator[None]:

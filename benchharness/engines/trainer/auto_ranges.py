@@ -9,7 +9,7 @@ from typing import Any
 
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.values import convert
-from benchharness.plan.dimension import Dimension
+from benchharness.plan.dimension import Dimension, is_rate
 from benchharness.plan.spaces import Hparams, read_dimension
 from benchharness.registry.table import Component
 from benchharness.results.formatting import join_with_and
@@ -86,6 +86,9 @@ def own_ranges(
         for pattern, usual in _USUAL_NAMES.items()
         if pattern.fullmatch(name) and _may_be(name, default)
     }
+    for name in ("alpha", "decay", "rho"):  # What RMSprop and Adadelta call their second moment.
+        if type(defaults.get(name)) is float and 0.9 <= defaults[name] < 1:
+            ranges[name] = _SECOND_MOMENT
     if component.search is not None:
         declared = {name: _declared(component, name, defaults) for name in component.search}
         return ranges | declared
@@ -157,6 +160,11 @@ def _one_sided(whole: Range) -> list[Range]:
 
 def _declared(component: Component, name: str, defaults: Hparams) -> Range:
     entry, key = (component.search or {})[name], f"the search of {component.name}: {name}"
+    if is_rate(name):
+        raise InputError(
+            f"{key} is always searched. For another range, give the study `search_space: "
+            "{extends: auto, lr_hparams.base_lr: {min: LOW, max: HIGH, scaling: log}}`."
+        )
     if name not in defaults and not component.adapted.takes_any:
         raise InputError(f"{key} is not one of its hparams.{suggestion(name, defaults)}")
     if isinstance(entry, tuple) and len(entry) == 2 and {*map(type, entry)} <= {int, float}:

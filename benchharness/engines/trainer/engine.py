@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from benchharness.datasets.core.splits import checksum
 from benchharness.engines.protocol import Engine, Preferences, Trial
 from benchharness.engines.trainer import presets, setting_checks, workload_keys
 from benchharness.engines.trainer.contender import Contender
-from benchharness.engines.trainer.migrated import as_stored
+from benchharness.engines.trainer.migrated import as_stored, check_inherited
 from benchharness.engines.trainer.overrides import build, with_point
 from benchharness.engines.trainer.running import run_trials
 from benchharness.errors import InputError
@@ -45,6 +46,7 @@ _INCIDENTAL = {
     *("allow_code_change", "checkpoint_frequency_secs", "data_dir", "download", "plugin"),
     *("num_device_prefetches", "num_tf_data_map_parallel_calls", "num_tf_data_prefetches"),
     *("tensorboard", "tracker"),
+    "external_checkpoint_path",  # The fingerprint has its weights.
 }
 """Options that change neither what a trial computes nor what it reports."""
 
@@ -150,7 +152,9 @@ class TrainerEngine(Engine):
                 "another directory, or a target that is not a timing."
             )
         try:
-            resuming.check_same_origin(folder, stored, setup, plugins)
+            anywhere = dataclasses.replace(setup.options, external_checkpoint_path=None)
+            moved = dataclasses.replace(setup, options=anywhere)
+            resuming.check_same_origin(folder, stored, moved, plugins)
             if is_first:  # It may read all the data, and a search's trials share their faults.
                 former_faults.check_ran_without(folder, stored, setup)
             resuming.check_same_hparams(folder, directory.read_hparams(), setup.config)
@@ -166,9 +170,15 @@ class TrainerEngine(Engine):
             resuming.check_same_hparams(folder, hparams, config)
         except (InputError, KeyError):
             return False
-        return digest(_that_matter(options)) == digest(spec.options)
+        origins = (
+            options["external_checkpoint_path"],
+            self.workload.options.external_checkpoint_path,
+        )
+        is_same_origin = len({origin and os.path.realpath(origin) for origin in origins}) == 1
+        return is_same_origin and digest(_that_matter(options)) == digest(spec.options)
 
     def migrated(self, algorithm: Algorithm, search: Search, folders: list[Path]) -> Setting | None:
+        check_inherited(self.workload, algorithm, folders)
         with contextlib.suppress(InputError):  # The stored hparams do not go with the file's.
             contender = as_stored(self.workload, self._named(algorithm), search, folders)
             return contender.setting if contender else None

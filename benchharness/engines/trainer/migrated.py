@@ -9,6 +9,7 @@ from pathlib import Path
 from benchharness.engines.trainer.contender import Contender
 from benchharness.engines.trainer.overrides import join
 from benchharness.engines.trainer.presets import COOLDOWN, MASK, SCHEDULE, problem_of, written_space
+from benchharness.errors import InputError
 from benchharness.hyperparameters.building import chosen_hparams, read_recipe
 from benchharness.hyperparameters.merging import flatten
 from benchharness.plan.dimension import Dimension
@@ -17,6 +18,7 @@ from benchharness.plan.manifest import Search
 from benchharness.plan.spaces import Auto, Hparams, Space
 from benchharness.storage.migrations.study import hparams_of_preset, hparams_of_started
 from benchharness.storage.migrations.trial import migrate_hparams
+from benchharness.storage.trial import TrialDirectory
 
 _REPLACED_BY_AUTO = ("optimizer", "opt_hparams", "lr_hparams", "l2_decay_factor", "grad_clip", MASK)
 _DECAY = "opt_hparams.weight_decay"
@@ -45,6 +47,26 @@ def as_stored(
     return kept if kept.ends == now.ends else None
 
 
+def check_inherited(workload: Workload, algorithm: Algorithm, folders: Sequence[Path]) -> None:
+    """In format 1, an algorithm with another optimizer or schedule lost the workload's hparams."""
+    begun = next((trial for trial in map(TrialDirectory, folders) if trial.is_used()), None)
+    if begun is None or begun.read_metadata()["format_version"] != 1:
+        return
+    given = join(workload.hparam_file, workload.hparams, algorithm.hparams)
+    stored, own = flatten(begun.read_hparams()), written_space(workload, algorithm).keys
+    for key, prefix in (("optimizer", "opt_hparams."), (SCHEDULE, "lr_hparams.")):
+        if isinstance(algorithm.space, Auto) or workload.hparams.get(
+            key, given.get(key)
+        ) == given.get(key):
+            continue
+        inherited = given.keys() - algorithm.hparams.keys() - own
+        if lost := [k for k in inherited if k.startswith(prefix) and stored.get(k) != given[k]]:
+            raise InputError(
+                f"it ran under a fault that is now corrected: it did not inherit the workload's "
+                f"{min(lost)}. Its results still open, but it cannot go on. Use another directory."
+            )
+
+
 def _with_former_defaults(
     workload: Workload, algorithm: Algorithm, given: Hparams, searched: set[str]
 ) -> Hparams:
@@ -71,8 +93,12 @@ def _is_same_space(algorithm: Algorithm, written: Space, search: Search) -> bool
     if not isinstance(preset, Auto):
         return not rest
     # Every range of `auto` could widen, and none of `default`.
-    is_alike = {dimension.widen for dimension in rest.values()} == {preset.name == "auto"}
-    return is_alike and not rest.keys() & {*preset.dropped, *algorithm.hparams}
+    is_alike = {dimension.widen for dimension in rest.values()} <= {preset.name == "auto"}
+    return (
+        is_alike
+        and bool(rest or preset.dropped)
+        and not rest.keys() & {*preset.dropped, *algorithm.hparams}
+    )
 
 
 def _grew_from(first: Dimension, stored: Dimension) -> bool:

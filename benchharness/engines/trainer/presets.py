@@ -125,7 +125,8 @@ class _Draft:
         fixed, space = treatment | self.given, self._own
         if SCHEDULE in treatment and not self._sets(WARM_UP):
             fixed[WARM_UP] = _start_of(auto_ranges.WARM_UP_RANGE)
-        if space.dimensions and not any(key.startswith("lr_multipliers") for key in self._chosen):
+        own = {*self.algorithm.hparams, *space.keys}
+        if space.dimensions and not any(key.startswith("lr_multipliers") for key in own):
             space = self._extended({k: r for k, r in self._ratios().items() if "embedding" in k})
         return self._setting(fixed, space)
 

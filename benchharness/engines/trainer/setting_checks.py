@@ -42,11 +42,19 @@ def with_named_optimizer(workload: Workload, algorithm: Algorithm) -> Algorithm:
         return algorithm
     if named:
         return dataclasses.replace(algorithm, hparams=algorithm.hparams | {"optimizer": named})
-    is_bare = space == Auto() and algorithm.hparams.keys() <= {"initializer"}
-    if is_bare and (hint := suggestion(label, known.values())):
+    words = re.split(r"[\W_]+", label.casefold())
+    hints = (suggestion(word, known.values()) for word in words if word in _ALIASES | known)
+    hint = suggestion(label, known.values()) or next(hints, "")
+    # Its name may be about what it sets, or about the optimizer that the workload chose.
+    sets_nothing = algorithm.hparams.keys() <= (
+        {"initializer"} if algorithm.name != label else set()
+    )
+    is_doubtful = hint and sets_nothing and isinstance(space, Auto) and inherited not in words
+    if algorithm.is_listed or is_doubtful:
         raise InputError(
-            f"no optimizer has that name, so this would run {inherited}.{hint} Otherwise add "
-            f"hparam_overrides: {{optimizer: {inherited}}}."
+            f"no optimizer has that name, so this would run {inherited}.{hint} If a file registers "
+            "it, add that to `plugins`. Otherwise choose one with hparam_overrides: "
+            "{optimizer: NAME}."
         )
     return algorithm
 
@@ -97,7 +105,7 @@ def check_cell(contender: Contender) -> None:
         raise InputError(
             f"the rate ends at {short:.0%} of its peak in the shortest budget and at {long:.0%} in "
             "a longer one, which handicaps the short runs. Give the schedule's lengths as "
-            "percentages."
+            "percentages, and no budget of only a few steps."
         )
 
 
@@ -134,7 +142,8 @@ def _lacking(
     def is_chosen(setting: Contender) -> bool:
         space = setting.algorithm.space
         dropped = space.dropped if isinstance(space, Auto) else ()
-        return any(map(keys.search, (*workload.hparams, *setting.algorithm.hparams, *dropped)))
+        shared = workload.hparams.keys() - {"lr_multipliers"}  # A rival may search on top of those.
+        return any(map(keys.search, (*shared, *setting.algorithm.hparams, *dropped)))
 
     favoured = [setting for setting in settings if any(map(keys.search, setting.space.keys))]
     lacking = [s.algorithm.key for s in settings if s not in favoured and not is_chosen(s)]

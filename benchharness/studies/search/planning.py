@@ -11,7 +11,7 @@ from typing import Any, cast
 from benchharness.engines.protocol import Engine
 from benchharness.plan.entries import Algorithm, Setting, Workload
 from benchharness.plan.fields import at
-from benchharness.plan.manifest import Manifest
+from benchharness.plan.manifest import Manifest, digest
 from benchharness.studies.executors.host import Host, is_own
 from benchharness.studies.executors.jobs import EngineRequest, Plan
 from benchharness.studies.executors.protocol import Executor
@@ -47,6 +47,7 @@ class Planner:
         self._study, self._directory, self._before = study, directory, before
         with at(f"{study.path.name}: plugins"):
             self._code = executor.call(Host.load, study.plugins)
+        self._code_hash = digest([file.content.hex() for file in self._code])[:12]
         self._stored = stored_searches(directory, before)
         self._requests = {
             workload.name: EngineRequest(workload, study.preferences, study.plugins)
@@ -132,7 +133,7 @@ class Planner:
                 remarks.append(f"{algorithm.key} lists {count} points, and only {most} are tried.")
         for remark in remarks:
             warnings.warn(remark)
-        about = study, self._directory, engine, workload
+        about = study, self._directory, self._code_hash, engine, workload
         return [Searcher(*about, a, s, self._stored.get((workload.name, a.name))) for a, s in pairs]
 
     def _has_stored_course(self, searcher: Searcher) -> bool:
@@ -152,7 +153,9 @@ class Planner:
         settings = []
         for algorithm in self._algorithms_on(workload):
             stored = self._stored.get((workload.name, algorithm.name))
-            setting = stored and stored.setting(self._engines[workload.name], workload, algorithm)
+            with at(f"{self._study.path.name}: {algorithm.key} on {workload.key}"):
+                about = self._engines[workload.name], workload, algorithm, self._code_hash
+                setting = stored and stored.setting(*about)
             if not setting:
                 return None
             settings.append(setting)

@@ -17,6 +17,8 @@ from benchharness.plan.spaces import MAX_SKIPS, Hparams, Space, as_hparam, value
 from benchharness.studies.search import widening
 from benchharness.studies.search.surrogate import Prior, Surrogate
 
+_MAX_REFUSED = 200
+
 
 class Score(NamedTuple):
     """How a finished trial did. Lower is better.
@@ -114,7 +116,10 @@ class Proposer:
             0.7 if k == self._rate else 0.3 if self._has_start(k) else 1.0 for k in self._keys
         ]
         positions = np.clip(prior.start + (quantiles - 0.5) * widths, 0, 1)
-        return [self._point(x, dict(self.space.dimensions)) for x in positions]
+        ranges, is_rate = dict(self.space.dimensions), np.equal(self._keys, self._rate)
+        near = [self._point(x, ranges) for x in positions]
+        at_start = (self._point(np.where(is_rate, x, prior.start), ranges) for x in positions)
+        return [p if self.allows(p) else other for p, other in zip(near, at_start, strict=True)]
 
     def _rate_to_probe(
         self, points: Sequence[Hparams], best: Hparams, scores: Sequence[Score]
@@ -195,7 +200,9 @@ class Proposer:
                 itertools.islice(anywhere, MAX_SKIPS),
             )
             untried = (p for p in candidates if len(seen) >= size or digest(p) not in seen)
-            chosen.append(next(untried, points[0]))
+            # Hparams that are each in range may not go together.
+            valid = filter(self.allows, itertools.islice(untried, _MAX_REFUSED))
+            chosen.append(next(valid, points[0]))
             model.expect(self._positions(chosen[-1]))
         return chosen
 

@@ -42,6 +42,7 @@ class Searcher:
 
     study: Study
     directory: Path
+    code_hash: str
     engine: Engine
     workload: Workload
     algorithm: Algorithm
@@ -65,6 +66,7 @@ class Searcher:
             listed=space.listed,
             starts=space.starts,
             written=as_written(self.workload, self.algorithm),
+            code=self.code_hash,
         )
         self._earlier: dict[str, list[tuple[Point, Path]]] = {}
         for point, path in self.stored.trials() if self.stored else ():
@@ -146,8 +148,9 @@ class Searcher:
             if TrialDirectory(path).is_used():
                 is_same = dataclasses.replace(spec, fingerprint=point.fingerprint).id == point.id
                 return point if is_same or self.engine.holds(path, spec) else None
-        is_migrated = self.stored and not self.stored.search.written
-        return earlier[0][0] if earlier and is_migrated else None
+        # A point of format 1 or 2 has no fingerprint. Its id also decides which shard runs it.
+        is_unchanged = self.stored and self.stored.search.written in ("", self._search.written)
+        return next((point for point, _ in earlier if is_unchanged and not point.fingerprint), None)
 
     def _check_same_origin(self, stored: Point, spec: TrialSpec) -> None:
         """A search must not mix trials of other data, code or initial weights."""

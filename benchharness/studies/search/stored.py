@@ -33,9 +33,13 @@ class StoredSearch:
             for point, seed in zip(points, seeds, strict=False)
         ]
 
-    def setting(self, engine: Engine, workload: Workload, algorithm: Algorithm) -> Setting | None:
-        """None if the file now asks for something else."""
+    def setting(
+        self, engine: Engine, workload: Workload, algorithm: Algorithm, code: str
+    ) -> Setting | None:
+        """None if the file asks for something else, or the search begins again with new code."""
         search = self.search
+        if search.code not in ("", code) and not any(path.exists() for _, path in self.trials()):
+            return None
         if not search.written:
             return engine.migrated(algorithm, search, [path for _, path in self.trials()])
         if search.written != as_written(workload, algorithm):

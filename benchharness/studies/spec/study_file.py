@@ -134,7 +134,12 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
             name: list(_read_algorithms(name, entry, initializers, base))
             for name, entry in entries.items()
         }
-        algorithms = [algorithm for group in crossed.values() for algorithm in group]
+        is_listed = not isinstance(file.algorithms, Mapping)
+        algorithms = [
+            dataclasses.replace(algorithm, is_listed=is_listed)
+            for group in crossed.values()
+            for algorithm in group
+        ]
         refuse_repeated([workload.name for workload in workloads], "workloads")
         refuse_repeated([algorithm.name for algorithm in algorithms], "algorithms")
         num_trials, max_trials = _search_lengths(file, algorithms)
@@ -223,7 +228,10 @@ def _algorithm_entries(given: Any, stored_spaces: Mapping[str, Any]) -> dict[str
     for name, entry in read_names(given, "algorithms").items():
         known = ("initializer", "hparam_overrides", "search_space")
         own = read_settings(entry, known, f"algorithms.{name}")
-        entries[name] = {"search_space": stored_spaces.get(name, "auto")} | own
+        is_reset = isinstance(entry, Mapping) and "search_space" in entry
+        entries[name] = {
+            "search_space": "auto" if is_reset else stored_spaces.get(name, "auto")
+        } | own
     return entries
 
 

@@ -8,7 +8,6 @@ from benchharness.errors import InputError, TrainingDivergedError
 from benchharness.hyperparameters.config import Config, read_config
 from benchharness.hyperparameters.merging import flatten
 from benchharness.hyperparameters.schema import LAYOUT
-from benchharness.hyperparameters.values import to_plain
 from benchharness.storage.trial import Metadata
 from benchharness.training.options import RunOptions
 from benchharness.training.setup import TrialSetup
@@ -59,7 +58,8 @@ def check_same_origin(
             "--allow_code_change to go on with the new code, or use another directory."
         )
     before = stored["run_options"]["external_checkpoint_path"]
-    if options.external_checkpoint_path and to_plain(options.external_checkpoint_path) != before:
+    now = options.external_checkpoint_path
+    if now and not (before and Path(before).resolve() == now.resolve()):
         raise InputError(
             f"{directory} holds a trial that started from {before or 'initialization'}, not from "
             f"{options.external_checkpoint_path}. {_ADVICE}"

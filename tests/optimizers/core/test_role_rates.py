@@ -43,12 +43,16 @@ GROUPS = {"lr_multipliers": [["role:embedding", 7.0], ["role:head", 0.3]]}
         ("schedule_free_sgd", "schedule_free_sgd", 0.0),
         ("torch.optim.AdamW", "torch.optim.AdamW", 0.5),
         ("own_one_rate", "torch.optim.SGD", 0.5),
+        ("own_first_rate", "torch.optim.SGD", 0.0),
         ("own_by_name", "torch.optim.SGD", 0.5),
     ],
     ids=lambda value: str(value),
 )
 @pytest.mark.sampled(
-    "adam-adam-0.5", "schedule_free_sgd-schedule_free_sgd-0.0", "own_one_rate-torch.optim.SGD-0.5"
+    "adam-adam-0.5",
+    "schedule_free_sgd-schedule_free_sgd-0.0",
+    "own_one_rate-torch.optim.SGD-0.5",
+    "own_first_rate-torch.optim.SGD-0.0",
 )
 def test_a_ratio_equals_a_parameter_group_with_that_rate(tmp_path, optimizer, grouped, decay):
     if "torch" in grouped:

@@ -55,6 +55,8 @@ MISTAKES = {
     "no optimizer has that name, so this would run momentum. Did you mean muon?": {
         "algorithms": ["adam", "muno"]
     },
+    "algorithms.mine on workloads.w: no optimizer has that name": {"algorithms": ["adam", "mine"]},
+    "so this would run momentum. Did you mean adam?": {"algorithms": {"adam_tuned": None}},
     "would judge them on different examples. Set eval_batch_size too": {
         "w": {"eval_num_batches": 1},
         "a": {"hparam_overrides": {"batch_size": 16}},

@@ -7,6 +7,8 @@ import math
 import numpy as np
 import pytest
 
+from benchharness.plan.dimension import Dimension
+from benchharness.plan.spaces import Space
 from benchharness.studies.search.rounds import share_run
 from tests.studies.search.support import STEPS, best, searched, tried
 from tests.studies.support import RATE
@@ -202,3 +204,9 @@ def test_with_the_objective_steps_a_trial_far_behind_the_fastest_is_pruned():
 def test_a_search_in_which_all_diverges_at_once_still_ends():
     runs = searched(SPACE, lambda point: np.nan, 3, adaptive=False, prune=True)
     assert len(runs) <= 12 and {run.status for run in runs} == {"diverged"}
+
+
+def test_a_point_whose_hparams_do_not_go_together_is_never_proposed():
+    space = Space(dict.fromkeys("xy", Dimension(min=0, max=1)), starts={"x": 0.45, "y": 0.55})
+    runs = searched(space, lambda p: p["y"] - p["x"], 12, allows=lambda p: p["x"] < p["y"])
+    assert all(point["x"] < point["y"] for point in tried(runs))

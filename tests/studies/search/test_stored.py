@@ -4,10 +4,15 @@ import json
 import shutil
 
 import pytest
+import yaml
 
 from benchharness.engines.trainer import auto_ranges, presets
-from benchharness.plan.manifest import read_manifest
+from benchharness.errors import InputError
+from benchharness.hyperparameters.merging import merge
+from benchharness.plan.manifest import read_manifest, write_manifest
+from benchharness.studies.sweep import SweepOptions, check_study
 from tests.studies.support import RATE, STUDY, planned, run_phases, study_file
+from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -73,3 +78,42 @@ def test_rounds_chosen_on_deleted_results_are_chosen_again(stored, tmp_path):
     shutil.rmtree(out / "trials")
     run_phases(shortest(tmp_path), out)
     assert read_manifest(out) == read_manifest(stored)
+
+
+def test_an_edited_optimizer_whose_trials_were_deleted_gets_its_space_anew(tmp_path):
+    source = "import optax, benchharness as bh\n@bh.registry.optimizers.register('grown')\n"
+    source += "def grown(learning_rate{}): return optax.sgd(learning_rate)\n"
+    (tmp_path / "grown.py").write_text(source.format(""))
+    path = shortest(tmp_path, ["grown"], plugins=["grown.py"], **SETTINGS | {"num_trials": 1})
+    run_phases(path, tmp_path / "out")
+    (tmp_path / "grown.py").write_text(source.format(", power=0.5"))
+    shutil.rmtree(tmp_path / "out" / "trials")
+    assert "opt_hparams.power" in planned(path).manifest.workloads[0].searches[0].space
+
+
+def old_study(folder, version, **changes):
+    """A copy of what a release stored, and its file."""
+    stored = ROOT / "tests" / "stored"
+    study = yaml.safe_load((stored / "study_format_1.yaml").read_text())
+    return merge(study, changes), shutil.copytree(
+        stored / f"study_format_{version}", folder / "out"
+    )
+
+
+def test_trials_that_an_old_plan_has_not_begun_keep_their_folders_and_so_their_shards(tmp_path):
+    study, out = old_study(tmp_path, 2)
+    shutil.rmtree(out / "trials")
+    first = check_study(study, out, SweepOptions())
+    write_manifest(out, first.manifest)
+    second = check_study(study, out, SweepOptions())
+    names = [[job.path.name for job in plan.jobs("tune")] for plan in (first, second)]
+    assert names == [["e311f8b49b5e-297840432", "5b7ff84ea0f9-297840433"]] * 2
+
+
+def test_a_study_in_which_an_algorithm_lost_the_workloads_decay_is_refused_by_that_fault(tmp_path):
+    decayed = {"hparam_overrides": {"optimizer": "momentum", "opt_hparams.weight_decay": 0.1}}
+    study, out = old_study(tmp_path, 1, workloads={"w": decayed})
+    with pytest.raises(
+        InputError, match=r"fault .* not inherit the workload's opt_hparams\.weight"
+    ):
+        check_study(study, out, SweepOptions())
