@@ -20,7 +20,7 @@ BENCHMARKS = [
     ["text_and_clicks.py"],
     ["tables.py"],
     ["curvature_speed.py"],
-    *(["packs.py", name] for name in ("tuning", "quickstart", "memory")),
+    *(["packs.py", name] for name in ("tuning", "memory")),
     ["release_check.py"],
     *(["studies.py", name] for name in ("search", "processes", "memory", "report")),
     *(["input_pipeline.py", folder] for folder in sys.argv[1:2]),
