@@ -26,7 +26,7 @@ from tests.training.trial.test_kept_files import train
 pytestmark = pytest.mark.slow
 
 TARGET = {"metric": "valid/ce_loss", "mode": "below"}
-REPLAY = "benchharness.explanation.replay"
+MEASURING, NOISE = "benchharness.explanation.measuring", "benchharness.explanation.noise_scale"
 CURVATURES = 1 / np.arange(1, 101)
 
 
@@ -42,7 +42,7 @@ def test_the_noise_scale_is_that_of_the_noisy_quadratic(batch_size, weight):
 
 
 def test_a_noise_scale_that_cannot_be_measured_is_left_empty(monkeypatch):
-    monkeypatch.setattr(f"{REPLAY}._MAX_BATCHES", 64)
+    monkeypatch.setattr(f"{NOISE}._MAX_BATCHES", 64)
     hps = hparams(model="nqm", dataset="nqm_noise", batch_size=16)
     setup = TrialSetup.for_training(read_config(hps), RunOptions())
     state = initial_state.state_at_step_0(setup, {"weights": np.zeros(100, "f4")}, {})
@@ -52,8 +52,8 @@ def test_a_noise_scale_that_cannot_be_measured_is_left_empty(monkeypatch):
 @pytest.fixture
 def only_updates(monkeypatch, blank_plots):
     """Replays then measure neither the sharpness nor the noise scale, which take most time."""
-    monkeypatch.setattr(f"{REPLAY}.CurvatureEvaluator", lambda setup, config: None)
-    monkeypatch.setattr(f"{REPLAY}.gradient_noise_scale", lambda setup, state: 1.0)
+    monkeypatch.setattr(f"{MEASURING}.CurvatureEvaluator", lambda setup, config: None)
+    monkeypatch.setattr(f"{MEASURING}.gradient_noise_scale", lambda setup, state: 1.0)
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def explained(tmp_path_factory):
     (file := directory.with_name("study.json")).write_text(json.dumps(study))
     run_phases(file, directory)
     before = files_under(directory / "trials")
-    with mock.patch.multiple(REPLAY, _MIN_BATCHES=4, _MAX_BATCHES=4):
+    with mock.patch.multiple(NOISE, _MIN_BATCHES=4, _MAX_BATCHES=4):
         assert run(["explain", str(directory)]) == 0
     assert files_under(directory / "trials") == before
     return directory
