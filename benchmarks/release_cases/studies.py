@@ -39,6 +39,7 @@ for name, case in {
     # Later rounds would be chosen by the present search.
     "study-auto_barely_begun": {
         "study": ADAPTIVE | {"num_trials": 4},
+        "plans_more": True,
         "phase": "tune",
         "shard": "1/7",
     },
