@@ -46,7 +46,6 @@ def ranges(search):
         ("lion", "own_lion"),
         ("momentum", "own_heavy_ball", "torch.optim.SGD"),
         ("lars", "optax.lars"),
-        ("rmsprop", "torch.optim.RMSprop"),
         ("adabelief", "optax.adabelief"),
     ],
     ids="=".join,
@@ -57,6 +56,13 @@ def test_an_algorithm_gets_the_same_space_however_it_was_written_or_named(tmp_pa
     for other in others:
         assert ranges(other) == ranges(built_in)
         assert other.fixed[MASK] == built_in.fixed[MASK] == ("role:bias", "role:scale")
+
+
+def test_a_second_moment_under_another_name_gets_the_same_range(tmp_path):
+    """Their weight decays differ, since only PyTorch's is added to the gradient."""
+    ours, theirs = searches(tmp_path, ["rmsprop", "torch.optim.RMSprop"])
+    assert ours.space["opt_hparams.beta2"] == theirs.space["opt_hparams.alpha"]
+    assert ours.space[RATE] == theirs.space[RATE]
 
 
 def test_twins_try_the_same_points(tmp_path):
