@@ -50,7 +50,9 @@ def test_they_agree_under_a_schedule_with_clipping_and_batch_norm(tmp_path, exec
         "plugins": FILES,
         "num_studies": 1,
         "num_seeds": 1,
-        "workloads": {"w": workload | {"target": {"metric": "valid/ce_loss", "mode": "below"}}},
+        "workloads": {
+            "w": workload | {"target": {"metric": "valid/ce_loss", "mode": "below", "value": 2.0}}
+        },
         "algorithms": {
             name: {"hparam_overrides": {"optimizer": name, **own}, "search_space": "none"}
             for name, own in ADAMWS.items()
