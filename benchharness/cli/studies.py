@@ -23,7 +23,7 @@ from benchharness.storage.files import to_json
     Flag("gpus_per_trial", "On Ray. Default: 1 if the cluster has GPUs.", float),
     Flag("phase", "Run only tune, or only retest."),
     Flag("shard", "I/N, with I from 0: run one of N shares of the phase's trials."),
-    Flag("allow_code_change", "Keep earlier trials although a plugin has changed.", bool),
+    Flag("allow_code_change", "Keep the tuning trials although a plugin has changed.", bool),
     Flag("confirm", "Search and retest again, on seeds never used.", bool),
     shared_flags.TRACKER,
 )

@@ -90,6 +90,10 @@ class Engine:
     def check_reuse(self, folder: Path, spec: TrialSpec, is_first: bool) -> None:
         """Refuses to count the trial that has started in `folder` as `spec`, if it must."""
 
+    def former_code(self, folder: Path, spec: TrialSpec) -> str:
+        """A hash of the code that the trial in `folder` ran under, unless it is that of `spec`."""
+        return ""
+
     def holds(self, folder: Path, spec: TrialSpec) -> bool:
         """Whether `folder` has this trial, for any seed, under an id that a release gave it."""
         return False

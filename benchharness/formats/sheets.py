@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 _NO_HEADER = "If the file has none, set has_header to false: its columns are then 0, 1 and so on."
 _UNNAMED = re.compile(r"|unnamed:_\d+")
+_MARKS: tuple[DecimalMark, ...] = (".", ",")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _MISSING_RESULTS = ("", "nan", "na", "n/a", "#n/a", "null", "none", *"-\N{EN DASH}\N{EM DASH}")
 _RESULT_WORDS = dict.fromkeys(_MISSING_RESULTS, math.nan) | {
@@ -75,6 +76,13 @@ class Sheet:
     def find(self, wanted: str, hparam: str) -> str:
         """The file's spelling of the column name that `hparam` gives."""
         return _find_column(list(self.columns), wanted, self.path, hparam)
+
+    def with_mark_of(self, column: str) -> "Sheet":
+        """Settles the decimal mark by a column that holds no thousands, as 3.529 could be."""
+        marks = {mark for mark in _MARKS for cell in self.columns[column] if mark in cell}
+        if self.decimal_mark or len(marks) != 1:
+            return self
+        return dataclasses.replace(self, decimal_mark=marks.pop())
 
     def numbers(self, column: str) -> np.ndarray:
         """A column of results, which may be infinite. Missing ones are NaN."""

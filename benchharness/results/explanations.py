@@ -23,7 +23,15 @@ def runs_to_explain(results: Results) -> Iterator[Run]:
 
 def file_for(run: Run) -> Path:
     """Named after the trial, so that a study which now selects another point does not use it."""
-    trial = run.record.path
+    return _file_of(run.record.path)
+
+
+def forget(trial: Path) -> None:
+    """For a trial that is about to run, since a replay is of what its folder held before."""
+    _file_of(trial).unlink(missing_ok=True)
+
+
+def _file_of(trial: Path) -> Path:
     return trial.parents[3] / FOLDER / Path(*trial.parts[-3:]).with_suffix(".csv")
 
 

@@ -9,12 +9,13 @@ from typing import Self
 import pandas as pd
 
 from benchharness.analysis.report.writing import REPORT_FILE
+from benchharness.errors import InputError
 from benchharness.plan.manifest import Manifest, Search, WorkloadPlan
 from benchharness.results.formatting import join_with_and
-from benchharness.results.records import FINISHED
 from benchharness.studies.executors.jobs import Plan
 from benchharness.studies.search.seeds import Seeds, retest_seeds
 from benchharness.studies.spec.study_file import Study
+from benchharness.studies.superseded import has_ended
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,9 +47,10 @@ class History:
         """Whether a confirmation has begun and not ended, so that asking again goes on with it."""
         if not self.confirmations or self.exploratory:
             return False
-        plan = self.recorded_in(plan)
-        jobs = (job for phase in ("tune", "retest") for job in plan.jobs(phase))
-        return plan.has_rounds_left or any(job.status() not in FINISHED for job in jobs)
+        return not has_ended(self.recorded_in(plan))
+
+    def with_edit(self, edit: str) -> Self:
+        return dataclasses.replace(self, exploratory=True, edits=(*self.edits, edit))
 
     def confirmed(self, study: Study) -> "History":
         count = self.confirmations + 1
@@ -58,6 +60,28 @@ class History:
 
     def recorded_in(self, plan: Plan) -> Plan:
         return dataclasses.replace(plan, manifest=dataclasses.replace(plan.manifest, **vars(self)))
+
+
+def check_is_same_study(before: Manifest | None, plan: Plan) -> None:
+    """Refuses to replace the plan and the report of a study that shares no search with this one."""
+    has_trials = any((plan.directory / "trials").glob("*/*/*"))
+    if before and has_trials and not _marks(before) & _marks(plan.manifest):
+        raise InputError(
+            f"{plan.directory} holds another study, {before.name}, which has none of this one's "
+            "algorithms on any of its workloads. Use another directory."
+        )
+
+
+def _marks(manifest: Manifest) -> set[tuple[str, ...]]:
+    """A search is known by any two of its workload, its algorithm and its settings."""
+    marks: set[tuple[str, ...]] = set()
+    for workload in manifest.workloads:
+        names = [workload.name, *(of.workload for of in (workload.cell, workload.variation) if of)]
+        for search in workload.searches:
+            marks |= {(name, search.algorithm) for name in names}
+            if search.written:
+                marks |= {(name, search.written) for name in (*names, search.algorithm)}
+    return marks
 
 
 def _raised_from(before: Manifest, now: Manifest) -> tuple[int, ...]:

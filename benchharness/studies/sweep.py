@@ -19,6 +19,7 @@ from benchharness.hyperparameters.bounds import NonNegative, Positive
 from benchharness.hyperparameters.values import convert
 from benchharness.plan import manifest as manifests
 from benchharness.plan.fields import read_fields
+from benchharness.results import explanations
 from benchharness.results.records import (
     CRASH_FILE,
     ENDED,
@@ -34,11 +35,12 @@ from benchharness.studies.executors.jobs import Job, Plan, batches
 from benchharness.studies.executors.local import InProcess
 from benchharness.studies.executors.protocol import Executor
 from benchharness.studies.executors.ray_executor import OnRay
-from benchharness.studies.history import History
+from benchharness.studies.history import History, check_is_same_study
 from benchharness.studies.progress import PhaseProgress, StudyMonitor
 from benchharness.studies.provenance.source import keep_source
 from benchharness.studies.search.planning import Planner
 from benchharness.studies.spec.study_file import StudySource, read_study
+from benchharness.studies.superseded import set_aside, superseded_retests
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -164,6 +166,7 @@ def sweep(
         if options.shard:
             resources.enter_context(writer_lock(directory / ".shards" / f"{index}-of-{count}"))
         manifests.write_manifest(directory, plan.manifest)
+        set_aside(course.superseded)
         keep_source(directory, course.study, plan.code)
         crashed: list[Job] = []
         for phase in [options.phase] if options.phase else ["tune", "retest"]:
@@ -192,6 +195,8 @@ def _run_phase(
         jobs = [job for job in plan.jobs(phase) if count == 1 or job.shard(count) == index]
         left = [job for job in jobs if job.path not in seen and job.status() not in FINISHED]
         seen.update(job.path for job in jobs)
+        for job in left:
+            explanations.forget(job.path)
         progress.planned(plan, jobs, len(left) + running)
         return collections.deque(batches(left))
 
@@ -248,12 +253,16 @@ class _Course:
         self.executor, directory = connect(), directory.absolute()
         self._planner = Planner(study, directory, before, self.executor)
         first = self._planner.plan()
+        check_is_same_study(before, first)
         self._history = History.of(study, first, before)
         if options.confirm and not self._history.is_confirming(first):
             self._history = self._history.confirmed(study)
             study = dataclasses.replace(study, redraws=study.redraws + 1)
             self._planner = Planner(study, directory, before, self.executor)
         self.study = study
+        self.superseded = superseded_retests(self.plan(), self.executor) if before else {}
+        if self.superseded and (directory / REPORT_FILE).exists():
+            self._history = self._history.with_edit("the code changed, and its retests ran again")
 
     def plan(self) -> Plan:
         """As far as the finished trials allow."""

@@ -5,6 +5,7 @@ import shutil
 import pytest
 
 import benchharness as bh
+from benchharness.studies.sweep import StudyMonitor, SweepOptions, sweep
 from tests.studies.support import RATE, UNTUNED, formula_study, planned, run_phases, study_file
 from tests.support import run
 
@@ -71,6 +72,15 @@ def test_other_initial_weights_are_another_trial_and_a_study_does_not_mix_them(t
     (tmp_path / "start").rename(tmp_path / "moved")
     moved = study_file(tmp_path, w={"external_checkpoint_path": "moved"}, **ONE)
     assert run_phases(moved, out) == 0
+
+    class Replacing(StudyMonitor):
+        def trial_ended(self, label, status):
+            start_from(1)
+
+    start_from(0)
+    with pytest.raises(bh.InputError, match="other weights than when the sweep began"):
+        sweep(study_file(tmp_path, w=own, **ONE), tmp_path / "again", SweepOptions(), Replacing())
+    assert len(list(tmp_path.glob("again/trials/*/*/*"))) == 1
 
 
 def test_changed_data_is_refused_for_any_engine_until_its_trials_are_deleted(tmp_path):

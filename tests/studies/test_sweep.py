@@ -1,5 +1,6 @@
 """Whole studies: in process, in shards, on Ray, and interrupted."""
 
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -17,6 +18,7 @@ from tests.studies.support import (
     STUDY,
     UNTUNED,
     assert_same_study,
+    formula_study,
     planned,
     repeated_reports,
     run_phases,
@@ -140,6 +142,42 @@ def test_finished_trials_of_a_changed_plugin_are_not_reused_unasked(tmp_path, ou
     with pytest.raises(bh.InputError, match="the plugin own has changed"):
         run_phases(path, out)
     assert run_phases(path, out, allow_code_change=True) == 0
+
+    [retest] = sorted(out.glob("trials/w/a/*"), key=seed_of)[1:]
+    before = sorted(files_under(retest).values())
+    (replay := out / "explain" / "w" / "a" / f"{retest.name}.csv").parent.mkdir(parents=True)
+    replay.touch()
+    (out / "report.html").touch()
+    path = study_file(tmp_path, plugins=["own.py"], algorithms=algorithms, num_seeds=2)
+    assert run_phases(path, out, allow_code_change=True) == 2
+    tuning, *retests = (
+        json.loads((trial / "meta_data.json").read_text())["plugins"]
+        for trial in sorted(out.glob("trials/w/a/*"), key=seed_of)
+    )
+    assert tuning != retests[0] == retests[1]
+    assert sorted(files_under(out / "superseded").values()) == before
+    assert not replay.exists()
+    assert "the code changed, and its retests ran again" in read_manifest(out).edits
+    assert run_phases(path, out, allow_code_change=True) == 0
+
+
+def seed_of(trial):
+    return int(trial.name.split("-")[1])
+
+
+@pytest.mark.parametrize("workload", ["w", "other"])
+def test_another_study_does_not_replace_the_plan_of_a_directory(out, workload):
+    first = formula_study(num_studies=1, num_seeds=1, num_trials=2)
+    run_phases(first, out)
+    before = files_under(out)
+    second = first | {"workloads": {workload: first["workloads"]["w"]}}
+    speed = 3.0 if workload == "w" else 2.0
+    second["algorithms"] = {
+        "new": first["algorithms"]["fast"] | {"hparam_overrides": {"speed": speed}}
+    }
+    with pytest.raises(bh.InputError, match="holds another study"):
+        run_phases(second, out)
+    assert files_under(out) == before
 
 
 def test_a_directory_in_other_use_is_refused(tmp_path, out):

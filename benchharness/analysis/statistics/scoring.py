@@ -10,12 +10,24 @@ import pandas as pd
 
 from benchharness.errors import InputError
 from benchharness.formats.documents import MAX_VALUES
-from benchharness.formats.sheets import Sheet, read_results_sheet
+from benchharness.formats.sheets import Sheet, column_key, read_results_sheet
 from benchharness.results.study_results import Entry, Results, median_to_target
 
 TAUS = np.linspace(1, 4, 100)
 _TIME = re.compile(r"[\d.,]+(e[-+]?\d+)?|inf", re.IGNORECASE)
 _TOTALS = ("total", "sum", "mean", "average", "score")
+_BOOKKEEPING = re.compile(
+    r"((rng|random|overall|final|total|mean|avg|geometric|num|n|run|trial|submission)_?)?"
+    r"(total|sum|mean|geomean|median|average|avg|score|std|min|max|seed|rank|ranking|place"
+    r"|position|id|index|idx|no|number|#|row|run|trial|study|repeat|version|year|date|gpu|step"
+    r"|time|lr|learning_rate|batch_size|unnamed:_\d+)s?(_(id|no|number))?\.?"
+)
+_REMARKS = re.compile(r"(note|remark|comment|description)s?")
+_MISS = re.compile(
+    r"(na|nan|null|none|dnf|oom|inf|infinity|never)$|miss|fail|crash|diverge|timed?.?out|not ",
+    re.IGNORECASE,
+)
+_MIN_ROWS_TO_NUMBER = 4
 
 
 def profiles(times: pd.DataFrame) -> pd.DataFrame:
@@ -53,6 +65,7 @@ def read_times(path: Path) -> pd.DataFrame:
     # The names are in the column `submission`, or else in the first.
     corner = min(sheet.columns, key=lambda column: column.lower() != "submission")
     workloads = [column for column in sheet.columns if column not in ("", corner)]
+    workloads = [column for column in workloads if not _has_remarks(sheet, column)] or workloads
     _check_header(sheet, corner, workloads)
     if not sheet.lines or not workloads:
         raise InputError(f"{path} needs a header, and a row of times for each submission.")
@@ -87,8 +100,31 @@ def _check_header(sheet: Sheet, corner: str, workloads: list[str]) -> None:
                 f"{sheet.path}: the first column, {corner}, holds numbers. Give the column of "
                 "the submissions' names the header submission."
             )
-    if totals := [name for name in workloads if name.lower() in _TOTALS]:
-        raise InputError(f"{sheet.path}: {totals[0]} would count as a workload. Delete the column.")
+    for name in workloads:
+        if _BOOKKEEPING.fullmatch(column_key(name)):
+            cause = "Delete the column, or rename it if it is one."
+        elif _numbers_the_rows(sheet.columns[name]):
+            cause = (
+                "It numbers or ranks the rows, so delete it. If these are times, write 1 as 1.0."
+            )
+        else:
+            continue
+        raise InputError(f"{sheet.path}: {name} would count as a workload. {cause}")
+
+
+def _has_remarks(sheet: Sheet, column: str) -> bool:
+    """Whether it has words, and nothing that could be a time or stand for a miss."""
+    cells = sheet.columns[column]
+    if _REMARKS.fullmatch(column_key(column)):
+        return True
+    if any(re.match(r"\W*\d", cell) for cell in cells):
+        return False
+    return any(re.search(r"\w\w", cell) and not _MISS.match(cell) for cell in cells)
+
+
+def _numbers_the_rows(cells: np.ndarray) -> bool:
+    numbers = {str(number) for number in range(1, len(cells) + 1)}
+    return len(cells) >= _MIN_ROWS_TO_NUMBER and set(cells) == numbers
 
 
 def _time(entry: Entry, phase: str, unit: str) -> float:

@@ -107,11 +107,10 @@ class TrainerEngine(Engine):
             check_trial(setup, is_begun=True)
             packing = self._packing(setup)
         code = metadata.plugin_hashes([], setup)
-        teacher = setup.workload.teacher
         parts = {
             "data": setup.dataset.fingerprint,
             "code": sorted([*code.sources.values(), *code.imports.values()]),
-            "weights": [*filter(None, [self._external_weights, teacher and teacher.fingerprint])],
+            "weights": _weights(setup, self._external_weights),
         }
         return TrialSpec(
             hparams=hparams,
@@ -161,6 +160,14 @@ class TrainerEngine(Engine):
         except InputError as error:
             raise InputError(str(error).replace(" or --worker_id", "")) from None
 
+    def former_code(self, folder: Path, spec: TrialSpec) -> str:
+        stored = TrialDirectory(folder).read_metadata()
+        if not resuming.changed_code(
+            stored, metadata.plugin_hashes([], self._set_up(spec.hparams))
+        ):
+            return ""
+        return digest([stored[key] for key in ("plugins", "plugin_imports") if key in stored])[:12]
+
     def holds(self, folder: Path, spec: TrialSpec) -> bool:
         directory = TrialDirectory(folder)
         options = to_plain(RunOptions()) | directory.read_metadata()["run_options"]
@@ -185,6 +192,13 @@ class TrainerEngine(Engine):
         return None
 
     def run(self, trials: Sequence[Trial], monitor: Monitor) -> None:
+        if planned := trials[0].spec.fingerprint.get("weights"):
+            external = _hash_of(self.workload.options.external_checkpoint_path)
+            if digest(_weights(self._set_up(trials[0].spec.hparams), external))[:12] != planned:
+                raise InputError(
+                    f"{self.workload.key}: its external_checkpoint_path or teacher_checkpoint now "
+                    "holds other weights than when the sweep began. Put those back."
+                )
         run_trials(trials, self._options_for(trials[0].spec.num_steps), monitor)
 
     def _named(self, algorithm: Algorithm) -> Algorithm:
@@ -203,12 +217,7 @@ class TrainerEngine(Engine):
 
     @functools.cached_property
     def _external_weights(self) -> str | None:
-        if (path := self.workload.options.external_checkpoint_path) is None:
-            return None
-        if not path.is_file():
-            return checksum(dict(find_checkpoint(path).arrays))
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        return _hash_of(self.workload.options.external_checkpoint_path)
 
     @property
     def _is_timed(self) -> bool:
@@ -229,3 +238,17 @@ class TrainerEngine(Engine):
 
 def _that_matter(options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in _INCIDENTAL}
+
+
+def _hash_of(checkpoint: Path | None) -> str | None:
+    if checkpoint is None:
+        return None
+    if not checkpoint.is_file():
+        return checksum(dict(find_checkpoint(checkpoint).arrays))
+    with checkpoint.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _weights(setup: TrialSetup, external: str | None) -> list[str]:
+    teacher = setup.workload.teacher
+    return [*filter(None, [external, teacher and teacher.fingerprint])]

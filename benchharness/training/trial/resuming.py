@@ -46,12 +46,7 @@ def check_same_origin(
     former_faults.check_data_was_read_alike(directory, stored, setup)
     if stored["data_fingerprint"] != setup.dataset.fingerprint:
         raise InputError(f"{directory} holds a trial that was trained on other data. {advice}")
-    changed = [f"plugin {name}" for name in _changed_plugins(stored["plugins"], plugins.sources)]
-    changed += [
-        f"module {name}, which a plugin imports,"
-        for name, old in stored.get("plugin_imports", {}).items()
-        if plugins.imports.get(name, old) != old
-    ]
+    changed = changed_code(stored, plugins)
     if changed and not options.allow_code_change:
         raise InputError(
             f"the {changed[0]} has changed since {directory} was written. Pass "
@@ -64,6 +59,15 @@ def check_same_origin(
             f"{directory} holds a trial that started from {before or 'initialization'}, not from "
             f"{options.external_checkpoint_path}. {_ADVICE}"
         )
+
+
+def changed_code(stored: Metadata, plugins: PluginHashes) -> list[str]:
+    changed = [f"plugin {name}" for name in _changed_plugins(stored["plugins"], plugins.sources)]
+    return changed + [
+        f"module {name}, which a plugin imports,"
+        for name, old in stored.get("plugin_imports", {}).items()
+        if plugins.imports.get(name, old) != old
+    ]
 
 
 def _changed_plugins(before: dict[str, str], now: dict[str, str]) -> list[str]:

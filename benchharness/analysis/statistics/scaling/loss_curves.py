@@ -14,8 +14,8 @@ _REACH = math.log(1000)
 """A curve extends this far beyond the budgets, in log D. Further out, the answer is 0 or inf."""
 _GRID_SIZE = 801
 _EXPONENTS = (0.005, 5.0)
-_MAX_MISS = 0.05
-"""Stands in for the noise if there are no seeds, as a share of the range of the losses."""
+_MAX_MISS = 0.01
+"""Without seeds, a law must reach each loss at its own budget to within this, in log D."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,16 +94,21 @@ def _power_law(
 
     (a, c), residuals = _linear_fit(x, means.values, exponent)
     inverse = np.linalg.pinv(jacobian(x))
-    if a <= 0 or _misses(residuals, np.eye(len(x)) - jacobian(x) @ inverse, means):
+    slopes = a * exponent * jacobian(x)[:, 0]
+    if a <= 0 or _misses(residuals, slopes, np.eye(len(x)) - jacobian(x) @ inverse, means):
         return None
     return LossCurve(grid, a * jacobian(grid)[:, 0] + c, jacobian(grid) @ inverse, exponent)
 
 
-def _misses(residuals: np.ndarray, projection: np.ndarray, means: Means) -> bool:
+def _misses(
+    residuals: np.ndarray, slopes: np.ndarray, projection: np.ndarray, means: Means
+) -> bool:
     """An F-test for lack of fit. `projection` takes the means to the residuals."""
-    miss = abs(residuals).max() / np.ptp(means.values)
-    if not means.has_noise or miss < 1e-6:
-        return bool(miss > _MAX_MISS)
+    # Where the curve is flat, a small miss in the loss is a large one in the data.
+    if (abs(residuals) <= slopes * (1e-4 if means.has_noise else _MAX_MISS)).all():
+        return False
+    if not means.has_noise:
+        return True
     freedom = len(residuals) - 3
     critical = special.fdtri(freedom, freedom * (means.counts.min() - 1), 1 - ALPHA)
     return bool(residuals @ residuals > critical * np.trace(projection @ means.covariance))

@@ -28,6 +28,7 @@ def read_losses(path: Path) -> pd.DataFrame:
         names["seed"] = sheet.find("seed", "`benchharness speedup`")
     if not sheet.lines:
         raise InputError(f"{path} has no rows below its header.")
+    sheet = sheet.with_mark_of(names["loss"])
     table = pd.DataFrame({"seed": ""} | {key: sheet.columns[name] for key, name in names.items()})
     table["budget"], table["loss"] = sheet.numbers(names["budget"]), sheet.numbers(names["loss"])
     for key in ("algorithm", "scale"):

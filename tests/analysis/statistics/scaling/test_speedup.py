@@ -5,6 +5,7 @@ import pytest
 from scipy import optimize, stats
 
 from benchharness.analysis.statistics.scaling.critical_batch import fit_critical_batch
+from benchharness.analysis.statistics.scaling.losses_file import read_losses
 from benchharness.analysis.statistics.scaling.noise import Means
 from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses
 from benchmarks.speedup_coverage import simulate
@@ -35,7 +36,7 @@ def test_the_fit_is_scipys_from_the_usual_start():
     data, losses = np.array([1.0, 2, 4, 8, 16]), np.array([3.4, 3.29, 3.2, 3.147, 3.1])
     start = losses[0] - losses[-1], 0.5, losses[-1]
     (a, b, c), _ = optimize.curve_fit(lambda d, a, b, c: a * d**-b + c, data, losses, start)
-    found = baseline(data, losses).speedup_of(runs(4, 3.17))
+    found = baseline(data, losses, (-0.01, 0, 0.01)).speedup_of(runs(4, 3.17))
     assert found.value == pytest.approx(((3.17 - c) / a) ** (-1 / b) / 4, rel=1e-4)
 
 
@@ -56,6 +57,23 @@ def test_a_fit_that_misses_by_more_than_the_noise_gives_way_to_the_points(noise,
     curve = baseline([1, 2, 4, 8, 16], losses, spread=(-noise, 0, noise))
     found = curve.speedup_of(runs(2, 2.45, (0, 0, 0))).value
     assert (found != pytest.approx(2, rel=1e-3)) == is_fitted
+
+
+@pytest.mark.parametrize("first", [3.1, 4, 7, 40])
+def test_with_one_seed_a_copy_of_the_baseline_gets_1_however_bad_the_smallest_budget_is(first):
+    budgets, losses = [50, 400, 800, 1600, 3200], [first, 2.91, 2.74, 2.63, 2.52]
+    fitted = baseline(budgets, losses)
+    for data, loss in zip(budgets, losses, strict=True):
+        found = [fitted.speedup_of(runs(data / factor, loss)).value for factor in (1, 2)]
+        assert found == pytest.approx([1, 2], rel=1e-6)
+
+
+@pytest.mark.parametrize(("separator", "mark"), ["\t.", ";.", ";,", "\t,"])
+def test_losses_with_three_decimals_are_no_thousands(tmp_path, separator, mark):
+    rows = "algorithm scale budget loss\nsgd s 1000 2.125\nsgd s 4000 1.875\n"
+    (tmp_path / "l.csv").write_text(rows.replace(" ", separator).replace(".", mark))
+    table = read_losses(tmp_path / "l.csv")
+    assert table[["budget", "loss"]].to_numpy().tolist() == [[1000, 2.125], [4000, 1.875]]
 
 
 def test_a_baseline_that_overfits_is_credited_with_its_best():
