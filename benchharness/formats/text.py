@@ -26,12 +26,13 @@ def read_text(path: Path, max_bytes: int | None = MAX_BYTES) -> str:
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[IO[str]]:
-    """Streams a file of any size, compressed or not, with `\\n` as its line ending."""
+def open_text(path: Path, newline: str | None = None) -> Iterator[io.TextIOWrapper]:
+    """Streams a file of any size, compressed or not, with `newline` as for `open`."""
     with open_bytes(path) as file:
         # Whole lines where possible, so that chardet sees no half of a character.
         blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
-        yield io.TextIOWrapper(io.BufferedReader(_Utf8Stream(_decoded(blocks, path))), "utf-8")
+        stream = io.BufferedReader(_Utf8Stream(_decoded(blocks, path)), _BLOCK_BYTES)
+        yield io.TextIOWrapper(stream, "utf-8", newline=newline)
 
 
 def bounded_lines(file: IO[str], path: Path, max_length: int) -> Iterator[str]:
@@ -43,9 +44,13 @@ def bounded_lines(file: IO[str], path: Path, max_length: int) -> Iterator[str]:
 
 
 def stripped_lines(path: Path, max_length: int) -> Iterator[str]:
-    with open_text(path) as file:
+    """A stray carriage return is a space, unless most lines end in one, as on an old Mac."""
+    with open_text(path, newline="\n") as file:
+        start = file.buffer.peek()  # type: ignore[attr-defined]
+        if len(re.findall(rb"\r[^\r\n]", start)) > 2 * start.count(b"\n"):
+            file.reconfigure(newline=None)
         for line in bounded_lines(file, path, max_length):
-            yield line.strip().removesuffix("\x1a")  # DOS's end-of-file mark.
+            yield line.strip().replace("\r", " ").removesuffix("\x1a")  # DOS's end-of-file mark.
 
 
 def _decoded(blocks: Iterable[bytes], path: Path) -> Iterator[str]:

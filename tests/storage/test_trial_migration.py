@@ -9,6 +9,7 @@ from PIL import Image
 
 import benchharness as bh
 from benchharness.cli import app
+from benchharness.datasets.core import copies
 from benchharness.registry.plugins import load_plugins
 from benchharness.storage import trial as trial_module
 from benchharness.storage.migrations.trial import FORMER_DEFAULTS, migrate_hparams
@@ -152,3 +153,23 @@ def test_text_that_is_now_split_otherwise_names_the_fault(tmp_path):
     go_on = begun(tmp_path / "trial", 1, hps, data_dir=data)
     (data / "b.txt").rename(data / "eval.txt")  # Which format 1 trained on.
     assert_outcome(tmp_path / "trial", go_on, "held-out files")
+
+
+@pytest.mark.parametrize(("optimizer", "fault"), [("muon", "experts"), ("adam", None)])
+def test_experts_that_were_one_matrix_are_a_fault_if_the_optimizer_cares(
+    tmp_path, optimizer, fault
+):
+    load_plugins([str(PLUGINS / "own_mesh.py")])
+    go_on = begun(tmp_path, 2, hparams(model="constrained", optimizer=optimizer))
+    assert_outcome(tmp_path, go_on, fault)
+
+
+def test_a_table_whose_equal_rows_were_split_names_the_fault(tmp_path, monkeypatch):
+    (data := tmp_path / "t.csv").write_text(
+        "x,y\n" + 2 * "".join(f"{n},{n % 2}\n" for n in range(99))
+    )
+    own = hparams(dataset="table", target_column="y", batch_size=8)
+    with monkeypatch.context() as patch:
+        patch.setattr(copies, "first_copies", lambda hashes: np.arange(len(hashes)))
+        go_on = begun(tmp_path / "1", 2, own, data_dir=data)
+    assert_outcome(tmp_path / "1", go_on, "equal examples")

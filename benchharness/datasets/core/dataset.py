@@ -238,11 +238,11 @@ class Dataset:
         if spec is not None and spec.target_kind == "classes":
             num_classes = num_classes or spec.num_outputs
         sources = {"train": train, "valid": valid, "test": test}
-        splits: dict[str, Split] = {
-            name: Records(source, transform, num_classes, f"the {name} source")
-            for name, source in sources.items()
-            if source is not None
-        }
+        splits: dict[str, Split] = {}
+        for name, source in sources.items():
+            if source is not None:
+                _check_has_random_access(source, name)
+                splits[name] = Records(source, transform, num_classes, f"the {name} source")
         for name, split in splits.items():
             if not (num_classes and len(split)):
                 continue
@@ -281,6 +281,17 @@ class Dataset:
                 raise InputError(f"{name}_size is {wanted}, but there are {available} examples.")
             splits[name] = splits[name].part(0, wanted)
         return dataclasses.replace(self, splits=splits)
+
+
+def _check_has_random_access(source: Any, split: str) -> None:
+    if all(hasattr(source, method) for method in ("__len__", "__getitem__")):
+        return
+    is_loader = hasattr(source, "dataset")
+    raise InputError(
+        f"the {split} source is a {type(source).__name__}, but from_source needs __len__ and "
+        f"__getitem__. {'Pass its `dataset`' if is_loader else 'Make a list of its examples'}: "
+        "the harness shuffles and batches them itself."
+    )
 
 
 def _are_pairs(records: Sequence[Any]) -> bool:

@@ -48,6 +48,7 @@ def by_split(paths: Iterable[Path]) -> dict[str, list[Path]]:
                 "split, or move it away."
             )
         found.setdefault(words[0], []).append(path)
+    check_none_unnamed(found.get("train", []))
     for word in EITHER_HELD_OUT:
         if word in found:
             free = [split for split in ("valid", "test") if split not in found]
@@ -58,6 +59,17 @@ def by_split(paths: Iterable[Path]) -> dict[str, list[Path]]:
                 )
             found[free[0]] = found.pop(word)
     return found
+
+
+def check_none_unnamed(paths: Sequence[Path]) -> None:
+    """Beside a name that says train, one that says nothing may be held out: no list knows all."""
+    named = [path for path in paths if "train" in split_words(path.name)]
+    unnamed = [path for path in paths if not split_words(path.name)]
+    if named and unnamed:
+        raise InputError(
+            f"{unnamed[0]} would be trained on, but unlike {named[0].name} its name does not say "
+            "so. Put train, val or test in its name, or move it away."
+        )
 
 
 def describe_origin(found: Mapping[str, Sequence[Path] | Path], tenths: Sequence[str] = ()) -> str:

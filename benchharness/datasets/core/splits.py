@@ -1,14 +1,16 @@
 """A split is examples that can be read in any order: arrays in memory, or a stream."""
 
 import abc
+import functools
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import jax
 import numpy as np
 
 from benchharness.datasets.core.batch_order import fixed_shuffle
+from benchharness.datasets.core.copies import has_copies, row_hashes, split_with_copies
 from benchharness.errors import InputError
 from benchharness.params.paths import Tree
 
@@ -56,6 +58,13 @@ class Split(abc.ABC):
         """Positions `start` to `stop` of a fixed shuffle, so that sorted data is sampled evenly."""
         return _Part(self, start, stop)
 
+    def take(self, indices: np.ndarray) -> "Split":
+        return _Taken(self, indices)
+
+    def example_hashes(self) -> np.ndarray | None:
+        """Equal for equal examples. None if that would mean reading all of a stream."""
+        return None
+
 
 class Arrays(Split):
     """Examples that fit in memory. The whole training split is kept on the device."""
@@ -78,7 +87,13 @@ class Arrays(Split):
         return f"{len(self)}:{checksum(self.arrays)}"
 
     def part(self, start: int, stop: int) -> "Arrays":
-        return Arrays(**self.read(fixed_shuffle(np.arange(start, stop), len(self)), None))
+        return self.take(fixed_shuffle(np.arange(start, stop), len(self)))
+
+    def take(self, indices: np.ndarray) -> "Arrays":
+        return Arrays(**self.read(indices, None))
+
+    def example_hashes(self) -> np.ndarray:
+        return row_hashes(jax.tree.leaves([self.arrays["inputs"], self.arrays["targets"]]))
 
 
 class Source(Protocol):
@@ -163,32 +178,67 @@ class _Part(Split):
     def fingerprint(self) -> str:
         return f"{self.whole.fingerprint()}[{self._start}:{self._stop}]"
 
+    def example_hashes(self) -> np.ndarray | None:
+        if (hashes := self.whole.example_hashes()) is None:
+            return None
+        return hashes[fixed_shuffle(np.arange(self._start, self._stop), len(self.whole))]
+
+
+class _Taken(Split):
+    def __init__(self, whole: Split, indices: np.ndarray) -> None:
+        self.whole, self._indices = whole, indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
+        return self.whole.read(self._indices[indices], seeds)
+
+    def fingerprint(self) -> str:
+        return f"{self.whole.fingerprint()}[{checksum(self._indices)}]"
+
 
 def whole_of(split: Split) -> Split:
     """The streamed split that `split` is a part of, or else `split` itself."""
-    return whole_of(split.whole) if isinstance(split, _Part) else split
+    return whole_of(split.whole) if isinstance(split, _Part | _Taken) else split
 
 
 def hold_out_tenths(splits: dict[str, Split]) -> dict[str, Split]:
-    """Takes a fixed tenth of `train` for each of `valid` and `test` that is missing."""
+    """Takes a fixed tenth of `train` for each of `valid` and `test` that is missing.
+
+    Equal examples stay together, if the split can tell them.
+    """
     missing = [name for name in ("valid", "test") if name not in splits]
     if not missing or "train" not in splits:
         return splits
     whole = splits["train"]
-    tenth = max(len(whole) // 10, 1)
-    end = len(whole) - tenth * len(missing)
+    if (hashes := whole.example_hashes()) is not None and has_copies(hashes):
+        rows = split_with_copies(hashes, functools.partial(random_tenths, held_out=missing))
+        return splits | {name: whole.take(indices) for name, indices in rows.items()}
+    return splits | {name: whole.part(*ends) for name, ends in _tenths(len(whole), missing).items()}
+
+
+def random_tenths(
+    indices: np.ndarray, held_out: Sequence[str] = ("valid", "test")
+) -> dict[str, np.ndarray]:
+    """Divides `indices` as `hold_out_tenths` divides examples."""
+    order = indices[fixed_shuffle(np.arange(len(indices)), len(indices))]
+    return {name: order[slice(*ends)] for name, ends in _tenths(len(order), held_out).items()}
+
+
+def _tenths(count: int, held_out: Sequence[str]) -> dict[str, tuple[int, int]]:
+    tenth = max(count // 10, 1)
+    end = count - tenth * len(held_out)
     if end < 1:
-        raise InputError(f"{len(whole)} examples are too few to hold out {' and '.join(missing)}.")
-    held_out = {
-        name: whole.part(end + i * tenth, end + (i + 1) * tenth) for i, name in enumerate(missing)
-    }
-    return splits | held_out | {"train": whole.part(0, end)}
+        raise InputError(f"{count} examples are too few to hold out {' and '.join(held_out)}.")
+    ends = {name: (end + i * tenth, end + (i + 1) * tenth) for i, name in enumerate(held_out)}
+    return {"train": (0, end)} | ends
 
 
-def stratified_tenths(labels: np.ndarray) -> dict[str, np.ndarray]:
+def stratified_tenths(indices: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
     """Each split's rows. A class of three or more gives a tenth, at least one, to each held out."""
-    order = fixed_shuffle(np.arange(len(labels)), len(labels))
-    split_of = np.zeros(len(labels), np.int8)
+    order = indices[fixed_shuffle(np.arange(len(indices)), len(indices))]
+    split_of = np.zeros(len(order), np.int8)
     for label in np.unique(labels):
         positions = np.flatnonzero(labels[order] == label)
         tenth = max(round(len(positions) / 10), 1) if len(positions) >= 3 else 0

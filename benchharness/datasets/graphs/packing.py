@@ -120,6 +120,13 @@ class _Graphs(Split):
     def fingerprint(self) -> str:
         return checksum(tuple(self._table))
 
+    def example_hashes(self) -> np.ndarray:
+        table = self._table
+        starts = table.node_starts, table.edge_starts, table.edge_starts
+        parts = (np.split(rows, at[1:-1]) for rows, at in zip(table, starts, strict=False))
+        graphs = zip(*parts, table.labels, strict=True)
+        return np.array([hash(tuple(array.tobytes() for array in graph)) for graph in graphs])
+
 
 class Unpacked(NamedTuple):
     """A batch as flat lists of nodes and edges. Padding points at real rows: mask it."""

@@ -1,6 +1,7 @@
 """The user's own table, from CSV, Parquet or .npz: one target column, and features."""
 
 import collections
+import functools
 import re
 import warnings
 from collections.abc import Collection
@@ -9,9 +10,10 @@ from typing import Literal
 
 import numpy as np
 
+from benchharness.datasets.core.copies import row_hashes, split_with_copies
 from benchharness.datasets.core.dataset import Dataset, DataSpec, Location
 from benchharness.datasets.core.split_names import describe_origin
-from benchharness.datasets.core.splits import Arrays, hold_out_tenths, stratified_tenths
+from benchharness.datasets.core.splits import Arrays, random_tenths, stratified_tenths
 from benchharness.datasets.tabular.cells import is_missing
 from benchharness.datasets.tabular.features import input_matrix
 from benchharness.datasets.tabular.summary_rows import check_no_summary_rows
@@ -82,8 +84,8 @@ def table(
     check_no_summary_rows(sheet, ignored)
     targets = _classes(sheet, target, case_sensitive) if classify else _values(sheet, target)
 
-    rows = stratified_tenths(targets) if stratify else _random_tenths(targets)
-    rows = {name: rows[name] for name in ("train", "valid", "test")}
+    tenths = functools.partial(stratified_tenths, labels=targets) if stratify else random_tenths
+    rows = split_with_copies(row_hashes([*features, targets]), tenths)
     inputs = input_matrix(
         features, np.concatenate([*rows.values()]), len(rows["train"]), standardize
     )
@@ -95,11 +97,6 @@ def table(
     )
     splits = {name: Arrays(x, targets[rows[name]]) for name, x in zip(rows, parts, strict=True)}
     return Dataset(spec, splits, origin=describe_origin({"train": path}, ["valid", "test"]))
-
-
-def _random_tenths(targets: np.ndarray) -> dict[str, np.ndarray]:
-    parts = hold_out_tenths({"train": Arrays(np.arange(len(targets)), targets)})
-    return {name: part.read(np.arange(len(part)), None)["inputs"] for name, part in parts.items()}
 
 
 def _feature(sheet: Sheet, name: str, case_sensitive: bool | None) -> np.ndarray:

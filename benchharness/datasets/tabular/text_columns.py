@@ -43,6 +43,13 @@ _NO_VALUE = re.compile(
     r"\W+|n\.?[adr]\.?|n/d|[<>]?\s?(?:bdl|lo[dq]|bql|blq)|missing|unknown|nil|trace|#.*[!?]|-?inf",
     re.IGNORECASE,
 )
+_PROGRAMMERS_NUMBER = re.compile(
+    r"[-+]?(?:0x[\da-f_.]+(?:p[-+]?\d+)?|0b[01_]+|0o[0-7_]+|\d{1,3}(?:_\d{3})+(?:\.\d*)?"
+    r"|\d*\.\d*d[-+]?\d+|\d[\d.]*\s?[x*\N{MULTIPLICATION SIGN}]\s?10\^[-+]?\d+)"
+    r"|[a-z][\w.]*\(\[*'?[-+]?\d[\d.e+-]*'?\]*(?:, ?\w+=.*)?\)",
+    re.IGNORECASE,
+)
+"""Such as 0x1f, 1_000, Fortran's 1.5D+02, and tensor(0.5)."""
 _HAS_NUMBER_OR_DATE = re.compile(r"\d[.,/]\d|\d\D+(?:19|20)\d\d\b")
 _DOUBLED_LETTERS = re.compile(r"(?:(.)\1++\W?)+")
 
@@ -54,18 +61,21 @@ def check_holds_categories(sheet: Sheet, name: str) -> None:
     short = [value for value in values if len(value) <= _MAX_LENGTH]
     dates = set(filter(_DATE_OR_TIME.fullmatch, short))
     quantities = {value: match for value in short if (match := _QUANTITY.fullmatch(value))}
+    notations = set(filter(_PROGRAMMERS_NUMBER.fullmatch, short))
     words = values - dates - quantities.keys()
     others = [word for word in words if not _NO_VALUE.fullmatch(word)]
     if len(dates) > max(len(others), 1):
         wrong, kind = dates, "is a date or a time"
         advice = "Turn it into numbers, such as days since the first"
+    elif len(notations) > max(len(set(others) - notations), 2):
+        wrong, kind, advice = notations, "is not a plain number", "Write plain numbers"
     elif len(quantities) > len(others) and _are_measured(quantities, bool(words and not others)):
         wrong = words | {value for value, match in quantities.items() if value != match["number"]}
         kind = "is not a plain number" if wrong else "is a number stored as text"
         wrong = wrong or values
         advice = "Write plain numbers, and leave missing ones empty"
     else:
-        # No list of patterns knows every notation, such as tensor(0.5), 120/80 or 3 mars 2024.
+        # No list of patterns knows every notation, such as 120/80 or 3 mars 2024.
         doubtful = set(filter(_HAS_NUMBER_OR_DATE.search, short))
         if len(doubtful) > max(len(values) // 2, 7):
             row = next(row for row, cell in enumerate(cells) if cell in doubtful)

@@ -5,7 +5,7 @@ import warnings
 from pathlib import Path
 
 from benchharness.datasets.core.listing import unpacked_name, without_packed_copies
-from benchharness.datasets.core.split_names import by_split, split_words
+from benchharness.datasets.core.split_names import by_split, check_none_unnamed, split_words
 from benchharness.datasets.text import documents
 from benchharness.errors import InputError
 
@@ -21,7 +21,7 @@ def holds_tokens(path: Path) -> bool:
 def files_in(root: Path) -> dict[str, list[Path]]:
     """Reads one family of files: `.bin`, or else `.txt`, `.npy` or documents, in that order.
 
-    A README.txt is not taken for the text beside files of another kind.
+    A README.txt is not taken for the text beside train.txt, or beside files of another kind.
     """
     if root.is_file():
         return {"train": [root]}
@@ -30,26 +30,23 @@ def files_in(root: Path) -> dict[str, list[Path]]:
     texts = [path for path in visible if path.name.lower().endswith((".txt", ".txt.gz"))]
     readable = [p for p in visible if documents.kind_of(p) and not _NOTES.fullmatch(p.name)]
     readable = without_packed_copies(readable)
-    is_only_notes = all(_NOTES.fullmatch(p.name) for p in by_split(bins or texts).get("train", []))
-    if not bins and is_only_notes:
+    notes = [path for path in texts if _NOTES.fullmatch(path.name)]
+    if not bins and not _for_training([path for path in texts if path not in notes]):
         texts = arrays or readable or texts
+    elif any("train" in split_words(path.name) for path in texts):
+        texts = [path for path in texts if path not in notes]
     found = by_split(bins or texts)
     if "train" not in found:
         raise InputError(f"{root} has no training text. data_dir must be {EXPECTED}.")
-    _warn_of_doubtful_names(found)
+    if not bins:  # A file of another kind that is named for training is not read.
+        others = [path for path in readable + arrays if "train" in split_words(path.name)]
+        check_none_unnamed(found["train"] + others)
     _warn_of_unread(root, found, arrays if bins else readable + arrays)
     return found
 
 
-def _warn_of_doubtful_names(found: dict[str, list[Path]]) -> None:
-    """No list of words knows every name for held-out text."""
-    named = [path for path in found["train"] if split_words(path.name)]
-    others = sorted(set(found["train"]) - set(named))
-    if named and others:
-        warnings.warn(
-            f"{others[0]} is trained on, like {named[0].name}, although its name does not say so. "
-            "If it is held out, put val or test in its name."
-        )
+def _for_training(paths: list[Path]) -> list[Path]:
+    return [path for path in paths if split_words(path.name) <= {"train"}]
 
 
 def _warn_of_unread(root: Path, found: dict[str, list[Path]], readable: list[Path]) -> None:

@@ -12,12 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from benchharness.datasets.core.data_files import FlatFile, cached_bytes, stamp_of
-from benchharness.datasets.text.token_files import (
-    MAX_VOCABULARY,
-    TokenDtype,
-    TokenLayout,
-    layout_of,
-)
+from benchharness.datasets.text.plausibility import MAX_VOCABULARY, check_plausible
+from benchharness.datasets.text.token_files import TokenDtype, TokenLayout, layout_of
 from benchharness.errors import InputError
 from benchharness.formats.files import reading
 
@@ -69,6 +65,10 @@ class Shards:
         """Checks every header before it scans any tokens, so that a torn shard is found at once."""
         layouts = {path: layout_of(path, token_dtype) for paths in found.values() for path in paths}
         _check_no_lost_header(layouts, token_dtype)
+        for path, layout in layouts.items():
+            if layout.num_bytes and not layout.offset:
+                with reading(path):
+                    check_plausible(path, layout.dtype, is_named=token_dtype is not None)
         with concurrent.futures.ThreadPoolExecutor(_SCANNING_THREADS) as pool:
             shards = dict(
                 zip(layouts, pool.map(Shard.scan, layouts, layouts.values()), strict=True)

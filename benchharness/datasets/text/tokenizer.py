@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from benchharness.datasets.text.token_files import MAX_VOCABULARY
+from benchharness.datasets.text.plausibility import MAX_VOCABULARY
 from benchharness.errors import InputError, import_extra, suggestion
 from benchharness.formats.text import read_text
 from benchharness.hyperparameters.schema import TOKENIZER_FILE

@@ -36,7 +36,7 @@ def text(
         max_target_length: The tokens in an example.
         max_eval_target_length: The same for `valid` and `test`, if it differs.
         vocab_size: By default the tokenizer's, or the largest token plus one for token files.
-        token_dtype: The type of the tokens in a `.bin` without a header. By default, uint16.
+        token_dtype: The type of tokens without a header. In a `.bin`, uint16 by default.
         tokenizer: `bytes`; the path of a `tokenizer.json`; or `bpe:N`, which is trained on the
             training split and has N tokens.
         end_token: The token of a `tokenizer.json` that goes between documents, if it has no

@@ -88,7 +88,7 @@ def _by_stem(root: Path, language: str) -> dict[str, Path]:
 
 def _corpus(sources: Sequence[Path], partners: Mapping[Path, Path]) -> Corpus:
     files = [(source, partners[source]) for source in sources]
-    return Corpus([*itertools.chain(*files)], "text", functools.partial(_read_all, files))
+    return Corpus([*itertools.chain(*files)], "text-2", functools.partial(_read_all, files))
 
 
 def _read_all(files: Sequence[tuple[Path, Path]]) -> Iterator[Pair]:
@@ -101,8 +101,7 @@ def _read_all(files: Sequence[tuple[Path, Path]]) -> Iterator[Pair]:
                 counts = [sum(1 for _ in _lines(path)) for path in paths]
                 raise InputError(
                     f"{paths[0]} has {counts[0]:,} lines, but {paths[1]} has {counts[1]:,}. Each "
-                    "line must translate the same line of the other file. A carriage return "
-                    "also ends a line."
+                    "line must translate the same line of the other file."
                 )
             yield source, target
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from benchharness.datasets.core.batch_order import fixed_shuffle
+from benchharness.datasets.core.copies import first_copies
 from benchharness.datasets.core.data_files import FlatFile, converted
 from benchharness.datasets.core.splits import Batch, Split
 from benchharness.datasets.text.pieces import Pieces
@@ -36,8 +37,15 @@ class Corpus:
         return itertools.chain.from_iterable(self.read())
 
     def with_tenth_held_out(self) -> dict[str, "Corpus"]:
+        """Every tenth pair, with its copies."""
+
+        @functools.cache
+        def is_held_out() -> np.ndarray:
+            first = first_copies(np.fromiter(map(hash, self.read()), np.int64))
+            return (np.cumsum(first == np.arange(len(first))) % 10 == 0)[first]
+
         def read(held_out: bool) -> Iterator[Pair]:
-            return (pair for n, pair in enumerate(self.read(), 1) if (n % 10 == 0) == held_out)
+            yield from itertools.compress(self.read(), is_held_out() == held_out)
 
         return {
             split: Corpus(self.paths, f"{self.key}-{split}", functools.partial(read, held_out))

@@ -1,8 +1,4 @@
-"""Walks a model's jaxpr, and notes each place where a parameter meets the data.
-
-Every value is an `Activation` if it depends on the inputs, and else a tuple of the views of the
-parameters that it was computed from, which is empty for a constant.
-"""
+"""Walks a model's jaxpr, and notes each place where a parameter meets the data."""
 
 import collections
 import dataclasses
@@ -15,9 +11,12 @@ from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
 from benchharness.params.paths import Tree, by_path
 from benchharness.params.roles import Part, Roles
+from benchharness.params.tracing.experts import Experts
+from benchharness.params.tracing.resizing import Constant, constant_results, resized
 from benchharness.params.tracing.scans import carried_operands
 from benchharness.params.tracing.uses import Kind, Use, role_of
-from benchharness.params.tracing.views import Piece, View, follow, shape_of
+from benchharness.params.tracing.values import Activation, Value
+from benchharness.params.tracing.views import Piece, View, follow, result_axes, shape_of
 
 _ADDING = ("add", "add_any", "sub")
 _MULTIPLYING = ("mul", "div")
@@ -28,55 +27,46 @@ _MOVING = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Activation:
-    """What is known of a value that depends on the inputs.
-
-    Attributes:
-        is_raw: No product or lookup has touched it.
-        is_one_hot: It comes from comparing the inputs with something, so a product is a lookup.
-        products: The last kernel on each path that leads to it.
-        earlier: The kernels on those paths whose products feed another's.
-        features: How many outputs the last product had. A larger added tensor is no bias.
-        kernels: Those whose product it is, if nothing has been done to it since.
-    """
-
-    is_raw: bool = False
-    is_one_hot: bool = False
-    products: frozenset[str] = frozenset()
-    earlier: frozenset[str] = frozenset()
-    features: int = 0
-    kernels: tuple[str, ...] = ()
-
-
-Value = Activation | tuple[View, ...]
-
-
 def trace_roles(
-    forward: Callable[[Tree, Tree, Tree], Tree], params: Tree, constants: Tree, inputs: Tree
+    forward: Callable[[Tree, Tree, Tree], Tree],
+    params: Tree,
+    constants: Tree,
+    inputs: Tree,
+    by_products_alone: bool = False,
 ) -> Roles:
-    """The table of roles for `forward(params, constants, inputs)`, which is never run."""
+    """The table of roles for `forward(params, constants, inputs)`, which is never run.
+
+    With `by_products_alone`, it looks for neither experts nor resized tables.
+    """
     shapes = {path: tensor.shape for path, tensor in by_path(params).items()}
     arguments: list[Value] = [(View.whole(path, shape),) for path, shape in shapes.items()]
     arguments += [()] * len(jax.tree.leaves(constants))
     for leaf in jax.tree.leaves(inputs):
         arguments.append(Activation(is_raw=True, features=math.prod(leaf.shape[-1:])))
-    interpreter = _Interpreter(shapes)
-    outputs = interpreter.run(jax.make_jaxpr(forward)(params, constants, inputs).jaxpr, arguments)
+    interpreter = _Interpreter(shapes, by_products_alone)
+    traced = jax.make_jaxpr(forward)(params, constants, inputs)
+    outputs = interpreter.run(traced.jaxpr, arguments, traced.consts)
+    uses = {path: [*map(interpreter.experts.corrected, interpreter.uses[path])] for path in shapes}
     last = _joined(outputs).products - _joined(outputs).earlier
-    return Roles((p, role_of(shape, interpreter.uses[p], p in last)) for p, shape in shapes.items())
+    return Roles((p, role_of(shape, uses[p], p in last)) for p, shape in shapes.items())
 
 
 class _Interpreter:
-    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
-        self._shapes = shapes
+    def __init__(self, shapes: dict[str, tuple[int, ...]], by_products_alone: bool) -> None:
+        self._shapes, self._by_products_alone = shapes, by_products_alone
         self.uses: dict[str, list[Use]] = collections.defaultdict(list)
+        self.experts = Experts(self.uses)
 
-    def run(self, jaxpr: Jaxpr, arguments: Sequence[Value]) -> list[Value]:
+    def run(
+        self, jaxpr: Jaxpr, arguments: Sequence[Value], consts: Sequence[Any] = ()
+    ) -> list[Value]:
         values: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
+        values.update(zip(jaxpr.constvars, map(_known, consts), strict=False))
 
         def read(variables: Iterable[Any]) -> list[Value]:
-            return [() if isinstance(v, Literal) else values.get(v, ()) for v in variables]
+            return [
+                _known(v.val) if isinstance(v, Literal) else values.get(v, ()) for v in variables
+            ]
 
         for equation in jaxpr.eqns:
             results = self._apply(equation, read(equation.invars))
@@ -99,7 +89,22 @@ class _Interpreter:
             return operands
         for body in jaxprs_in_params(params):  # Such as jit, remat and custom derivatives.
             if _ranks(body) == _ranks(equation):
-                return self.run(body, operands)
+                return self.run(body, operands, getattr(params.get("jaxpr"), "consts", ()))
+        if self._by_products_alone:
+            return self._primitive(equation, operands)
+        if all(isinstance(operand, Constant) for operand in operands):
+            return constant_results(equation, operands)
+        if name == "dot_general" and (views := resized(equation, operands)):
+            return [views]
+        return [
+            self.experts.after(equation, operands, result, number)
+            if isinstance(result, Activation)
+            else result
+            for number, result in enumerate(self._primitive(equation, operands))
+        ]
+
+    def _primitive(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
+        name = equation.primitive.name
         has_views = any(views for views in operands if isinstance(views, tuple))
         if has_views and name in ("dot_general", "ragged_dot_general", "conv_general_dilated"):
             return [self._product(equation, operands)]
@@ -201,7 +206,7 @@ class _Interpreter:
         kind, kernels = Kind.LOOKED_UP if data.is_one_hot else Kind.PRODUCT, []
         for view in self._matrices(views):
             if (parts := _piece_parts(view, sides[side])) is not None:
-                self._note(Use(kind, view, parts, data, data.is_raw))
+                self._note(Use(kind, view, parts, data.identity, data.is_raw))
                 kernels.append(view.path)
         shape = shape_of(equation.invars[side])
         features = math.prod(
@@ -223,14 +228,8 @@ class _Interpreter:
                     self._note(Use(Kind.PRODUCT_OF_PARAMETERS, view, parts))
         if equation.primitive.name != "dot_general":
             return Activation()
-        left_batch, right_batch = equation.params["dimension_numbers"][1]
-        left, right = (
-            [axis for axis in range(len(shape_of(variable))) if axis not in axes]
-            for variable, axes in zip(equation.invars, sides, strict=True)
-        )
-        return (
-            *(view.moved([*left_batch, *left, *[None] * len(right)]) for view in operands[0]),
-            *(view.moved([*right_batch, *[None] * len(left), *right]) for view in operands[1]),
+        return tuple(
+            view.moved(result_axes(equation, side)) for side in (0, 1) for view in operands[side]
         )
 
     def _matrices(self, views: Sequence[View]) -> list[View]:
@@ -281,6 +280,10 @@ def _piece_parts(view: View, axes: dict[int, Part]) -> dict[Piece, Part] | None:
     outputs = view.pieces(axis for axis in range(len(view.dims)) if axis not in axes)
     is_factor = view.rank < 2 and not parts and outputs
     return None if outputs & parts.keys() or is_factor else parts
+
+
+def _known(value: Any) -> Constant:
+    return Constant.of(lambda: value)
 
 
 def _joined(values: Iterable[Value]) -> Activation:

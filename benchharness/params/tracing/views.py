@@ -92,6 +92,18 @@ def shape_of(variable: Any) -> Shape:
     return getattr(variable.aval, "shape", ())
 
 
+def result_axes(equation: JaxprEqn, side: int) -> list[int | None]:
+    """For each axis of a `dot_general`'s result, the axis of one operand that runs along it."""
+    summed, batch = equation.params["dimension_numbers"]
+    axes: list[int | None] = list(batch[side])
+    for i, operand in enumerate(equation.invars):
+        free = (
+            axis for axis in range(len(shape_of(operand))) if axis not in (*summed[i], *batch[i])
+        )
+        axes += [axis if i == side else None for axis in free]
+    return axes
+
+
 def _reshape(view: View, equation: JaxprEqn, old: Shape, new: Shape, _: int) -> View:
     if order := equation.params.get("dimensions"):
         view, old = view.moved(order), tuple(old[axis] for axis in order)

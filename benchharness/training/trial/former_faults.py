@@ -1,4 +1,4 @@
-"""Tells whether a trial of format 1 ran under a fault that has since been corrected.
+"""Tells whether a trial of format 1 or 2 ran under a fault that has since been corrected.
 
 Going on with it would join two computations in one curve. Data that was misread and is now refused
 needs nothing here, since its reader names the fault.
@@ -17,8 +17,10 @@ from benchharness.optimizers.core.assembly import assemble
 from benchharness.params.names import roles_from_names
 from benchharness.params.paths import Tree
 from benchharness.params.roles import Roles, TensorRole
+from benchharness.registry.plugins import plugins_defining
 from benchharness.storage.trial import Metadata
 from benchharness.training.setup import TrialSetup
+from benchharness.training.workload.roles import find_roles
 
 _SPLITS = "held-out files or folders with unusual names were trained on or left out"
 _MISREADINGS = {
@@ -29,14 +31,28 @@ _MISREADINGS = {
     "tfds": f"{_SPLITS}, and images with transparency or wide values were misread",
     "table": "a column of text could decide the decimal mark",
 }
+_COPIES = "equal examples could fall in different splits"
+_MISREADINGS_UP_TO_FORMAT_2 = {
+    "aligned_text": f"a stray carriage return ended a line, and {_COPIES}",
+    "molecules": _COPIES,
+    "table": _COPIES,
+    "text": "a README or a licence beside train.txt was trained on",
+}
 _INITIALIZERS_WITH_ROLES = ("lsuv", "orthogonal", "sparse_init", "variance_scaling")
 _ADVICE = "Its results still open, but it cannot go on. Train it again in another directory."
 
 
 def check_data_was_read_alike(path: Path, stored: Metadata, setup: TrialSetup) -> None:
     """The fingerprint cannot tell other files from another reading of the same ones."""
-    fault = _MISREADINGS.get(setup.config.dataset.name) if _is_exposed(stored) else None
-    if fault and stored["data_fingerprint"] != setup.dataset.fingerprint:
+    version, dataset = stored.get("format_version"), setup.config.dataset
+    if version not in (1, 2) or stored["data_fingerprint"] == setup.dataset.fingerprint:
+        return
+    is_own = plugins_defining([dataset.component.function])  # It may use `from_arrays`.
+    faults = [
+        _MISREADINGS.get(dataset.name) if version == 1 else None,
+        _COPIES if is_own else _MISREADINGS_UP_TO_FORMAT_2.get(dataset.name),
+    ]
+    if fault := "; or ".join(filter(None, faults)):
         raise InputError(
             f"{path} holds a trial that was trained on other data. If the files are the same, it "
             f"ran under a fault that is now corrected: {fault}. {_ADVICE}"
@@ -45,15 +61,10 @@ def check_data_was_read_alike(path: Path, stored: Metadata, setup: TrialSetup) -
 
 def check_ran_without(path: Path, stored: Metadata, setup: TrialSetup) -> None:
     """Refuses a trial that ran under a fault which leaves no trace in its data's fingerprint."""
-    if not _is_exposed(stored):
-        return
-    for find in (_sums_in_16_bits, _guessed_roles, _misread_pixels):
+    finders = {1: (_sums_in_16_bits, _guessed_roles, _misread_pixels), 2: (_missed_roles,)}
+    for find in finders.get(stored.get("format_version", 0), ()):
         if fault := find(setup):
             raise InputError(f"{path} ran under a fault that is now corrected: {fault}. {_ADVICE}")
-
-
-def _is_exposed(stored: Metadata) -> bool:
-    return stored.get("format_version") == 1
 
 
 def _sums_in_16_bits(setup: TrialSetup) -> str | None:
@@ -65,18 +76,33 @@ def _sums_in_16_bits(setup: TrialSetup) -> str | None:
 
 
 def _guessed_roles(setup: TrialSetup) -> str | None:
-    config, traced = setup.config, setup.workload.roles
-    if config.training.param_roles:
+    if setup.config.training.param_roles:
         return None
-    guessed = roles_from_names(setup.workload.abstract_model.params)
+    traced, guessed = setup.workload.roles, roles_from_names(setup.workload.abstract_model.params)
     wrong = [path for path in traced if _treatment(traced[path]) != _treatment(guessed[path])]
-    if wrong and (
-        config.initializer.name in _INITIALIZERS_WITH_ROLES
-        or config.optimizer.component.bridge
-        or _update_program(setup, guessed) != _update_program(setup, traced)
-    ):
+    if wrong and _trains_otherwise(setup, guessed):
         return f"the role and layers of {wrong[0]} were guessed from its name, and wrongly"
     return None
+
+
+def _missed_roles(setup: TrialSetup) -> str | None:
+    workload, training = setup.workload, setup.config.training
+    model = workload.module, workload.abstract_inputs, training.param_roles
+    former = find_roles(*model, by_products_alone=True).traced
+    wrong = [path for path, role in workload.roles.items() if role != former[path]]
+    # These two read roles outside the optimizer.
+    has_other_readers = training.parameterization != "standard" or training.l2_decay_factor
+    if wrong and (has_other_readers or _trains_otherwise(setup, former)):
+        return f"experts and resized position tables got wrong roles, as {wrong[0]} did"
+    return None
+
+
+def _trains_otherwise(setup: TrialSetup, former: Roles) -> bool:
+    return bool(
+        setup.config.initializer.name in _INITIALIZERS_WITH_ROLES
+        or setup.config.optimizer.component.bridge
+        or _update_program(setup, former) != _update_program(setup, setup.workload.roles)
+    )
 
 
 def _treatment(tensor: TensorRole) -> Tree:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,6 +25,7 @@ from benchharness.runtime.devices import MESH_AXIS
 from benchharness.runtime.layout import Layout
 from benchharness.runtime.precision import with_sums_in_float32
 from benchharness.training.workload import remat
+from benchharness.training.workload.own_mesh import with_own_axes
 
 _LOGITS_PER_SLICE = 2**22
 _MAX_SLICES = 8
@@ -39,13 +41,15 @@ class Network:
     has_cpu_layers: bool = True
     multipliers: Mapping[Site, float] = dataclasses.field(default_factory=dict)
     _blocks: set[remat.Block] = dataclasses.field(default_factory=set, init=False, compare=False)
+    _mesh_axes: set[str] = dataclasses.field(default_factory=set, init=False, compare=False)
 
     def init(self, key: jax.Array, inputs: Tree) -> tuple[Tree, Tree]:
         """Returns the model's own initial parameters and state."""
         rngs = {"params": key, "dropout": jax.random.fold_in(key, 1)}
         quantizer = Quantizer(self.training.quantization, step=0)
         with quantizer.intercepting(), _without_nnx_sharding():
-            model_state = dict(self.module.init(rngs, inputs, train=False))
+            initialize = functools.partial(self.module.init, rngs, inputs, train=False)
+            model_state = dict(with_own_axes(initialize, self._mesh_axes))
         quantizer.check_reach(model_state.get("params", {}))
         return model_state.pop("params", {}), model_state
 
@@ -132,14 +136,13 @@ class Network:
         **options: Any,
     ) -> tuple[Tree, Tree]:
         quantizer = Quantizer(self.training.quantization, step)
-        cpu_layers = layers.intercepting() if self.has_cpu_layers else contextlib.nullcontext()
 
         def forward() -> tuple[Tree, Tree]:
             with (
                 matmul.computing_in(self.training.matmul_precision),
                 Layout.tracing().sharding_activations(inputs),
                 multiplying(self.multipliers),
-                cpu_layers,
+                layers.intercepting() if self.has_cpu_layers else contextlib.nullcontext(),
                 quantizer.intercepting(),
                 _without_nnx_sharding(),
             ):
@@ -152,9 +155,10 @@ class Network:
                 )
 
         if self.training.model_dtype == "float32":
-            outputs, changed = forward()
+            run = forward
         else:
-            outputs, changed = with_sums_in_float32(forward)
+            run = functools.partial(with_sums_in_float32, forward)
+        outputs, changed = with_own_axes(run, self._mesh_axes)
         return outputs, {**model_state, **changed}
 
     def _recomputing(self, inputs: Tree) -> contextlib.AbstractContextManager:

@@ -28,11 +28,18 @@ class ModelRoles:
     unclear: list[str]
 
 
-def find_roles(module: nn.Module, inputs: Tree, rules: tuple[tuple[str, Role], ...]) -> ModelRoles:
+def find_roles(
+    module: nn.Module,
+    inputs: Tree,
+    rules: tuple[tuple[str, Role], ...],
+    by_products_alone: bool = False,
+) -> ModelRoles:
     # Without quantization, casts and the CPU's layers, which would only blur the products.
     network = Network(module, TrainingHparams(), has_cpu_layers=False)
     params, state = jax.eval_shape(lambda x: network.init(jax.random.key(0), x), inputs)
-    roles = trace_roles(lambda p, s, x: network.apply(p, s, x, 0)[0], params, state, inputs)
+    roles = trace_roles(
+        lambda p, s, x: network.apply(p, s, x, 0)[0], params, state, inputs, by_products_alone
+    )
     if unknown := [p for p, role in roles.items() if role.role == "other"]:
         roles |= _roles_in_training(network, params, state, inputs, unknown)
     chosen = first_matches(rules, roles, "param_roles")

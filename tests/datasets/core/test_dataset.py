@@ -78,3 +78,12 @@ def test_a_label_that_names_no_class_is_refused_anywhere_in_a_source(label):
     streamed = bh.Dataset.from_source(range(200), num_classes=3, transform=lambda i, _: records[i])
     with pytest.raises(bh.InputError, match=message):
         contents(streamed)
+
+
+def test_a_source_without_random_access_is_refused_with_the_way_out():
+    records = [(np.ones(2, "f"), n % 2) for n in range(20)]
+    with pytest.raises(bh.InputError, match=r"valid source is a generator.* Make a list"):
+        bh.Dataset.from_source(records, (record for record in records), num_classes=2)
+    loader = pytest.importorskip("torch.utils.data").DataLoader(records, batch_size=4)
+    with pytest.raises(bh.InputError, match="Pass its `dataset`"):
+        bh.Dataset.from_source(loader, num_classes=2)

@@ -80,13 +80,32 @@ def test_a_class_that_is_named_only_as_a_split_is_pointed_out(tmp_path):
         assert load("image_folder", images(tmp_path, "cat", "dog", "test")).spec.num_outputs == 3
 
 
+def test_a_held_out_file_of_another_kind_is_pointed_out(tmp_path):
+    with pytest.warns(UserWarning, match=r"valid\.jsonl is not read"):
+        texts(tmp_path, "train.txt", "valid.jsonl")
+
+
 @pytest.mark.parametrize(
-    ("name", "message"),
-    [("wikitest.txt", "wikitest.txt is trained on"), ("valid.jsonl", "valid.jsonl is not read")],
+    ("dataset", "names"),
+    [
+        ("text", ["spare.txt", "train.txt"]),
+        ("text", ["spare.txt", "train.jsonl"]),
+        ("text", ["spare.bin", "web_train_0.bin"]),
+        ("criteo1tb", ["spare.txt", "train.txt"]),
+        ("aligned_text", ["spare.de", "spare.en", "train.de", "train.en"]),
+    ],
 )
-def test_a_file_that_may_be_held_out_is_pointed_out(tmp_path, name, message):
-    with pytest.warns(UserWarning, match=message):
-        texts(tmp_path, "train.txt", name)
+def test_an_unnamed_file_beside_one_that_is_named_for_training_is_refused(tmp_path, dataset, names):
+    for name in names:
+        (tmp_path / name).write_text("some words\n" * 50)
+    with pytest.raises(bh.InputError, match=f"{names[0]} would be trained on"):
+        load(dataset, tmp_path)
+
+
+def test_a_readme_beside_named_text_is_not_read(tmp_path):
+    for name in ("train.txt", "README.txt"):
+        (tmp_path / name).write_text("some words\n" * 50)
+    assert load("text", tmp_path).origin == "train: train.txt; valid: a tenth of train"
 
 
 def test_classes_may_have_the_words_of_splits(tmp_path):

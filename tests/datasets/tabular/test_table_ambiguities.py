@@ -215,7 +215,17 @@ def test_a_valid_split_of_one_class_is_refused_and_stratify_cures_it(tmp_path):
     assert sorted(np.concatenate([s["inputs"][:, 0] for s in splits.values()])) == list(range(300))
 
 
-@pytest.mark.parametrize("form", ["tensor({}.25)", "1{}0/80", "{}.1D+03", "{} janvier 2024"])
+@pytest.mark.parametrize(
+    "form", ["0x{}e", "-0X{}", "0o1{}", "{}_000", "{}.1D+03", "tensor({}.25)", "np.int64({})"]
+)
+def test_numbers_as_programs_write_them_are_no_categories(tmp_path, form):
+    rows = with_column([form.format(n) for n in range(1, 6)])
+    with pytest.raises(bh.InputError, match=r"column x: .* is not a plain number"):
+        table(tmp_path, rows)
+    assert table(tmp_path, rows, categorical_columns=("x",))[0].input_shape == (5,)
+
+
+@pytest.mark.parametrize("form", ["1{}0/80", "{} janvier 2024"])
 def test_numbers_and_dates_in_an_unknown_notation_are_named(tmp_path, form):
     with pytest.warns(UserWarning, match="column x: .* may be a number or a date"):
         table(tmp_path, with_column([form.format(n) for n in range(1, 10)]))

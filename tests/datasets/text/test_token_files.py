@@ -1,3 +1,6 @@
+import struct
+
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -77,3 +80,50 @@ def test_ordinary_uint16_needs_no_hparam(tmp_path, tokens):
 def test_a_file_that_is_not_what_it_says_is_refused(tmp_path, content, dtype, message):
     with pytest.raises(bh.InputError, match=message):
         load("text", write(tmp_path / "train.bin", content), token_dtype=dtype)
+
+
+WORDS = (rng.zipf(1.1, 5000) % 700).astype("<u2")
+
+
+@pytest.mark.parametrize("dtype", ["float16", jnp.bfloat16, "float32", "float64"])
+@pytest.mark.parametrize("named", [None, "uint16"])
+def test_floats_are_not_read_as_tokens(tmp_path, dtype, named):
+    path = write(tmp_path / "train.bin", WORDS.astype(dtype).tobytes())
+    with pytest.raises(bh.InputError, match="seems to hold floats"):
+        load("text", path, token_dtype=named)
+
+
+@pytest.mark.parametrize(
+    ("header", "tokens", "footer"),
+    [
+        (b"TOKS\1\0\0\0", rng.integers(32_000, size=5000).astype("<u2"), b""),
+        (struct.pack("<I", 5000), WORDS, b""),
+        (struct.pack("<IIQ", 7, 1, 10_000).ljust(64, b"\0"), WORDS * 40, b""),
+        (struct.pack("<II", 0xC0DE_BA5E, 2), WORDS, b""),
+        (struct.pack("<II", 1_234_567, 150_000), WORDS.astype("<u4"), b""),
+        (b"", WORDS, b"index:end!"),
+    ],
+    ids=["magic", "count", "bytes", "number", "wide", "footer"],
+)
+def test_what_another_tool_puts_around_its_tokens_is_refused(tmp_path, header, tokens, footer):
+    path = write(tmp_path / "train.bin", header + tokens.tobytes() + footer)
+    with pytest.raises(bh.InputError, match="header" if header else "footer"):
+        load("text", path, token_dtype=tokens.dtype.name)
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_plain_shard_is_taken_for_one_with_a_header(tmp_path):
+    for number in range(200):
+        size, length = rng.choice([65, 300, 8000, 50_257]), rng.integers(600, 9000)
+        tokens = rng.permutation(size)[rng.zipf(1.1, length) % size]
+        tokens.astype("<u2").tofile(tmp_path / f"{number}.bin")
+    assert load("text", tmp_path, token_dtype="uint16").spec.vocab_sizes == (50_257,)
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "uint32"])
+def test_bare_tokens_named_npy_are_read_once_their_type_is_named(tmp_path, dtype):
+    for name in ("part-0.npy", "val.npy"):
+        WORDS.astype(dtype).tofile(tmp_path / name)
+    with pytest.raises(bh.InputError, match="set token_dtype"):
+        load("text", tmp_path)
+    assert targets(load("text", tmp_path, token_dtype=dtype).splits["train"]) == WORDS[1:].tolist()

@@ -75,13 +75,32 @@ def test_the_form_of_the_files_does_not_matter(tmp_path, form):
 
 
 def test_several_files_are_joined_and_without_valid_every_tenth_pair_is_held_out(tmp_path):
-    written = [*TRAIN[:9], ("Hund", "Ω"), *TRAIN[10:]]
+    written = list(dict.fromkeys(TRAIN))
+    written[9] = "Hund", "Ω"
     write_pairs(write_pairs(tmp_path, "europarl.de-en", written[:55]), "news", written[55:])
     dataset = aligned(tmp_path, pack_examples=False)
     assert texts(dataset, "train") == [pair for n, pair in enumerate(written) if n % 10 != 9]
     first, *others = texts(dataset, "valid")
     assert others == written[19::10]
     assert "⁇" in first[1]  # The tokenizer has not seen it.
+
+
+def test_equal_pairs_are_held_out_together(tmp_path):
+    distinct = list(dict.fromkeys(TRAIN))
+    dataset = aligned(write_pairs(tmp_path, "train", distinct + distinct[::-1]))
+    assert sorted(texts(dataset, "valid")) == sorted(2 * distinct[9::10])
+    assert set(texts(dataset, "train")) == set(distinct) - set(distinct[9::10])
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r\r\n"])
+def test_a_stray_carriage_return_ends_no_line(tmp_path, ending):
+    write_aligned(tmp_path)
+    for side, (language, start) in enumerate([("de", 3), ("en", 120)]):
+        lines = [pair[side] for pair in TRAIN]
+        stray = next(n for n in range(start, len(lines)) if " " in lines[n])
+        lines[stray] = lines[stray].replace(" ", "\r", 1)
+        write(tmp_path / f"train.{language}", "".join(line + ending for line in lines).encode())
+    assert texts(aligned(tmp_path, pack_examples=False), "train") == TRAIN
 
 
 def test_long_and_one_sided_pairs_are_left_out_and_counted(tmp_path):

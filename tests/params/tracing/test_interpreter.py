@@ -142,6 +142,90 @@ def test_one_use(case):
     assert (rows["/first"], rows["/last"]) == (("input", 6, 4, 1), ("head", 4, 2, 1))
 
 
+def interpolation(old, new):
+    return np.stack(
+        [np.interp(np.linspace(0, old - 1, new), range(old), r) for r in np.eye(old)], 1
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "positions", "role"),
+    [
+        ((5, 4), lambda w: jax.image.resize(w, (6, 4), "linear"), "embedding"),
+        ((9, 4), lambda w: jax.image.resize(w, (6, 4), "lanczos3"), "embedding"),
+        ((4, 4, 4), lambda w: jax.image.resize(w, (2, 3, 4), "cubic").reshape(6, 4), "embedding"),
+        (
+            (5, 4),
+            lambda w: jnp.vstack([w[:1], jax.image.resize(w[1:], (5, 4), "cubic")]),
+            "embedding",
+        ),
+        ((3, 4), lambda w: jax.image.resize(w, (6, 4), "nearest"), "embedding"),
+        ((3, 4), lambda w: interpolation(3, 6) @ w, "embedding"),
+        ((9, 4), lambda w: jax.nn.one_hot(jnp.arange(6), 9) @ w, "embedding"),
+        ((5, 4), lambda w: jnp.sin(jnp.arange(30.0).reshape(6, 5)) @ w, "hidden"),
+    ],
+)
+def test_a_resized_table_is_an_embedding_and_a_kernel_of_sinusoids_is_not(shape, positions, role):
+    rows = summary(traced(lambda x, w: x[:, None] + positions(w), w=shape))
+    assert rows["/w"] == (role, np.prod(shape[:-1]), 4, 1)
+
+
+def each(x, w):
+    return nn.relu(jnp.einsum("bd,edf->bef", x, w))
+
+
+def attend(x, w, v):
+    return jnp.einsum(
+        "bhs,shk->bhk", jnp.einsum("bhk,shk->bhs", each(x, w), each(x, v)), each(x, v)
+    )
+
+
+EXPERTS = {
+    "two layers": lambda x, w, v, g: jnp.einsum("bef,efd,be->bed", each(x, w), v, g).sum(1),
+    "gated between": lambda x, w, v, g: jnp.einsum("bef,efd->bd", each(x, w) * g[..., None], v),
+    "one einsum": lambda x, w, v, g: jnp.einsum("bef,efd,be->bd", each(x, w), v, g),
+    "vmap": lambda x, w, v, g: jax.vmap(lambda w, v: nn.relu(x @ w) @ v)(w, v).mean(0),
+    "a weighted sum": lambda x, w, v, g: (each(x, w) * g[..., None]).sum(1),
+    "a product with the gate": lambda x, w, v, g: jnp.einsum("be,bef->bf", g, each(x, w)),
+    "the best output": lambda x, w, v, g: jnp.take_along_axis(
+        each(x, w), g.argmax(1)[:, None, None], 1
+    ),
+    "mixed kernels": lambda x, w, v, g: jnp.einsum(
+        "bd,bdf->bf", x, jnp.einsum("be,edf->bdf", g, w)
+    ),
+}
+
+
+@pytest.mark.parametrize("case", EXPERTS)
+def test_experts_that_all_get_one_input_are_a_stack(case):
+    def layer(x, w, v, router):
+        return EXPERTS[case](x, w, v, nn.softmax(x @ router))
+
+    rows = summary(traced(layer, w=(2, 4, 8), v=(2, 8, 4), router=(4, 2)))
+    assert (rows["/w"], rows["/router"]) == (("hidden", 4, 8, 2), ("hidden", 4, 2, 1))
+    assert rows["/v"] in [("hidden", 8, 4, 2), ("other", 1, 64, 1)]
+
+
+def test_heads_that_are_stored_like_experts_are_one_matrix_although_they_are_gated():
+    def layer(x, w, v, gate, out):
+        return jnp.einsum("bhk,hkd->bd", attend(x, w, v) * nn.sigmoid(x @ gate)[..., None], out)
+
+    rows = summary(traced(layer, w=(2, 4, 8), v=(2, 4, 8), gate=(4, 2), out=(2, 8, 4)))
+    assert rows["/w"] == rows["/v"] == ("hidden", 4, 16, 1)
+    assert rows["/out"] == ("hidden", 16, 4, 1)
+
+
+def test_a_router_picks_biases_and_scales_but_a_codebook_is_an_embedding():
+    def layer(x, w, b, g, router, codes):
+        top = jax.lax.top_k(x @ router, 2)[1]
+        y = (jnp.einsum("bd,bkdf->bkf", x, w[top]) + b[top]) * jnp.take(g, top, axis=0)
+        return y.sum(1) + codes[x.argmax(-1)]
+
+    rows = summary(traced(layer, w=(5, 4, 8), b=(5, 8), g=(5, 8), router=(4, 5), codes=(4, 8)))
+    assert [rows[path] for path in ("/b", "/g")] == [("bias", 1, 8, 5), ("scale", 1, 8, 5)]
+    assert rows["/codes"] == ("embedding", 4, 8, 1)
+
+
 def test_the_matrices_are_those_that_multiply_the_inputs():
     def product(x, w):
         return jnp.einsum("kfe,bek->bef", w, x.reshape(-1, 2, 2))

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.registry.plugins import load_plugins
 from benchharness.runtime import devices
 from benchharness.training.workload.network import Network
+from tests.support import PLUGINS, hparams, run
 
 
 class Partitioned(nn.Module):
@@ -31,3 +33,13 @@ def test_a_kernel_partitioned_over_other_axes_has_its_gradient(library):
         grads = jax.jit(jax.grad(lambda p: network.apply(p, state, x, 0)[0].sum()))(params)
     _, kernel = jax.tree.leaves(grads)
     np.testing.assert_array_equal(kernel, [[1, 1], [2, 2], [3, 3]])
+
+
+def test_constraints_for_the_models_own_mesh_change_no_result(tmp_path):
+    load_plugins([str(PLUGINS / "own_mesh.py")])
+
+    def loss(axes):
+        own = hparams(model="constrained", axes=axes)
+        return run(own, tmp_path / str(axes), num_train_steps=2)[-1]["valid/ce_loss"]
+
+    assert [loss([]), loss(["replica", "tensor"])] == pytest.approx([loss(None)] * 2, rel=1e-6)

@@ -14,7 +14,7 @@ _REACH = math.log(1000)
 """A curve extends this far beyond the budgets, in log D. Further out, the answer is 0 or inf."""
 _GRID_SIZE = 801
 _EXPONENTS = (0.005, 5.0)
-_MAX_MISS = 0.01
+_MAX_MISS = 0.02
 """Without seeds, a law must reach each loss at its own budget to within this, in log D."""
 
 
