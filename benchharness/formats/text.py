@@ -31,7 +31,7 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[io.TextIOWrapp
     with open_bytes(path) as file:
         # Whole lines where possible, so that chardet sees no half of a character.
         blocks = iter(lambda: file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES), b"")
-        stream = io.BufferedReader(_Utf8Stream(_decoded(blocks, path)), _BLOCK_BYTES)
+        stream = io.BufferedReader(_Utf8Stream(_decoded(blocks, path)))
         yield io.TextIOWrapper(stream, "utf-8", newline=newline)
 
 

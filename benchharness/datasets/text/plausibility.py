@@ -50,7 +50,7 @@ def _appearance(path: Path, dtype: np.dtype, is_named: bool) -> bytes:
     if not is_named and (other := _other_type(tokens)):
         return other
     has_magic = dtype.itemsize > 1 and _MAGIC.match(tokens[:8].tobytes())
-    if has_magic or _counts_the_rest(tokens[:64].tobytes(), size, dtype) or _stands_out(tokens):
+    if has_magic or _counts_the_rest(tokens, size) or _stands_out(tokens):
         return b"header"
     if _stands_out(np.fromfile(path, dtype, offset=max(size - _SAMPLE_BYTES, 0))[::-1]):
         return b"footer"
@@ -65,16 +65,18 @@ def _stands_out(tokens: np.ndarray) -> bool:
     return bool((abs(edge) > 2.0 * tokens[_EDGE:].max() + 256).sum() > 1)
 
 
-def _counts_the_rest(start: bytes, size: int, dtype: np.dtype) -> bool:
+def _counts_the_rest(tokens: np.ndarray, size: int) -> bool:
     """Whether an early field is the number of tokens or bytes after a header that could end there.
 
-    Two tokens make such a field of 4 bytes too easily, so only the first four of those count.
+    One or two tokens make such a field by chance, so a field that narrow must be above them all.
     """
+    start, largest = tokens[:_EDGE].tobytes(), int(tokens[_EDGE:].max(initial=0))
     fields = [(at, 4) for at in range(0, 16, 4)] + [(at, 8) for at in range(56)]
     for at, width in fields if size > 1024 else ():
         count, end = int.from_bytes(start[at : at + width], "little"), at + width
         lengths = {end, *(n for n in (8, 12, 16, 24, 32, 64, 128, 256, 512, 1024) if n > end)}
-        if count > 256 and {size - count, size - count * dtype.itemsize} & lengths:
+        least = 256 if width > 2 * tokens.itemsize else max(2 * largest, 256)
+        if count > least and {size - count, size - count * tokens.itemsize} & lengths:
             return True
     return False
 

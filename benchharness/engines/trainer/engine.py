@@ -251,4 +251,4 @@ def _hash_of(checkpoint: Path | None) -> str | None:
 
 def _weights(setup: TrialSetup, external: str | None) -> list[str]:
     teacher = setup.workload.teacher
-    return [*filter(None, [external, teacher and teacher.fingerprint])]
+    return [*filter(None, [external, teacher.fingerprint if teacher else None])]
