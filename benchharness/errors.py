@@ -63,9 +63,13 @@ def describe_failure(error: Exception) -> str:
 
 @contextlib.contextmanager
 def blaming(culprit: str) -> Iterator[None]:
-    """Turns an exception in someone else's code into an `InputError` with its file and line."""
+    """Turns an exception in someone else's code into an `InputError` with its file and line.
+
+    What that code prints goes to stderr, since stdout is for results.
+    """
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
     except (InputError, MemoryError):
         raise
     except Exception as error:

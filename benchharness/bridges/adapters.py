@@ -13,7 +13,7 @@ from benchharness.registry.table import Adapted
 
 
 def _adapt(function: Callable[..., Any]) -> Adapted:
-    if classes.is_torch_class(function):
+    if classes.builds_torch_optimizer(function):
         return classes.adapt(function)
     if submission := submission_of(function):
         return adapt_submission(function, submission)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, get_origin
 
-from benchharness.bridges.signatures import hparams_in
+from benchharness.bridges.signatures import as_unset, has_sentinel, hparams_in
 from benchharness.registry.signature import REQUIRED, Schema, read_schema
 from benchharness.registry.table import Adapted
 
@@ -25,8 +25,11 @@ def adapt_function(function: Callable[..., Any]) -> Adapted:
     else:
         return Adapted(function)  # Calling it explains what is missing.
 
-    declared = {k: v for k, v in declared.items() if k != rate and _fits_json(v.default)}
-    others = {k: p for k, p in parameters.items() if k != rate and k not in declared}
+    unset = {k: as_unset(p) for k, p in parameters.items() if k != rate and has_sentinel(p)}
+    declared = {
+        k: v for k, v in declared.items() if k not in (rate, *unset) and _fits_json(v.default)
+    }
+    others = {k: p for k, p in parameters.items() if k not in (rate, *unset, *declared)}
     supplied = {"roles": "roles"} if "roles" in others else {}
     if "key" in others and others["key"].default is REQUIRED:
         supplied["key"] = "key"
@@ -35,19 +38,19 @@ def adapt_function(function: Callable[..., Any]) -> Adapted:
     if mask := next((name for name in masks if name in others), None):
         supplied["decay_mask"] = mask
 
-    skipped = {rate, *declared, *supplied.values()}
+    skipped = {rate, *unset, *declared, *supplied.values()}
     skipped |= {name for name, p in others.items() if p.kind is p.POSITIONAL_ONLY}
     found = hparams_in(function, skipped)
     implicit = [_with_bounds(p, others[p.name]) for p in found if p.kind is p.KEYWORD_ONLY]
     rest = [p for p in found if p.kind is p.VAR_KEYWORD]
 
     def build(learning_rate: Any, /, **given: Any) -> Any:
-        given = {supplied.get(name, name): value for name, value in given.items()}
+        given = {supplied.get(k, k): v for k, v in given.items() if k not in unset or v is not None}
         if is_positional:
             return function(learning_rate, **given)
         return function(learning_rate=learning_rate, **given)
 
-    set_signature(build, supplied, [*implicit, *as_parameters(declared), *rest])
+    set_signature(build, supplied, [*implicit, *unset.values(), *as_parameters(declared), *rest])
     return Adapted(
         build,
         takes_any=bool(rest),

@@ -23,13 +23,33 @@ def hparams_in(function: Callable[..., Any], supplied: Collection[str]) -> list[
         if parameter.kind is parameter.VAR_KEYWORD:
             hparams.append(parameter)
         elif parameter.default is REQUIRED or _is_plain(parameter.default):
-            # `weight_decay=0` takes fractions too.
-            is_count = type(parameter.default) is int and parameter.annotation in (int, "int")
-            annotation = int if is_count and parameter.default else _kind(parameter.default)
-            if re.search(r"\b(None|Optional)", str(parameter.annotation)):
-                annotation |= None
-            hparams.append(parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=annotation))
+            hparams.append(as_hparam(parameter))
     return hparams
+
+
+def as_hparam(parameter: inspect.Parameter) -> inspect.Parameter:
+    # `weight_decay=0` takes fractions too.
+    is_count = type(parameter.default) is int and parameter.annotation in (int, "int")
+    annotation = int if is_count and parameter.default else _kind(parameter.default)
+    if re.search(r"\b(None|Optional)", str(parameter.annotation)):
+        annotation |= None
+    return parameter.replace(kind=parameter.KEYWORD_ONLY, annotation=annotation)
+
+
+def as_unset(parameter: inspect.Parameter, annotation: Any = Any) -> inspect.Parameter:
+    """For a default that JSON cannot hold, such as a sentinel. None then stands for it."""
+    declared = {str(kind): kind for kind in (bool, int, float, str)}
+    annotation = declared.get(str(parameter.annotation), annotation)
+    return parameter.replace(kind=parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def has_sentinel(parameter: inspect.Parameter) -> bool:
+    """Whether it takes plain values, though its default is none."""
+    default = parameter.default
+    is_marker = type(default) is object or default is ...
+    takes_plain = re.match(r"(<class ')?(bool|int|float|str)\b", str(parameter.annotation))
+    is_other = default is not REQUIRED and not isinstance(default, int | float | str | None)
+    return bool(is_marker or (takes_plain and is_other))
 
 
 def _kind(default: Any) -> Any:

@@ -16,7 +16,7 @@ from benchharness.cli.flags import JSON, Flag, Flags, command
 from benchharness.cli.terminal import show_findings
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import PositiveInt
-from benchharness.hyperparameters.merging import expand
+from benchharness.hyperparameters.merging import expand, flatten
 from benchharness.hyperparameters.values import to_plain
 from benchharness.registry.signature import REQUIRED
 from benchharness.registry.table import Component
@@ -92,6 +92,7 @@ def _describe(component: Component) -> str:
 )
 def check(flags: Flags) -> int:
     from benchharness.bridges.algoperf.loading import BRIDGE
+    from benchharness.engines.trainer.auto_ranges import searched_values
     from benchharness.hyperparameters.building import build_hparams
     from benchharness.hyperparameters.config import read_config
     from benchharness.runtime import process_settings
@@ -108,7 +109,8 @@ def check(flags: Flags) -> int:
             "it on digits instead: benchharness train --num_train_steps=100 --experiment_dir=DIR "
             f"""--plugin=FILE --hparam_overrides='{{"optimizer": "{config.optimizer.name}"}}'"""
         )
-    return 0 if show_findings(check_optimizer(config)) else 1
+    searched = searched_values(config.optimizer, held=flatten(overrides.get("opt_hparams", {})))
+    return 0 if show_findings(check_optimizer(config, searched)) else 1
 
 
 @command(

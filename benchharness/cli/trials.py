@@ -1,5 +1,6 @@
 """The commands that run or measure one trial."""
 
+import contextlib
 import datetime
 import secrets
 import sys
@@ -76,7 +77,8 @@ def train(flags: Flags) -> None:
         monitor.directory = folder / str(worker_id)
         last = None
         try:
-            with processes.ending_if_a_peer_is_lost():
+            # A compiled step can print too, with jax.debug.print.
+            with processes.ending_if_a_peer_is_lost(), contextlib.redirect_stdout(sys.stderr):
                 for last in run_trial(hparams, monitor.directory, options, monitor):
                     monitor.show(last)
         except Preempted as stop:

@@ -222,7 +222,8 @@ def _source_hash(files: Iterable[Path]) -> str:
 def _run_user_code(source: str, run: Callable[..., Any]) -> Any:
     """Calls `run`, and turns any exception into an `InputError` that names the plugin's line."""
     try:
-        return run()
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is for results.
+            return run()
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.name == "<module>"]

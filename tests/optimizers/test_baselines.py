@@ -6,6 +6,7 @@ import optax
 import pytest
 
 import benchharness as bh
+from benchharness.engines.trainer.auto_ranges import searched_values
 from benchharness.hyperparameters.config import read_config
 from benchharness.training.optimizer_check.findings import check_optimizer
 from tests.optimizers.support import (
@@ -38,8 +39,9 @@ MATRIX = {"w": (4, 3)}
 )
 def test_it_passes_the_check_of_optimizers(name, hparams):
     chosen = bh.build_hparams(hparam_overrides={"optimizer": name, "opt_hparams": hparams})
-    findings = list(check_optimizer(read_config(chosen)))
-    assert [finding.passed for finding in findings] == [True] * 8, findings
+    config = read_config(chosen)
+    findings = list(check_optimizer(config, searched_values(config.optimizer, hparams)))
+    assert [finding.passed for finding in findings] == [True] * 9, findings
 
 
 def test_muons_bias_correction_matters_only_with_nesterov():

@@ -1,22 +1,40 @@
-"""Turns a PyTorch optimizer class into a component, without importing PyTorch unasked."""
+"""Turns what builds a PyTorch optimizer into a component, without importing PyTorch unasked."""
 
+import contextlib
 import dataclasses
+import enum
+import functools
 import importlib
 import inspect
+import re
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
-from benchharness.bridges.signatures import hparams_in
+from benchharness.bridges.pytorch.standalone.failures import Refusal
+from benchharness.bridges.signatures import as_hparam, as_unset
 from benchharness.errors import InputError, suggestion
-from benchharness.hyperparameters.bounds import NonNegative
+from benchharness.hyperparameters.bounds import Count, NonNegative
 from benchharness.hyperparameters.schema import Role
-from benchharness.params.roles import PRODUCT_ROLES, Roles
+from benchharness.hyperparameters.values import to_plain
+from benchharness.params.roles import Roles
 from benchharness.registry.table import Adapted, Library
 
+if TYPE_CHECKING:
+    from benchharness.bridges.pytorch.standalone.recipe import Recipe
+
 LIBRARY_NAME = "torch.optim"
-_RATE_NAMES = ("lr", "learning_rate")
 _TORCH_MUON = {"only_roles": ("input", "hidden"), "rest_lr_ratio": 0.1, "flatten_kernels": True}
+_TAKES_TENSORS = re.compile(r"param(s|eters|_groups)$|^(groups|model|module|net|network)$")
+_TAKES_RATE = re.compile(r"lr|rate|step_?size|schedule")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CallHparams:
+    method: str
+    every: Count = 1
+    gradient: Literal["same", "fresh", "sampled_labels"] = "same"
+    arguments: Mapping[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,81 +46,29 @@ class BridgeHparams:
     rest_hparams: Mapping[str, Any] | None = None
     flatten_kernels: bool = False
     group_flag: str | None = None
-
-    def __post_init__(self) -> None:
-        given = {
-            "group_flag": self.group_flag,
-            "rest_hparams": self.rest_hparams,
-            "rest_lr_ratio": self.rest_lr_ratio != 1,
-        }
-        if self.only_roles is None and (key := next(filter(given.get, given), None)):
-            raise InputError(
-                f"opt_hparams.{key} needs opt_hparams.only_roles, which tells the class's own "
-                'tensors from the rest, such as ["input", "hidden"].'
-            )
+    group_hparams: Mapping[str, Any] | None = None
+    calls: tuple[CallHparams, ...] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class TorchClass:
-    """A class with the values of its hparams."""
+    """A class, or anything else that builds an optimizer, with the values of its hparams."""
 
-    cls: type
+    builder: Callable[..., Any]
     hparams: Mapping[str, Any]
-    bridge: BridgeHparams
 
-    @property
-    def rate_name(self) -> str | None:
-        parameters = _parameters(self.cls)
-        return next(
-            (name for name in _RATE_NAMES if name in parameters),
-            "lr" if "**" in parameters else None,
-        )
+    def recipe(self, name: str = "the optimizer") -> "Recipe":
+        from benchharness.bridges.pytorch.standalone.recipe import Recipe
 
-    @property
-    def declares_rate(self) -> bool:
-        return self.rate_name in _parameters(self.cls)
-
-    @property
-    def first_parameter(self) -> str:
-        return next(iter(inspect.signature(self.cls).parameters))
-
-    @property
-    def makes_groups(self) -> bool:
-        return self.first_parameter in ("model", "named_parameters", "named_params")
-
-    @property
-    def has_eval(self) -> bool:
-        return hasattr(self.cls, "eval") and hasattr(self.cls, "train")
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """Without the defaults of base classes, since the class may give those other values."""
-        declared, known = inspect.signature(self.cls).parameters, _parameters(self.cls)
-        return {
-            name: value
-            for name, value in self.hparams.items()
-            if name in declared or name not in known or not _is_default(value, known[name])
-        }
-
-    @property
-    def undeclared(self) -> list[str]:
-        """The hparams that only `**kwargs` takes."""
-        return sorted(self.hparams.keys() - _parameters(self.cls).keys())
-
-    def takes(self, roles: Roles, path: str) -> bool:
-        """Whether the class trains this tensor, rather than AdamW."""
-        chosen, tensor = self.bridge.only_roles, roles[path]
-        is_vector = tensor.role in PRODUCT_ROLES and len(tensor.layer_shape) < 2
-        return chosen is None or (tensor.role in chosen and not is_vector)
+        try:
+            return Recipe.from_hparams(self.builder, name, to_plain(self.hparams))
+        except Refusal as refusal:
+            raise InputError(str(refusal)) from None
 
     def group_names(self, roles: Roles) -> dict[str, str]:
-        flag = self.bridge.group_flag
-        rest = f"{flag}=False" if flag else "torch.optim.AdamW"
-        return {path: rest for path in roles if not self.takes(roles, path)}
-
-
-def _is_default(value: Any, parameter: inspect.Parameter) -> bool:
-    return (tuple(value) if isinstance(value, list) else value) == parameter.default
+        recipe = self.recipe()
+        rest = f"{recipe.group_flag}=False" if recipe.group_flag else "torch.optim.AdamW"
+        return {p: rest for p, t in roles.items() if not recipe.chooses(t.role, len(t.layer_shape))}
 
 
 def is_torch_class(value: Any) -> bool:
@@ -110,43 +76,57 @@ def is_torch_class(value: Any) -> bool:
     return optim is not None and isinstance(value, type) and issubclass(value, optim.Optimizer)
 
 
-def adapt(cls: Any) -> Adapted:
-    shared = inspect.signature(BridgeHparams).parameters
+def builds_torch_optimizer(function: Callable[..., Any]) -> bool:
+    """It takes the parameters first, where an optax function takes the learning rate."""
+    if is_torch_class(_under_partials(function)):
+        return True
+    first = next(iter(inspect.signature(function).parameters), "")
+    if _TAKES_TENSORS.search(first):
+        return True
+    if _TAKES_RATE.search(first) or not (torch := sys.modules.get("torch")):
+        return False
+    with contextlib.suppress(Exception):  # Its argument's name says nothing, so try it.
+        others = list(inspect.signature(function).parameters.values())[1:]
+        required = {p.name: 0.1 for p in others if p.default is p.empty and p.kind < p.VAR_KEYWORD}
+        built = function([torch.nn.Parameter(torch.eye(2))], **required)
+        return hasattr(built[0] if type(built) in (list, tuple) else built, "param_groups")
+    return False
+
+
+def adapt(builder: Callable[..., Any]) -> Adapted:
+    is_muon = getattr(_optim(), "Muon", None) in getattr(_under_partials(builder), "__mro__", ())
+    from benchharness.bridges.pytorch.standalone.recipe import (
+        MORE,
+        RATE_NAMES,
+        is_plain,
+        options_of,
+    )
 
     def build(learning_rate: Any, **hparams: Any) -> TorchClass:
-        own = {key: value for key, value in hparams.items() if key not in shared}
-        return TorchClass(cls, own, BridgeHparams(**{key: hparams[key] for key in shared}))
+        return TorchClass(builder, hparams)
 
-    defaults = _TORCH_MUON if issubclass(cls, getattr(_optim(), "Muon", ())) else {}
-    own = _parameters(cls)
+    def hparam(option: inspect.Parameter) -> inspect.Parameter:
+        if option.default is option.empty or is_plain(option.default):
+            return as_hparam(option)
+        return as_unset(
+            option, type(option.default) if isinstance(option.default, enum.Enum) else Any
+        )
+
+    shared, own = inspect.signature(BridgeHparams).parameters, options_of(builder)
+    defaults = _TORCH_MUON if is_muon else {}
     parameters = [
         inspect.Parameter("learning_rate", inspect.Parameter.POSITIONAL_ONLY),
-        *(p for name, p in own.items() if name not in (*_RATE_NAMES, *shared, "**")),
+        *(hparam(p) for name, p in own.items() if name not in (*RATE_NAMES, *shared, MORE)),
         *(p.replace(default=defaults.get(name, p.default)) for name, p in shared.items()),
-        *([own["**"]] if "**" in own else []),
+        *([own[MORE]] if MORE in own else []),
     ]
     build.__dict__["__signature__"] = inspect.Signature(parameters)
-    rate = next((own[name].default for name in _RATE_NAMES if name in own), None)
-    return Adapted(build, bridge="PyTorch", takes_any="**" in own, default_rate=rate)
+    rate = next((own[name].default for name in RATE_NAMES if name in own), None)
+    return Adapted(build, bridge="PyTorch", takes_any=MORE in own, default_rate=rate)
 
 
-def _parameters(cls: type) -> dict[str, inspect.Parameter]:
-    """With those that `**kwargs` passes on to a base class; else that stays, under `**`."""
-    found: dict[str, inspect.Parameter] = {}
-    for base in cls.__mro__[: cls.__mro__.index(_optim().Optimizer)]:
-        if "__init__" not in vars(base):
-            continue
-        first = list(inspect.signature(base).parameters)[:1]
-        own = {"**" if p.kind is p.VAR_KEYWORD else p.name: p for p in hparams_in(base, first)}
-        if found:  # The subclass supplies what its base requires.
-            own = {name: p for name, p in own.items() if name == "**" or p.default is not p.empty}
-            if own.keys() <= {"**"}:
-                continue
-            del found["**"]
-        found = own | found
-        if "**" not in found:
-            break
-    return found
+def _under_partials(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _under_partials(function.func) if isinstance(function, functools.partial) else function
 
 
 def _optim() -> Any:

@@ -1,8 +1,8 @@
 """Saves a PyTorch optimizer as arrays and JSON, and restores it into a newly built one.
 
-It covers the `state_dict`, and also the optimizer's other attributes, where many classes keep
-counters and random generators. Nothing is pickled or imported. Code, such as a function that the
-optimizer holds, is taken from the same place in the new optimizer.
+It covers the `state_dict`, and also the other attributes of the optimizer and of its parameters,
+where many classes keep counters and random generators. Nothing is pickled or imported. Code, such
+as a function that the optimizer holds, is taken from the same place in the new optimizer.
 """
 
 import collections
@@ -23,25 +23,36 @@ from benchharness.errors import InputError
 PREFIX = "/optimizer_state/"
 _STRUCTURE = PREFIX + "json"
 _MISSING = object()
-_SEQUENCES: dict[str, Any] = {"list": list, "tuple": tuple, "set": set, "Size": torch.Size}
+_LARGEST_COUNT = 2**20
+_SEQUENCES: dict[str, Any] = {
+    kind.__name__: kind for kind in (list, tuple, set, frozenset, torch.Size)
+}
 _DICTS: dict[str, Any] = {
     "dict": dict,
     "OrderedDict": collections.OrderedDict,
+    "Counter": collections.Counter,
     "defaultdict": lambda: collections.defaultdict(dict),
 }
+_FACTORIES = {kind.__name__: kind for kind in (bool, int, float, list, set, dict)}
+"""Those of a `defaultdict` that can be saved by name."""
 
 
 def to_arrays(optimizers: list[Any], params: Sequence[torch.Tensor]) -> dict[str, np.ndarray]:
     """The arrays share memory with the optimizers, so save them before the next step."""
     writer = _Writer(optimizers, params)
-    structure = json.dumps(writer.write(optimizers, "optimizer"))
+    root = writer.write(optimizers, "optimizer")
+    root["on_params"] = [[p.requires_grad, writer.write(vars(p), "param")] for p in params]
+    structure = json.dumps(root)
     return writer.arrays | {_STRUCTURE: np.frombuffer(structure.encode(), np.uint8)}
 
 
 def restore(
     optimizers: list[Any], params: Sequence[torch.Tensor], arrays: Mapping[str, np.ndarray]
 ) -> None:
-    _Reader(optimizers, params, arrays).read(json.loads(arrays[_STRUCTURE].tobytes()), optimizers)
+    reader, root = _Reader(optimizers, params, arrays), json.loads(arrays[_STRUCTURE].tobytes())
+    reader.read(root, optimizers)
+    for param, (is_trained, node) in zip(params, root.get("on_params", ()), strict=False):
+        reader.read(node, vars(param.requires_grad_(is_trained)))
 
 
 def _own_classes(optimizers: Sequence[Any]) -> dict[str, type]:
@@ -67,6 +78,12 @@ def _is_helper(value: Any) -> bool:
     return hasattr(value, "__dict__") and not is_fixed
 
 
+def _is_table_of_hooks(value: Any) -> bool:
+    """PyTorch files hooks under numbers that differ in each instance."""
+    items = value.items() if isinstance(value, collections.OrderedDict) else ()
+    return bool(items) and all(type(key) is int and callable(hook) for key, hook in items)
+
+
 def _class_name(cls: type) -> str:
     return f"{cls.__module__.partition('.')[2]}:{cls.__qualname__}"
 
@@ -82,11 +99,18 @@ class _Writer:
         self._storages: dict[int, int | str] = {
             param.untyped_storage().data_ptr(): number for number, param in enumerate(params)
         }
+        self._memory = [
+            range(param.data_ptr(), param.data_ptr() + param.nbytes) for param in params
+        ]
         self._alive: list[Any] = []  # Or a temporary value's id could be used again.
 
     def write(self, value: Any, name: str) -> Any:
         if type(value) is int and value in self._param_ids:  # State is often kept by `id(param)`.
             return {"id_of": self._param_ids[value]}
+        if type(value) is int and value > _LARGEST_COUNT:  # Or by the address of a view of it.
+            for number, memory in enumerate(self._memory):
+                if value in memory:
+                    return {"address_in": number, "offset": value - memory.start}
         if value is None or type(value) in (bool, int, float, str):
             return value
         if id(value) in self._numbers:
@@ -98,19 +122,25 @@ class _Writer:
     def _content(self, value: Any, name: str) -> dict[str, Any]:
         kind = type(value).__name__
         if isinstance(value, torch.Tensor):
-            return {"tensor": self._tensor(value, name)}
+            more = {"attributes": self.write(vars(value), name)} if vars(value) else {}
+            return {"tensor": self._tensor(value, name), **more}
         if isinstance(value, np.ndarray | np.generic):
             tensor = self.write(torch.from_numpy(np.array(value)), name)
             return {"numpy": tensor, "is_scalar": isinstance(value, np.generic)}
         if isinstance(value, torch.dtype | torch.device):
             return {kind: str(value).removeprefix("torch.")}
+        if _is_table_of_hooks(value):
+            return {"rebuilt": kind}
         if isinstance(value, dict):
             items = [
                 [self.write(key, name), self.write(item, key if isinstance(key, str) else name)]
                 for key, item in value.items()
             ]
+            if factory := getattr(value, "default_factory", None):
+                is_named = factory in _FACTORIES.values()
+                return {"kind": kind, "items": items, "factory": is_named and factory.__name__}
             return {"kind": kind, "items": items}
-        if isinstance(value, list | tuple | set | collections.deque):
+        if isinstance(value, list | tuple | set | frozenset | collections.deque):
             items = [self.write(item, name) for item in value]
             kind = kind if kind in (*_SEQUENCES, "deque") else _class_name(type(value))
             return {"kind": kind, "sequence": items, "maxlen": getattr(value, "maxlen", None)}
@@ -170,6 +200,8 @@ class _Reader:
             return node
         if "id_of" in node:
             return id(self._values[node["id_of"]])
+        if "address_in" in node:
+            return self._values[node["address_in"]].data_ptr() + node["offset"]
         if "same_as" in node:
             return self._values[node["same_as"]]
         self._values[node["number"]] = value = self._value(node, fresh)
@@ -178,7 +210,9 @@ class _Reader:
     def _value(self, node: dict[str, Any], fresh: Any) -> Any:
         match node:
             case {"tensor": description}:
-                return self._tensor(**description)
+                tensor = self._values[node["number"]] = self._tensor(**description)
+                self.read(node.get("attributes"), vars(tensor))
+                return tensor
             case {"numpy": tensor, "is_scalar": is_scalar}:
                 array = self.read(tensor).numpy()
                 return array[()] if is_scalar else array
@@ -186,8 +220,7 @@ class _Reader:
                 return getattr(torch, name)
             case {"device": name}:
                 return torch.device(name) if name == "cpu" else self._device
-            case {"kind": kind, "items": items}:
-                target = fresh if isinstance(fresh, dict) else _DICTS.get(kind, dict)()
+            case {"items": items} if (target := _dict_for(node, fresh)) is not None:
                 self._values[node["number"]], before = target, dict(target)
                 target.clear()
                 for key_node, item in items:
@@ -217,8 +250,9 @@ class _Reader:
                 if "attributes" in node:
                     self.read(node["attributes"], vars(fresh))
                 return fresh
+        kind = node.get("rebuilt") or node.get("class") or node["kind"]
         raise InputError(
-            f"the optimizer keeps a {node.get('rebuilt') or node.get('class')} under "
+            f"the optimizer keeps a {kind} under "
             f"{node['name']!r}, which cannot be saved as arrays and JSON. Create it in __init__, "
             "or keep tensors and plain values instead."
         )
@@ -234,6 +268,15 @@ class _Reader:
             content = self._arrays[storage].reshape(-1).view(np.uint8)
             self._storages[storage] = torch.tensor(content, device=device).untyped_storage()
         return tensor.set_(self._storages[storage], *view).requires_grad_(requires_grad)
+
+
+def _dict_for(node: Mapping[str, Any], fresh: Any) -> Any:
+    """None for one whose behaviour, such as its default, is code that `fresh` does not supply."""
+    if type(fresh).__name__ == node["kind"]:
+        return fresh
+    if "factory" in node:
+        return collections.defaultdict(_FACTORIES[node["factory"]]) if node["factory"] else None
+    return _DICTS.get(node["kind"], dict)()
 
 
 def _generator(kind: str, state: Any, fresh: Any) -> Any:

@@ -8,11 +8,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from benchharness.errors import InputError, suggestion
-from benchharness.hyperparameters.values import convert
+from benchharness.hyperparameters.config import Choice
+from benchharness.hyperparameters.merging import flatten
+from benchharness.hyperparameters.values import convert, convert_all
 from benchharness.plan.dimension import Dimension, is_rate
 from benchharness.plan.spaces import Hparams, read_dimension
 from benchharness.registry.table import Component
 from benchharness.results.formatting import join_with_and
+from benchharness.training.optimizer_check.traits import group_options
 
 _STEP = 0.0025
 """How far a weight should move in a step. For AdamW, that is a rate of 0.01."""
@@ -20,6 +23,7 @@ _SHRINKAGE = 5e-4
 """The share that a weight should lose in a step. For AdamW, that is a decay of 0.05."""
 _REACH = 30
 _MAX_UNDECLARED = 3
+_GROUP = "group_hparams."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,8 +69,24 @@ def decay_range(step: float | None, shrinkage: float | None) -> Range:
     return _around(_round(_SHRINKAGE / (_STEP * per_step)), _REACH)
 
 
-def decay_name(component: Component) -> str | None:
-    return next(filter(_DECAY_NAME.fullmatch, component.schema), None)
+def decay_name(component: Component, given: Hparams) -> str | None:
+    names = defaults_of(component, given)
+    return next((name for name in names if _DECAY_NAME.fullmatch(name.removeprefix(_GROUP))), None)
+
+
+def searched_values(optimizer: Choice, held: Collection[str]) -> dict[str, list[Any]]:
+    """For each hparam that `auto` would search, but for the rate: its start, and then its ends."""
+    component, given = optimizer.component, dict(optimizer.hparams)
+    # Where `auto` would ask which of many matter, it searches none of them yet.
+    ranges = own_ranges(component, given, held, ranged=defaults_of(component, given))
+    if name := decay_name(component, given):
+        ranges[name] = decay_range(None, None)
+    values = {}
+    for name, found in ranges.items():
+        ends = list(found.dimension.feasible_points or (found.dimension.min, found.dimension.max))
+        if len(ends) > 1 and not {name, name.rpartition(".")[0]} & {*held}:
+            values[name] = ends if found.start is None else [found.start, *ends]
+    return values
 
 
 def own_ranges(
@@ -79,12 +99,12 @@ def own_ranges(
         held: The hparams that the study fixes or drops.
         ranged: Those that it gives a range.
     """
-    defaults = _numbers(component, given)
+    defaults = defaults_of(component, given)
     ranges = {
         name: usual
         for name, default in defaults.items()
         for pattern, usual in _USUAL_NAMES.items()
-        if pattern.fullmatch(name) and _may_be(name, default)
+        if pattern.fullmatch(name.removeprefix(_GROUP)) and _may_be(name, default)
     }
     for name in ("alpha", "decay", "rho"):  # What RMSprop and Adadelta call their second moment.
         if type(defaults.get(name)) is float and 0.9 <= defaults[name] < 1:
@@ -92,10 +112,11 @@ def own_ranges(
     if component.search is not None:
         declared = {name: _declared(component, name, defaults) for name in component.search}
         return ranges | declared
+    settled = {*ranges, *held, decay_name(component, given)}
     others = [
         name
         for name, default in defaults.items()
-        if name not in {*ranges, *held, decay_name(component)} and _is_tunable(name, default)
+        if name not in settled and _is_tunable(name, default)
     ]
     if len(others) <= _MAX_UNDECLARED:
         return ranges | {name: _near(component, name, defaults[name]) for name in others}
@@ -109,27 +130,46 @@ def own_ranges(
     )
 
 
-def _numbers(component: Component, given: Hparams) -> dict[str, Any]:
+def defaults_of(component: Component, given: Hparams) -> dict[str, Any]:
     """Each hparam's default, with the entries of `betas` apart."""
     defaults = {name: hparam.default for name, hparam in component.schema.items()}
     if not given.get("only_roles", defaults.get("only_roles")):
         defaults.pop("rest_lr_ratio", None)
     if isinstance(betas := defaults.get("betas"), tuple | list):
         defaults |= {f"betas.{index}": beta for index, beta in enumerate(betas)}
+    if component.bridge == "PyTorch":
+        defaults |= flatten(_only_in_groups(component, given), _GROUP)
     return defaults
+
+
+def _only_in_groups(component: Component, given: Hparams) -> Hparams:
+    """Those that it is given, and the usual ones that a class with a `group_flag` fills in."""
+    found: Hparams = {}
+    if given.get("group_flag"):
+        with contextlib.suppress(InputError):  # The trial's own check names the cause.
+            known = {key: value for key, value in given.items() if key in component.schema}
+            found = group_options(Choice(component, convert_all(known, component.schema, "")))
+    patterns = (*_USUAL_NAMES, _DECAY_NAME)
+    usual = {k: v for k, v in found.items() if any(name.fullmatch(k) for name in patterns)}
+    usual = {key: value for key, value in usual.items() if key not in component.schema}
+    return usual | dict(given.get("group_hparams") or {})
 
 
 def _may_be(name: str, default: Any) -> bool:
     """Whether an hparam with this default can be what its name suggests."""
     if default is None:
         return name == "momentum"
-    return type(default) in (int, float) and (0 <= default < 1 or name.endswith("ratio"))
+    return type(default) in (int, float) and (
+        0 <= default < 1 or name.endswith("ratio") or (default == 1 and name.endswith(("2", ".1")))
+    )
 
 
 def _is_tunable(name: str, default: Any) -> bool:
-    """A float of 0 is switched off, and a tiny one guards a division."""
-    is_guard = _GUARD.search(name) or _AUXILIARY.fullmatch(name)
-    return type(default) is float and 1e-6 < abs(default) < math.inf and not is_guard
+    """A float of 0 or -1 is off, and so is a huge one. A tiny one guards a division."""
+    is_guard = (
+        default == -1 or _GUARD.search(name.removeprefix(_GROUP)) or _AUXILIARY.fullmatch(name)
+    )
+    return type(default) is float and 1e-6 < abs(default) < 1e6 and not is_guard
 
 
 def _near(component: Component, name: str, default: float) -> Range:
@@ -165,7 +205,8 @@ def _declared(component: Component, name: str, defaults: Hparams) -> Range:
             f"{key} is always searched. For another range, give the study `search_space: "
             "{extends: auto, lr_hparams.base_lr: {min: LOW, max: HIGH, scaling: log}}`."
         )
-    if name not in defaults and not component.adapted.takes_any:
+    is_in_groups = component.bridge and name.startswith((_GROUP, "rest_hparams."))
+    if name not in defaults and not (component.adapted.takes_any or is_in_groups):
         raise InputError(f"{key} is not one of its hparams.{suggestion(name, defaults)}")
     if isinstance(entry, tuple) and len(entry) == 2 and {*map(type, entry)} <= {int, float}:
         low, high = entry

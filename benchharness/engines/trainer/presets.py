@@ -241,9 +241,9 @@ class _Draft:
     def _is_submission(self) -> bool:
         return self._component.bridge == BRIDGE
 
-    @property
+    @functools.cached_property
     def _decay_name(self) -> str | None:
-        return auto_ranges.decay_name(self._component)
+        return auto_ranges.decay_name(self._component, self._merged["opt_hparams"])
 
     @property
     def _decays(self) -> bool:
@@ -251,8 +251,9 @@ class _Draft:
             return False
         key = _OPT + self._decay_name
         is_searched = key in self._own.keys or (self.auto and key not in self._held | self._dropped)
-        default = self._component.schema[self._decay_name].default
-        return bool(is_searched or self._merged["opt_hparams"].get(self._decay_name, default))
+        given = self._merged["opt_hparams"]
+        default = auto_ranges.defaults_of(self._component, given)[self._decay_name]
+        return bool(is_searched or given.get(self._decay_name, default))
 
     @functools.cached_property
     def _own_ranges(self) -> dict[str, Range]:

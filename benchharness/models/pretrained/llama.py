@@ -40,6 +40,14 @@ _ALWAYS = {"mlp": "swiglu", "qk_norm": "none", "rope_pairs": "halves", "logit_so
 _SUPPORTED = {"model_type": "llama", "hidden_act": "silu", "rope_type": "default"}
 
 
+def hugging_face_name(path: str) -> str:
+    """That of a parameter of `llama`, in the `named_parameters` of a `LlamaForCausalLM`."""
+    *layers, kind = path[1:].replace("layers_", "layers.").split("/")
+    own = kind if layers[-1] == "attention" else "weight"  # The scale of `qk_norm: l2`.
+    name = ".".join([*(_LAYER_NAMES.get(layer, layer) for layer in layers), own])
+    return name if layers == ["head"] else f"model.{name}"
+
+
 def import_llama(file: WeightsFile, module: Llama, template: Mapping[str, Tree]) -> dict[str, Tree]:
     _check_hparams(module.arch, file.path)
     head, table = file.tensors.get("lm_head.weight"), file.tensors.get("embed_tokens.weight", 0)
@@ -47,9 +55,8 @@ def import_llama(file: WeightsFile, module: Llama, template: Mapping[str, Tree])
         del file.tensors["lm_head.weight"]
 
     def take(our_path: str, wanted: Any) -> np.ndarray:
-        *layers, kind = our_path[1:].replace("layers_", "layers.").split("/")
-        name = ".".join([*(_LAYER_NAMES.get(layer, layer) for layer in layers), "weight"])
-        if kind != "kernel":
+        name = hugging_face_name(our_path).removeprefix("model.")
+        if not our_path.endswith("/kernel"):
             return file.take(name, wanted.shape, wanted.dtype)
         return np.ascontiguousarray(file.take(name, wanted.shape[::-1], wanted.dtype).T)
 

@@ -47,7 +47,7 @@ def assemble(
     """Runs during tracing, so the learning rate and non-zero float hparams may be tracers."""
     frozen = matching(training.frozen_params, roles, "frozen_params")
     if choice.component.bridge:
-        decays = _active_decays(choice) or _rest_decays(choice)
+        decays = _active_decays(choice) or _group_decays(choice)
         if training.cautious_weight_decay or (training.cautious and decays):
             raise InputError(
                 f"the cautious options must tell the weight decay from the rest of a step, and "
@@ -91,7 +91,7 @@ def parameter_groups(
     frozen = matching(training.frozen_params, roles, "frozen_params")
     undecayed = _undecayed(choice, training, roles) if split_by_decay else ()
     multipliers = first_matches(training.lr_multipliers, roles, "lr_multipliers")
-    has_decay = _active_decays(choice) or _rest_decays(choice)
+    has_decay = _active_decays(choice) or _group_decays(choice)
     members = collections.defaultdict(list)
     for path in roles:
         if path not in frozen:
@@ -141,19 +141,19 @@ def _undecayed(choice: Choice, training: TrainingHparams, roles: Roles) -> Colle
     paths = matching(training.weight_decay_exclude, roles, "weight_decay_exclude")
     masks_decay = choice.component.adapted.masks_decay
     needs_decay = training.cautious_weight_decay or (paths and not masks_decay)
-    if needs_decay and "weight_decay" not in choice.hparams:
+    if needs_decay and not ("weight_decay" in choice.hparams or _group_decays(choice)):
         key = "cautious_weight_decay" if training.cautious_weight_decay else "weight_decay_exclude"
         raise InputError(
             f"{key} is set, but the optimizer {choice.name} has no hparam named weight_decay."
         )
     paths.update(paths_on_spheres(training, roles))
-    return paths if masks_decay or _active_decays(choice) or _rest_decays(choice) else ()
+    return paths if masks_decay or _active_decays(choice) or _group_decays(choice) else ()
 
 
-def _rest_decays(choice: Choice) -> bool:
-    """Whether the tensors outside a PyTorch class's `only_roles` have a decay of their own."""
-    rest = choice.hparams.get("rest_hparams") if choice.component.bridge == "PyTorch" else None
-    return bool(rest and rest.get("weight_decay"))
+def _group_decays(choice: Choice) -> bool:
+    """Whether any parameter group of a PyTorch class is given a decay of its own."""
+    keys = ("group_hparams", "rest_hparams") if choice.component.bridge == "PyTorch" else ()
+    return any((choice.hparams[key] or {}).get("weight_decay") for key in keys)
 
 
 def _active_decays(choice: Choice) -> list[str]:

@@ -1,6 +1,7 @@
 """Runs the checks in order, and says what each found."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -8,6 +9,7 @@ import jax
 from benchharness.errors import InputError, describe_failure
 from benchharness.hyperparameters.config import Config
 from benchharness.runtime import devices
+from benchharness.training.optimizer_check.effects import Searched, check_effects
 from benchharness.training.optimizer_check.quadratic import SMALL_RATE, Failure, Problem, Shapes
 
 _BASIC_SHAPES: Shapes = {"kernel": (6, 4), "bias": (4,)}
@@ -24,7 +26,7 @@ class Finding:
     detail: str
 
 
-def check_optimizer(config: Config) -> Iterator[Finding]:
+def check_optimizer(config: Config, searched: Searched) -> Iterator[Finding]:
     """Yields each finding as it is made. It stops at a failure that the rest would only repeat."""
     problem_type = _problem_type(config)
     shapes = dict(_BASIC_SHAPES)
@@ -38,10 +40,14 @@ def check_optimizer(config: Config) -> Iterator[Finding]:
     yield (finding := _attempt("keeps its shapes and dtypes", problem.keeps_shapes))
     if not finding.passed:
         return
+    if is_driven_whole := getattr(problem, "is_driven_whole", None):
+        yield _attempt("has no part that is never reached", is_driven_whole)
     yield _attempt("survives zero gradients", lambda: problem.survives(SMALL_RATE, 0.0))
     yield _attempt("survives a rate of 0", lambda: problem.survives(0.0, 1.0))
     yield _attempt("resumes exactly", problem.resumes)
     yield _attempt("descends on a quadratic", problem.descends)
+    problem_of = functools.partial(problem_type, shapes=shapes)
+    yield _attempt("uses each searched hparam", lambda: check_effects(problem_of, config, searched))
 
 
 def _problem_type(config: Config) -> type[Problem]:

@@ -8,6 +8,8 @@ import optax
 
 from benchharness.bridges.pytorch.layout import from_torch_layout, to_torch_layout
 from benchharness.bridges.pytorch.optimizer import Gradient, TorchOptimizer
+from benchharness.bridges.pytorch.standalone.failures import is_numerical
+from benchharness.errors import InputError
 from benchharness.hyperparameters.config import Config
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.params.names import roles_from_names
@@ -37,12 +39,19 @@ class TorchProblem(Problem):
     def trace(self) -> None:
         self._run(self._start(SMALL_RATE), SMALL_RATE, 1)
 
+    def is_driven_whole(self) -> None:
+        self._build(self._params, SMALL_RATE).vet(resumption=False)
+
     def keeps_shapes(self) -> None:
         _, (optimizer, _) = self._run(self._start(SMALL_RATE), SMALL_RATE, FEW_STEPS)
         before = self._to_torch(self._params)
         for path, [new] in optimizer.tensors().items():
             if (new.shape, new.dtype) != (before[path][0].shape, before[path][0].dtype):
                 raise Failure(f"{path} has become {new.dtype}{list(new.shape)}")
+
+    def resumes(self) -> None:
+        super().resumes()
+        self._build(self._params, SMALL_RATE).vet(wiring=False)
 
     def _unbroken_and_resumed(self) -> tuple[Tree, Tree]:
         halfway = params, (optimizer, step) = self._run(
@@ -58,9 +67,9 @@ class TorchProblem(Problem):
         return unbroken, resumed
 
     def _evaluated(self, point: Tree, rate: float) -> Tree:
-        _, (optimizer, step) = point
-        with optimizer.evaluating(step):
-            return self._params_of(optimizer)
+        params, (optimizer, step) = point
+        with optimizer.evaluating(step) as has_own:
+            return self._params_of(optimizer) if has_own else params
 
     def _start(self, rate: float) -> Tree:
         return self._params, (self._build(self._params, rate), 0)
@@ -68,11 +77,16 @@ class TorchProblem(Problem):
     def _run(self, point: Tree, rate: float, steps: int, gradient_scale: float = 1.0) -> Tree:
         _, (optimizer, first) = point
 
-        def gradient() -> Gradient:
+        def gradient(_: str) -> Gradient:
             return jax.block_until_ready(self._scaled_gradient(optimizer.tensors(), gradient_scale))
 
         for step in range(first, first + steps):
-            optimizer.step(step, rate, gradient(), gradient)
+            try:
+                optimizer.step(step, rate, gradient)
+            except InputError as error:
+                if not is_numerical(error.__cause__):
+                    raise
+                return jax.tree.map(lambda w: w * np.nan, self._params), (optimizer, step)
         return self._params_of(optimizer), (optimizer, first + steps)
 
     def _gradient_at(self, tensors: Tree, scale: jax.Array) -> Gradient:

@@ -91,6 +91,12 @@ class Problem:
             "steps. Updates are added to the parameters: is their sign right?"
         )
 
+    def outcome(self, rate: float, gradient_scale: float, steps: int) -> bytes:
+        """The trained parameters and the evaluated ones."""
+        point = self._run(self._start(rate), rate, steps, gradient_scale)
+        tensors = jax.tree.leaves((point[0], self._evaluated(point, rate)))
+        return b"".join(np.asarray(tensor).tobytes() for tensor in tensors)
+
     def _unbroken_and_resumed(self) -> tuple[Tree, Tree]:
         halfway = self._run(self._start(SMALL_RATE), SMALL_RATE, FEW_STEPS)
         restored = from_arrays(with_shardings(halfway), to_arrays(halfway))

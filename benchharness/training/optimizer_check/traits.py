@@ -1,6 +1,6 @@
 """What kind of optimizer one is, measured on a small matrix with noise for a gradient.
 
-Nothing here looks at a name, so an algorithm has the same traits however it was written.
+Nothing here goes by a registered name, so an algorithm has the same traits however it was written.
 """
 
 import contextlib
@@ -23,6 +23,7 @@ from benchharness.optimizers.core.extra_args import extra_args
 from benchharness.params.names import roles_from_names
 from benchharness.params.paths import Tree, by_path
 from benchharness.runtime import compiler
+from benchharness.training.optimizer_check.effects import with_values
 from benchharness.training.workload.traced_hparams import follows_run_length
 
 _WIDTH, _WEIGHT_RMS, _GRADIENT_RMS = 64, 0.1, 0.005
@@ -55,6 +56,11 @@ class Traits:
 def traits_of(optimizer: Choice, decay_name: str | None) -> Traits:
     """`decay_name` is the hparam of its weight decay, if it has one."""
     return compiler.cached(_measure, _Subject(optimizer, decay_name))
+
+
+def group_options(optimizer: Choice) -> dict[str, Any]:
+    """What a PyTorch class keeps in the groups that its `group_flag` marks."""
+    return _Torch(optimizer).group_options()
 
 
 def takes_decay_mask(optimizer: Choice) -> bool:
@@ -162,18 +168,35 @@ def _holds(state: Tree, kind: type) -> bool:
 class _Torch(_Runner):
     def __init__(self, optimizer: Choice) -> None:
         super().__init__(optimizer)
-        self.is_schedule_free = optimizer(1.0).has_eval
+        # Until its steps show more: one that needs the real model takes none here.
+        self.is_schedule_free = hasattr(optimizer.component.function, "eval")
 
     def path(self, rate: float, hparams: dict[str, float]) -> np.ndarray:
-        optimizer, kernels = self._build(rate, hparams, TrainingHparams()), []
-        for number in range(_STEPS):
-            gradient = 1.0, {path: [g[number]] for path, g in by_path(self._noise).items()}
-            optimizer.step(number, rate, gradient, lambda gradient=gradient: gradient)
-            kernels.append(np.array(optimizer.tensors()["/layer/kernel"][0]))
+        from benchharness.bridges.pytorch.standalone.driver import off_stage
+
+        def kernel() -> np.ndarray:
+            return np.array(optimizer.tensors()["/layer/kernel"][0])
+
+        with off_stage():
+            optimizer, kernels = self._build(rate, hparams, TrainingHparams()), []
+            for number in range(_STEPS):
+                gradient = 1.0, {path: [g[number]] for path, g in by_path(self._noise).items()}
+                optimizer.step(number, rate, lambda _, gradient=gradient: gradient)
+                kernels.append(kernel())
+            # A class may have `eval()` only for an option that is off.
+            with optimizer.evaluating(_STEPS) as has_eval:
+                says_so = "schedulefree" in type(optimizer.driver.optimizers[0]).__name__.lower()
+                self.is_schedule_free = has_eval and (
+                    says_so or bool((kernel() != kernels[-1]).any())
+                )
         return np.stack(kernels)
 
+    def group_options(self) -> dict[str, Any]:
+        [own, *_] = self._build(_RATE, {}, TrainingHparams()).driver.optimizers
+        return dict(own.param_groups[0])
+
     def takes_mask(self, decay_name: str | None) -> bool:
-        if decay_name != "weight_decay":
+        if decay_name not in ("weight_decay", "group_hparams.weight_decay"):
             return False
         try:
             self._build(
@@ -187,5 +210,5 @@ class _Torch(_Runner):
         from benchharness.bridges.pytorch.optimizer import TorchOptimizer
 
         tensors = {path: [tensor] for path, tensor in by_path(self._params).items()}
-        choice = self._optimizer.replace(**hparams)
+        choice = with_values(self._optimizer, hparams)
         return TorchOptimizer(choice, training, self._roles, tensors, rate)

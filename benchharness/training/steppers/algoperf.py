@@ -16,6 +16,7 @@ import optax
 
 from benchharness.bridges.algoperf.hparams import check_applicable
 from benchharness.bridges.algoperf.saving import StateCodec
+from benchharness.bridges.pytorch.standalone.failures import is_numerical
 from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError, blaming
 from benchharness.params.paths import Tree
@@ -28,9 +29,9 @@ from benchharness.training.step.gradients import Gradient
 from benchharness.training.step.keys import Purpose, key_for
 from benchharness.training.step.state import TrainState
 from benchharness.training.step.update import StepSpec, after_update
-from benchharness.training.steppers.algoperf_calls import Calls, Current
+from benchharness.training.steppers.algoperf_calls import Calls, Current, Times
 from benchharness.training.steppers.feed import Feed, data_shapes, stored_batches
-from benchharness.training.steppers.protocol import Stepper
+from benchharness.training.steppers.protocol import Stepper, diverged_by
 from benchharness.training.workload.description import Workload
 from benchharness.training.workload.traced_hparams import Floats
 
@@ -52,7 +53,7 @@ class _Record:
 class SubmissionStepper(Stepper):
     def __init__(self, setup: TrialSetup) -> None:
         super().__init__(setup)
-        self._clock = CompileClock()
+        self._clock, self._times = CompileClock(), Times()
         self._measures_updates = setup.options.training_metrics_config.enable_update_norms
 
     def check(self) -> None:
@@ -114,7 +115,12 @@ class SubmissionStepper(Stepper):
         with self._clock.listening():
             for number in range(step, step + count):
                 seconds = self.train_time + time.perf_counter() - began - self._clock.seconds
-                state = self._step(state, number, seconds)
+                try:
+                    state = self._step(state, number, seconds)
+                except InputError as error:
+                    if not is_numerical(error.__cause__):
+                        raise
+                    return diverged_by(error, state)
                 if state.diverged:
                     break
         return state
@@ -143,6 +149,7 @@ class SubmissionStepper(Stepper):
             if key.startswith(("train/", "valid/"))
         }
         self._record.eval_results.append((report["global_step"], results))
+        self._times = Times(0.0, self._times.evaluation + report["eval_time"], time.time())
 
     def compile_seconds(self) -> float:
         return self._clock.take()
@@ -159,8 +166,9 @@ class SubmissionStepper(Stepper):
             before = jax.tree.map(jnp.copy, state.params)  # The submission may donate them.
         current = Current(self._own_state, state.params, state.model_state)
         batch = self._calls.select(current, step, keys["select"], self._queue)
+        times = self._times._replace(training=seconds)
         (self._own_state, params, model_state), cost = self._calls.update(
-            current, step, keys["update"], self._record.eval_results, batch, seconds
+            current, step, keys["update"], self._record.eval_results, batch, times
         )
         state = dataclasses.replace(state, params=params, model_state=model_state)
         known = np.float32(cost or 0), np.bool(cost is not None)

@@ -1,8 +1,11 @@
 """Calls the functions of a submission with AlgoPerf's arguments, and checks what they return."""
 
+import contextlib
 import inspect
 import itertools
 import math
+import sys
+import time
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -27,6 +30,14 @@ class Current(NamedTuple):
     model_state: Tree
 
 
+class Times(NamedTuple):
+    """The seconds spent on training and on evaluation, and when the last evaluation ended."""
+
+    training: float = 0.0
+    evaluation: float = 0.0
+    last_evaluation: float = 0.0
+
+
 class _Failure(InputError):
     """An exception in a submission, which tracing alone may have caused."""
 
@@ -47,7 +58,7 @@ class Calls:
         def step(params: Tree, model_state: Tree, batch: Batch, key: jax.Array) -> None:
             current = Current(self.init(params, model_state, key), params, model_state)
             batch = self.select(current, 0, key, itertools.repeat(batch))
-            self.prepare_for_eval(self.update(current, 0, key, [], batch, 0.0)[0], 1, key, [])
+            self.prepare_for_eval(self.update(current, 0, key, [], batch, Times())[0], 1, key, [])
 
         try:
             jax.eval_shape(step, params, model_state, batch, np.zeros(2, np.uint32))
@@ -72,12 +83,16 @@ class Calls:
         key: jax.Array,
         eval_results: list[Any],
         batch: Batch,
-        seconds: float,
+        times: Times,
     ) -> tuple[Current, float | None]:
         """Also returns the mean of the losses that the submission computed, if there are any."""
         self._losses.clear()
         clock = {
-            "accumulated_submission_time": seconds,
+            "accumulated_submission_time": times.training,
+            "accumulated_eval_time": times.evaluation,
+            "accumulated_logging_time": 0.0,
+            "last_eval_time": times.last_evaluation,
+            "last_step_end_time": time.time(),
             "is_time_remaining": True,
             "training_complete": False,
             "validation_goal_reached": False,
@@ -138,7 +153,8 @@ class Calls:
 
     def _call(self, function: str, *arguments: Any, **keywords: Any) -> Any:
         try:
-            return getattr(self.module, function)(*arguments, **keywords)
+            with contextlib.redirect_stdout(sys.stderr):
+                return getattr(self.module, function)(*arguments, **keywords)
         except (InputError, MemoryError):
             raise
         except Exception as error:

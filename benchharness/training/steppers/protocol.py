@@ -1,7 +1,9 @@
 """What the trainer needs of whatever takes its steps."""
 
 import abc
+import dataclasses
 import importlib
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -44,6 +46,10 @@ class Stepper(abc.ABC):
     def start(self, state: TrainState, saved: Mapping[str, np.ndarray]) -> None:  # noqa: B027
         """Takes up `state`. If that was restored, `saved` has its checkpoint's arrays."""
 
+    def former_fault(self) -> str | None:
+        """What was wrong with this trial's steps, if format 1 or 2 stored it."""
+        return None
+
     def own_arrays(self) -> dict[str, np.ndarray]:
         """What a checkpoint must hold besides the state, by paths under `/optimizer_state/`."""
         return {}
@@ -76,6 +82,12 @@ class Stepper(abc.ABC):
         """Ends the threads that read data."""
         if self._feed:
             self._feed.close()
+
+
+def diverged_by(failure: Exception, state: TrainState) -> TrainState:
+    """A numerical failure raises an error in Python, where a compiled step would give NaN."""
+    warnings.warn(f"{failure}. That counts as a divergence.")
+    return dataclasses.replace(state, diverged=state.diverged | True)
 
 
 def stepper_for(setup: TrialSetup) -> Stepper:

@@ -20,6 +20,7 @@ from benchharness.params.roles import Roles, TensorRole
 from benchharness.registry.plugins import plugins_defining
 from benchharness.storage.trial import Metadata
 from benchharness.training.setup import TrialSetup
+from benchharness.training.steppers.protocol import stepper_for
 from benchharness.training.workload.roles import find_roles
 
 _SPLITS = "held-out files or folders with unusual names were trained on or left out"
@@ -61,10 +62,17 @@ def check_data_was_read_alike(path: Path, stored: Metadata, setup: TrialSetup) -
 
 def check_ran_without(path: Path, stored: Metadata, setup: TrialSetup) -> None:
     """Refuses a trial that ran under a fault which leaves no trace in its data's fingerprint."""
-    finders = {1: (_sums_in_16_bits, _guessed_roles, _misread_pixels), 2: (_missed_roles,)}
+    finders = {
+        1: (_sums_in_16_bits, _guessed_roles, _misread_pixels, _wrong_steps),
+        2: (_missed_roles, _wrong_steps),
+    }
     for find in finders.get(stored.get("format_version", 0), ()):
         if fault := find(setup):
             raise InputError(f"{path} ran under a fault that is now corrected: {fault}. {_ADVICE}")
+
+
+def _wrong_steps(setup: TrialSetup) -> str | None:
+    return stepper_for(setup).former_fault()
 
 
 def _sums_in_16_bits(setup: TrialSetup) -> str | None:

@@ -66,6 +66,25 @@ def entry(tmp_path):
     return write
 
 
+def test_train_state_has_the_clocks_of_algoperf_s_runner(tmp_path, entry, capsys):
+    source = IDLE.replace("**given", "train_state, **given")
+    name, began = entry("print(json.dumps(dict(train_state)))", "import json" + source), time.time()
+    first, _ = run(hparams(optimizer=name), tmp_path / "1", num_train_steps=2, eval_frequency=1)
+    before, after = map(json.loads, capsys.readouterr().err.splitlines()[-2:])
+    assert before["last_eval_time"] == before["accumulated_eval_time"] == 0
+    assert began < before["last_step_end_time"] < after["last_eval_time"]
+    assert after["last_eval_time"] < after["last_step_end_time"] < time.time()
+    assert after["accumulated_eval_time"] == first["eval_time"]
+    assert after["accumulated_logging_time"] == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*counts as a divergence")
+def test_a_failure_of_linear_algebra_is_a_divergence(tmp_path, entry):
+    name = entry("global_step == 2 and numpy.linalg.inv([[0.0]])", "import numpy" + IDLE)
+    with pytest.raises(bh.TrainingDivergedError, match="at step 3"):
+        run(hparams(optimizer=name), tmp_path / "1", num_train_steps=5)
+
+
 @pytest.mark.parametrize(
     ("own", "shared"),
     [
