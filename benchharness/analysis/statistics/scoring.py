@@ -24,7 +24,8 @@ _BOOKKEEPING = re.compile(
 )
 _REMARKS = re.compile(r"(note|remark|comment|description)s?")
 _MISS = re.compile(
-    r"(na|nan|null|none|dnf|oom|inf|infinity|never)$|miss|fail|crash|diverge|timed?.?out|not ",
+    r"(na|nan|null|none|dnf|oom|inf|infinity|never)$"
+    r"|abort|error|miss|fail|crash|diverge|timed?.?out|not ",
     re.IGNORECASE,
 )
 _MIN_ROWS_TO_NUMBER = 4
@@ -117,7 +118,7 @@ def _has_remarks(sheet: Sheet, column: str) -> bool:
     cells = sheet.columns[column]
     if _REMARKS.fullmatch(column_key(column)):
         return True
-    if any(re.match(r"\W*\d", cell) for cell in cells):
+    if any(re.match(r"\W*\d", cell) for cell in cells) or all(re.search(r"\d", c) for c in cells):
         return False
     return any(re.search(r"\w\w", cell) and not _MISS.match(cell) for cell in cells)
 

@@ -110,6 +110,7 @@ def test_times_are_read_as_spreadsheets_save_them(tmp_path, content):
         ("name,w,Platz\na,9,2\nb,8,1\nc,11,4\nd,10,3\n", "Platz would count.* ranks the rows"),
         ("name,w,x\na,1,DNF\nb,2,timed out\n", "column x: 'DNF' is not a number"),
         ("name,w,x\na,1,12 h\nb,2,slow\n", "column x: '12 h' is not a number"),
+        ("name,w,x\na,1,about 12\nb,2,under 9\n", "column x: 'about 12' is not a number"),
         ("a,120,inf\nb,100,900\n", "begins with the times of a"),
         ('name,w,x\na,1,2\n"b,1,2\nc,1,2\n', "line 3: is a quote left open"),
         ("w,x\n120,inf\n100,900\n", "the first column, w, holds numbers"),
