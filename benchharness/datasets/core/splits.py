@@ -35,7 +35,12 @@ def as_arrays(value: Any) -> Tree:
 
 
 class Split(abc.ABC):
-    """Subclasses other than `Arrays` are streamed: threads call `read` ahead of the step."""
+    """Without `training_arrays` it is streamed: threads call `read` ahead of the step."""
+
+    @property
+    def training_arrays(self) -> Batch | None:
+        """All examples as training reads them, if they are to be kept on the device."""
+        return None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -76,6 +81,10 @@ class Arrays(Split):
         lengths = sorted({len(array) for array in jax.tree.leaves(self.arrays)})
         if len(lengths) > 1:
             raise InputError(f"inputs and targets differ in their number of examples: {lengths}.")
+
+    @property
+    def training_arrays(self) -> Batch:
+        return self.arrays
 
     def __len__(self) -> int:
         return count_examples(self.arrays)

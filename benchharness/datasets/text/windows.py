@@ -1,11 +1,15 @@
 """Cuts a sequence of tokens into the examples of next-token prediction."""
 
 import dataclasses
+import functools
 from typing import Any, Protocol
 
 import numpy as np
 
 from benchharness.datasets.core.splits import Batch, Split
+
+_MAX_TOKENS_ON_DEVICE = 20_000_000
+"""They take 12 bytes each. Streaming costs a small model more than its steps, and bars packs."""
 
 
 class Tokens(Protocol):
@@ -37,6 +41,16 @@ class Windows(Split):
 
     def __len__(self) -> int:
         return -(-(len(self._positions) - 1) // self._length)
+
+    @functools.cached_property
+    def training_arrays(self) -> Batch | None:
+        if (count := len(self._positions)) > _MAX_TOKENS_ON_DEVICE:
+            return None
+        tokens = np.zeros(len(self) * self._length + 1, np.int32)
+        tokens[:count] = self._tokens.read(self._positions)[0]
+        weights = (np.arange(len(tokens) - 1) < count - 1).astype(np.float32)
+        flat = {"inputs": tokens[:-1], "targets": tokens[1:], "weights": weights}
+        return {name: array.reshape(-1, self._length) for name, array in flat.items()}
 
     def read(self, indices: np.ndarray, seeds: np.ndarray | None) -> Batch:
         windows = np.zeros((len(indices), self._length + 1), np.int32)

@@ -6,7 +6,6 @@ it may change how a lane rounds.
 
 from typing import Any, Literal
 
-from benchharness.datasets.core.splits import Arrays
 from benchharness.hyperparameters.values import to_plain
 from benchharness.runtime import devices, memory
 from benchharness.training.evaluation.evaluator import Evaluator
@@ -30,7 +29,7 @@ def why_alone(setup: TrialSetup) -> str | None:
         "it takes no steps": lambda: not setup.num_steps,
         "its optimizer is driven from the host": lambda: setup.config.optimizer.component.bridge,
         "it runs on several devices": lambda: devices.mesh().size > 1,
-        "its data is streamed": lambda: not isinstance(workload.train_split, Arrays),
+        "its data is streamed": lambda: not workload.train_split.training_arrays,
         "a CPU is slow to run convolutions in a pack": lambda: workload.loops_are_slow,
         "it has a teacher": lambda: workload.training.teacher_checkpoint,
         "max_train_secs needs its own times": lambda: options.max_train_secs,

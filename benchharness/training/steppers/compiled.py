@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 
-from benchharness.datasets.core.splits import Arrays, Batch
+from benchharness.datasets.core.splits import Batch
 from benchharness.errors import InputError
 from benchharness.optimizers.core.assembly import parameter_groups
 from benchharness.optimizers.core.extra_args import ExtraPasses
@@ -133,7 +133,7 @@ def _program(setup: TrialSetup) -> tuple[compiler.Program, list[Tree]]:
 
 def _loops_on_device(workload: Workload) -> bool:
     is_slow = workload.loops_are_slow or devices.loops_wait_for_host()
-    return isinstance(workload.train_split, Arrays) and not is_slow
+    return bool(workload.train_split.training_arrays) and not is_slow
 
 
 def take_steps(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 import jax
 import numpy as np
 
-from benchharness.datasets.core.splits import Arrays, Batch
+from benchharness.datasets.core.splits import Batch
 from benchharness.runtime import compiler, devices
 from benchharness.runtime.prefetch import prefetched
 from benchharness.training.setup import TrialSetup
@@ -26,12 +26,10 @@ class Feed:
 
     def __init__(self, setup: TrialSetup, endless: bool = False) -> None:
         self._end = 2**31 if endless else setup.num_steps
-        self._setup, split = setup, setup.workload.train_split
+        self._setup, arrays = setup, setup.workload.train_split.training_arrays
         self._arrays: Batch | None = None
-        if isinstance(split, Arrays):
-            self._arrays = reused(
-                "train", setup.workload.contents, lambda: devices.place(split.arrays)
-            )
+        if arrays:
+            self._arrays = reused("train", setup.workload.contents, lambda: devices.place(arrays))
         self._stream: Generator[Batch] | None = None
         self._waits = Waits()
         self._rates = functools.lru_cache(1)(setup.rates.block)
@@ -96,13 +94,13 @@ def data_shapes(workload: Workload) -> Batch:
 
 def stored_batches(workload: Workload, data: Batch, seed: jax.Array, step: jax.Array) -> Batch:
     """Inside a program: the batches of `step`, from what `Feed.data` gave."""
-    is_whole_split = isinstance(workload.train_split, Arrays)
+    is_whole_split = workload.train_split.training_arrays
     return batches.gather_step(workload, data, seed, step) if is_whole_split else data
 
 
 def _data_shapes(workload: Workload) -> Batch:
-    if isinstance(workload.train_split, Arrays):
-        return compiler.abstract(workload.train_split.arrays, devices.replicated())
+    if arrays := workload.train_split.training_arrays:
+        return compiler.abstract(arrays, devices.replicated())
     leading = workload.training.batches_per_step, workload.training.batch_size
     return jax.tree.map(
         lambda rows: jax.ShapeDtypeStruct(
