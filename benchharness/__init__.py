@@ -14,6 +14,7 @@ _MODULE_OF = {
     "InputError": "errors",
     "TrainingDivergedError": "errors",
     "build_hparams": "hyperparameters.building",
+    "compare": "comparing.running",
     "eval_checkpoints": "curvature.checkpoints",
     "lanczos": "curvature.iteration",
     "load_checkpoint": "storage.checkpoints",

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from benchharness.bridges import files
 from benchharness.bridges.algoperf.hparams import adapt_submission
 from benchharness.bridges.algoperf.loading import submission_of
 from benchharness.bridges.optax_functions import adapt_function
@@ -21,5 +22,6 @@ def _adapt(function: Callable[..., Any]) -> Adapted:
 
 
 optimizers.adapt_with(_adapt)
+optimizers.look_in_files(files)
 optimizers.add_library("optax", OPTAX)
 optimizers.add_library(classes.LIBRARY_NAME, classes.LIBRARY)

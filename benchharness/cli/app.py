@@ -9,13 +9,13 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from benchharness.cli import components, studies, trials
+from benchharness.cli import comparing, components, studies, trials
 from benchharness.cli.signals import exiting_on_signals
 from benchharness.errors import InputError, TrainingDivergedError, suggestion
 from benchharness.runtime.monitor import Preempted
 
 _IN_ORDER = (
-    *(trials.train, trials.evaluate, trials.hessian),
+    *(comparing.compare, trials.train, trials.evaluate, trials.hessian),
     *(studies.run_sweep, studies.report, studies.explain, studies.export),
     *(studies.score, studies.speedup, components.list_components, components.check),
     *(trials.coord_check, components.selftest, components.cost, components.params),

@@ -2,55 +2,77 @@
 
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchharness.cli import shared_flags
 from benchharness.cli.flags import Flag, Flags, command
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.hyperparameters.values import convert
-from benchharness.registry.signature import read_schema
 from benchharness.storage.files import to_json
 
+if TYPE_CHECKING:
+    from benchharness.studies.sweep import Outcome
 
-@command(
-    "sweep STUDY [FLAGS]",
-    "Run or resume a study, and report its verdict",
-    Flag("experiment_dir", "The study's directory. Default: runs/ and its name.", Path),
-    Flag("dry_run", "Check the study and list its tuning trials, one JSON object each.", bool),
+SWEEP_OPTIONS = (
+    Flag("precision", "Add repeats until a speed-up is known to this share, such as 0.1.", float),
+    Flag(
+        "reuse",
+        "A study, or a folder of studies, whose finished trials are not run again. Repeatable.",
+        tuple[str, ...],
+    ),
     Flag("executor", "local (the default) runs trials in this process; ray, on Ray."),
     Flag("ray_address", "HOST:PORT of a Ray cluster, or auto. Default: start one here."),
     Flag("cpus_per_trial", "On Ray. Default: 1.", float),
     Flag("gpus_per_trial", "On Ray. Default: 1 if the cluster has GPUs.", float),
     Flag("phase", "Run only tune, or only retest."),
     Flag("shard", "I/N, with I from 0: run one of N shares of the phase's trials."),
-    Flag("allow_code_change", "Keep the tuning trials although a plugin has changed.", bool),
+    Flag("allow_code_change", "Keep earlier tuning trials although a plugin has changed.", bool),
     Flag("confirm", "Search and retest again, on seeds never used.", bool),
     shared_flags.TRACKER,
 )
+
+
+@command(
+    "sweep STUDY [FLAGS]",
+    "Run or resume a study, and report its verdict",
+    Flag("experiment_dir", "The study's directory. Default: runs/ and its name.", Path),
+    Flag("dry_run", "Check the study and print its cost, from a few timed steps.", bool),
+    Flag("list_trials", "Check it and list the tuning trials planned so far, as JSON.", bool),
+    *SWEEP_OPTIONS,
+)
 def run_sweep(flags: Flags, study: str) -> int:
     from benchharness.cli.study_progress import StudyProgress
-    from benchharness.plan.fields import read_fields
-    from benchharness.studies.sweep import SweepOptions, check_study, describe_job, sweep
+    from benchharness.studies import cost, cost_table
+    from benchharness.studies.options import read_options
+    from benchharness.studies.progress import StudyMonitor
+    from benchharness.studies.sweep import check_study, checked_course, describe_job, sweep
 
-    options = read_fields(SweepOptions, flags.given(*read_schema(SweepOptions)), "")
+    options = read_options(flags.given(*(flag.name for flag in SWEEP_OPTIONS)))
     directory = flags["experiment_dir"] or Path("runs", Path(study).stem)
-    if flags["dry_run"]:
+    if flags["list_trials"]:
         plan = check_study(study, directory, options)
         for job in plan.jobs("tune"):
             print(to_json(describe_job(job), indent=None))
         if plan.has_rounds_left:
             print("Later rounds depend on the results of these trials.", file=sys.stderr)
         return 0
+    if flags["dry_run"]:
+        with checked_course(study, directory, options, StudyMonitor()) as course:
+            print(cost_table.as_text(cost.cost_of(course.plan(), course.library, course.executor)))
+        return 0
     with StudyProgress() as monitor:
         outcome = sweep(study, directory, options, monitor)
     if outcome.report:
         print(outcome.report.text)
-    elif outcome.has_rounds_left and options.shard:
-        print(
-            "When every shard has ended, run them all again: rounds may be left.", file=sys.stderr
-        )
-    elif options.phase == "retest":
+    elif options.phase == "retest" and not outcome.advice:
         print(f"When every shard has ended: benchharness report {directory}", file=sys.stderr)
+    return exit_code(outcome)
+
+
+def exit_code(outcome: "Outcome") -> int:
+    """It also says what is left to do."""
+    if outcome.advice:
+        print(outcome.advice, file=sys.stderr)
     if outcome.crashed:
         print(f"error: {outcome.crash_message}", file=sys.stderr)
     return 1 if outcome.crashed else 0

@@ -3,6 +3,7 @@
 import sys
 
 from benchharness.cli.terminal import TerminalMonitor
+from benchharness.results.formatting import format_duration
 from benchharness.runtime.monitor import Preempted
 from benchharness.studies.progress import Standing, StudyMonitor
 
@@ -30,7 +31,7 @@ class StudyProgress(TerminalMonitor, StudyMonitor):
         if standing.best:
             parts.append(f"best {standing.best}")
         if standing.seconds_left >= 1:
-            parts.append(f"about {_duration(standing.seconds_left)} left")
+            parts.append(f"about {format_duration(standing.seconds_left)} left")
         self._remark = f"  ({', '.join(parts)})" if parts else ""
 
     def trial_ended(self, label: str, status: str) -> None:
@@ -47,9 +48,3 @@ class StudyProgress(TerminalMonitor, StudyMonitor):
             print(line, file=sys.stderr, flush=True)
         if self.signal_number:
             raise Preempted(self.signal_number)
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

@@ -108,6 +108,10 @@ class Engine:
             with recording(trial.folder):
                 write_trial(trial.folder, trial.spec, self.reports(trial.spec), trial.should_stop)
 
+    def rehearse(self, trials: Sequence[Trial]) -> None:
+        """As `run`, for trials that are only timed, and leave no trace outside their folders."""
+        self.run(trials, Monitor())
+
     def reports(self, spec: TrialSpec) -> Iterable[Report]:
         """Runs a trial from its start. Each report has `global_step`, and the metrics."""
         raise NotImplementedError

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from benchharness.engines.installation import installation
 from benchharness.errors import InputError, TrainingDivergedError
 from benchharness.hyperparameters.values import to_plain
 from benchharness.plan.identity import TrialSpec
@@ -40,7 +41,7 @@ def recording(folder: Path) -> Iterator[None]:
         record_crash(folder, traceback.format_exc())
     else:
         placement = {"host": socket.gethostname(), "gpus": _own_gpus(), "began": began}
-        write_json(folder / PLACEMENT_FILE, placement | {"ended": time.time()})
+        write_json(folder / PLACEMENT_FILE, placement | {"ended": time.time()} | installation())
 
 
 def record_crash(folder: Path, cause: str) -> None:

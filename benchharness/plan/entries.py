@@ -53,6 +53,10 @@ class Workload(EngineSettings):
     """Of its family."""
 
     @property
+    def is_automatic(self) -> bool:
+        return bool(self.cell and self.cell.is_automatic)
+
+    @property
     def varied_keys(self) -> set[str]:
         return set(flatten({self.variation.key: self.variation.value})) if self.variation else set()
 

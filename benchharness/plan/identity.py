@@ -29,6 +29,7 @@ class TrialSpec:
     hparams: Mapping[str, Any]
     num_steps: int
     examples_per_step: int = 1
+    tokens_per_example: int = 0
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     fingerprint: Mapping[str, str] = dataclasses.field(default_factory=dict)
     revision: int = 0

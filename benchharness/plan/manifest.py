@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal
 
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.text import read_text
-from benchharness.hyperparameters.bounds import Check, NonNegative, Positive
+from benchharness.hyperparameters.bounds import Check, NonNegative, Positive, PositiveInt
 from benchharness.hyperparameters.values import build, to_plain
 from benchharness.plan.dimension import Dimension
 from benchharness.storage.files import to_json, write_atomically
@@ -30,6 +30,10 @@ UNDECIDED = "undecided"
 """The verdict that names no winner, so no algorithm may be called that."""
 NEIGHBOURS = (1.0, 0.5, 2.0)
 """With `tune_at`, the factors on the transferred rate that the other scales try."""
+GRID_FACTOR = 2**0.5
+"""Between neighbouring budgets that `baseline_budgets: auto` may choose."""
+MAX_SPEEDUP = 16
+"""It looks no further than this factor in either direction, which bounds its cost."""
 
 Folder = Annotated[
     str, Check("a folder's name", lambda name: bool(re.fullmatch(r"[\w-]+", name, re.ASCII)))
@@ -83,6 +87,8 @@ class Search:
     repeats: tuple[tuple[Point, ...], ...]
     open_repeats: tuple[int, ...] = ()
     """The repeats that may get more points, once their present trials have finished."""
+    selected: tuple[int | None, ...] = ()
+    """With `selection: model`, the index of the point that each finished repeat chose."""
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """Every hparam that is the same at all points, by its dotted name."""
     first_space: Mapping[str, Dimension] = dataclasses.field(default_factory=dict)
@@ -123,11 +129,21 @@ class Cell:
     is_baseline_only: bool = False
     tuned_at: str | None = None
     """The scale that the points come from, unless they are searched here."""
+    starts_from: str | None = None
+    """The name of the neighbouring cell whose searches these go on from."""
+    has_automatic_budgets: bool = False
+    """Whether its workload has `baseline_budgets: auto`."""
+    is_pilot: bool = False
+    """Whether it only tries the point selected at `starts_from`, to find where the curves meet."""
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.has_automatic_budgets and self.is_baseline_only
 
     @property
     def name(self) -> str:
-        steps = f"{self.budget} steps" if self.budget else ""
-        return f"{self.workload} ({', '.join(filter(None, (self.scale, steps)))})"
+        steps, pilot = f"{self.budget} steps" if self.budget else "", "pilot" * self.is_pilot
+        return f"{self.workload} ({', '.join(filter(None, (self.scale, steps, pilot)))})"
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,12 +155,24 @@ class WorkloadPlan:
     variation: Variation | None = None
     cell: Cell | None = None
     num_trials: int | None = None
-    """What each search has been given so far, if that is more than the study's `num_trials`."""
+    """What each search has been given so far, if that is not the study's `num_trials`."""
     searches: tuple[Search, ...]
 
     @property
     def is_baseline_only(self) -> bool:
         return bool(self.cell and self.cell.is_baseline_only)
+
+    @property
+    def is_automatic(self) -> bool:
+        return bool(self.cell and self.cell.is_automatic)
+
+    @property
+    def is_pilot(self) -> bool:
+        return bool(self.cell and self.cell.is_pilot)
+
+    @property
+    def starts_from(self) -> str | None:
+        return self.cell.starts_from if self.cell else None
 
     @property
     def tuned_at(self) -> str | None:
@@ -163,7 +191,11 @@ class Manifest:
     candidates: tuple[str, ...] = ()
     baseline: str | None = None
     search: Literal["halton", "adaptive"] = "halton"
+    selection: Literal["best", "model"] = "best"
     prune: bool = False
+    precision: Positive | None = None
+    first_repeats: PositiveInt | None = None
+    """With `precision`, the repeats whose variance decided how many more there are."""
     num_trials: int | None = None
     """Read `budget`."""
     max_trials: int | None = None
@@ -248,6 +280,9 @@ def _check_is_consistent(manifest: Manifest) -> None:
         for search in workload.searches:
             if not len(search.repeats) == len(manifest.tuning_seeds) == len(manifest.retest_seeds):
                 raise ValueError(f"the repeats of {search.algorithm} do not match the seeds")
+            for index, points in zip(search.selected, search.repeats, strict=False):
+                if index not in (None, *range(len(points))):
+                    raise ValueError(f"{search.algorithm} selects a point that it does not have")
             f"{workload.name}{search.algorithm}".encode()  # JSON allows half a surrogate pair.
             for key, dimension in search.space.items():
                 _check_range(key, dimension, itertools.chain(*search.repeats))

@@ -1,6 +1,7 @@
 """Loads users' components from files, modules and entry points."""
 
 import contextlib
+import contextvars
 import dataclasses
 import hashlib
 import importlib
@@ -62,6 +63,7 @@ _in_memory: set[tuple[OwnModule, ...]] = set()
 _plugin_folders: set[str] = set()
 _sources: set[str] = set()
 _entry_points_loaded = False
+_running: contextvars.ContextVar[str] = contextvars.ContextVar("running")
 
 
 def load_plugins(sources: Iterable[PathLike]) -> list[Plugin]:
@@ -87,6 +89,19 @@ def source_files(sources: Iterable[str]) -> Iterator[SourceFile]:
 def load_missing_plugins(sources: Iterable[str]) -> None:
     """Keeps the code of those already loaded, so that an edit does not reach a running study."""
     load_plugins([source for source in sources if source not in _sources])
+
+
+def loaded_file(name: str) -> types.ModuleType | None:
+    """The plugin whose path ends with `name`; of several, the one last loaded."""
+    parts = Path(name).parts
+    modules = (sys.modules.get(module_name) for module_name in reversed(_loaded))
+    files = ((module, Path(getattr(module, "__file__", None) or "")) for module in modules)
+    return next((module for module, file in files if file.parts[-len(parts) :] == parts), None)
+
+
+def running_file() -> str | None:
+    """The module name of the plugin file that is being loaded."""
+    return _running.get(None)
 
 
 def is_file(source: str) -> bool:
@@ -120,6 +135,10 @@ def plugins_defining(functions: Iterable[Callable[..., Any]]) -> list[Plugin]:
     return found
 
 
+def plugins_named(module_names: Iterable[str | None]) -> list[Plugin]:
+    return [_loaded[name] for name in module_names if name in _loaded]
+
+
 def _load(source: str) -> Plugin:
     refuse_url(source, "the plugin")
     # `python -m` searches the working directory, so the installed command must too.
@@ -130,6 +149,7 @@ def _load(source: str) -> Plugin:
     submissions = importlib.import_module(_SUBMISSIONS)
     submissions.before_plugin(file)
     plugin = _load_file(file) if file else _load_module(source)
+    _loaded.pop(plugin.module_name, None)  # It goes last.
     _loaded[plugin.module_name] = plugin
     _sources.add(source)
     submissions.after_plugin(sys.modules[plugin.module_name])
@@ -149,7 +169,11 @@ def _load_file(path: Path) -> Plugin:
     module = sys.modules[module_name] = types.ModuleType(module_name)
     module.__file__ = str(path)
     before = set(sys.modules)
-    _run_user_code(str(path), lambda: exec(compile(source, path, "exec"), vars(module)))
+    token = _running.set(module_name)
+    try:
+        _run_user_code(str(path), lambda: exec(compile(source, path, "exec"), vars(module)))
+    finally:
+        _running.reset(token)
     imports = _record_imports([*imported_names(source), *(sys.modules.keys() - before)])
     return Plugin(path.stem, module_name, source_hash, imports)
 
@@ -224,7 +248,7 @@ def _run_user_code(source: str, run: Callable[..., Any]) -> Any:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # stdout is for results.
             return run()
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         frames = traceback.extract_tb(error.__traceback__)
         own = [frame for frame in frames if frame.name == "<module>"]
         place = f" at {own[0].filename}, line {own[0].lineno}" if own else ""

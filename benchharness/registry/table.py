@@ -6,7 +6,7 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar, get_args
+from typing import Any, Literal, Protocol, TypeVar, get_args
 
 from benchharness.errors import InputError, suggestion
 from benchharness.registry import plugins
@@ -56,6 +56,8 @@ class Component:
     adapt: Callable[[Callable[..., Any]], Adapted] = Adapted
     family: Family | None = None
     search: Mapping[str, Any] | None = None
+    plugin: str | None = None
+    """The module name of the plugin file that registered it."""
 
     @functools.cached_property
     def adapted(self) -> Adapted:
@@ -84,6 +86,16 @@ class Library:
     traceable: bool = False
 
 
+class Files(Protocol):
+    """Finds components in plugins that do not register them."""
+
+    def find(self, name: str) -> Callable[..., Any] | None: ...
+
+    def module_of(self, name: str) -> str: ...
+
+    def is_traceable(self, function: Callable[..., Any]) -> bool: ...
+
+
 class Registry:
     """The components of one kind. Built-in ones are imported on the first look-up."""
 
@@ -96,6 +108,8 @@ class Registry:
         self._adapt: Callable[[Callable[..., Any]], Adapted] = Adapted
         self._libraries: dict[str, Library] = {}
         self._from_libraries: dict[str, Component] = {}
+        self._files: Files | None = None
+        self._from_files: dict[tuple[str, Callable[..., Any]], Component] = {}
 
     def register(
         self,
@@ -148,8 +162,9 @@ class Registry:
             # Running a definition again, as notebooks do, replaces it.
             if taken and not _same_definition(taken.function, function):
                 raise InputError(f"the {self.kind} {name!r} is already registered. Rename yours.")
+            plugin = plugins.running_file() or getattr(function, "__module__", None)
             self._components[name] = Component(
-                name, function, suggests or {}, traceable, self._adapt, family, search
+                name, function, suggests or {}, traceable, self._adapt, family, search, plugin
             )
             for suffix, derive in self._derivations.items():
                 if variant := derive(function):
@@ -206,6 +221,14 @@ class Registry:
     def component(self, name: str) -> Component:
         """Internal: the `Component` registered under `name`."""
         names = self.names()
+        if name not in names and self._files and (function := self._files.find(name)):
+            if (key := (name, function)) not in self._from_files:
+                traceable = self._files.is_traceable(function)
+                plugin = self._files.module_of(name)
+                self._from_files[key] = Component(
+                    name, function, {}, traceable, self._adapt, plugin=plugin
+                )
+            return self._from_files[key]
         if name not in names and (library := self._library_of(name)):
             if name not in self._from_libraries:
                 self._from_libraries[name] = Component(
@@ -218,6 +241,15 @@ class Registry:
                 f"there is no {self.kind} named {name!r}.{hint} (benchharness list {self.plural})"
             )
         return self._components[name]
+
+    def registered_by(self, module_name: str) -> list[Component]:
+        """Internal: the components of one plugin."""
+        own = (each for each in self._components.values() if each.plugin == module_name)
+        return [each for each in own if not each.is_built_in]
+
+    def look_in_files(self, files: Files) -> None:
+        """Internal: a name that is not registered may be that of a plugin's file."""
+        self._files = files
 
     def adapt_with(self, adapt: Callable[[Callable[..., Any]], Adapted]) -> None:
         """Internal: `adapt` brings each component that is not built in into the harness's form."""

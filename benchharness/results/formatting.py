@@ -48,3 +48,9 @@ def join_counted(clauses: Iterable[str], limit: int) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 seed`, `1,200 seeds`"""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"

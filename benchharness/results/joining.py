@@ -67,7 +67,8 @@ def join_studies(studies: Sequence[Results]) -> Results:
         edits=tuple(edit for each in manifests for edit in each.edits),
         workloads=tuple(workload.plan for workload in workloads.values()),
     )
-    return Results(first.directory, manifest, list(workloads.values()))
+    pilots = [pilot for study in studies for pilot in study.pilots]
+    return Results(first.directory, manifest, list(workloads.values()), pilots)
 
 
 def _differences(one: Results, other: Results) -> Iterator[str]:
@@ -129,7 +130,8 @@ def _about_tuning(studies: Sequence[Results]) -> Iterator[str]:
     def protocol(manifest: Manifest) -> str:
         cap = f" to {manifest.max_trials}" if manifest.max_trials else ""
         pruning = " with pruning" if manifest.prune else ""
-        return f"{manifest.budget}{cap} trials of {manifest.search} search{pruning}"
+        how = " selected by its model" if manifest.selection == "model" else ""
+        return f"{manifest.budget}{cap} trials of {manifest.search} search{pruning}{how}"
 
     protocols = [(protocol(study.manifest), study.directory.resolve().name) for study in studies]
     if len({text for text, _ in protocols}) > 1:

@@ -98,6 +98,19 @@ def read_record(path: Path) -> Record:
     return Record(path, status, metadata, hparams, reports, last_row)
 
 
+class RecordCache:
+    """`read_record`, which reads a finished trial only once."""
+
+    def __init__(self) -> None:
+        self._finished: dict[Path, Record] = {}
+
+    def __call__(self, path: Path) -> Record:
+        record = self._finished.get(path) or read_record(path)
+        if record.status in FINISHED:
+            self._finished[path] = record
+        return record
+
+
 def read_json(file: Path) -> dict[str, Any]:
     """Empty if the file is not written yet."""
     content = read_bytes(file, MAX_BYTES) if file.is_file() else b""

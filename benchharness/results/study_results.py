@@ -187,10 +187,12 @@ class Results:
     directory: Path
     manifest: Manifest
     workloads: list[WorkloadResults]
+    pilots: list[WorkloadResults] = dataclasses.field(default_factory=list)
+    """They only placed the baseline's budgets, and have no retest."""
 
     @property
     def runs(self) -> Iterator[Run]:
-        return (run for workload in self.workloads for run in workload.runs)
+        return (run for workload in (*self.workloads, *self.pilots) for run in workload.runs)
 
     @property
     def is_tuned(self) -> bool:
@@ -206,9 +208,10 @@ def load_results(
             return Run(plan, search.algorithm, phase, number, point, seed, record)
 
         pairs = zip(search.repeats[number], manifest.tuning_seeds[number], strict=False)
-        tuning = [run("tune", point, seed) for point, seed in pairs]
-        seeds = manifest.retest_seeds[number]
-        if number in search.open_repeats or (best := select(tuning)) is None:
+        tuning = [run("pilot" if plan.is_pilot else "tune", point, seed) for point, seed in pairs]
+        seeds = () if plan.is_pilot else manifest.retest_seeds[number]
+        chosen = dict(enumerate(search.selected)).get(number)
+        if number in search.open_repeats or (best := select(tuning, chosen)) is None:
             has_failed = number not in search.open_repeats and all(
                 run.status in FINISHED for run in tuning
             )
@@ -225,14 +228,15 @@ def load_results(
         WorkloadResults(plan, [entry(plan, search) for search in plan.searches])
         for plan in manifest.workloads
     ]
-    return Results(directory, manifest, workloads)
+    pilots = [workload for workload in workloads if workload.plan.is_pilot]
+    return Results(directory, manifest, [w for w in workloads if not w.plan.is_pilot], pilots)
 
 
-def check_has_target(workload: WorkloadPlan, record: Record) -> None:
+def check_has_target(target: Target, record: Record) -> None:
     """A callback names its columns only when it runs, so planning cannot find this mistake."""
     if record.status == "done":
         try:
-            workload.target.check_is_among(list(record.reports.columns))
+            target.check_is_among(list(record.reports.columns))
         except InputError as error:
             raise InputError(
                 f"{record.path}: {error} Correct the study file and run the sweep again: finished "
@@ -240,10 +244,12 @@ def check_has_target(workload: WorkloadPlan, record: Record) -> None:
             ) from None
 
 
-def select(tuning: Sequence[Run]) -> Run | None:
-    """The best trial, once every trial has ended. The first wins a tie."""
+def select(tuning: Sequence[Run], chosen: int | None = None) -> Run | None:
+    """Once every trial has ended, the `chosen` one, or else the best. The first wins a tie."""
     if any(run.status not in ENDED for run in tuning):
         return None
+    if chosen is not None and tuning[chosen].status == "done":
+        return tuning[chosen]
     return min((run for run in tuning if run.status == "done"), key=lambda r: r.rank, default=None)
 
 

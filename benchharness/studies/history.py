@@ -13,8 +13,6 @@ from benchharness.errors import InputError
 from benchharness.plan.manifest import Manifest, Search, WorkloadPlan
 from benchharness.results.formatting import join_with_and
 from benchharness.studies.executors.jobs import Plan
-from benchharness.studies.search.seeds import Seeds, retest_seeds
-from benchharness.studies.spec.study_file import Study
 from benchharness.studies.superseded import has_ended
 
 
@@ -22,41 +20,34 @@ from benchharness.studies.superseded import has_ended
 class History:
     """The fields of the manifest that the study file does not determine."""
 
-    retest_seeds: Seeds
     exploratory: bool = False
     edits: tuple[str, ...] = ()
-    confirmations: int = 0
     earlier_num_trials: tuple[int, ...] = ()
 
     @classmethod
-    def of(cls, study: Study, plan: Plan, before: Manifest | None) -> Self:
+    def of(cls, plan: Plan, before: Manifest | None) -> Self:
         now = plan.manifest
         if before is None:
-            return cls(now.retest_seeds)
-        seeds = retest_seeds(study, before.confirmations)
-        now = dataclasses.replace(now, retest_seeds=seeds)
+            return cls()
         edits: tuple[str, ...] = ()
         lengths = before.earlier_num_trials
         if (plan.directory / REPORT_FILE).exists():
             edits = (*_edits(before, now), *_deletions(before, plan.directory))
             lengths += _raised_from(before, now)
         exploratory = before.exploratory or bool(edits)
-        return cls(seeds, exploratory, before.edits + edits, before.confirmations, lengths)
+        return cls(exploratory, before.edits + edits, lengths)
 
     def is_confirming(self, plan: Plan) -> bool:
         """Whether a confirmation has begun and not ended, so that asking again goes on with it."""
-        if not self.confirmations or self.exploratory:
+        if not plan.manifest.confirmations or self.exploratory:
             return False
         return not has_ended(self.recorded_in(plan))
 
     def with_edit(self, edit: str) -> Self:
         return dataclasses.replace(self, exploratory=True, edits=(*self.edits, edit))
 
-    def confirmed(self, study: Study) -> "History":
-        count = self.confirmations + 1
-        return History(
-            retest_seeds(study, count), False, self.edits, count, self.earlier_num_trials
-        )
+    def confirmed(self) -> Self:
+        return dataclasses.replace(self, exploratory=False)
 
     def recorded_in(self, plan: Plan) -> Plan:
         return dataclasses.replace(plan, manifest=dataclasses.replace(plan.manifest, **vars(self)))
@@ -94,8 +85,12 @@ def _raised_from(before: Manifest, now: Manifest) -> tuple[int, ...]:
 
 def _edits(before: Manifest, now: Manifest) -> Iterator[str]:
     """The changes that someone could have chosen because of what the report said."""
-    if now.retest_seeds != before.retest_seeds:
+    if now.retest_seeds[: now.first_repeats] != before.retest_seeds[: before.first_repeats]:
         yield "the retest's seeds changed"
+    if len(now.retest_seeds) < len(before.retest_seeds) and now.precision != before.precision:
+        yield "the precision changed, and repeats were dropped"
+    if now.selection != before.selection:
+        yield "the selection changed"
     if now.candidates != before.candidates:
         yield "the candidate changed"
     if before.baseline and now.baseline != before.baseline:
@@ -108,7 +103,9 @@ def _edits(before: Manifest, now: Manifest) -> Iterator[str]:
     for old in before.workloads:
         if old.name in workloads:
             yield from _workload_edits(old, workloads[old.name])
-        else:  # A new workload is a new question, and leaves the others as they were.
+        elif (
+            not old.is_automatic
+        ):  # A new workload is a new question, and leaves the others as they were.
             yield f"the workload {old.name} was removed"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import monotonic
 
 from benchharness.results.formatting import format_value
-from benchharness.results.records import Record, read_record
+from benchharness.results.records import Record
 from benchharness.results.study_results import Run
 from benchharness.runtime.monitor import Monitor
 from benchharness.studies.executors.jobs import Job, Plan
@@ -47,9 +47,8 @@ class PhaseProgress:
         self._best: dict[tuple[str, str], Run | None] = {}
 
     def planned(self, plan: Plan, jobs: Sequence[Job], num_left: int) -> None:
-        manifest, self._jobs = plan.manifest, jobs
+        manifest, self._jobs, self._read = plan.manifest, jobs, plan.read
         self._workloads = {workload.name: workload for workload in manifest.workloads}
-        searches = [search for workload in manifest.workloads for search in workload.searches]
         unplanned = 0
         if self._phase == "tune" and self._shards == 1:
             unplanned = sum(
@@ -58,7 +57,8 @@ class PhaseProgress:
                 for search in workload.searches
                 for repeat in search.open_repeats
             )
-        retests = len(searches) * sum(map(len, manifest.retest_seeds))
+        retested = sum(len(each.searches) for each in manifest.workloads if not each.is_pilot)
+        retests = retested * sum(map(len, manifest.retest_seeds))
         self._total = len(jobs) + unplanned
         self._left = num_left + unplanned + (retests if self._retest_follows else 0)
         if self._began is None:
@@ -79,7 +79,7 @@ class PhaseProgress:
             runs = [self._best[key], self._run(job, record)]
         else:  # An earlier sweep may have run some.
             own = [one for one in self._jobs if (one.workload, one.algorithm) == key]
-            runs = [self._run(one, read_record(one.path)) for one in own]
+            runs = [self._run(one, self._read(one.path)) for one in own]
         done = [run for run in runs if run and run.status == "done"]
         best = self._best[key] = min(done, key=lambda run: run.rank, default=None)
         if best is None:

@@ -11,6 +11,7 @@ import pandas as pd
 from benchharness.analysis.statistics import inference, scoring
 from benchharness.analysis.statistics.verdicts import Comparison, scope_of
 from benchharness.results.ledger import Spending, steps_trained
+from benchharness.results.records import read_placement
 from benchharness.results.study_results import (
     Entry,
     Results,
@@ -58,7 +59,9 @@ def comparisons_table(comparisons: Iterable[Comparison]) -> pd.DataFrame:
 
 def trials_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(
-        _trial_row(workload, run) for workload in results.workloads for run in workload.runs
+        _trial_row(workload, run)
+        for workload in (*results.workloads, *results.pilots)
+        for run in workload.runs
     )
 
 
@@ -93,6 +96,7 @@ def _trial_row(workload: WorkloadResults, run: Run) -> dict[str, Any]:
         "time_to_target": median_to_target([run], "time"),
         "rng_seed": run.seed,
         "global_step": steps_trained(run),
+        "reused": bool(read_placement(run.record.path).get("reused")),
         "pack": run.record.metadata.get("pack", 1),
     }
     hparams = {**run.point.hparams, **run.record.hparams}

@@ -33,6 +33,7 @@ def csv_tables(scalings: Sequence[Scaling]) -> dict[str, pd.DataFrame]:
             "speedup_by_time": m.speedup_by_time,
             "extrapolated": m.speedup.extrapolated,
             "scope": scope_of(scaling.entries_of(m.algorithm)),
+            "withheld": m.withheld,
         }
         for scaling in scalings
         for m in scaling.measurements
@@ -103,6 +104,15 @@ def format_factor(value: float, low: float = math.nan, high: float = math.nan) -
     return write(value) + ("" if math.isnan(low) else f" ({write(low)} to {write(high)})")
 
 
+def speedup_in_words(value: float, low: float, high: float, is_extrapolated: bool) -> str:
+    """Beyond the baseline's budgets, the closed end of an open interval is all that is known."""
+    if is_extrapolated and low > 0 and math.isinf(high):
+        return f"more than {format_factor(low)}"
+    if is_extrapolated and low == 0 and math.isfinite(high):
+        return f"less than {format_factor(high)}"
+    return format_factor(value, low, high) + " by extrapolation" * is_extrapolated
+
+
 def format_speedup(measurement: CellResult) -> str:
     speedup = measurement.speedup
     text = format_factor(speedup.value, speedup.ci_low, speedup.ci_high)
@@ -128,8 +138,9 @@ def _leading(scaling: Scaling, candidates: Sequence[str], count: int) -> list[st
 
 
 def _in_words(measurement: CellResult) -> str:
-    text = "none" if measurement.withheld else format_speedup(measurement)
-    text = text.replace(EXTRAPOLATED, " by extrapolation")
+    own = measurement.speedup
+    text = speedup_in_words(own.value, own.ci_low, own.ci_high, own.extrapolated)
+    text = "none" if measurement.withheld else text
     return f"{text} at {measurement.cell.scale}" if measurement.cell.scale else text
 
 

@@ -2,18 +2,18 @@
 
 import dataclasses
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import pandas as pd
 
-from benchharness.analysis.report.page import paper_to_latex, to_html, to_latex
+from benchharness.analysis.report.page import Page, paper_to_latex, to_html, to_latex
 from benchharness.errors import InputError
 from benchharness.formats.sheets import to_csv
 from benchharness.plan.manifest import is_study, read_manifest
 from benchharness.results.joining import join_studies
 from benchharness.results.loading import studies_of, trial_paths
-from benchharness.results.records import read_record
+from benchharness.results.records import Record, read_record
 from benchharness.results.study_results import Results, check_has_target, load_results
 from benchharness.storage.files import check_writable, write_atomically
 
@@ -25,9 +25,14 @@ class WrittenReport:
     tables: dict[str, pd.DataFrame]
     text: str
     """The verdicts and warnings for a terminal, then the page's path."""
+    page: Page
 
 
-def write_report(directories: Sequence[Path], output: Path | None = None) -> WrittenReport:
+def write_report(
+    directories: Sequence[Path],
+    output: Path | None = None,
+    read: Callable[[Path], Record] = read_record,
+) -> WrittenReport:
     # These import matplotlib.
     from benchharness.analysis.report.charts import render
     from benchharness.analysis.report.explanation_section import add_explanations
@@ -37,9 +42,9 @@ def write_report(directories: Sequence[Path], output: Path | None = None) -> Wri
     first = directories[0]
     output = output or (first.parent if first.is_file() else first)
     if any(map(is_study, directories)):
-        results = _load_studies(directories)
+        results = _load_studies(directories, read)
         for run in results.runs:
-            check_has_target(run.workload, run.record)
+            check_has_target(run.workload.target, run.record)
         page = study_page(results)
         add_explanations(page, results)
     else:
@@ -66,14 +71,14 @@ def write_report(directories: Sequence[Path], output: Path | None = None) -> Wri
         write_atomically(output / name, content)
     lines = [f"{name}: {sentence}" for name, sentence in (page.headlines | page.verdicts).items()]
     lines += [*page.notes, *(f"Warning: {warning}" for warning in page.warnings)]
-    return WrittenReport(page.tables, "\n".join([*lines, str(output / REPORT_FILE)]))
+    return WrittenReport(page.tables, "\n".join([*lines, str(output / REPORT_FILE)]), page)
 
 
-def _load_studies(directories: Sequence[Path]) -> Results:
+def _load_studies(directories: Sequence[Path], read: Callable[[Path], Record]) -> Results:
     """One study, or several joined."""
     if plain := [directory for directory in directories if not is_study(directory)]:
         raise InputError(f"{plain[0]} is no study, and a study can be joined only with studies.")
-    studies = [load_results(directory, read_manifest(directory)) for directory in directories]
+    studies = [load_results(directory, read_manifest(directory), read) for directory in directories]
     return join_studies(studies) if len(studies) > 1 else studies[0]
 
 

@@ -49,12 +49,17 @@ def why_incomparable(workload: WorkloadResults, entries: Sequence[Entry]) -> str
 
 def why_times_differ(runs: Sequence[Run]) -> str:
     """A predicate, such as `ran on different hardware`. Empty if their times are comparable."""
+    side_by_side = "ran side by side on one machine"
+    return why_hardware_differs(runs) or (side_by_side if _overlap(runs) else "")
+
+
+def why_hardware_differs(runs: Sequence[Run]) -> str:
     done = [run.record.metadata for run in runs if run.status == "done"]
     if len({str(metadata.get("devices")) for metadata in done}) > 1:
         return "ran on different hardware"
     if len({metadata.get("cores") for metadata in done} - {None}) > 1:
         return "ran on different numbers of cores"
-    return "ran side by side on one machine" if _overlap(runs) else ""
+    return ""
 
 
 def _is_cut_short(run: Run) -> bool:

@@ -69,14 +69,14 @@ def text(
     eval_length = max_eval_target_length or max_target_length
     lengths = {"train": max_target_length, "valid": eval_length, "test": eval_length}
     return Dataset(
-        _spec(max_target_length, vocab_size or 256),
+        token_spec(max_target_length, vocab_size or 256),
         {split: Windows(span, lengths[split]) for split, span in spans.items()},
         origin=describe_origin(corpus.paths, tenths=["valid"]),
         files={FILE_NAME: chosen.content} if chosen else {},
     )
 
 
-def _spec(length: int, vocab_size: int) -> DataSpec:
+def token_spec(length: int, vocab_size: int) -> DataSpec:
     return DataSpec(
         input_shape=(length,),
         output_shape=(length, vocab_size),
@@ -89,7 +89,7 @@ def _known_spec(
     max_target_length: int, vocab_size: int | None, tokenizer: str | Path, **others: Any
 ) -> DataSpec | None:
     size = vocab_size or bpe_size(str(tokenizer))
-    return _spec(max_target_length, size) if size else None
+    return token_spec(max_target_length, size) if size else None
 
 
 KNOWN_SPECS["text"] = _known_spec

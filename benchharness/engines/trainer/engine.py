@@ -106,7 +106,7 @@ class TrainerEngine(Engine):
         with contextlib.suppress(TooLargeError):  # Such a trial fails alone, when it runs.
             check_trial(setup, is_begun=True)
             packing = self._packing(setup)
-        code = metadata.plugin_hashes([], setup)
+        code, data = metadata.plugin_hashes([], setup), setup.dataset.spec
         parts = {
             "data": setup.dataset.fingerprint,
             "code": sorted([*code.sources.values(), *code.imports.values()]),
@@ -116,6 +116,7 @@ class TrainerEngine(Engine):
             hparams=hparams,
             num_steps=setup.num_steps,
             examples_per_step=setup.config.training.examples_per_step,
+            tokens_per_example=data.input_shape[0] if data.input_kind == "tokens" else 0,
             options=_that_matter(to_plain(setup.options)),
             fingerprint={name: digest(part)[:12] for name, part in parts.items() if part},
             revision=_REVISION,
@@ -200,6 +201,11 @@ class TrainerEngine(Engine):
                     "holds other weights than when the sweep began. Put those back."
                 )
         run_trials(trials, self._options_for(trials[0].spec.num_steps), monitor)
+
+    def rehearse(self, trials: Sequence[Trial]) -> None:
+        options = self._options_for(trials[0].spec.num_steps)
+        quiet = dataclasses.replace(options, tracker=(), checkpoint_steps=(), eval_steps=())
+        run_trials(trials, quiet, Monitor())
 
     def _named(self, algorithm: Algorithm) -> Algorithm:
         with at(self.place_of(algorithm)):

@@ -27,6 +27,13 @@ _EMBEDDING_RATE = re.compile(r"embedding_lr_ratio|lr_multipliers|(adam|rest)_lr_
 _ALIASES = {"adamw": "adam", "shampoo": "distributed_shampoo"}
 
 
+def optimizer_called(label: str) -> str | None:
+    if label.startswith(tuple(f"{prefix}." for prefix in registry.optimizers.libraries())):
+        return label
+    known = {name.casefold(): name for name in registry.optimizers.names()}
+    return (_ALIASES | known).get(label.casefold())
+
+
 def with_named_optimizer(workload: Workload, algorithm: Algorithm) -> Algorithm:
     """An algorithm that is called after an optimizer runs it, unless it chooses another."""
     space, label = algorithm.space, algorithm.label
@@ -35,9 +42,7 @@ def with_named_optimizer(workload: Workload, algorithm: Algorithm) -> Algorithm:
         return algorithm
     inherited = chosen_hparams(workload.hparam_file, workload.hparams)["optimizer"]
     known = {name.casefold(): name for name in registry.optimizers.names()}
-    named = (_ALIASES | known).get(label.casefold())
-    if label.startswith(tuple(f"{prefix}." for prefix in registry.optimizers.libraries())):
-        named = label
+    named = optimizer_called(label)
     if inherited.rpartition(".")[2].casefold() == label.casefold() or named == inherited:
         return algorithm
     if named:

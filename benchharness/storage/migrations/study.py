@@ -47,6 +47,7 @@ def migrated(content: dict[str, Any]) -> dict[str, Any]:
         "num_studies": len(content["retest_seeds"]),
         "num_seeds": len(content["retest_seeds"][0]),
         "search": content.get("search", "halton"),
+        "selection": "best",
         "prune": content.get("prune", False),
         # Any other space was written in the file.
         "search_spaces": {s["algorithm"].split(" + ")[0]: "none" for s in searches},

@@ -37,8 +37,10 @@ class Host:
         return getattr(self._engine(request), method)(*arguments)
 
     def run(self, batch: Sequence[Job]) -> None:
-        trials = [Trial(j.spec, j.path, j.pruner(), j.skip_final_checkpoint) for j in batch]
-        self._engine(batch[0].engine).run(trials, self._monitor)
+        self._engine(batch[0].engine).run(_trials(batch), self._monitor)
+
+    def rehearse(self, batch: Sequence[Job]) -> None:
+        self._engine(batch[0].engine).rehearse(_trials(batch))
 
     def _engine(self, request: EngineRequest) -> Engine:
         if (name := request.workload.name) not in self._engines:
@@ -49,6 +51,10 @@ class Host:
                 self._in_session.add(kind)
             self._engines[name] = kind(request.workload, request.preferences)
         return self._engines[name]
+
+
+def _trials(batch: Sequence[Job]) -> list[Trial]:
+    return [Trial(job.spec, job.path, job.pruner(), job.skip_final_checkpoint) for job in batch]
 
 
 def is_own(warning: warnings.WarningMessage) -> bool:

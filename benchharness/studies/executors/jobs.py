@@ -10,7 +10,7 @@ from benchharness.plan.entries import Workload
 from benchharness.plan.identity import Packing, TrialSpec
 from benchharness.plan.manifest import Manifest, Point, Target, digest
 from benchharness.registry.plugins import SourceFile
-from benchharness.results.records import read_record, read_status
+from benchharness.results.records import Record, read_record, read_status
 from benchharness.results.study_results import load_results, pruned_at
 
 
@@ -78,10 +78,17 @@ class Plan:
     """By the names of the workload and the algorithm, and then by the point's id."""
     keeps_all_checkpoints: bool = True
     code: tuple[SourceFile, ...] = ()
+    awaits_retests: bool = False
+    """Whether their results may add budgets or repeats."""
+    read: Callable[[Path], Record] = read_record
+
+    @property
+    def has_open_searches(self) -> bool:
+        return any(s.open_repeats for w in self.manifest.workloads for s in w.searches)
 
     @property
     def has_rounds_left(self) -> bool:
-        return any(s.open_repeats for w in self.manifest.workloads for s in w.searches)
+        return self.awaits_retests or self.has_open_searches
 
     def jobs(self, phase: str) -> Iterator[Job]:
         """The jobs of a phase. The retest's are selected from the tuning results on the disk."""
@@ -96,16 +103,20 @@ class Plan:
         else:
             trials = [
                 (workload.plan, entry.search, _unpruned(run.point), run.seed)
-                for workload in load_results(self.directory, self.manifest).workloads
+                for workload in load_results(self.directory, self.manifest, self.read).workloads
                 for entry in workload.entries
                 for run in entry.retests
             ]
         skips = phase == "tune" and not self.keeps_all_checkpoints
+        paths = set()  # With one seed for a search, a point that is tried again is the same trial.
         for workload, search, point, seed in trials:
+            path = self.directory / workload.trial_folder(search, point, seed)
+            if path in paths:
+                continue
+            paths.add(path)
             spec = self.specs[workload.name, search.algorithm][point.id].with_seed(seed)
             if phase == "retest":  # It runs alone, so that its times are those of `train`.
                 spec = dataclasses.replace(spec, packing=None)
-            path = self.directory / workload.trial_folder(search, point, seed)
             yield Job(self.engines[workload.name], search.algorithm, path, point, spec, skips)
 
 

@@ -33,7 +33,7 @@ def grow(searches: Sequence[Sequence[Rounds]], max_trials: int | None) -> bool:
             waiting = (each for each in judged if not any(each is other for other in finished))
             return any(not any(rounds.has_crashed() for rounds in each) for each in waiting)
         for rounds in everyone:
-            rounds.extend_to(min(_end_of_round_after(budget), max_trials or 0))
+            rounds.extend_to(min(end_of_round_after(budget), max_trials or 0))
     return False
 
 
@@ -71,7 +71,7 @@ def _is_by_final_value(repeats: Sequence[Sequence[Run]]) -> bool:
     return any(math.isinf(min(run.rank.objective for run in runs)) for runs in repeats)
 
 
-def _end_of_round_after(count: int) -> int:
+def end_of_round_after(count: int) -> int:
     end = 0
     while end <= count:
         end += round_size(end)

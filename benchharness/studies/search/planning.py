@@ -3,21 +3,27 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
+import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, cast
 
 from benchharness.engines.protocol import Engine
 from benchharness.plan.entries import Algorithm, Setting, Workload
 from benchharness.plan.fields import at
-from benchharness.plan.manifest import Manifest, digest
+from benchharness.plan.manifest import Manifest, WorkloadPlan, digest
+from benchharness.results.records import RecordCache
+from benchharness.results.study_results import load_results
 from benchharness.studies.executors.host import Host, is_own
 from benchharness.studies.executors.jobs import EngineRequest, Plan
 from benchharness.studies.executors.protocol import Executor
 from benchharness.studies.search import seeds
-from benchharness.studies.search.growth import grow
-from benchharness.studies.search.searching import Searcher, outline_of
+from benchharness.studies.search.bracketing import Bracketing
+from benchharness.studies.search.family import Family
+from benchharness.studies.search.precision import repeats_needed
+from benchharness.studies.search.searching import Searcher
 from benchharness.studies.search.stored import stored_searches
 from benchharness.studies.spec.study_file import Study
 
@@ -36,9 +42,7 @@ class _EngineOn:
 class Planner:
     """Plans as far as the finished trials allow. Ask again after a result, for what follows.
 
-    A family is a workload of the file with all its scales, budgets and varied values. Its searches
-    are compared with each other, so they are all kept as stored or all resolved anew, and all get
-    the same number of trials.
+    The searches of a family are all kept as stored, or all resolved anew.
     """
 
     def __init__(
@@ -48,77 +52,124 @@ class Planner:
         with at(f"{study.path.name}: plugins"):
             self._code = executor.call(Host.load, study.plugins)
         self._code_hash = digest([file.content.hex() for file in self._code])[:12]
-        self._stored = stored_searches(directory, before)
+        self._stored, self._read = stored_searches(directory, before), RecordCache()
         self._requests = {
             workload.name: EngineRequest(workload, study.preferences, study.plugins)
-            for workload in study.workloads
+            for workload in (*study.workloads, *study.reserve)
         }
         self._engines = {
             name: cast(Engine, _EngineOn(executor, own)) for name, own in self._requests.items()
         }
-        self._searchers: dict[str, list[Searcher]] = {}
-        self._families: dict[str, list[Workload]] = {}
-        for workload in study.workloads:
-            self._families.setdefault(workload.family, []).append(workload)
+        self._num_repeats: int | None = None if study.precision else study.num_studies
+        """None until the first repeats have told."""
         self._warnings: list[str] = []
         with self._noting_warnings():
-            for family in self._families.values():
-                self._begin(family)
+            names = dict.fromkeys(workload.family for workload in study.workloads)
+            self._families = {name: self._begin(name) for name in names}
+            self._manifest()  # It checks the first trials.
 
     def plan(self) -> Plan:
-        study, planned = self._study, {}
+        while True:
+            manifest = self._manifest()
+            has_added, awaits_retests = self._follow_retests(manifest)
+            if not has_added:
+                break
+        searchers = [each for family in self._families.values() for each in family.searchers]
+        return Plan(
+            self._directory,
+            manifest,
+            self._requests,
+            {(each.plan.name, each.algorithm.name): each.specs for each in searchers},
+            self._study.keeps_all_checkpoints,
+            self._code,
+            awaits_retests,
+            self._read,
+        )
+
+    def _manifest(self) -> Manifest:
+        study, count = self._study, self._num_repeats or self._study.num_studies
+        planned: dict[str, WorkloadPlan] = {}
         for family in self._families.values():
-            tuned = [each.rounds for each in self._searchers_of(family) if each.rounds]
-            may_grow, budget = grow(tuned, study.max_trials), tuned[0][0].budget
-            for workload in family:
-                planned[workload.name] = dataclasses.replace(
-                    outline_of(workload),
-                    num_trials=budget if budget > study.num_trials else None,
-                    searches=tuple(s.planned(may_grow) for s in self._searchers[workload.name]),
-                )
-        workloads = tuple(planned[workload.name] for workload in study.workloads)
+            planned |= family.plan(count)
+        order = [workload.name for workload in (*study.workloads, *study.reserve)]
+        workloads = tuple(planned[name] for name in order if name in planned)
         lengths = (len(points) for w in workloads for s in w.searches for points in s.repeats)
-        manifest = Manifest(
+        return Manifest(
             name=study.path.stem,
-            tuning_seeds=seeds.tuning_seeds(study, max(study.num_trials, *lengths)),
-            retest_seeds=seeds.retest_seeds(study),
+            tuning_seeds=seeds.tuning_seeds(study, count, max(study.num_trials, *lengths)),
+            retest_seeds=seeds.retest_seeds(study, count),
             candidates=study.candidates,
             baseline=study.baseline,
             search=study.search,
+            selection=study.selection,
             prune=study.prune,
+            precision=study.precision,
+            first_repeats=study.num_studies if study.precision else None,
             num_trials=study.num_trials,
             max_trials=study.max_trials,
             setup_warnings=tuple(self._warnings),
+            confirmations=study.confirmations,
             redraws=study.redraws,
             settings=study.settings,
             workloads=workloads,
         )
-        specs = {
-            (name, searcher.algorithm.name): searcher.specs
-            for name, searchers in self._searchers.items()
-            for searcher in searchers
-        }
-        keeps_all = study.keeps_all_checkpoints
-        return Plan(self._directory, manifest, self._requests, specs, keeps_all, self._code)
 
-    def _begin(self, family: Sequence[Workload]) -> None:
-        stored = [self._stored_settings(workload) for workload in family]
+    def _follow_retests(self, manifest: Manifest) -> tuple[bool, bool]:
+        """Adds the budgets and repeats that they ask for. Whether it did, and yet may."""
+        study = self._study
+        if not study.reserve and self._num_repeats:
+            return False, False
+        results = load_results(self._directory, manifest, self._read)
+        stages = sorted({study.num_studies, len(manifest.retest_seeds)})
+        bracketing = Bracketing(results, [w.cell for w in study.reserve if w.cell], stages)
+        new = bracketing.wanted - {workload.name for workload in manifest.workloads}
+        for workload in (workload for workload in study.reserve if workload.name in new):
+            self._add_for_baseline(workload)
+        if new or bracketing.is_waiting or self._num_repeats:
+            return bool(new), bracketing.is_waiting
+        if any(entry.why_unfinished for each in results.workloads for entry in each.entries):
+            return False, True
+        assert study.precision
+        self._num_repeats = repeats_needed(results, study.precision)
+        return True, False
+
+    def _begin(self, name: str) -> Family:
+        workloads = [workload for workload in self._study.workloads if workload.family == name]
+        stored = [self._stored_settings(workload) for workload in workloads]
         is_kept = None not in stored
-        for workload, kept in zip(family, stored, strict=True):
-            self._searchers[workload.name] = self._searchers_on(workload, kept if is_kept else None)
-        searchers, budget = self._searchers_of(family), self._study.num_trials
-        goes_on = is_kept and all(map(self._has_stored_course, searchers))
-        if goes_on and searchers[0].stored:
-            reached = searchers[0].stored.workload.num_trials or 0
-            budget = max(budget, min(reached, self._study.max_trials or 0))
-        for searcher in searchers:
-            if not searcher.plan.tuned_at:
-                earlier = searcher.stored.search.repeats if goes_on and searcher.stored else ()
-                searcher.begin(budget, earlier)
-        for searcher in searchers:
-            if (cell := searcher.plan.cell) and cell.tuned_at:
-                sources = self._searchers[dataclasses.replace(cell, scale=cell.tuned_at).name]
-                searcher.take_over(next(s for s in sources if s.algorithm is searcher.algorithm))
+        cells = [
+            self._searchers_on(workload, kept if is_kept else None)
+            for workload, kept in zip(workloads, stored, strict=True)
+        ]
+        if not is_kept:
+            self._check_reserve(name)
+        goes_on = is_kept and all(self._has_stored_course(each) for own in cells for each in own)
+        return Family(self._study, cells, goes_on)
+
+    def _check_reserve(self, family: str) -> None:
+        """A longer run shows whether the schedule scales with the budget, before any trial runs."""
+        longer = (w for w in self._study.reserve if w.family == family and _is_longer(w))
+        if workload := next(itertools.islice(longer, 1, None), None):
+            own = self._algorithms_on(workload)
+            with at(self._study.path.name):
+                others = [each for each in self._study.algorithms if each not in own]
+                self._engines[workload.name].settings(own, others)
+
+    def _add_for_baseline(self, workload: Workload) -> None:
+        """It has the setting of the nearest budget that all the algorithms have."""
+        cell, family = workload.cell, self._families[workload.family]
+        assert cell and cell.budget
+        _, nearest = min(
+            (
+                (abs(math.log((own.budget or 1) / cell.budget)), searcher)
+                for searcher in family.searchers
+                if (own := searcher.plan.cell) and not own.is_baseline_only
+                if (own.workload, own.scale) == (cell.workload, cell.scale)
+                if searcher.algorithm.name == self._study.baseline
+            ),
+            key=lambda pair: pair[0],
+        )
+        family.add([self._searcher(workload, nearest.algorithm, nearest.setting)])
 
     def _searchers_on(self, workload: Workload, kept: list[Setting] | None) -> list[Searcher]:
         study, engine = self._study, self._engines[workload.name]
@@ -133,8 +184,12 @@ class Planner:
                 remarks.append(f"{algorithm.key} lists {count} points, and only {most} are tried.")
         for remark in remarks:
             warnings.warn(remark)
-        about = study, self._directory, self._code_hash, engine, workload
-        return [Searcher(*about, a, s, self._stored.get((workload.name, a.name))) for a, s in pairs]
+        return [self._searcher(workload, *pair) for pair in pairs]
+
+    def _searcher(self, workload: Workload, algorithm: Algorithm, setting: Setting) -> Searcher:
+        about = self._study, self._directory, self._code_hash, self._read
+        stored = self._stored.get((workload.name, algorithm.name))
+        return Searcher(*about, self._engines[workload.name], workload, algorithm, setting, stored)
 
     def _has_stored_course(self, searcher: Searcher) -> bool:
         """Whether its stored points were chosen for the same question, and in the same way."""
@@ -142,6 +197,8 @@ class Planner:
         assert before and searcher.stored
         return (
             (before.search, before.prune) == (study.search, study.prune)
+            and before.selection == study.selection
+            and searcher.stored.workload.starts_from == searcher.plan.starts_from
             and before.tuning_seeds[0][0] == seeds.tuning_seed(study, 0, 0)
             and searcher.stored.workload.tuned_at == searcher.plan.tuned_at
             and dataclasses.replace(searcher.stored.workload.target, margin=None)
@@ -161,9 +218,6 @@ class Planner:
             settings.append(setting)
         return settings
 
-    def _searchers_of(self, family: Sequence[Workload]) -> list[Searcher]:
-        return [searcher for workload in family for searcher in self._searchers[workload.name]]
-
     def _algorithms_on(self, workload: Workload) -> list[Algorithm]:
         is_for_all = not (workload.cell and workload.cell.is_baseline_only)
         return [a for a in self._study.algorithms if is_for_all or a.name == self._study.baseline]
@@ -178,3 +232,8 @@ class Planner:
             if is_own(warning) and warning.category is UserWarning:
                 self._warnings.append(text)
             warnings.warn_explicit(text, warning.category, warning.filename, warning.lineno)
+
+
+def _is_longer(workload: Workload) -> bool:
+    cell = workload.cell
+    return bool(cell and not cell.is_pilot and (cell.budget or 0) > workload.shortest_budget)

@@ -4,10 +4,9 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from scipy import stats
 from scipy.stats import qmc
 
 from benchharness.analysis.statistics import plateaus
@@ -15,26 +14,14 @@ from benchharness.plan.dimension import Dimension
 from benchharness.plan.manifest import digest
 from benchharness.plan.spaces import MAX_SKIPS, Hparams, Space, as_hparam, value_at
 from benchharness.studies.search import widening
-from benchharness.studies.search.surrogate import Prior, Surrogate
+from benchharness.studies.search.scores import Score, Tried, far_behind, ranks_of
+from benchharness.studies.search.surrogate import Prior, Surrogate, scores_by_excess, scores_by_rank
 
 _MAX_REFUSED = 200
-
-
-class Score(NamedTuple):
-    """How a finished trial did. Lower is better.
-
-    Of trials that diverged, a later step and then a lower rate are better, so the two numbers are
-    then minus its share of the steps, and its rate.
-    """
-
-    has_diverged: bool
-    objective: float
-    final_value: float
-
-    @property
-    def has_met_target(self) -> bool:
-        """Its objective is then a number of steps or seconds."""
-        return not self.has_diverged and self.objective not in (self.final_value, math.inf)
+_TRIALS_TO_TRUST = 12
+"""From here on, each round also tries the point that the model believes in."""
+_PULL_OF_THE_START = 0.3
+"""Values tell more than ranks, so with them the prior counts for less."""
 
 
 def round_size(num_tried: int) -> int:
@@ -48,6 +35,8 @@ class Proposer:
 
     Attributes:
         allows: Whether a point's hparams are valid.
+        by_values: Whether the model sees the trials' final values, and not only their ranks.
+        earlier: The trials of the searches that this one starts from.
     """
 
     space: Space
@@ -56,6 +45,8 @@ class Proposer:
     repeat: int
     integer_keys: frozenset[str] = frozenset()
     allows: Callable[[Hparams], bool] = lambda point: True
+    by_values: bool = False
+    earlier: Tried = dataclasses.field(default_factory=Tried)
 
     @property
     def uses_results(self) -> bool:
@@ -66,11 +57,14 @@ class Proposer:
         self, points: Sequence[Hparams], scores: Sequence[Score], count: int
     ) -> list[Hparams]:
         """The next `count` points, or fewer if the space is a list that ends."""
-        if not (self.uses_results and points):
+        tried = self.earlier.followed_by(points, scores)
+        if not (self.uses_results and tried.points):
             is_centred = self.is_adaptive and self.space.starts
             return self._near_start(count) if is_centred else self._halton(len(points), count)
-        ranks = _ranks(scores)
-        best = points[int(ranks.argmin())]
+        if not points:
+            return self._near_earlier(tried, count)
+        points, scores = tried.points, tried.comparable_scores()
+        best = points[int(ranks_of(scores).argmin())]
         ranges, ends = self._widened(points, best, self._rate_to_probe(points, best, scores))
         # The model cannot know what lies beyond all that was tried, so one trial goes and looks.
         unknown = {
@@ -80,10 +74,15 @@ class Proposer:
         if lower := self._rate_below_plateau(points, scores):
             chosen.append(best | {self._rate: lower})
         if self.is_adaptive:
-            return self._by_model(points, ranks, ranges, chosen, count)
+            return self._by_model(tried, ranges, chosen, count)
         moved = {key: self._moved(key, ranges[key], best[key]) for key in ranges}
         others = dataclasses.replace(self, space=Space(moved))._halton(len(points), count)
         return (chosen + others)[:count]
+
+    def select(self, points: Sequence[Hparams], scores: Sequence[Score], among: list[int]) -> int:
+        """The index of the point that the model expects most of. One trial's own result is luck."""
+        model = self._model(self.earlier.followed_by(points, scores))
+        return among[model.mean(np.array([self._positions(points[i]) for i in among])).argmin()]
 
     @property
     def _keys(self) -> list[str]:
@@ -121,15 +120,27 @@ class Proposer:
         at_start = (self._point(np.where(is_rate, x, prior.start), ranges) for x in positions)
         return [p if self.allows(p) else other for p, other in zip(near, at_start, strict=True)]
 
+    def _near_earlier(self, tried: Tried, count: int) -> list[Hparams]:
+        """The neighbour's best region, at other rates too, since the best rate moves most."""
+        ranges = {
+            key: dimension.covering(point[key] for point in tried.points)
+            for key, dimension in self.space.dimensions.items()
+        }
+        chosen = self._believed(self._model(tried), self._rng(0), ranges)
+        if chosen and self._may_probe_rates:
+            others = ({self._rate: float(f"{f * chosen[0][self._rate]:.5g}")} for f in (0.5, 2))
+            chosen += filter(self.allows, [chosen[0] | other for other in others])
+        return self._by_model(tried, ranges, chosen, count)[:count]
+
     def _rate_to_probe(
         self, points: Sequence[Hparams], best: Hparams, scores: Sequence[Score]
     ) -> float | None:
         if not self._may_probe_rates:
             return None
         rates = [point[self._rate] for point in points]
-        failed = itertools.compress(rates, _far_behind(scores))
+        failed = itertools.compress(rates, far_behind(scores))
         # Rates far too low all give much the same loss, so one round's ranks may be just noise.
-        is_highest_poor = _ranks(scores)[np.argmax(rates)] > 2 / 3 * len(points)
+        is_highest_poor = ranks_of(scores)[np.argmax(rates)] > 2 / 3 * len(points)
         has_ceiling = any(rate > best[self._rate] for rate in failed) or (
             is_highest_poor and len(points) > round_size(0)
         )
@@ -143,7 +154,7 @@ class Proposer:
             return None
         rates = [point[self._rate] for point in points]
         values = [math.inf if score.has_diverged else score.final_value for score in scores]
-        has_looked_higher = any(_far_behind(scores)) or len(points) > round_size(0)
+        has_looked_higher = any(far_behind(scores)) or len(points) > round_size(0)
         if has_looked_higher and plateaus.is_plateau(rates, values):
             return float(f"{max(min(rates) / 10, 1e-30):.3g}")
         return None
@@ -179,17 +190,31 @@ class Proposer:
         ends = (min(max(first.at(x), whole.at(0)), whole.at(1)) for x in around)
         return dataclasses.replace(first, min=max(next(ends), whole.min or 0), max=next(ends))
 
-    def _by_model(
-        self,
-        points: Sequence[Hparams],
-        ranks: np.ndarray,
-        ranges: dict[str, Dimension],
-        chosen: list[Hparams],
-        count: int,
+    def _model(self, tried: Tried) -> Surrogate:
+        x, prior = np.array([self._positions(point) for point in tried.points]), self._prior()
+        if self.by_values and 0 < tried.typical_excess < 1:  # Else most tied, or diverged.
+            scores = scores_by_excess(np.array(tried.excess), tried.typical_excess)
+            prior = dataclasses.replace(prior, curvature=_PULL_OF_THE_START * prior.curvature)
+        else:
+            scores = scores_by_rank(ranks_of(tried.comparable_scores()))
+        return Surrogate(prior, x, scores, np.array(tried.ages))
+
+    def _believed(
+        self, model: Surrogate, rng: np.random.Generator, ranges: dict[str, Dimension]
     ) -> list[Hparams]:
-        model = Surrogate(self._prior(), np.array([self._positions(p) for p in points]), ranks)
         low, high = np.array([self._bounds(key, ranges[key]) for key in self._keys]).T
-        rng, size = self._rng(len(points)), Space(ranges).size(self.integer_keys)
+        point = self._point(model.centre(rng, low, high), ranges)
+        return [point] if self.allows(point) else []
+
+    def _by_model(
+        self, tried: Tried, ranges: dict[str, Dimension], chosen: list[Hparams], count: int
+    ) -> list[Hparams]:
+        model, rng = self._model(tried), self._rng(len(tried.points))
+        points = [point for point, age in zip(tried.points, tried.ages, strict=True) if not age]
+        low, high = np.array([self._bounds(key, ranges[key]) for key in self._keys]).T
+        size = Space(ranges).size(self.integer_keys)
+        if self.by_values and points and len(tried.points) >= _TRIALS_TO_TRUST:
+            chosen += [p for p in self._believed(model, rng, ranges) if p not in (*points, *chosen)]
         for point in chosen:
             model.expect(self._positions(point))
         while len(chosen) < count:
@@ -202,7 +227,7 @@ class Proposer:
             untried = (p for p in candidates if len(seen) >= size or digest(p) not in seen)
             # Hparams that are each in range may not go together.
             valid = filter(self.allows, itertools.islice(untried, _MAX_REFUSED))
-            chosen.append(next(valid, points[0]))
+            chosen.append(next(valid, tried.points[0]))
             model.expect(self._positions(chosen[-1]))
         return chosen
 
@@ -245,16 +270,3 @@ class Proposer:
 def _in_order(dimension: Dimension) -> tuple[Any, ...]:
     choices = dimension.feasible_points
     return tuple(sorted(choices)) if all(type(c) in (int, float) for c in choices) else choices
-
-
-def _far_behind(scores: Sequence[Score]) -> list[bool]:
-    """Which trials diverged, or ended with a loss or error a quarter above the best one's."""
-    best = min(scores)
-    limit = plateaus.worse_by(plateaus.FAR_BEHIND, best.final_value)
-    return [score.has_diverged or score.final_value > limit for score in scores]
-
-
-def _ranks(scores: Sequence[Score]) -> np.ndarray:
-    """From 1 for the best. Ties share their mean rank."""
-    order = {score: index for index, score in enumerate(sorted(set(scores)))}
-    return stats.rankdata([order[score] for score in scores])

@@ -10,7 +10,8 @@ from benchharness.plan.spaces import Hparams
 from benchharness.results.records import FINISHED
 from benchharness.results.study_results import Run, select
 from benchharness.studies.search import pruning
-from benchharness.studies.search.proposals import Proposer, Score, round_size
+from benchharness.studies.search.proposals import Proposer, round_size
+from benchharness.studies.search.scores import Score, Tried
 
 _MAX_TRIALS_A_BUDGET = 4
 """With `prune`, a trial that diverges at once costs almost nothing, so the count has a limit."""
@@ -26,6 +27,7 @@ class Rounds:
         read_run: Reads what the trial with this index has measured so far.
         stored: The points of an earlier plan. They stand as far as the trials before them have
             finished, since another version of the search might choose differently.
+        stored_choice: The index of the point that that plan selected.
     """
 
     proposer: Proposer
@@ -34,12 +36,15 @@ class Rounds:
     make_point: Callable[[int, Hparams], Point]
     read_run: Callable[[int, Point], Run]
     stored: Sequence[Point] = ()
+    stored_choice: int | None = None
 
     def __post_init__(self) -> None:
         self.points: list[Point] = []
         self._finished: dict[int, Run] = {}
         self._round: list[Hparams] | None = None
         self._first = self._number = 0
+        self._choices: dict[int, int] = {}
+        """By the number of trials."""
         self.is_open = True
 
     def advance(self) -> None:
@@ -90,8 +95,27 @@ class Rounds:
 
     def best(self) -> Point | None:
         """The selected point of a search that has finished. None if all diverged."""
-        run = select(self.runs)
+        run = select(self.runs, self.choice())
         return run.point if run else None
+
+    @property
+    def selects_by_model(self) -> bool:
+        return self.proposer.by_values and bool(self.proposer.space.dimensions)
+
+    def choice(self) -> int | None:
+        """The index of the point that the model selects, once the search has finished."""
+        if not (self.selects_by_model and self.has_finished()):
+            return None
+        done = [index for index, run in enumerate(self.runs) if run.status == "done"]
+        if (count := len(self.points)) == len(self.stored) and self.stored_choice in done:
+            return self.stored_choice
+        if done and count not in self._choices:
+            self._choices[count] = self.proposer.select(*_history(self.runs), done)
+        return self._choices.get(count)
+
+    def tried(self) -> Tried:
+        """All that a search which starts from this one can learn from."""
+        return self.proposer.earlier.followed_by(*_history(self.runs))
 
     def _stored(self, index: int) -> Hparams | None:
         return dict(self.stored[index].hparams) if index < len(self.stored) else None
@@ -114,13 +138,12 @@ class Rounds:
     def _add_points(self) -> bool:
         """Adds those of the round that the budget allows. False if a list of points has ended."""
         earlier = [self._finished[index] for index in range(self._first)]
-        history = [dict(run.point.hparams) for run in earlier], list(map(score, earlier))
         size = round_size(self._first)
         affordable = math.floor(self.budget + 1e-9 - self._spent())
         for index in range(len(self.points), self._first + size)[:affordable]:
             values = self._stored(index)
             if values is None:
-                self._round = self._round or self.proposer.propose(*history, size)
+                self._round = self._round or self.proposer.propose(*_history(earlier), size)
                 if index - self._first >= len(self._round):
                     return False
                 values = self._round[index - self._first]
@@ -130,6 +153,10 @@ class Rounds:
                 dataclasses.replace(point, round=self._number, pruning_limits=limits)
             )
         return True
+
+
+def _history(runs: Sequence[Run]) -> tuple[list[Hparams], list[Score]]:
+    return [dict(run.point.hparams) for run in runs], list(map(score, runs))
 
 
 def score(run: Run) -> Score:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 from benchharness.engines.protocol import Engine
@@ -11,13 +11,14 @@ from benchharness.plan.entries import Algorithm, Setting, Workload
 from benchharness.plan.fields import at
 from benchharness.plan.identity import TrialSpec
 from benchharness.plan.manifest import Point, Search, WorkloadPlan, digest, folder_name
-from benchharness.plan.spaces import Hparams, is_integer
-from benchharness.results.records import read_record
+from benchharness.plan.spaces import Hparams, as_hparam, is_integer
+from benchharness.results.records import Record
 from benchharness.results.study_results import Run, check_has_target
 from benchharness.storage.trial import TrialDirectory
 from benchharness.studies.search import seeds
 from benchharness.studies.search.proposals import Proposer
 from benchharness.studies.search.rounds import Rounds
+from benchharness.studies.search.scores import Tried
 from benchharness.studies.search.stored import StoredSearch, as_written
 from benchharness.studies.search.transfer import Transfer
 from benchharness.studies.spec.study_file import Study
@@ -43,6 +44,7 @@ class Searcher:
     study: Study
     directory: Path
     code_hash: str
+    read: Callable[[Path], Record]
     engine: Engine
     workload: Workload
     algorithm: Algorithm
@@ -56,6 +58,7 @@ class Searcher:
         """By the point's id."""
         self.rounds: list[Rounds] = []
         self._transfers: list[Transfer] = []
+        self._resolved: dict[str, TrialSpec] = {}
         self._search = Search(
             algorithm=self.algorithm.name,
             folder=folder_name(self.algorithm.name),
@@ -75,53 +78,107 @@ class Searcher:
             first, *_ = map(self._hparams_at, space.extremes())
         self._integer_keys = frozenset(key for key in space.dimensions if is_integer(key, first))
 
-    def begin(self, budget: int, stored_points: Sequence[Sequence[Point]]) -> None:
+    def begin(
+        self, budget: int, num_repeats: int, source: "Searcher | None", goes_on: bool
+    ) -> None:
+        """Begins the repeats that it does not have yet.
+
+        Args:
+            source: The search that it starts from, whose repeats must have finished.
+            goes_on: Whether its stored points stand.
+        """
         study, space, seed = self.study, self.setting.space, seeds.search_seed(self.study)
-        is_adaptive, stored = study.search == "adaptive", dict(enumerate(stored_points))
-        for repeat in range(study.num_studies):
+        stored = self.stored.search if goes_on and self.stored and space.dimensions else None
+        for repeat in range(len(self.rounds), num_repeats):
+            proposer = Proposer(
+                space,
+                study.search == "adaptive",
+                seed,
+                repeat,
+                self._integer_keys,
+                self._allows,
+                by_values=study.selection == "model",
+                earlier=source.rounds[repeat].tried() if source else Tried(),
+            )
             rounds = Rounds(
-                Proposer(space, is_adaptive, seed, repeat, self._integer_keys, self._allows),
+                proposer,
                 budget,
                 study.prune,
                 functools.partial(self._make_point, repeat),
                 functools.partial(self._read_run, repeat),
-                stored.get(repeat, ()) if space.dimensions else (),
+                dict(enumerate(stored.repeats)).get(repeat, ()) if stored else (),
+                dict(enumerate(stored.selected)).get(repeat) if stored else None,
             )
             rounds.advance()
             self.rounds.append(rounds)
 
-    def take_over(self, source: "Searcher") -> None:
-        """With `tune_at`, in place of `begin`. `source` is at the scale that is tuned."""
-        self._transfers = [
-            Transfer(rounds, functools.partial(self._make_point, repeat), self._hparams_at)
-            for repeat, rounds in enumerate(source.rounds)
-        ]
-        with at(self.place):
-            point = self._transfers[0].example()
-        self._make_point(0, 0, point)  # So that a mistake shows before the first trial.
+    def can_start_from(self, source: "Searcher") -> bool:
+        own, other = self.setting.space.dimensions, source.setting.space.dimensions
+        return self.study.search == "adaptive" and bool(own) and own == other
 
-    def planned(self, may_grow: bool) -> Search:
+    def take_over(self, source: "Searcher", factors: tuple[float, ...]) -> None:
+        """In place of `begin`: tries the point that `source` selects, at `factors` of its rate."""
+        for repeat in range(len(self._transfers), len(source.rounds)):
+            make_point = functools.partial(self._make_point, repeat)
+            transfer = Transfer(source.rounds[repeat], make_point, self._hparams_at, factors)
+            self._transfers.append(transfer)
+        if not self.specs:
+            with at(self.place):
+                point = self._transfers[0].example()
+            self._make_point(0, 0, point)  # So that a mistake shows before the first trial.
+
+    def example(self) -> TrialSpec:
+        """A trial like those that it will run. It is checked, though the search has not begun."""
+        if not self.specs:
+            space = self.setting.space
+            starts = {k: as_hparam(space.dimensions[k], v) for k, v in space.starts.items()}
+            self._make_point(0, 0, space.points(1, 0, 0, self._integer_keys)[0] | starts)
+        return next(iter(self.specs.values()))
+
+    def has_finished(self, num_repeats: int) -> bool:
+        begun = self.rounds[:num_repeats]
+        return len(begun) == num_repeats and all(rounds.has_finished() for rounds in begun)
+
+    def has_crashed(self) -> bool:
+        return any(rounds.has_crashed() for rounds in self.rounds)
+
+    def planned(self, may_grow: bool, num_repeats: int) -> Search:
         """`may_grow` says whether the searches of this workload may yet get more trials."""
+        for rounds in self.rounds:
+            rounds.advance()
         for transfer in self._transfers:
             transfer.advance(may_grow)
-        ranges = self.setting.space.dimensions if self.rounds else {}
+        ranges = self.setting.space.dimensions if not self._transfers else {}
         repeats = self.rounds or self._transfers
+        waiting = num_repeats - len(repeats)
         tried = [point.hparams for each in repeats for point in each.points]
         is_open = [each.is_open or (may_grow and bool(ranges)) for each in repeats]
+        selected: list[int | None] = []
+        for index, rounds in enumerate(self.rounds):
+            if rounds.selects_by_model:
+                is_open[index] |= not rounds.has_finished()
+                selected.append(None if is_open[index] else rounds.choice())
         return dataclasses.replace(
             self._search,
             space={key: own.covering(point[key] for point in tried) for key, own in ranges.items()},
-            repeats=tuple(tuple(each.points) for each in repeats),
-            open_repeats=tuple(repeat for repeat, is_so in enumerate(is_open) if is_so),
+            repeats=(*(tuple(each.points) for each in repeats), *[()] * waiting),
+            open_repeats=tuple(i for i, is_so in enumerate(is_open + [True] * waiting) if is_so),
+            selected=tuple(selected),
         )
 
     def _hparams_at(self, values: Hparams) -> Hparams:
         return self.engine.complete(self.setting.fixed, values)
 
+    def _resolve(self, values: Hparams) -> TrialSpec:
+        """A proposal is checked and then made a point, and resolving it costs as a short trial."""
+        if (key := digest(values)) not in self._resolved:
+            self._resolved[key] = self.engine.resolve(self._hparams_at(values) | {"rng_seed": 0})
+        return self._resolved[key]
+
     def _make_point(self, repeat: int, index: int, values: Hparams) -> Point:
         with at(self.place):
             seed = seeds.tuning_seed(self.study, repeat, index)
-            spec = self.engine.resolve(self._hparams_at(values) | {"rng_seed": seed})
+            spec = self._resolve(values).with_seed(seed)
             stored, is_first = self._stored_point(values, spec), not self.specs
             if is_first or not (
                 repeat or self.setting.space.dimensions
@@ -164,8 +221,8 @@ class Searcher:
 
     def _read_run(self, repeat: int, index: int, point: Point) -> Run:
         with at(self.place):
-            record = read_record(self._path(repeat, index, point))
-            check_has_target(self.plan, record)
+            record = self.read(self._path(repeat, index, point))
+            check_has_target(self.plan.target, record)
         seed = seeds.tuning_seed(self.study, repeat, index)
         return Run(self.plan, self.algorithm.name, "tune", repeat, point, seed, record)
 
@@ -178,7 +235,7 @@ class Searcher:
         if any(values[key] == 0 for key in self._integer_keys if ranges[key].scaling == "log"):
             return False  # Rounding has left the range's scale.
         try:
-            self.engine.resolve(self._hparams_at(values) | {"rng_seed": 0})
+            self._resolve(values)
         except InputError:
             return False
         return True

@@ -1,4 +1,4 @@
-"""`tune_at`: takes the point selected at one scale to another, with the neighbours of its rate."""
+"""Takes a selected point to another scale for `tune_at`, or to another budget for a pilot."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from benchharness.errors import InputError
 from benchharness.hyperparameters.merging import flatten
 from benchharness.plan.dimension import is_rate
-from benchharness.plan.manifest import NEIGHBOURS, Point
+from benchharness.plan.manifest import Point
 from benchharness.plan.spaces import RATE, Hparams
 from benchharness.studies.search.rounds import Rounds
 
@@ -16,14 +16,16 @@ class Transfer:
     """One repeat of a search. It stands in for `Rounds`, and has a single round.
 
     Attributes:
-        source: The same repeat and budget, at the scale that is tuned.
+        source: The same repeat of the search that is tuned.
         make_point: Checks the hparams of the trial with this index.
         build: All the hparams of a point.
+        factors: On its learning rate, one for each trial.
     """
 
     source: Rounds
     make_point: Callable[[int, Hparams], Point]
     build: Callable[[Hparams], Hparams]
+    factors: tuple[float, ...]
     points: list[Point] = dataclasses.field(default_factory=list)
     is_open: bool = True
 
@@ -34,12 +36,14 @@ class Transfer:
     def advance(self, source_may_grow: bool) -> None:
         self.is_open = source_may_grow or not self.source.has_finished()
         best = None if self.is_open else self.source.best()
-        tried = [self._with_rate(dict(best.hparams), f) for f in NEIGHBOURS] if best else []
+        tried = [self._with_rate(dict(best.hparams), f) for f in self.factors] if best else []
         if tried != [point.hparams for point in self.points]:
             self.points = [self.make_point(index, point) for index, point in enumerate(tried)]
 
     def _with_rate(self, point: Hparams, factor: float) -> Hparams:
         """A rate that was not searched is varied too, so that all algorithms are treated alike."""
+        if self.factors == (1,):
+            return point
         built = flatten(self.build(point))
         # An AlgoPerf submission has its own rate, and ignores the schedule's.
         own = {key: value for key, value in built.items() if key.startswith("opt_hparams.")}

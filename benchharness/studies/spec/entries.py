@@ -9,6 +9,7 @@ from benchharness.storage.files import to_json
 from benchharness.studies.spec import scaling
 
 UNDER_A_WORKLOAD = " It goes under a workload."
+_FOR_ALL = ("search", "selection", "prune", "num_trials", "max_trials", "baseline", "precision")
 
 
 def read_settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any]:
@@ -19,7 +20,7 @@ def read_settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any
             # Do not suggest `initializer` for `optimizer`, or `eval_batch_size` for `batch_size`.
             is_hparam = name == "optimizer" or name in TrainingHparams.__dataclass_fields__
             hint = "" if is_hparam else suggestion(name, known)
-            if name in ("search", "prune", "num_trials", "max_trials", "baseline"):
+            if name in _FOR_ALL:
                 hint = " It goes at the top of the file, since it is the same for all algorithms."
             elif name in scaling.KEYS:
                 hint = UNDER_A_WORKLOAD

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+from benchharness.analysis.statistics.inference import MIN_REPEATS
 from benchharness.engines.protocol import Preferences
 from benchharness.engines.table import ENGINES
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import PathLike, load_document, shipped_folder
-from benchharness.hyperparameters.bounds import Count, PositiveInt
+from benchharness.hyperparameters.bounds import Count, Positive, PositiveInt
 from benchharness.hyperparameters.values import convert
 from benchharness.plan.entries import Algorithm, Workload
 from benchharness.plan.fields import (
@@ -39,6 +40,7 @@ _MAX_ADAPTIVE_TRIALS = 1000
 _MAX_LANES = 256
 """Each holds a lock open, and a process may often have only 1,024 open files."""
 _KEPT = ("seed", "num_studies", "num_seeds", "search", "prune", "pack", "keep_checkpoints")
+_MIN_PRECISION = 0.005
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,7 +52,10 @@ class _File:
     num_studies: PositiveInt = 5
     num_seeds: PositiveInt = 3
     search: Literal["halton", "adaptive"] = "adaptive"
+    selection: Literal["best", "model"] | None = None
     prune: bool = False
+    precision: Positive | None = None
+    reuse: tuple[str, ...] | str = ()
     pack: Any = None
     keep_checkpoints: Literal["all", "selected"] = "all"
     candidate: str | None = None
@@ -72,17 +77,23 @@ class Study:
     num_seeds: int
     plugins: tuple[str, ...]
     workloads: list[Workload]
+    reserve: list[Workload]
+    """The pilots and budgets that `baseline_budgets: auto` may add."""
     algorithms: list[Algorithm]
     candidates: tuple[str, ...]
     search: Literal["halton", "adaptive"]
+    selection: Literal["best", "model"]
     prune: bool
+    precision: float | None
+    reuse: tuple[Path, ...]
     preferences: Preferences
     keeps_all_checkpoints: bool
     baseline: str | None
     settings: Mapping[str, Any]
     """The keys that a later version of the file may leave out, with their values here."""
+    confirmations: int = 0
     redraws: int = 0
-    """How often a confirmation has drawn the searches anew."""
+    """How many of the confirmations have drawn the searches anew."""
     document: Any = None
     is_file: bool = True
     references: Sequence[Reference] = ()
@@ -91,20 +102,26 @@ class Study:
 StudySource = PathLike | Mapping[str, Any]
 
 
-def read_study(given: StudySource, stored: Mapping[str, Any] | None = None) -> Study:
+def read_study(
+    given: StudySource, stored: Mapping[str, Any] | None = None, **overrides: Any
+) -> Study:
     """The paths in a mapping are relative to the working directory.
 
     Args:
         stored: The `settings` of an earlier version, which stand for the keys that it leaves out.
+        **overrides: Keys at the top of the file, from flags.
     """
     if isinstance(given, Mapping):
         path, document = Path("study.yaml").absolute(), given
     else:
         path = _locate(convert(given, Path, "the study")).absolute()
         document = load_document(path)
+    if overrides and isinstance(document, Mapping):
+        document = {**document, **overrides}
     with noting_references() as references:
         study = _read(path, document, stored or {})
-    is_file, references = not isinstance(given, Mapping), list(dict.fromkeys(references))
+    is_file = not (isinstance(given, Mapping) or overrides)
+    references = list(dict.fromkeys(references))
     return dataclasses.replace(study, document=document, is_file=is_file, references=references)
 
 
@@ -116,13 +133,14 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
                 raise InputError(f"{key} is not a known key.{UNDER_A_WORKLOAD}")
         file = read_fields(_File, _over_stored(document, stored), "")
         workloads: list[Workload] = []
-        named = [file.plugins] if isinstance(file.plugins, str) else file.plugins
+        reserve: list[Workload] = []
+        named = _listed(file.plugins)
         for name, entry in read_names(file.workloads, "workloads").items():
             if engine_of(entry) not in list(ENGINES):  # Otherwise plugins load where trials run.
                 with at("plugins"):
                     load_plugins(_plugin(source, base) for source in named)
             for workload in read_workloads(name, entry, base):
-                workloads.append(workload)
+                (reserve if workload.is_automatic else workloads).append(workload)
                 check_count(len(workloads), ALL_WORKLOADS)
         entries = _algorithm_entries(file.algorithms, stored.get("search_spaces", {}))
         check_count(
@@ -162,14 +180,20 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
         )
         candidates = _algorithms_named(candidate, crossed, "candidate")
         baseline, pack = _baseline(baseline, crossed), _read_pack(file.pack, workloads)
-        if scaling.has_curve([each.cell for each in workloads if each.cell]):
+        selection = _selection(file, workloads, is_written="selection" in document)
+        if scaling.has_curve([each.cell for each in (*workloads, *reserve) if each.cell]):
             baseline = baseline or _usual_baseline(algorithms)
+            _check_precision(file)
+        elif file.precision:
+            raise InputError("precision is that of a speed-up, so it needs `baseline_budgets`.")
         elif baseline:
             warnings.warn(
                 f"no workload gives {baseline} two or more `budgets`, so there is no speed-up over "
                 "it.",
             )
     settings = {key: getattr(file, key) for key in _KEPT} | {
+        "selection": selection,
+        "precision": file.precision,
         "num_trials": num_trials,
         "max_trials": max_trials,
         "candidate": candidate,
@@ -187,10 +211,14 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
         num_seeds=file.num_seeds,
         plugins=plugins,
         workloads=workloads,
+        reserve=reserve,
         algorithms=algorithms,
         candidates=candidates,
         search=file.search,
+        selection=selection,
         prune=file.prune,
+        precision=file.precision,
+        reuse=tuple(base / convert(folder, Path, "reuse") for folder in _listed(file.reuse)),
         preferences=Preferences(pack=pack),
         keeps_all_checkpoints=file.keep_checkpoints == "all",
         baseline=baseline,
@@ -205,6 +233,28 @@ def _over_stored(document: Any, stored: Mapping[str, Any]) -> Any:
     if "num_trials" in document:  # Alone, it fixes the searches' length.
         kept.pop("max_trials", None)
     return kept | dict(document)
+
+
+def _listed(value: tuple[str, ...] | str) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value
+
+
+def _selection(
+    file: _File, workloads: list[Workload], is_written: bool
+) -> Literal["best", "model"]:
+    has_model = file.search == "adaptive" and all(w.target.objective == "final" for w in workloads)
+    if file.selection == "model" and is_written and not has_model:
+        raise InputError("`selection: model` needs `search: adaptive` and the objective `final`.")
+    return (file.selection or "model") if has_model else "best"
+
+
+def _check_precision(file: _File) -> None:
+    if file.precision and not _MIN_PRECISION <= file.precision <= 1:
+        raise InputError(
+            f"precision is a share of the speed-up, from {_MIN_PRECISION} to 1: 0.1 means 10%."
+        )
+    if file.precision and file.num_studies < MIN_REPEATS:
+        raise InputError(f"precision needs num_studies of {MIN_REPEATS} or more, to begin with.")
 
 
 def _search_lengths(file: _File, algorithms: list[Algorithm]) -> tuple[int, int | None]:

@@ -64,7 +64,7 @@ def read_workloads(name: str, entry: Any, base: Path) -> Iterator[Workload]:
                 key=place,
                 variation=own,
                 cell=cell,
-                shortest_budget=cells[0].budget or 0,
+                shortest_budget=min(cells[0].budget or 0, cell.budget or 0),
             )
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from benchharness.errors import InputError
 from benchharness.hyperparameters.values import to_plain
 from benchharness.params.paths import Tree
-from benchharness.registry.plugins import Plugin, plugins_defining
+from benchharness.registry.plugins import Plugin, plugins_defining, plugins_named
 from benchharness.runtime import devices, matmul
 from benchharness.storage.trial import FORMAT_VERSION, Metadata
 from benchharness.training.setup import TrialSetup
@@ -39,6 +39,9 @@ def plugin_hashes(loaded: Iterable[Plugin], setup: TrialSetup) -> PluginHashes:
     """Hashes the plugins that the user named, and the installed ones that the trial uses."""
     choices = [*setup.config.choices, *choose_callbacks(setup.options.callback_configs).values()]
     used = plugins_defining(choice.component.function for choice in choices)
+    # A file may only import its optimizer, or bind some of its hparams.
+    components = (choice.component for choice in choices)
+    used += plugins_named(each.plugin for each in components if not each.is_built_in)
     plugins = [*loaded, *used]
     return PluginHashes(
         _by_name((plugin.name, plugin.source_hash) for plugin in plugins),

@@ -20,7 +20,7 @@ _reusable: list[dict[str, tuple[Hashable, Any]]] = []
 @contextlib.contextmanager
 def reusing_datasets() -> Iterator[None]:
     """Inside, consecutive trials that have the same data load it, and move it to a device, once."""
-    _reusable.append({})
+    _reusable.append(_reusable[-1] if _reusable else {})
     try:
         yield
     finally:

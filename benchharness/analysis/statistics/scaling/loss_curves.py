@@ -42,17 +42,19 @@ class LossCurve:
         return float(low + (high - low) * before / (before - after))
 
 
-def fit_curves(data: np.ndarray, means: Means) -> list[LossCurve]:
+def fit_curves(data: np.ndarray, means: Means, may_fit: bool) -> list[LossCurve]:
     """The curve that gives the estimate, then any that bounds the error of interpolating.
 
     Args:
         data: Two or more amounts, ascending.
         means: The losses at those amounts.
+        may_fit: Whether one power law may stand for them all.
     """
     x = np.log(data)
     grid = np.union1d(np.linspace(x[0] - _REACH, x[-1] + _REACH, _GRID_SIZE), x)
     exponent = _best_exponent(x, means.values)
-    if len(x) >= MIN_BUDGETS_TO_FIT and (law := _power_law(x, means, exponent, grid)):
+    may_fit &= len(x) >= MIN_BUDGETS_TO_FIT
+    if may_fit and (law := _power_law(x, means, exponent, grid)):
         return [law]
     losses, weights = _interpolation(x, means.values, grid)
     # Interpolating in D^-B is exact for a power law, so the gap between the two estimates the

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from benchharness.analysis.statistics.scaling.loss_curves import LossCurve, fit_curves
-from benchharness.analysis.statistics.scaling.noise import Means, Sample
+from benchharness.analysis.statistics.scaling.noise import Means, PooledNoise, Sample
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Losses:
 
     data: float
     sample: Sample
+    noise: PooledNoise | None = None
 
     @functools.cached_property
     def mean(self) -> float:
@@ -35,12 +36,20 @@ class Speedup:
     """Of the value's logarithm, with respect to the mean of each of the `samples`."""
     interpolation_error: float = 0.0
     """A bound, in the value's logarithm."""
+    margin: float = 0.0
+    """Half the interval's width, in the logarithm, as the noise and the slope there give it."""
 
 
 class Baseline:
-    """The baseline at one scale. It has no `curves` unless more data lowered its loss."""
+    """The baseline at one scale. It has no `curves` unless more data lowered its loss.
 
-    def __init__(self, budgets: Sequence[Losses]) -> None:
+    Args:
+        is_bracketed: Whether its budgets were placed where it meets its rivals. A fit to all of
+            them would be less true there than an interpolation, and beyond them nothing is known.
+    """
+
+    def __init__(self, budgets: Sequence[Losses], is_bracketed: bool = False) -> None:
+        self.is_bracketed = is_bracketed
         by_data = collections.defaultdict(list)
         for losses in budgets:  # With a tuned batch size, two budgets may use the same data.
             by_data[losses.data].append(losses)
@@ -48,7 +57,7 @@ class Baseline:
         self.curves: list[LossCurve] = []
         if any(point.mean < self.points[0].mean for point in self.points):
             data = np.array([point.data for point in self.points])
-            self.curves = fit_curves(data, Means.of([point.sample for point in self.points]))
+            self.curves = fit_curves(data, _means(self.points), may_fit=not is_bracketed)
 
     @property
     def always_improves(self) -> bool:
@@ -58,12 +67,16 @@ class Baseline:
         if not self.curves:
             return Speedup()
         samples = (*(point.sample for point in self.points), rival.sample)
-        means, known = Means.of(samples), [point.mean for point in self.points]
+        means, known = _means([*self.points, rival]), [point.mean for point in self.points]
         needed = [curve.reaches(rival.mean) for curve in self.curves]
         low = high = math.nan
         if means.has_noise:
             ends = [end for curve in self.curves for end in _interval(curve, means)]
             low, high = min(ends + needed), max(ends + needed)
+        if self.is_bracketed and rival.mean < min(known):
+            low, high = min(low, math.log(self.points[-1].data)), math.inf
+        elif self.is_bracketed and rival.mean > known[0]:
+            low, high = -math.inf, max(high, math.log(self.points[0].data))
         value, low, high = (math.exp(x) / rival.data for x in (needed[0], low, high))
         # The curve never rises, so it knows no loss above the first, even if a later one is.
         found = Speedup(value, low, high, not min(known) <= rival.mean <= known[0], samples)
@@ -73,7 +86,14 @@ class Baseline:
         row = max(int(curve.log_data.searchsorted(needed[0])), 1)
         rise, run = (a[row] - a[row - 1] for a in (curve.losses, curve.log_data))
         gradient = tuple(np.append(-curve.weights[row], 1) * run / rise) if rise else ()
-        return dataclasses.replace(found, gradient=gradient, interpolation_error=np.ptp(needed))
+        margin = float(means.margin(np.array(gradient))) if gradient else 0.0
+        return dataclasses.replace(
+            found, gradient=gradient, interpolation_error=np.ptp(needed), margin=margin
+        )
+
+
+def _means(points: Sequence[Losses]) -> Means:
+    return Means.of([point.sample for point in points], [point.noise for point in points])
 
 
 def _interval(curve: LossCurve, means: Means) -> tuple[float, float]:

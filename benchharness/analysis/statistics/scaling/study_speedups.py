@@ -7,13 +7,20 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from benchharness.analysis.statistics import inference
-from benchharness.analysis.statistics.scaling.noise import sample_of
+from benchharness.analysis.statistics.scaling.noise import PooledNoise, sample_of
 from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses, Speedup
 from benchharness.analysis.statistics.scaling.trend import Trend, trend_of
-from benchharness.analysis.statistics.withholding import why_incomparable, why_unjudged
-from benchharness.plan.manifest import Cell
+from benchharness.analysis.statistics.withholding import (
+    why_hardware_differs,
+    why_incomparable,
+    why_unjudged,
+)
+from benchharness.plan.manifest import Cell, Manifest
 from benchharness.results.formatting import join_some
 from benchharness.results.study_results import Entry, Results, Run, WorkloadResults
+
+_Found = dict[tuple[str, str], Losses | None]
+"""By the names of the cell and the algorithm."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,9 +113,10 @@ def scalings_of(results: Results) -> list[Scaling]:
             grids[cell.workload].setdefault(cell.scale, []).append((cell, workload))
     found = []
     for name, grid in grids.items():
-        if len(first := next(iter(grid.values()))) < 2:
+        first = next(iter(grid.values()))
+        if len(first) < 2 and not first[0][0].has_automatic_budgets:
             continue
-        scales = [_scale(scale, cells, baseline) for scale, cells in grid.items()]
+        scales = [_scale(scale, cells, results.manifest) for scale, cells in grid.items()]
         if all(scale.num_params for scale in scales):
             scales.sort(key=lambda scale: scale.num_params or 0)
         budgets = [cell.budget or 0 for cell, _ in first if not cell.is_baseline_only]
@@ -118,17 +126,23 @@ def scalings_of(results: Results) -> list[Scaling]:
     return found
 
 
-def _scale(name: str, cells: Sequence[tuple[Cell, WorkloadResults]], baseline: str) -> Scale:
+def _scale(name: str, cells: Sequence[tuple[Cell, WorkloadResults]], manifest: Manifest) -> Scale:
+    baseline, is_bracketed = manifest.baseline, cells[0][0].has_automatic_budgets
     own = [next(e for e in workload.entries if e.name == baseline) for _, workload in cells]
-    points = [_losses(workload, entry) for (_, workload), entry in zip(cells, own, strict=True)]
+    found = {(w.plan.name, e.name): _losses(w, e) for _, w in cells for e in w.entries}
+    if is_bracketed or manifest.precision:
+        found = _with_pooled_noise(found, manifest.first_repeats)
+    points = [found[workload.plan.name, baseline or ""] for _, workload in cells]
     # A curve through only some of the budgets could be a weaker baseline.
     gaps = [_why_none(entry) for entry, point in zip(own, points, strict=True) if not point]
-    curve = Baseline([] if gaps else [point for point in points if point])
+    curve = Baseline([] if gaps else [point for point in points if point], is_bracketed)
     fault = "" if curve.curves else f"more data did not improve {baseline}"
+    if len(cells) == 1:
+        fault = f"{baseline} has run at one budget only"
     measurements = []
     for (cell, workload), reference in zip(cells, own, strict=True):
         for entry in workload.entries:
-            losses = _losses(workload, entry)
+            losses = found[workload.plan.name, entry.name]
             withheld = gaps[0] if gaps else why_incomparable(workload, [entry, *own]) or fault
             # Any finite loss in a diverged run's place would flatter the speed-up.
             if not losses or (entry is not reference and entry.num_diverged):
@@ -136,12 +150,24 @@ def _scale(name: str, cells: Sequence[tuple[Cell, WorkloadResults]], baseline: s
             speedup, by_time = Speedup(), math.nan
             if losses and not withheld:
                 speedup = curve.speedup_of(losses)
+            if losses and not (withheld or why_hardware_differs(entry.retests + reference.retests)):
                 by_time = (
                     speedup.value * _seconds_per_example(reference) / _seconds_per_example(entry)
                 )
             measurements.append(CellResult(cell, entry, losses, speedup, by_time, withheld))
     sizes = (run.record.metadata.get("num_params") for entry in own for run in entry.runs)
     return Scale(name, next(filter(None, sizes), None), curve, measurements)
+
+
+def _with_pooled_noise(found: _Found, first_repeats: int | None) -> _Found:
+    pools = {
+        algorithm: PooledNoise.of(
+            [own.sample for (_, name), own in found.items() if own and name == algorithm],
+            first_repeats,
+        )
+        for _, algorithm in found
+    }
+    return {k: own and dataclasses.replace(own, noise=pools[k[1]]) for k, own in found.items()}
 
 
 def _why_none(entry: Entry) -> str:
@@ -178,9 +204,11 @@ def _seconds_per_example(entry: Entry) -> float:
 
 def warnings_about_speedups(scaling: Scaling) -> Iterator[str]:
     name, baseline = scaling.name, scaling.baseline
-    if reasons := list(dict.fromkeys(m.withheld for m in scaling.measurements if m.withheld)):
+    of_rivals = [m for m in scaling.measurements if m.algorithm != baseline] or scaling.measurements
+    if reasons := list(dict.fromkeys(m.withheld for m in of_rivals if m.withheld)):
         yield f"{name}: some speed-ups are missing, because {join_some(reasons)}."
-    outside = [m.speedup for m in scaling.measurements if m.speedup.extrapolated]
+    listed = [m for m in scaling.measurements if not m.cell.has_automatic_budgets]
+    outside = [m.speedup for m in listed if m.speedup.extrapolated]
     for which, count in (
         ("better than any of {}'s. Add larger", sum(s.value > 1 for s in outside)),
         ("worse than any of {}'s. Add smaller", sum(s.value <= 1 for s in outside)),

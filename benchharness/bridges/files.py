@@ -1,0 +1,128 @@
+"""The optimizers of a plugin that does not register them, by the names `FILE` and `FILE:NAME`."""
+
+import functools
+import inspect
+import re
+import types
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchharness.bridges.optax_functions import adapt_function
+from benchharness.bridges.pytorch import classes
+from benchharness.errors import InputError, suggestion
+from benchharness.registry import plugins
+from benchharness.registry.signature import read_schema
+
+_NAME = re.compile(r"(?P<file>.+\.py)(:(?P<member>[^:/]+))?", re.IGNORECASE)
+_RATES, _TENSORS = ("learning_rate", "lr"), ("params", "parameters", "named_parameters")
+
+
+def split_name(name: str) -> tuple[str, str | None] | None:
+    """The file and the member, if `name` is of that form."""
+    match = _NAME.fullmatch(name)
+    return (match["file"], match["member"]) if match else None
+
+
+def find(name: str) -> Callable[..., Any] | None:
+    """None if `name` is not of that form."""
+    if not (parts := split_name(name)):
+        return None
+    file, member = parts
+    if (module := plugins.loaded_file(file)) is None:
+        raise InputError(f"the optimizer {name} is in a file that is not loaded. Pass --plugin.")
+    found = optimizers_in(module)
+    if member and callable(chosen := vars(module).get(member)):
+        return chosen
+    if member:
+        raise InputError(f"{file} does not define {member}.{suggestion(member, found)}")
+    if len(found) > 1:
+        raise InputError(several_in(file, list(found)))
+    if not found:
+        raise InputError(
+            f"{file} has no optimizer: no subclass of torch.optim.Optimizer, no function of "
+            "`learning_rate` or `lr` that returns an optax transformation, and no AlgoPerf "
+            f"submission. If it is called otherwise, name it as {file}:NAME."
+        )
+    return next(iter(found.values()))
+
+
+def module_of(name: str) -> str:
+    parts = split_name(name)
+    return getattr(parts and plugins.loaded_file(parts[0]), "__name__", "")
+
+
+def several_in(file: str, names: list[str]) -> str:
+    return (
+        f"{file} has {len(names)} optimizers: {', '.join(sorted(names)):.400}. Choose one, as in "
+        f"{file}:{min(names)}."
+    )
+
+
+def optimizers_in(module: types.ModuleType) -> dict[str, Callable[..., Any]]:
+    """Those that it defines, or else those that it imports. Nothing is called to find out."""
+    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    found = {name: value for name, value in public.items() if _is_optimizer(value)}
+    own = {
+        name: value
+        for name, value in found.items()
+        if isinstance(value, functools.partial) or value.__module__ == module.__name__
+    }
+    # The first name of one that has several.
+    return {
+        name: value for value, name in {v: n for n, v in reversed((own or found).items())}.items()
+    }
+
+
+def _is_optimizer(value: Any) -> bool:
+    while isinstance(value, functools.partial):
+        value = value.func
+    if classes.is_torch_class(value):
+        return value.__module__ != "torch.optim.optimizer"
+    if not inspect.isfunction(value):
+        return False
+    parameters, used = list(inspect.signature(value).parameters), _names_used(value.__code__)
+    known = [value.__globals__.get(name) for name in used]
+    if parameters[:1] and parameters[0] in _TENSORS:
+        return "optim" in used or any(map(classes.is_torch_class, known))
+    origins = (getattr(each, "__module__", getattr(each, "__name__", "")) for each in known)
+    uses_optax = any(str(origin).startswith("optax") for origin in origins) or "update" in used
+    return uses_optax and bool(
+        {*parameters[:1], *parameters[-1:]} & {*_RATES} or _RATES[0] in parameters
+    )
+
+
+def _names_used(code: types.CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
+    return {*code.co_names, code.co_name}.union(*map(_names_used, inner))
+
+
+def is_traceable(function: Callable[..., Any]) -> bool:
+    """Whether its steps are the same with tracers for its floats. Trials then share a program."""
+    if classes.builds_torch_optimizer(function):
+        return False
+    build = adapt_function(function).build
+    # Off their defaults, where a function may take a short cut.
+    floats = {
+        name: 0.9 * hparam.default or 0.01
+        for name, hparam in read_schema(build).items()
+        if type(hparam.default) is float
+    }
+
+    def steps(given: dict[str, Any]) -> Any:
+        params = {"kernel": jnp.sin(jnp.arange(12.0)).reshape(3, 4), "bias": jnp.ones(4)}
+        optimizer = build(0.1, **given)
+        state = optimizer.init(params)
+        for _ in range(2):
+            updates, state = optimizer.update(jax.tree.map(jnp.cos, params), state, params)
+            params = jax.tree.map(jnp.add, params, updates)
+        return params
+
+    try:
+        both = jax.jit(steps)(floats), jax.jit(lambda: steps(floats))()
+    except Exception:  # If it fails without tracers too, the trial's check will say why.
+        return False
+    return all(np.allclose(both[0][key], both[1][key], 1e-4, 1e-6) for key in both[0])

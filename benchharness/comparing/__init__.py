@@ -1,0 +1,1 @@
+"""`compare`: derives a study from a few optimizers and a workload, and runs it."""

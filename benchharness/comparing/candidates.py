@@ -1,0 +1,130 @@
+"""Turns what `compare` is given, names and files, into the algorithms of a study."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchharness import registry
+from benchharness.bridges import files
+from benchharness.bridges.algoperf.loading import BRIDGE
+from benchharness.engines.trainer.setting_checks import optimizer_called
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.plan.dimension import is_rate
+from benchharness.plan.spaces import RATE
+from benchharness.registry import plugins
+from benchharness.registry.table import Component
+
+_OPT = "opt_hparams."
+_ALGOPERF_SPACE = "tuning_search_space.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class Entrant:
+    """The baseline or a candidate."""
+
+    label: str
+    component: Component
+    file: Path | None = None
+
+    @property
+    def is_submission(self) -> bool:
+        return self.component.bridge == BRIDGE
+
+    def has(self, key: str) -> bool:
+        name = key.removeprefix(_OPT).partition(".")[0]
+        return name in self.component.schema or self.component.adapted.takes_any
+
+
+def read_entrants(given: Sequence[str]) -> list[Entrant]:
+    """The first is the baseline. Each gets a label of its own."""
+    paths = {
+        Path(parts[0]).expanduser().resolve() for parts in map(files.split_name, given) if parts
+    }
+    entrants: list[Entrant] = []
+    for name in given:
+        entrant = _read(name, paths)
+        labels = entrant.label, name.rpartition("/")[2], name, f"{name} (copy)"
+        free = [label for label in labels if all(label != other.label for other in entrants)]
+        if not free or given[1:].count(name) > 1:
+            raise InputError(f"the candidate {name} is given twice.")
+        entrants.append(dataclasses.replace(entrant, label=free[0]))
+    return entrants
+
+
+def _read(name: str, paths: set[Path]) -> Entrant:
+    if not (parts := files.split_name(name)):
+        if "/" in name or (Path(name).is_file() and not optimizer_called(name)):
+            raise InputError(f"{name} is neither an optimizer's name nor a .py file.")
+        return Entrant(name, registry.optimizers.component(optimizer_called(name) or name))
+    file, member = Path(parts[0]).expanduser().resolve(), parts[1]
+    [plugin] = plugins.load_plugins([file])
+    label = member or (file.parent.name if file.stem == "submission" else file.stem)
+    registered = {each.name: each for each in registry.optimizers.registered_by(plugin.module_name)}
+    if member in registered:
+        return Entrant(label, registered[member], file)
+    if not member and len(registered) > 1:
+        raise InputError(files.several_in(parts[0], list(registered)))
+    if not member and registered:
+        return Entrant(label, next(iter(registered.values())), file)
+    # As much of its path as tells it from the other files.
+    ends = (Path(*file.parts[-count:]) for count in range(1, len(file.parts) + 1))
+    end = next(e for e in ends if sum(p.parts[-len(e.parts) :] == e.parts for p in paths) == 1)
+    return Entrant(
+        label, registry.optimizers.component(f"{end}:{member}" if member else str(end)), file
+    )
+
+
+def algorithms_of(
+    entrants: Sequence[Entrant], ranges: Mapping[str, Any], fixed: Mapping[str, Any]
+) -> dict[str, Any]:
+    """As a study file has them.
+
+    An optimizer's hparam or the rate is for the candidates that have it. Any other, such as a
+    dropout rate, is for the baseline too, since it would help that as well.
+    """
+    ranges, fixed = (_by_full_key(each, entrants[1:]) for each in (ranges, fixed))
+    algorithms = {}
+    for entrant in entrants:
+
+        def own(values: Mapping[str, Any], entrant: Entrant = entrant) -> dict[str, Any]:
+            return {
+                key: value
+                for key, value in values.items()
+                if not (key.startswith(_OPT) or key == RATE)
+                or (entrant is not entrants[0] and (key == RATE or entrant.has(key)))
+            }
+
+        algorithms[entrant.label] = {
+            "hparam_overrides": {"optimizer": entrant.component.name} | own(fixed),
+            "search_space": _space(entrant, own(ranges)),
+        }
+    return algorithms
+
+
+def _space(entrant: Entrant, ranges: dict[str, Any]) -> Any:
+    if not entrant.is_submission:
+        return {"extends": "auto", **ranges} if ranges else "auto"
+    if ranges:
+        return {f"{_OPT}learning_rate" if key == RATE else key: ranges[key] for key in ranges}
+    beside = entrant.file.with_name(_ALGOPERF_SPACE) if entrant.file else None
+    return str(beside) if beside and beside.is_file() else "none"
+
+
+def _by_full_key(values: Mapping[str, Any], candidates: Sequence[Entrant]) -> dict[str, Any]:
+    """`lr` is the rate, and `beta1` is `opt_hparams.beta1`."""
+    found = {}
+    for key, value in values.items():
+        is_own = any(key.partition(".")[0] in each.component.schema for each in candidates)
+        is_open = any(each.component.adapted.takes_any for each in candidates)
+        is_general = key.startswith("lr_hparams.") or key in TrainingHparams.__dataclass_fields__
+        if is_rate(key) and "." not in key and not is_own:
+            key = RATE
+        elif not key.startswith(_OPT) and (is_own or (is_open and not is_general)):
+            key = _OPT + key
+        if key.startswith(_OPT) and not any(each.has(key) for each in candidates):
+            known = [name for each in candidates for name in each.component.schema]
+            raise InputError(f"no candidate has {key}.{suggestion(key.removeprefix(_OPT), known)}")
+        found[key] = value
+    return found

@@ -1,0 +1,76 @@
+"""What `compare` prints before it trains, and after."""
+
+import math
+import textwrap
+from collections.abc import Iterator
+
+import pandas as pd
+
+from benchharness.analysis.report.speedup_section import speedup_in_words
+from benchharness.plan.dimension import Dimension
+from benchharness.plan.manifest import Manifest
+from benchharness.results.formatting import counted, format_value, join_some
+from benchharness.training.setup import TrialSetup
+
+_OF_THE_ALGORITHM = ("opt_hparams.", "lr_hparams.", "grad_clip", "weight_decay_exclude")
+
+
+def roles(setup: TrialSetup) -> str:
+    by_role: dict[str, list[str]] = {}
+    for path, tensor in setup.workload.roles.items():
+        by_role.setdefault(tensor.role, []).append(path)
+    count = sum(math.prod(tensor.shape) for tensor in setup.workload.roles.values())
+    config = setup.config
+    title = f"{config.model.name} on {config.dataset.name}, with {counted(count, 'parameter')}:"
+    return "\n".join([title, *(_row(role, join_some(paths, 3)) for role, paths in by_role.items())])
+
+
+def hparams(manifest: Manifest) -> Iterator[str]:
+    for search in next(w for w in manifest.workloads if not w.is_baseline_only).searches:
+        searched = [f"{_short(key)} {_range(own)}" for key, own in search.first_space.items()]
+        listed = counted(len(search.listed), "listed point") if any(search.listed) else "nothing"
+        fixed = [
+            f"{_short(key)}={format_value(value)}"
+            for key, value in search.fixed.items()
+            if key.startswith(_OF_THE_ALGORITHM) and value not in (None, (), [])
+        ]
+        title = f"{search.algorithm}{', the baseline' * (search.algorithm == manifest.baseline)}:"
+        rows = _row("searched", ", ".join(searched) or listed), _row("fixed", ", ".join(fixed))
+        yield "\n".join([title, *rows])
+
+
+def verdicts(speedups: pd.DataFrame, baseline: str) -> Iterator[str]:
+    for row in speedups.to_dict("records"):
+        start = f"Speed-up of {row['algorithm']} over {baseline}:"
+        if row["withheld"]:
+            yield f"{start} none, because {row['withheld']}."
+            continue
+        in_data = speedup_in_words(
+            row["speedup"], row["ci_low"], row["ci_high"], row["extrapolated"]
+        )
+        step_ratio = row["speedup_by_time"] / row["speedup"] if row["speedup"] else math.nan
+        in_time = row["speedup_by_time"], math.nan, math.nan
+        if row["extrapolated"] and math.isfinite(step_ratio):
+            in_time = in_time[0], row["ci_low"] * step_ratio, row["ci_high"] * step_ratio
+        time = speedup_in_words(*in_time, row["extrapolated"]) if math.isfinite(step_ratio) else ""
+        yield f"{start} {in_data} in data, and {time or 'unknown'} in time."
+
+
+def _row(name: str, text: str) -> str:
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent=f"  {name:<11}",
+        subsequent_indent=" " * 13,
+        break_long_words=False,
+    )
+
+
+def _short(key: str) -> str:
+    return key.removeprefix("opt_hparams.").removeprefix("lr_hparams.")
+
+
+def _range(dimension: Dimension) -> str:
+    if dimension.feasible_points:
+        return f"in {format_value(dimension.feasible_points)}"
+    return f"{dimension.min:g} to {dimension.max:g}{'%' * dimension.is_percent}"

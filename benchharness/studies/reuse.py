@@ -1,0 +1,70 @@
+"""`reuse`: copies a finished trial of the same identity from another study."""
+
+import collections
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from benchharness.engines.installation import installation
+from benchharness.errors import InputError
+from benchharness.plan.manifest import FILE_NAME
+from benchharness.results.records import PLACEMENT_FILE, read_placement, read_record
+from benchharness.storage.files import sync, write_json, writing
+from benchharness.studies.executors.jobs import Job
+
+
+class Library:
+    """The trials of the studies in `folders`, each of which is a study or holds some."""
+
+    def __init__(self, folders: Iterable[Path]) -> None:
+        self._by_name: dict[str, list[Path]] = collections.defaultdict(list)
+        for folder in folders:
+            if not folder.is_dir():
+                raise InputError(f"reuse has {folder}, which is not a directory.")
+            for study in [folder] if (folder / FILE_NAME).is_file() else studies_in(folder):
+                for trial in sorted(study.glob("trials/*/*/*")):
+                    self._by_name[trial.name].append(trial)
+
+    def find(self, job: Job) -> Path | None:
+        if job.path.exists():
+            return None
+        name = f"{job.spec.id}-{job.hparams['rng_seed']}"
+        return next((path for path in self._by_name.get(name, ()) if _serves(path, job)), None)
+
+    def supply(self, job: Job) -> bool:
+        """Whether the job's trial is now there. A kill leaves all of it, or none."""
+        if (source := self.find(job)) is None:
+            return False
+        with writing(job.path):
+            job.path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(prefix=".staging", dir=job.path.parents[3]) as staging:
+                copy = shutil.copytree(source, Path(staging, "trial"))
+                write_json(copy / PLACEMENT_FILE, read_placement(copy) | {"reused": True})
+                for file in copy.rglob("*"):
+                    sync(file)
+                copy.rename(job.path)
+        return True
+
+
+def studies_in(folder: Path) -> list[Path]:
+    """Only the user's own, since a folder such as /tmp is anybody's."""
+    files = sorted(folder.glob(f"*/{FILE_NAME}"))
+    return [file.parent for file in files if file.lstat().st_uid == os.getuid()]
+
+
+def _serves(trial: Path, job: Job) -> bool:
+    """One that is damaged is run again here."""
+    with contextlib.suppress(InputError, OSError):
+        record, placement = read_record(trial), read_placement(trial)
+        kinds = ("harness", "packages") if "code" in job.spec.fingerprint else ("harness",)
+        return (
+            record.status in ("done", "diverged")
+            and all(placement.get(kind) == installation()[kind] for kind in kinds)
+            and ("pack" not in record.metadata or job.spec.packing is not None)
+            # `train` can take a study's trial further.
+            and record.metadata["run_options"]["num_train_steps"] == job.spec.num_steps
+        )
+    return False
