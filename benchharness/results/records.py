@@ -26,6 +26,7 @@ CRASH_FILE = "crash.txt"
 PLACEMENT_FILE = "placement.json"
 FINISHED = ("done", "diverged", "pruned")
 ENDED = (*FINISHED, "crashed")
+_NO_REPORTS = pd.DataFrame()
 _RERUN = "delete the trial's folder to run it again"
 _METADATA_TYPES = {
     **dict.fromkeys(("global_step", "cores", "pack"), Count | None),
@@ -79,6 +80,8 @@ def read_record(path: Path) -> Record:
     if path.is_file():
         reports = _foreign_reports(path)
         return Record(path, "unknown", {}, {}, reports, _last_evaluation(reports))
+    if not path.exists():
+        return Record(path, "pending", {}, {}, _NO_REPORTS)
     directory = TrialDirectory(path)
     metadata = read_json(directory.metadata_file)
     if metadata.get("format_version", 1) not in READABLE_VERSIONS:

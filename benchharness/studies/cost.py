@@ -187,10 +187,10 @@ def _assumptions(plan: Plan) -> Iterator[str]:
             f"This assumes a speed-up near {ASSUMED_SPEEDUP}. A larger one needs longer runs of "
             f"{manifest.baseline}."
         )
-    if plan.has_rounds_left and (manifest.max_trials or 0) > manifest.budget:
+    if plan.has_rounds_left and (most := manifest.max_trials or 0) > manifest.budget:
         yield (
-            f"Searches that still gain go on to {manifest.max_trials:,} trials, and tuning then "
-            f"costs up to {manifest.max_trials / manifest.budget:.1f} times as much."
+            f"Searches that still gain go on to {most:,} trials, and tuning then "
+            f"costs up to {most / manifest.budget:.1f} times as much."
         )
     if manifest.precision and len(manifest.retest_seeds) == manifest.first_repeats:
         yield f"This is for the first {manifest.first_repeats} repeats. `precision` may add more."

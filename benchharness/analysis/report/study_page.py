@@ -137,6 +137,8 @@ def _evidence(
         blocks += [] if workload.plan.tuned_at else [_progress(drawn, manifest, which)]
         blocks += [page_tables.selected(workload)]
         blocks += [_tried(drawn, which)] if drawn.searched_keys else []
+    if workload.plan.is_automatic:  # It is only a point of the baseline's curve.
+        blocks = [block for block in blocks if isinstance(block, PageTable)]
     return summary, Section(workload.plan.name, [*blocks, *sharpness])
 
 
