@@ -8,6 +8,8 @@ prints the tables of docs/results/compare.md. The measure is steps x (log width 
 """
 
 import argparse
+import contextlib
+import io
 import itertools
 import json
 import math
@@ -16,11 +18,14 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 
+from benchharness.analysis.report import charts
 from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses
+from benchharness.cli import app
 
 CASES = Path(__file__).parent.absolute() / "compare_cases"
 RIVALS = ("muon", "soap")
@@ -54,8 +59,16 @@ def workloads(text: Path, folder: Path) -> dict[str, dict]:
 
 
 def run(folder: Path, arguments: list[str], checkout: Path | None = None) -> None:
-    """In a process of its own, whose CPU time it records."""
+    """In a process of its own, whose CPU time it records; or here, if that is of no interest."""
     if (record := folder / "benchmark.json").exists():
+        return
+    if not (IS_TIMED or checkout):
+        no_plots = mock.patch.object(charts, "render", lambda draw: {"pdf": b"", "svg": b""})
+        with no_plots, contextlib.redirect_stdout(io.StringIO()) as printed:
+            assert not app.run([*arguments, f"--experiment_dir={folder}"])
+        record.write_text(
+            json.dumps({"cpu": math.nan, "wall": math.nan, "printed": printed.getvalue()})
+        )
         return
     before, line = os.times(), [sys.executable, "-m", "benchharness", *arguments]
     done = subprocess.run(
@@ -185,7 +198,9 @@ if __name__ == "__main__":
     parser.add_argument("--only", nargs="+", default=list(BUDGETS), choices=BUDGETS)
     parser.add_argument("--rivals", nargs="+", default=RIVALS, choices=RIVALS)
     parser.add_argument("--release", type=Path)
+    parser.add_argument("--untimed", action="store_true", help="Faster: one process, no plots.")
     given = parser.parse_args()
+    IS_TIMED = not given.untimed
     if set(given.parts) - {"compare", "known", "exhaustive", "ladder"}:
         parser.error("the parts are compare, known, exhaustive and ladder")
     if "ladder" in given.parts and not given.release:

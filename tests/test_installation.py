@@ -69,6 +69,6 @@ def test_an_installed_copy_has_every_file_and_its_command_finds_the_recipes(site
 def test_an_installed_copy_trains_plans_and_reports(site):
     script = site / "bin" / "benchharness"
     assert json.loads(installed(site, script, "train"))["test/error_rate"] < 0.06
-    assert "muon" in installed(site, script, "sweep", "quickstart", "--dry_run")
+    assert "muon" in installed(site, script, "sweep", "quickstart", "--list_trials")
     installed(site, script, "report", "runs")
     assert (site.parent / "runs" / "report.html").exists()

@@ -116,13 +116,15 @@ def is_traceable(function: Callable[..., Any]) -> bool:
         params = {"kernel": jnp.sin(jnp.arange(12.0)).reshape(3, 4), "bias": jnp.ones(4)}
         optimizer = build(0.1, **given)
         state = optimizer.init(params)
-        for _ in range(2):
-            updates, state = optimizer.update(jax.tree.map(jnp.cos, params), state, params)
+        for size in (3.0, -1.0, 0.3):
+            grads = jax.tree.map(lambda x, size=size: size * jnp.cos(size * x), params)
+            updates, state = optimizer.update(grads, state, params)
             params = jax.tree.map(jnp.add, params, updates)
-        return params
+        return [x for x in jax.tree.leaves((params, state)) if jnp.result_type(x) == jnp.float32]
 
     try:
         both = jax.jit(steps)(floats), jax.jit(lambda: steps(floats))()
     except Exception:  # If it fails without tracers too, the trial's check will say why.
         return False
-    return all(np.allclose(both[0][key], both[1][key], 1e-4, 1e-6) for key in both[0])
+    pairs = zip(*both, strict=False)
+    return len(both[0]) == len(both[1]) and all(np.allclose(*pair, 1e-3, 1e-5) for pair in pairs)

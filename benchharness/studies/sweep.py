@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -218,9 +219,10 @@ def _advice(plan: Plan, options: SweepOptions) -> str:
 
 
 def _check_tuning_ended(plan: Plan) -> None:
-    # Other shards' retests may already have added budgets for the next turn.
+    # Other shards' retests may already have added budgets or repeats for the next turn.
+    seeds = {*itertools.chain(*plan.manifest.tuning_seeds[: plan.manifest.first_repeats])}
     jobs = (job for job in plan.jobs("tune") if not job.engine.workload.is_automatic)
-    left = [job for job in jobs if job.status() not in ENDED]
+    left = [job for job in jobs if job.hparams["rng_seed"] in seeds and job.status() not in ENDED]
     if left:
         raise InputError(
             f"the retest cannot start: {len(left)} of the tuning trials have not ended, such as "

@@ -14,7 +14,7 @@ from benchharness.plan.identity import TrialSpec
 class Formula(Engine):
     """The best rate is 0.03, and a rate above 10 diverges. A step of `speed` 2 counts twice."""
 
-    keys = ("num_train_steps", "data_file", "seconds")
+    keys = ("num_train_steps", "data_file", "seconds", "luck")
 
     def complete(self, fixed, point):
         return {"lr": 0.1, "speed": 1.0} | fixed | point
@@ -34,8 +34,11 @@ class Formula(Engine):
         if "crashes_if" in spec.hparams and Path(spec.hparams["crashes_if"]).exists():
             raise MemoryError("as ordered")
         mistuning = math.log10(rate / 0.03) ** 2 if rate < 10 else math.nan
-        for step in range(spec.num_steps // 4, spec.num_steps + 1, spec.num_steps // 4):
-            loss = 1 + 5 / (spec.hparams["speed"] * step) ** 0.5 + 0.1 * mistuning
+        # Unlike the seed's noise, this is drawn anew for each point and budget.
+        own = random.Random(repr((sorted(spec.hparams.items()), spec.num_steps)))
+        luck = own.gauss(0, self.workload.options.get("luck", 0))
+        for step in sorted({-(-spec.num_steps * quarter // 4) for quarter in (1, 2, 3, 4)}):
+            loss = 1 + 5 / (spec.hparams["speed"] * step) ** 0.5 + 0.1 * mistuning + luck
             noisy = {f"{split}/loss": rng.gauss(loss, 0.005) for split in ("valid", "test")}
             yield {"global_step": step, **noisy}
 

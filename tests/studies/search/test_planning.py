@@ -102,9 +102,9 @@ def test_wrong_flags_write_nothing(tmp_path, flags):
     assert not (tmp_path / "out").exists()
 
 
-def test_a_dry_run_lists_the_trials_and_pairs_their_seeds(tmp_path, capsys):
+def test_the_listed_trials_have_paired_seeds(tmp_path, capsys):
     path = study_file(tmp_path, num_studies=2)
-    assert app.run(["sweep", str(path), f"--experiment_dir={tmp_path}/out", "--dry_run"]) == 0
+    assert app.run(["sweep", str(path), f"--experiment_dir={tmp_path}/out", "--list_trials"]) == 0
     trials = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     seeds = [trial["hparams"]["rng_seed"] for trial in trials]
     assert [trial["algorithm"] for trial in trials] == list("aaaabbbb")
