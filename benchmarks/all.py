@@ -17,6 +17,7 @@ BENCHMARKS = [
     ["scaling.py"],
     ["shampoo.py", "eigh", "google"],
     ["torch_bridge.py"],
+    ["torch_threads.py"],
     ["text_and_clicks.py"],
     ["tables.py"],
     ["curvature_speed.py"],

@@ -25,6 +25,8 @@ COMMANDS = {command.name: command for command in _IN_ORDER}
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # Or PyTorch's idle threads spin on the cores that XLA needs. It is read as PyTorch loads.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     warnings.showwarning = _show_warning
     gc.set_threshold(50_000)  # At Python's 700, it scans the libraries' objects again and again.
     sys.exit(run(sys.argv[1:] if argv is None else argv))

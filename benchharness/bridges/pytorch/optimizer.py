@@ -1,6 +1,7 @@
 """A live PyTorch optimizer over its own copy of the parameters, stepped with JAX's gradients."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -25,6 +26,8 @@ from benchharness.params.roles import Roles
 
 Gradient = tuple[Any, Tensors]
 """The loss, and the gradient in PyTorch's layout."""
+
+_SIZE_FOR_THREADS = 512 * 512
 
 
 class TorchOptimizer:
@@ -122,11 +125,25 @@ class TorchOptimizer:
     def _running(self, number: int) -> Iterator[None]:
         """The global generators follow the trial's seed and the step."""
         seed = int(np.random.SeedSequence([self._seed, number + 1]).generate_state(1)[0])
-        with seeded(seed, self._flat[0].device), blaming(self._culprit):
+        with seeded(seed, self._flat[0].device), _threads_for(self._flat), blaming(self._culprit):
             try:
                 yield
             except Refusal as refusal:
                 raise InputError(str(refusal)) from None
+
+
+@contextlib.contextmanager
+def _threads_for(params: list[torch.nn.Parameter]) -> Iterator[None]:
+    """On small tensors, PyTorch's threads mostly wait for each other, on cores that XLA needs."""
+    before = torch.get_num_threads()
+    if "OMP_NUM_THREADS" in os.environ or any(p.numel() >= _SIZE_FOR_THREADS for p in params):
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def _to_torch(array: Any) -> torch.Tensor:

@@ -15,6 +15,7 @@ from benchharness.plan.dimension import Dimension, is_rate
 from benchharness.plan.spaces import Hparams, read_dimension
 from benchharness.registry.table import Component
 from benchharness.results.formatting import join_with_and
+from benchharness.training.optimizer_check.effects import with_values
 from benchharness.training.optimizer_check.traits import group_options
 
 _STEP = 0.0025
@@ -119,7 +120,7 @@ def own_ranges(
         if name not in settled and _is_tunable(name, default)
     ]
     if len(others) <= _MAX_UNDECLARED:
-        return ranges | {name: _near(component, name, defaults[name]) for name in others}
+        return ranges | {name: _near(component, given, name, defaults[name]) for name in others}
     if any(name in ranged for name in others):
         return ranges
     raise InputError(
@@ -144,15 +145,20 @@ def defaults_of(component: Component, given: Hparams) -> dict[str, Any]:
 
 def _only_in_groups(component: Component, given: Hparams) -> Hparams:
     """Those that it is given, and the usual ones that a class with a `group_flag` fills in."""
-    found: Hparams = {}
-    if given.get("group_flag"):
-        with contextlib.suppress(InputError):  # The trial's own check names the cause.
-            known = {key: value for key, value in given.items() if key in component.schema}
-            found = group_options(Choice(component, convert_all(known, component.schema, "")))
+    found = (_built(component, given, {}) if given.get("group_flag") else None) or {}
     patterns = (*_USUAL_NAMES, _DECAY_NAME)
     usual = {k: v for k, v in found.items() if any(name.fullmatch(k) for name in patterns)}
     usual = {key: value for key, value in usual.items() if key not in component.schema}
     return usual | dict(given.get("group_hparams") or {})
+
+
+def _built(component: Component, given: Hparams, changes: Hparams) -> Hparams | None:
+    """The group of a PyTorch class, or None if it cannot be built so."""
+    with contextlib.suppress(InputError):
+        known = {key: value for key, value in given.items() if key in component.schema}
+        choice = Choice(component, convert_all(known, component.schema, ""))
+        return group_options(with_values(choice, changes))
+    return None
 
 
 def _may_be(name: str, default: Any) -> bool:
@@ -172,9 +178,11 @@ def _is_tunable(name: str, default: Any) -> bool:
     return type(default) is float and 1e-6 < abs(default) < 1e6 and not is_guard
 
 
-def _near(component: Component, name: str, default: float) -> Range:
+def _near(component: Component, given: Hparams, name: str, default: float) -> Range:
     """As wide as its bounds allow. A fraction stays one, unless the search widens it."""
     annotation = component.schema[name.partition(".")[0]].annotation if "." not in name else float
+    # A class has its bounds in its constructor.
+    can_ask = component.bridge == "PyTorch" and _built(component, given, {})
     for reach in (4, 2, 1.25, 1.02):
         low, high = sorted(float(f"{end:.3g}") for end in (default / reach, default * reach))
         if 0.8 <= default < 1:  # Probably the coefficient of a moving average.
@@ -185,10 +193,12 @@ def _near(component: Component, name: str, default: float) -> Range:
         else:
             found = _between(low, default, high, "linear")
         for candidate in (found, *_one_sided(found)):
+            limits = candidate.dimension.min, candidate.dimension.max
             with contextlib.suppress(InputError):
-                for end in (candidate.dimension.min, candidate.dimension.max):
+                for end in limits:
                     convert(end, annotation, name)
-                return candidate
+                if not can_ask or all(_built(component, given, {name: end}) for end in limits):
+                    return candidate
     return Range(Dimension(feasible_points=(default,)))
 
 

@@ -11,7 +11,13 @@ from benchharness.training.optimizer_check.quadratic import SMALL_RATE, Failure,
 Searched = Mapping[str, Sequence[Any]]
 """By its name under `opt_hparams`: the value at which an hparam's search starts, then its ends."""
 
-_RUNS = ((SMALL_RATE, 1.0, 24), (0.1, 1.0, 200), (SMALL_RATE, 1e-3, 200), (SMALL_RATE, 1e3, 200))
+_RUNS = (
+    (SMALL_RATE, 1.0, 24),
+    (0.1, 1.0, 200),
+    (SMALL_RATE, 1e-3, 200),
+    (SMALL_RATE, 1e3, 200),
+    (SMALL_RATE, 1.0, 3000),
+)
 """Each has a rate, a scale of the gradient and a number of steps. The first shows most effects."""
 
 

@@ -17,6 +17,7 @@ _OTHER_SHAPES: dict[str, Shapes] = {
     "takes scalars": {"gain": ()},
     "takes 4-D kernels": {"filter": (3, 3, 2, 4)},
 }
+_OTHER_ROLES: Shapes = {"embedding": (6, 4), "head/kernel": (6, 4)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ def check_optimizer(config: Config, searched: Searched) -> Iterator[Finding]:
     yield _attempt("survives a rate of 0", lambda: problem.survives(0.0, 1.0))
     yield _attempt("resumes exactly", problem.resumes)
     yield _attempt("descends on a quadratic", problem.descends)
-    problem_of = functools.partial(problem_type, shapes=shapes)
+    problem_of = functools.partial(problem_type, shapes=shapes | _OTHER_ROLES)
     yield _attempt("uses each searched hparam", lambda: check_effects(problem_of, config, searched))
 
 

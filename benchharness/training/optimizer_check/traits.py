@@ -59,7 +59,7 @@ def traits_of(optimizer: Choice, decay_name: str | None) -> Traits:
 
 
 def group_options(optimizer: Choice) -> dict[str, Any]:
-    """What a PyTorch class keeps in the groups that its `group_flag` marks."""
+    """Builds a PyTorch class, and gives what it keeps in the groups of `only_roles`."""
     return _Torch(optimizer).group_options()
 
 
@@ -192,7 +192,10 @@ class _Torch(_Runner):
         return np.stack(kernels)
 
     def group_options(self) -> dict[str, Any]:
-        [own, *_] = self._build(_RATE, {}, TrainingHparams()).driver.optimizers
+        from benchharness.bridges.pytorch.standalone.driver import off_stage
+
+        with off_stage():
+            [own, *_] = self._build(_RATE, {}, TrainingHparams()).driver.optimizers
         return dict(own.param_groups[0])
 
     def takes_mask(self, decay_name: str | None) -> bool:

@@ -260,6 +260,22 @@ def test_auto_decays_the_rate_of_a_class_whose_eval_moves_nothing(tmp_path):
     assert first["lr_hparams"]["schedule"] == "warmup_stable_decay_warmup"
 
 
+def test_auto_keeps_within_the_bounds_that_a_constructor_enforces(tmp_path):
+    assert min(one["opt_hparams"]["d"] for one in planned(tmp_path, "torch.optim.Adafactor")) >= 1
+
+
+def test_a_class_that_divides_by_the_rate_survives_a_warm_up_from_0(tmp_path):
+    class Dividing(Rule):
+        def direction(self, p, group):
+            return p.grad * group["lr"] / torch.tensor(group["lr"])
+
+    warm_up = {"schedule": "constant_warmup", "base_lr": 0.1, "warmup_steps": 2}
+    for name in (registered(Dividing), "sgd"):
+        hps = hparams(optimizer=name, lr_hparams=warm_up, **SMALL)
+        run(hps, tmp_path / str(name == "sgd"), num_train_steps=3)
+    assert_close(tmp_path / "True", tmp_path / "False")
+
+
 class Duck:
     def __init__(self, params, lr):
         inner = torch.optim.SGD(params, lr, momentum=0.5)
@@ -471,6 +487,18 @@ def test_llama_has_hugging_face_s_names(tmp_path):
     layer += [f"mlp.{kind}_proj" for kind in ("gate", "up", "down")]
     names = ["lm_head", "model.embed_tokens", "model.norm", *(f"model.layers.0.{n}" for n in layer)]
     assert seen[0].keys() == {f"{name}.weight" for name in names}
+
+
+def test_small_tensors_get_one_thread_and_the_caller_keeps_its_own(tmp_path, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    seen, before = set(), torch.get_num_threads()
+
+    class Counting(Rule):
+        def step(self):
+            seen.add(torch.get_num_threads())
+
+    run(using(Counting), tmp_path, num_train_steps=1)
+    assert seen == {1} and torch.get_num_threads() == before
 
 
 def idle_torch(params, lr=0.1, momentum=0.9, sharpness=0.3):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import io
 import logging
@@ -17,6 +18,8 @@ import torch
 from .failures import Refusal
 from .groups import Trained, build_optimizers
 from .recipe import Call, Recipe
+
+_NEGLIGIBLE = 1e-6
 
 Backward = Callable[[str], torch.Tensor]
 """Sets each `.grad` on the step's batch, and returns the loss.
@@ -43,6 +46,7 @@ class Driver:
         model: torch.nn.Module | None = None,
     ) -> None:
         self.recipe, self.params, rate = recipe, [one.param for one in tensors], rate or 1.0
+        self._rate = rate
         self._stretched = [one for one in tensors if one.ratio != 1]
         if self._stretched and _takes_group_rates(recipe, rate):
             tensors = [dataclasses.replace(one, rate=one.rate * one.ratio) for one in tensors]
@@ -75,8 +79,13 @@ class Driver:
     def has_eval(self) -> bool:
         return bool(self._with_eval)
 
+    @functools.cached_property
+    def least_rate(self) -> float:
+        return _least_rate(self.recipe, self._rate)
+
     def step(self, number: int, rate: float, backward: Backward, num_labels: float = 1) -> None:
         """`number` counts from 0, and `num_labels` is how many terms the loss is the mean of."""
+        rate = rate or self.least_rate
         for optimizer, shares in zip(self.optimizers, self._shares, strict=True):
             for group, share in zip(optimizer.param_groups, shares, strict=False):
                 if share:
@@ -224,8 +233,27 @@ def _takes_group_rates(recipe: Recipe, rate: float) -> bool:
         return False
     if recipe.only_roles:
         return True
+    driver = _tried(recipe, rate, [rate] * 3, second_factor=2)  # A first step may not move.
+    # One with `eval()` keeps a copy of the parameters, which a longer step would leave behind.
+    return driver is not None and (driver.has_eval or not torch.equal(*driver.params))
+
+
+def _least_rate(recipe: Recipe, rate: float) -> float:
+    """0, where a warm-up starts, unless the class divides by it."""
+    for least in (0.0, _NEGLIGIBLE * rate):
+        driver = _tried(recipe, rate, [least, rate, rate])
+        if driver and all(param.isfinite().all() for param in driver.params):
+            return least
+    return 0.0
+
+
+def _tried(
+    recipe: Recipe, rate: float, rates: Sequence[float], second_factor: float = 1
+) -> Driver | None:
+    """After a step at each of `rates` on two equal matrices. None if it fails."""
     params = [torch.nn.Parameter(torch.eye(2)) for _ in range(2)]
-    tensors = [Trained(f"{i}.weight", p, "hidden", rate=i + 1) for i, p in enumerate(params)]
+    tensors = [Trained("0.weight", params[0], "hidden")]
+    tensors += [Trained("1.weight", params[1], "hidden", rate=second_factor)]
 
     def backward(_: str) -> torch.Tensor:
         set_gradient(params, [torch.eye(2)] * 2)
@@ -234,12 +262,9 @@ def _takes_group_rates(recipe: Recipe, rate: float) -> bool:
     try:
         with off_stage(), seeded(0, params[0].device):
             driver = Driver(recipe, tensors, rate)
-            if (
-                driver.has_eval
-            ):  # It keeps a copy of the parameters, which a longer step would miss.
-                return True
-            for number in range(3):  # The first step may only fill its state.
-                driver.step(number, rate, backward)
+            driver.least_rate = 0.0
+            for number, own in enumerate(rates):
+                driver.step(number, own, backward)
     except Exception:
-        return False
-    return not torch.equal(*params)
+        return None
+    return driver

@@ -55,7 +55,7 @@ class Rehearsal:
 
     def backward(self, _: str = "same") -> torch.Tensor:
         """That of a quadratic, whose minimum moves at each step."""
-        params, generator = self.driver.params, torch.Generator().manual_seed(self.number)
+        params, generator = self.driver.params, torch.Generator().manual_seed(self.number + 1)
         grads = [p.detach() - torch.randn(p.shape, generator=generator).to(p) for p in params]
         set_gradient(params, grads)
         return torch.stack([grad.square().sum() for grad in grads]).sum() / 2

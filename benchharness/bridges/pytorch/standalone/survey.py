@@ -56,7 +56,8 @@ class Survey:
             grad = value.grad if isinstance(value, torch.nn.Parameter) else None
             return [entries.sum().item(), entries.square().sum().item(), grad, vars(value)]
         if isinstance(value, dict):
-            return [*value.keys(), *value.values()]
+            # Merely looking a tensor's state up may leave an empty entry.
+            return [part for item in value.items() if not _is_empty(item[1]) for part in item]
         if isinstance(value, list | tuple | set | frozenset | collections.deque):
             return list(value)
         if isinstance(value, random.Random):
@@ -92,6 +93,10 @@ def named_globals(function: types.FunctionType) -> list[Any]:
     found = [function.__globals__[name] for name in names if name in function.__globals__]
     modules = [m for m in found if isinstance(m, types.ModuleType) and is_foreign(m.__name__)]
     return found + [vars(m)[name] for m in modules for name in names if name in vars(m)]
+
+
+def _is_empty(value: Any) -> bool:
+    return type(value) is dict and not value
 
 
 def _held_by(code: Any) -> list[Any]:
