@@ -209,11 +209,10 @@ class _Loop:
 
 
 def _advice(plan: Plan, options: SweepOptions) -> str:
-    if not (options.phase and plan.has_rounds_left):
-        return ""
-    if options.phase == "retest":
+    untuned = (job for job in plan.jobs("tune") if job.status() not in ENDED)
+    if options.phase == "retest" and (plan.has_rounds_left or any(untuned)):
         return "When every shard has ended, run both phases again: more trials may follow."
-    if options.shard and plan.has_open_searches:
+    if options.phase == "tune" and options.shard and plan.has_open_searches:
         return "When every shard has ended, run them all again: rounds may be left."
     return ""
 
