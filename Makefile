@@ -10,7 +10,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: quickstart demo test test-most test-shipped-compiler exhaustive quick lowest lint
 
 quickstart: $(VENV)/.installed
-	$(BIN)/benchharness sweep quickstart
+	$(BIN)/benchharness compare muon
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m benchharness.main --model=fully_connected --dataset=digits

@@ -1,5 +1,6 @@
 # Copy this file into a folder with data/novels/, which holds train.txt, val.txt and test.txt.
 # Then: benchharness sweep novels.yaml
+selection: best
 workloads:
   novels:
     model: llama

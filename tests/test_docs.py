@@ -38,22 +38,20 @@ def readmes_files(request, tmp_path):
     [plugin] = (
         code for code in re.findall(r"```python\n(.*?)```", readme, re.S) if library in code
     )
-    [study] = re.findall(r"```yaml\n(.*?)```", readme, re.S)
     (tmp_path / "mine.py").write_text(plugin)
-    (tmp_path / "mine.yaml").write_text(f"{study}num_trials: 4\nnum_studies: 3\n")
 
 
 @pytest.mark.slow
 @pytest.mark.sampled("optax")
-def test_the_readmes_optimizer_and_study_pass_the_checks(tmp_path, readmes_files):
-    result = command("sweep", "mine.yaml", "--dry_run", cwd=tmp_path)
+def test_the_readmes_optimizer_passes_the_checks(tmp_path, readmes_files):
+    result = command("compare", "mine.py", "--dry_run", cwd=tmp_path)
     assert result.returncode == 0 and "mine" in result.stdout, result.stderr
 
 
 @pytest.mark.slow
 @pytest.mark.exhaustive
 def test_the_readme_takes_an_optimizer_to_a_speedup(tmp_path, readmes_files):
-    command("sweep", "mine.yaml", cwd=tmp_path)
+    command("compare", "mine.py", "--num_trials=4", "--num_seeds=2", cwd=tmp_path)
     mine = pd.read_csv(tmp_path / "runs/mine/speedups.csv").set_index("algorithm").loc["mine"]
     assert mine.ci_low < mine.speedup < mine.ci_high
 

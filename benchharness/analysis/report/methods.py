@@ -12,7 +12,8 @@ from benchharness.analysis.statistics.scaling.study_speedups import Scaling
 from benchharness.analysis.statistics.verdicts import Comparison
 from benchharness.plan.manifest import NEIGHBOURS
 from benchharness.results.formatting import counted, format_value, join_with_and
-from benchharness.results.ledger import Ledger
+from benchharness.results.ledger import Ledger, steps_trained
+from benchharness.results.records import read_placement
 from benchharness.results.study_results import Results, Run, WorkloadResults
 
 _SEARCHES = {
@@ -41,7 +42,7 @@ def methods(results: Results, ledger: Ledger, scalings: Sequence[Scaling]) -> st
             *_tuning(results, ledger),
             *about_hparams(results),
             *_tests(results),
-            *_speedups(scalings),
+            *_speedups(scalings, bool(results.manifest.precision)),
             *_environment(results),
         ]
     )
@@ -134,9 +135,28 @@ def _tuning(results: Results, ledger: Ledger) -> Iterator[str]:
     if any(entry.is_tuned and entry.search.space for entry in entries):
         pruning = ", with pruning" if manifest.prune else ""
         yield f"Ranges were searched by {_SEARCHES[manifest.search]}{pruning}."
+        if manifest.selection == "model":
+            yield (
+                "The trials of a repeat shared one seed, and the point with the best posterior "
+                "mean was selected."
+            )
     if any(workload.cell and workload.cell.budget for workload in manifest.workloads):
-        tuned = ", and was tuned by itself" if results.is_tuned else ""
+        is_warm = any(workload.starts_from for workload in manifest.workloads)
+        tuned = ", and was tuned by itself" if results.is_tuned and not is_warm else ""
         yield f"Each budget is a whole run with its own schedule{tuned}."
+    if pilots := [run for workload in results.pilots for run in workload.runs]:
+        yield (
+            f"To place its budgets around the crossing, {manifest.baseline} first ran its selected "
+            f"points at other budgets, in {counted(len(pilots), 'trial')} "
+            f"({sum(map(steps_trained, pilots)):,} steps)."
+        )
+    if manifest.precision:
+        yield (
+            f"The number of repeats was chosen for a precision of {manifest.precision:.0%} from the "
+            f"variance of the first {manifest.first_repeats}, as in Stein's two-stage procedure."
+        )
+    if reused := sum(bool(read_placement(run.record.path).get("reused")) for run in results.runs):
+        yield f"Of all trials, {reused:,} were taken from earlier studies that had run the same ones."
     yield from tuning_sentences.raised(results)
     count, repeats = len(manifest.retest_seeds[0]), len(manifest.retest_seeds)
     if results.is_tuned:
@@ -186,16 +206,25 @@ def _tests(results: Results) -> Iterator[str]:
         )
 
 
-def _speedups(scalings: Sequence[Scaling]) -> Iterator[str]:
+def _speedups(scalings: Sequence[Scaling], has_precision: bool) -> Iterator[str]:
     if not scalings:
         return
     yield (
         f"The speed-up is the number of examples that {scalings[0].baseline} needs to reach an "
-        "algorithm's final result, divided by the number that the algorithm used. It is read from "
-        f"a least-squares fit of {POWER_LAW} to the baseline's results, or, with fewer than four "
-        "budgets or a significant lack of fit, from a monotone interpolation in log D. Its "
-        "interval is Fieller's, and includes the noise of both sides."
+        "algorithm's final result, divided by the number that the algorithm used."
     )
+    bracketed = [scaling.scales[0].baseline.is_bracketed for scaling in scalings]
+    if not all(bracketed):
+        yield (
+            f"It is read from a least-squares fit of {POWER_LAW} to the baseline's results, or, "
+            "with fewer than four budgets or a significant lack of fit, from a monotone "
+            "interpolation in log D."
+        )
+    if any(bracketed):
+        yield "Between budgets placed around the crossing, it is interpolated in log D."
+    yield "Its interval is Fieller's, and includes the noise of both sides."
+    if any(bracketed) or has_precision:
+        yield "Each algorithm's variance was pooled over its own budgets, in log loss."
     if any(len(scaling.scales) > 1 for scaling in scalings):
         yield "The trend is a t-test of the slope of the log speed-up across scales."
 

@@ -125,7 +125,7 @@ def tuning(workload: WorkloadResults, ledger: Ledger) -> PageTable:
     target = workload.plan.target
     best = f"final {target.metric}" if target.objective == "final" else measure_in_words(workload)
     caption = (
-        "All the tuning ever run in this directory. Best is the selected tuning trial's result "
+        "All the tuning ever run in this directory. Best is the best tuning trial's result "
         f"({best}), as a mean over any repeats."
     )
     if not all(entry.has_settled for entry in workload.entries):
@@ -156,7 +156,7 @@ def selected(workload: WorkloadResults) -> PageTable:
         }
         for entry in workload.entries
     ]
-    caption = "The best tuning trial of each search, which is what the retest ran."
+    caption = "The point that each search selected, which is what the retest ran."
     return PageTable("Selected hparams", caption, _without_empty_columns(rows))
 
 

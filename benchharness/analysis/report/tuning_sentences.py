@@ -22,6 +22,12 @@ def amounts(results: Results) -> Iterator[str]:
     else:
         each = (f"{amount} for {join_with_and(own)}" for amount, own in names.items())
         yield f"Tuning had {'; '.join(each)}."
+    local = [e for w in results.workloads if w.plan.starts_from for e in w.entries if e.search.space]
+    if manifest.search == "adaptive" and local:
+        yield (
+            "At each further budget or scale, a repeat's search went on from that at its "
+            f"neighbour, for another {_amount(local, manifest.prune) or 'trial'}."
+        )
     if untuned:
         yield f"There was no tuning for {join_with_and(untuned)}."
     if manifest.max_trials and manifest.max_trials > manifest.budget:
@@ -61,10 +67,10 @@ def limit_of_scope(entries: Sequence[Entry]) -> str:
 
 
 def searched_entries(results: Results) -> dict[str, list[Entry]]:
-    """By algorithm, without the scales that took their point from another."""
+    """By algorithm, without the searches that took their point, or their start, from another."""
     found = collections.defaultdict(list)
     for workload in results.workloads:
-        for entry in () if workload.plan.tuned_at else workload.entries:
+        for entry in () if workload.plan.tuned_at or workload.plan.starts_from else workload.entries:
             found[entry.name].append(entry)
     return found
 
