@@ -30,6 +30,8 @@ from benchharness.cli import app
 CASES = Path(__file__).parent.absolute() / "compare_cases"
 RIVALS = ("muon", "soap")
 BUDGETS = {"classifier": 30, "language": 80}
+AROUND = {"classifier": [1.5, 2.2], "language": [0.75, 1.35]}
+"""The exhaustive study's budgets for the baseline, as multiples of its rivals'."""
 SMALL_LLAMA = {"width": 32, "num_layers": 1, "head_dim": 16, "mlp_dim": 64}
 
 
@@ -120,7 +122,7 @@ def measure(options: argparse.Namespace) -> None:
             sweep(folder.with_name(f"ladder-{seed}"), *about, [2, 4], keys, options.release)
         elif seed == seeds[0]:  # Every search starts afresh, on seeds of its own.
             keys = {"seed": 1000, "num_trials": 72, "num_studies": 8, "num_seeds": 8}
-            sweep(folder.with_name("exhaustive"), *about, [1.6, 2.6], keys)
+            sweep(folder.with_name("exhaustive"), *about, AROUND[name], keys)
 
 
 def comparisons(results: Path) -> pd.DataFrame:
@@ -150,6 +152,7 @@ def _costs(record: dict, trials: pd.DataFrame) -> dict:
         trained = trials.global_step[~trials.reused].sum()
         seconds = float(told[2]) * (60 if told[3] == "min" else 1)
         found["told_steps"] = int(told[1].replace(",", "")) / trained
+        found["has_reused"] = trials.reused.any()
         found["told_time"] = seconds / record["wall"]
     return found
 
@@ -185,7 +188,7 @@ def show(table: pd.DataFrame) -> None:
     print(judged.groupby(["design", "workload", "rival"]).covers.agg(["sum", "size"]).to_string())
     if "told_steps" in table:
         print("Predicted over true:")
-        print(table[["told_steps", "told_time"]].describe(percentiles=[0.1, 0.5, 0.9]).round(2))
+        print(table.groupby("has_reused")[["told_steps", "told_time"]].describe().round(2).T)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchharness.plan.identity import TrialSpec
-from benchharness.plan.manifest import GRID_FACTOR, Point, Search, WorkloadPlan
+from benchharness.plan.manifest import GRID_FACTOR, Point, Search, WorkloadPlan, folder_name
 from benchharness.results.records import FINISHED, read_record
 from benchharness.studies.executors.host import Host
 from benchharness.studies.executors.jobs import Job, Plan
@@ -21,7 +21,7 @@ from benchharness.studies.search.family import local_trials
 ASSUMED_SPEEDUP = 1.7
 """For `baseline_budgets: auto`. It needs two budgets, and costs between a tie and a lead of 3."""
 _FEW_STEPS, _SECONDS_TO_TIME, _LANES_TO_TIME = 8, 0.5, 4
-_SECONDS_TO_PLAN, _SECONDS_TO_REPORT = 0.05, 6.0
+_SECONDS_TO_PLAN, _SECONDS_TO_REPORT = 0.03, 5.0
 """For each trial, and once. Neither depends on the workload."""
 
 
@@ -99,11 +99,23 @@ def _items(plan: Plan, library: Library) -> Iterator[Item]:
                     yield Item("retest", left[1], retest.spec.num_steps, retest)
             if search.algorithm == manifest.baseline and _has_budgets_to_come(plan, workload):
                 steps, reach = tuning.spec.num_steps, math.log(ASSUMED_SPEEDUP, GRID_FACTOR)
-                yield Item("pilot", repeats, 2 * steps, tuning)
+                if not _was_run_beside(found, library, workload, 2 * steps, is_pilot=True):
+                    yield Item("pilot", repeats, 2 * steps, tuning)
                 for factor in (GRID_FACTOR**k for k in (math.floor(reach), math.ceil(reach))):
+                    if _was_run_beside(found, library, workload, round(factor * steps), False):
+                        continue
                     count = int(min(local_trials(manifest.budget, factor), _size(search)))
                     yield Item("tuning", repeats * count, round(factor * steps), tuning)
                     yield Item("retest", repeats * seeds, round(factor * steps), retest)
+
+
+def _was_run_beside(
+    found: Sequence[Job], library: Library, workload: WorkloadPlan, budget: int, is_pilot: bool
+) -> bool:
+    """Whether a study that has the jobs `found` also went on to this budget of the baseline."""
+    assert workload.cell
+    folder = folder_name(dataclasses.replace(workload.cell, budget=budget, is_pilot=is_pilot).name)
+    return any((p.parents[2] / folder).is_dir() for job in found[:1] for p in library.all_of(job))
 
 
 def _tuning_trials(plan: Plan, workload: WorkloadPlan, search: Search) -> int:

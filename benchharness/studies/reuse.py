@@ -5,7 +5,7 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from benchharness.engines.installation import installation
@@ -29,10 +29,11 @@ class Library:
                     self._by_name[trial.name].append(trial)
 
     def find(self, job: Job) -> Path | None:
-        if job.path.exists():
-            return None
+        return None if job.path.exists() else next(self.all_of(job), None)
+
+    def all_of(self, job: Job) -> Iterator[Path]:
         name = f"{job.spec.id}-{job.hparams['rng_seed']}"
-        return next((path for path in self._by_name.get(name, ()) if _serves(path, job)), None)
+        return (path for path in self._by_name.get(name, ()) if _serves(path, job))
 
     def supply(self, job: Job) -> bool:
         """Whether the job's trial is now there. A kill leaves all of it, or none."""

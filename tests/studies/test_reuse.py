@@ -33,7 +33,7 @@ def test_a_second_candidate_trains_no_trial_of_the_baseline_again(tmp_path, firs
         "slow": 1,
         "other": 0,
     }
-    assert counter.count == 12 == sum(i.count for i in told.items if i.num_steps == 200)
+    assert counter.count == 12 == sum(item.count for item in told.items)
     shutil.rmtree(runs / "first")
     assert reused(write_report([runs / "second"]))["slow"] == 1
     run(document, tmp_path / "alone")

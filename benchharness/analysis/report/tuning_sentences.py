@@ -22,7 +22,9 @@ def amounts(results: Results) -> Iterator[str]:
     else:
         each = (f"{amount} for {join_with_and(own)}" for amount, own in names.items())
         yield f"Tuning had {'; '.join(each)}."
-    local = [e for w in results.workloads if w.plan.starts_from for e in w.entries if e.search.space]
+    local = [
+        e for w in results.workloads if w.plan.starts_from for e in w.entries if e.search.space
+    ]
     if manifest.search == "adaptive" and local:
         yield (
             "At each further budget or scale, a repeat's search went on from that at its "
@@ -70,7 +72,9 @@ def searched_entries(results: Results) -> dict[str, list[Entry]]:
     """By algorithm, without the searches that took their point, or their start, from another."""
     found = collections.defaultdict(list)
     for workload in results.workloads:
-        for entry in () if workload.plan.tuned_at or workload.plan.starts_from else workload.entries:
+        for entry in (
+            () if workload.plan.tuned_at or workload.plan.starts_from else workload.entries
+        ):
             found[entry.name].append(entry)
     return found
 

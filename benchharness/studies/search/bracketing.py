@@ -72,7 +72,10 @@ class Bracketing:
                 piloted = dict(curve)
                 while further := _beyond(piloted, loss, pilots, steps=1):
                     piloted |= self._curve([pilots[further]], count)
-                more = _around(_crossing(piloted, loss), sorted(grid))
+                more = _around(_crossing(piloted, loss), budgets := sorted(grid))
+                if cell.budget in more:  # Near a tie, the rival may turn out on either side.
+                    index = budgets.index(cell.budget)
+                    more = budgets[max(index - 1, 0) : index + 2]
             for steps in (2**power for power in range(len(grid))):
                 tuned |= {budget: grid[budget] for budget in more}
                 curve = self._curve(tuned.values(), count)

@@ -65,16 +65,24 @@ class Proposer:
             return self._near_earlier(tried, count)
         points, scores = tried.points, tried.comparable_scores()
         best = points[int(ranks_of(scores).argmin())]
-        ranges, ends = self._widened(points, best, self._rate_to_probe(points, best, scores))
+        rate = self._rate_to_probe(points, best, scores)
+        model = self._model(tried) if self.is_adaptive else None
+        # An hparam that hardly matters is often at an edge in the best trial, by chance.
+        has_belief = model and self.by_values and len(points) >= _TRIALS_TO_TRUST
+        believed = self._believed(model, tried) if model and has_belief else []
+        leader = (believed or [best])[0] | ({self._rate: best[self._rate]} if self._rate else {})
+        ranges, ends = self._widened(points, leader, rate)
         # The model cannot know what lies beyond all that was tried, so one trial goes and looks.
         unknown = {
             key: end for key, end in ends.items() if key == self._rate or not self._has_start(key)
         }
-        chosen = [best | unknown] if unknown else []
+        chosen = [leader | unknown] if unknown else []
         if lower := self._rate_below_plateau(points, scores):
             chosen.append(best | {self._rate: lower})
-        if self.is_adaptive:
-            return self._by_model(tried, ranges, chosen, count)
+        if model:
+            own = (point for point, age in zip(points, tried.ages, strict=True) if not age)
+            chosen += [point for point in believed if point not in (*own, *chosen)]
+            return self._by_model(model, tried, ranges, chosen, count)
         moved = {key: self._moved(key, ranges[key], best[key]) for key in ranges}
         others = dataclasses.replace(self, space=Space(moved))._halton(len(points), count)
         return (chosen + others)[:count]
@@ -122,15 +130,11 @@ class Proposer:
 
     def _near_earlier(self, tried: Tried, count: int) -> list[Hparams]:
         """The neighbour's best region, at other rates too, since the best rate moves most."""
-        ranges = {
-            key: dimension.covering(point[key] for point in tried.points)
-            for key, dimension in self.space.dimensions.items()
-        }
-        chosen = self._believed(self._model(tried), self._rng(0), ranges)
+        chosen = self._believed(model := self._model(tried), tried)
         if chosen and self._may_probe_rates:
             others = ({self._rate: float(f"{f * chosen[0][self._rate]:.5g}")} for f in (0.5, 2))
             chosen += filter(self.allows, [chosen[0] | other for other in others])
-        return self._by_model(tried, ranges, chosen, count)[:count]
+        return self._by_model(model, tried, self._covering(tried), chosen, count)[:count]
 
     def _rate_to_probe(
         self, points: Sequence[Hparams], best: Hparams, scores: Sequence[Score]
@@ -199,22 +203,31 @@ class Proposer:
             scores = scores_by_rank(ranks_of(tried.comparable_scores()))
         return Surrogate(prior, x, scores, np.array(tried.ages))
 
-    def _believed(
-        self, model: Surrogate, rng: np.random.Generator, ranges: dict[str, Dimension]
-    ) -> list[Hparams]:
+    def _covering(self, tried: Tried) -> dict[str, Dimension]:
+        return {
+            key: dimension.covering(point[key] for point in tried.points)
+            for key, dimension in self.space.dimensions.items()
+        }
+
+    def _believed(self, model: Surrogate, tried: Tried) -> list[Hparams]:
+        """The middle of the region that is nearly best, unless its hparams do not go together."""
+        ranges, rng = self._covering(tried), self._rng(-len(tried.points))
         low, high = np.array([self._bounds(key, ranges[key]) for key in self._keys]).T
         point = self._point(model.centre(rng, low, high), ranges)
         return [point] if self.allows(point) else []
 
     def _by_model(
-        self, tried: Tried, ranges: dict[str, Dimension], chosen: list[Hparams], count: int
+        self,
+        model: Surrogate,
+        tried: Tried,
+        ranges: dict[str, Dimension],
+        chosen: list[Hparams],
+        count: int,
     ) -> list[Hparams]:
-        model, rng = self._model(tried), self._rng(len(tried.points))
+        rng = self._rng(len(tried.points))
         points = [point for point, age in zip(tried.points, tried.ages, strict=True) if not age]
         low, high = np.array([self._bounds(key, ranges[key]) for key in self._keys]).T
         size = Space(ranges).size(self.integer_keys)
-        if self.by_values and points and len(tried.points) >= _TRIALS_TO_TRUST:
-            chosen += [p for p in self._believed(model, rng, ranges) if p not in (*points, *chosen)]
         for point in chosen:
             model.expect(self._positions(point))
         while len(chosen) < count:

@@ -46,7 +46,7 @@ def budgets(directory, is_pilot=False):
 
 @pytest.mark.parametrize(
     ("speed", "pilots", "tuned"),
-    [(2.4, [400, 800], [400, 566]), (1.2, [400], [283]), (0.3, [50, 100], [50, 71])],
+    [(2.4, [400, 800], [400, 566]), (1.2, [400], [141, 283]), (0.3, [50, 100], [50, 71])],
 )
 def test_the_baseline_is_tuned_only_around_the_crossing(tmp_path, speed, pilots, tuned):
     row = speedup(run(study({"fast": speed}), tmp_path))
