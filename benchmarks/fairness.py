@@ -92,6 +92,7 @@ def twins(data: Path, folder: Path, studies: int) -> None:
         study = {"workloads": {name: _once_at(40) | workloads[name]}, "seed": seed, "pack": "auto"}
         twin = "copy" if seed % 5 else "optax.adamw"
         study |= {"algorithms": ["adam", twin], "keep_checkpoints": "selected"}
+        study |= {"selection": "best"}
         if not (file := folder / str(seed) / "comparisons.csv").exists():
             bh.run_study(study, file.parent)
         [row] = pd.read_csv(file).itertuples()

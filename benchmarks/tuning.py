@@ -1,4 +1,4 @@
-"""How close the default search comes to each optimizer's best known point, on real trials.
+"""How close `selection: best` comes to each optimizer's best known point, on real trials.
 
     python benchmarks/tuning.py DATA_DIR RESULTS_DIR [--only WORKLOAD ...]
 

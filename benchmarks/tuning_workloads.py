@@ -68,9 +68,9 @@ def workloads(data: Path) -> dict[str, dict]:
 def searched(
     workload: dict, optimizers: Sequence[str], folder: Path, **settings: object
 ) -> dict[str, list[list[Run]]]:
-    """The tuning trials of each optimizer and repeat, in a study with the defaults."""
+    """The tuning trials of each optimizer and repeat, where each search selects its best trial."""
     study = {"workloads": {"w": workload}, "algorithms": optimizers, "keep_checkpoints": "selected"}
-    bh.run_study(study | settings, folder, phase="tune")
+    bh.run_study(study | {"selection": "best"} | settings, folder, phase="tune")
     [results] = load_results(folder, read_manifest(folder)).workloads
     return {entry.name: [repeat.tuning for repeat in entry.repeats] for entry in results.entries}
 

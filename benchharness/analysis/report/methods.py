@@ -152,11 +152,11 @@ def _tuning(results: Results, ledger: Ledger) -> Iterator[str]:
         )
     if manifest.precision:
         yield (
-            f"The number of repeats was chosen for a precision of {manifest.precision:.0%} from the "
-            f"variance of the first {manifest.first_repeats}, as in Stein's two-stage procedure."
+            f"The number of repeats was chosen for a precision of {100 * manifest.precision:g}% "
+            f"from the variance of the first {manifest.first_repeats}, by Stein's procedure."
         )
     if reused := sum(bool(read_placement(run.record.path).get("reused")) for run in results.runs):
-        yield f"Of all trials, {reused:,} were taken from earlier studies that had run the same ones."
+        yield f"Of all trials, {reused:,} came from earlier studies that had run the same ones."
     yield from tuning_sentences.raised(results)
     count, repeats = len(manifest.retest_seeds[0]), len(manifest.retest_seeds)
     if results.is_tuned:

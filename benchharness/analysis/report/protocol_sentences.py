@@ -63,8 +63,8 @@ def _retest(results: Results, ledger: Ledger) -> list[str]:
     manifest, is_reused = results.manifest, _reuses_seeds(ledger)
     kind = "seed" if is_reused or manifest.exploratory else "fresh seed"
     sentences = [
-        f"{'The selected point' if results.is_tuned else 'Each'} was then retested: trained again on "
-        f"{counted(len(manifest.retest_seeds[0]), kind)}, the same for every algorithm."
+        f"{'The selected point' if results.is_tuned else 'Each'} was then retested: trained "
+        f"again on {counted(len(manifest.retest_seeds[0]), kind)}, the same for every algorithm."
     ]
     if is_reused:
         sentences.append("Earlier selections had already been retested on these seeds.")
