@@ -26,6 +26,8 @@ _DIGITS = 5
 """Drawn values are rounded, so that machines whose `pow` differs agree on them."""
 MAX_SKIPS = 20_000
 """The most draws in search of an untried point. Rounding may mean that one is never drawn."""
+_USUAL_STEPS = 240
+"""The starts of `auto` suit runs of this length, and longer ones."""
 _PRESETS = ("auto", "default")
 _RANGE_KEYS = ("min", "max", "scaling", "feasible_points", "widen")
 
@@ -52,6 +54,16 @@ class Space:
         listed = tuple({rename(key): value for key, value in p.items()} for p in self.listed)
         dimensions = {rename(key): dimension for key, dimension in self.dimensions.items()}
         return dataclasses.replace(self, dimensions=dimensions, listed=listed)
+
+    def for_run(self, num_steps: int) -> "Space":
+        """A short run does better with shorter moving averages, so those start lower."""
+        factor = math.sqrt(max(_USUAL_STEPS / max(num_steps, 1), 1))
+        lowered = {
+            key: max(round(1 - (1 - start) * factor, 6), own.min or 0, min(start, 0.5))
+            for key, start in self.starts.items()
+            if factor > 1 and (own := self.dimensions[key]).scaling == "one_minus_log"
+        }
+        return dataclasses.replace(self, starts={**self.starts, **lowered})
 
     def extremes(self) -> list[Hparams]:
         """A few points that together have both ends of each range and every feasible value."""

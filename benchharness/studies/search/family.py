@@ -8,7 +8,7 @@ from benchharness.studies.search.growth import end_of_round_after, grow
 from benchharness.studies.search.searching import Searcher
 from benchharness.studies.spec.study_file import Study
 
-_LOCAL_SHARE = 0.3
+_LOCAL_SHARE = 0.45
 """Of `num_trials`, for a search that starts from its neighbour."""
 _MIN_LOCAL_TRIALS = 12
 _MAX_LOCAL_REACH = 4.1

@@ -1,5 +1,6 @@
 """The search of one algorithm on one workload: its repeats, and the trial of each point."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -87,7 +88,12 @@ class Searcher:
             source: The search that it starts from, whose repeats must have finished.
             goes_on: Whether its stored points stand.
         """
+        if len(self.rounds) >= num_repeats:
+            return
         study, space, seed = self.study, self.setting.space, seeds.search_seed(self.study)
+        if study.selection == "model" and space.starts:
+            with contextlib.suppress(InputError):  # Then the first trials will say what is wrong.
+                space = space.for_run(self._resolve(self._typical()).num_steps)
         stored = self.stored.search if goes_on and self.stored and space.dimensions else None
         for repeat in range(len(self.rounds), num_repeats):
             proposer = Proposer(
@@ -130,9 +136,7 @@ class Searcher:
     def example(self) -> TrialSpec:
         """A trial like those that it will run. It is checked, though the search has not begun."""
         if not self.specs:
-            space = self.setting.space
-            starts = {k: as_hparam(space.dimensions[k], v) for k, v in space.starts.items()}
-            self._make_point(0, 0, space.points(1, 0, 0, self._integer_keys)[0] | starts)
+            self._make_point(0, 0, self._typical())
         return next(iter(self.specs.values()))
 
     def has_finished(self, num_repeats: int) -> bool:
@@ -165,6 +169,11 @@ class Searcher:
             open_repeats=tuple(i for i, is_so in enumerate(is_open + [True] * waiting) if is_so),
             selected=tuple(selected),
         )
+
+    def _typical(self) -> Hparams:
+        space = self.setting.space
+        starts = {key: as_hparam(space.dimensions[key], at) for key, at in space.starts.items()}
+        return space.points(1, 0, 0, self._integer_keys)[0] | starts
 
     def _hparams_at(self, values: Hparams) -> Hparams:
         return self.engine.complete(self.setting.fixed, values)
