@@ -4,14 +4,14 @@ Every schedule NAME that has no warm-up, including a user's, gets a variant NAME
 """
 
 import functools
+import importlib
 import inspect
 import itertools
 import math
 from collections.abc import Callable
 from typing import Any
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import (
@@ -26,6 +26,11 @@ from benchharness.registry import schedules
 Schedule = Callable[[Any], Any]
 
 
+def _library(step: Any) -> Any:
+    """A study of a command computes its rates with NumPy, and so never imports JAX."""
+    return np if isinstance(step, np.ndarray) else importlib.import_module("jax.numpy")
+
+
 def _with_warmup(make: Callable[..., Schedule]) -> Callable[..., Schedule] | None:
     signature = inspect.signature(make)
     if "warmup_steps" in signature.parameters or "base_lr" not in signature.parameters:
@@ -37,11 +42,10 @@ def _with_warmup(make: Callable[..., Schedule]) -> Callable[..., Schedule] | Non
         later = make(max(num_steps - warmup_steps, 1), **hparams)
         base_lr = hparams.get("base_lr", signature.parameters["base_lr"].default)
 
-        def schedule(step: Any) -> jax.Array:
+        def schedule(step: Any) -> Any:
+            xp = _library(step)
             rising = base_lr * (step / max(warmup_steps, 1)) ** warmup_power
-            return jnp.where(
-                step < warmup_steps, rising, later(jnp.maximum(step - warmup_steps, 0))
-            )
+            return xp.where(step < warmup_steps, rising, later(xp.maximum(step - warmup_steps, 0)))
 
         return schedule
 
@@ -71,7 +75,7 @@ def constant(num_steps: int, *, base_lr: NonNegative) -> Schedule:
         num_steps: The length of the run.
         base_lr: The learning rate.
     """
-    return lambda step: jnp.full(jnp.shape(step), base_lr, jnp.float32)
+    return lambda step: _library(step).full(np.shape(step), base_lr, float)
 
 
 @schedules.register("cosine")
@@ -93,13 +97,12 @@ def cosine(
     end = base_lr * end_factor
     length = max(num_steps - cooldown_steps, 1)
 
-    def schedule(step: Any) -> jax.Array:
+    def schedule(step: Any) -> Any:
+        xp = _library(step)
         # (1 + cos(pi t/T))/2 as a squared sine, which keeps its precision near the end.
-        left = jnp.maximum(length - step, 0) / length
-        rate = end + (base_lr - end) * jnp.sin(0.5 * jnp.pi * left) ** 2
-        return (
-            rate * jnp.clip((num_steps - step) / cooldown_steps, 0, 1) if cooldown_steps else rate
-        )
+        left = xp.maximum(length - step, 0) / length
+        rate = end + (base_lr - end) * xp.sin(0.5 * xp.pi * left) ** 2
+        return rate * xp.clip((num_steps - step) / cooldown_steps, 0, 1) if cooldown_steps else rate
 
     return schedule
 
@@ -131,7 +134,9 @@ def polynomial(
         raise InputError("lr_hparams.decay_steps_factor makes the decay last over 2^31 steps.")
     length = decay_steps or max(int(share), 1)
     end = base_lr * end_factor
-    return lambda step: end + (base_lr - end) * (jnp.maximum(length - step, 0) / length) ** power
+    return lambda step: (
+        end + (base_lr - end) * (_library(step).maximum(length - step, 0) / length) ** power
+    )
 
 
 @schedules.register("piecewise_constant")
@@ -151,8 +156,13 @@ def piecewise_constant(
         decay_factors: One factor of `base_lr` for each event.
     """
     _check_events(decay_events, decay_factors)
-    events, factors = jnp.array(decay_events, jnp.int32), jnp.array([1.0, *decay_factors])
-    return lambda step: base_lr * factors[(events < jnp.expand_dims(step, -1)).sum(-1)]
+    events, factors = np.array(decay_events, np.int32), [1.0, *decay_factors]
+
+    def schedule(step: Any) -> Any:
+        xp = _library(step)
+        return base_lr * xp.array(factors)[(xp.expand_dims(step, -1) > events).sum(-1)]
+
+    return schedule
 
 
 @schedules.register("piecewise_linear")
@@ -172,8 +182,8 @@ def piecewise_linear(
         decay_factors: One factor of `base_lr` for each event.
     """
     _check_events(decay_events, decay_factors)
-    events, factors = jnp.array([0.0, *decay_events]), jnp.array([1.0, *decay_factors])
-    return lambda step: base_lr * jnp.interp(step, events, factors)
+    events, factors = np.array([0.0, *decay_events]), np.array([1.0, *decay_factors])
+    return lambda step: base_lr * _library(step).interp(step, events, factors)
 
 
 @schedules.register("rsqrt_normalized_decay")
@@ -187,7 +197,7 @@ def rsqrt_normalized_decay(
         base_lr: The peak learning rate.
         squash_steps: The offset; a larger one makes the decay slower.
     """
-    return lambda step: base_lr / jnp.sqrt(1 + step / squash_steps)
+    return lambda step: base_lr / _library(step).sqrt(1 + step / squash_steps)
 
 
 @schedules.register("t2t_rsqrt_normalized_decay")
@@ -201,7 +211,9 @@ def t2t_rsqrt_normalized_decay(
         base_lr: The peak learning rate.
         defer_steps: The number of steps before the decay starts.
     """
-    return lambda step: base_lr * jnp.sqrt(defer_steps / jnp.maximum(step, defer_steps))
+    return lambda step: (
+        base_lr * _library(step).sqrt(defer_steps / _library(step).maximum(step, defer_steps))
+    )
 
 
 @schedules.register("mlperf_polynomial")
@@ -230,11 +242,12 @@ def mlperf_polynomial(
     """
     length = max(num_steps - warmup_steps + 1, 1)
 
-    def schedule(step: Any) -> jax.Array:
-        step = jnp.minimum(step, decay_end) if 0 < decay_end < 2**31 else step
+    def schedule(step: Any) -> Any:
+        xp = _library(step)
+        step = xp.minimum(step, decay_end) if 0 < decay_end < 2**31 else step
         rising = start_lr + (base_lr - start_lr) * (step / max(warmup_steps, 1)) ** warmup_power
-        left = jnp.clip(length - (step - warmup_steps), 0, length) / length
-        return jnp.where(step < warmup_steps, rising, end_lr + (base_lr - end_lr) * left**power)
+        left = xp.clip(length - (step - warmup_steps), 0, length) / length
+        return xp.where(step < warmup_steps, rising, end_lr + (base_lr - end_lr) * left**power)
 
     return schedule
 
@@ -253,8 +266,10 @@ def compound(
     """
     known: dict[str, Schedule] = {
         "constant": constant(num_steps, base_lr=base_lr),
-        "linear_warmup": lambda t: jnp.where(t < warmup_steps, t / max(warmup_steps, 1), 1.0),
-        "rsqrt_decay": lambda t: 1 / jnp.sqrt(jnp.maximum(t, max(warmup_steps, 1))),
+        "linear_warmup": lambda t: _library(t).where(
+            t < warmup_steps, t / max(warmup_steps, 1), 1.0
+        ),
+        "rsqrt_decay": lambda t: 1 / _library(t).sqrt(_library(t).maximum(t, max(warmup_steps, 1))),
     }
     names = [name.strip() for name in factors.split("*")]
     for name in names:
@@ -281,7 +296,7 @@ def warmup_stable_decay(
         cooldown_fraction: The length of the decay, as a fraction of the run.
     """
     cooldown = max(num_steps * cooldown_fraction, 1e-9)
-    return lambda step: base_lr * jnp.clip((num_steps - step) / cooldown, 0, 1)
+    return lambda step: base_lr * _library(step).clip((num_steps - step) / cooldown, 0, 1)
 
 
 def _check_events(events: tuple[int, ...], factors: tuple[float, ...]) -> None:

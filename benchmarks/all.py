@@ -18,6 +18,7 @@ BENCHMARKS = [
     ["shampoo.py", "eigh", "google"],
     ["torch_bridge.py"],
     ["torch_threads.py"],
+    ["commands.py"],
     ["text_and_clicks.py"],
     ["tables.py"],
     ["curvature_speed.py"],

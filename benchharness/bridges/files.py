@@ -1,9 +1,6 @@
 """The optimizers of a plugin that does not register them, by the names `FILE` and `FILE:NAME`."""
 
-import functools
 import inspect
-import re
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,20 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from benchharness.bridges.file_names import split_name
 from benchharness.bridges.optax_functions import adapt_function
 from benchharness.bridges.pytorch import classes
+from benchharness.bridges.pytorch.standalone import finding
 from benchharness.errors import InputError, suggestion
 from benchharness.registry import plugins
 from benchharness.registry.signature import read_schema
 
-_NAME = re.compile(r"(?P<file>.+\.py)(:(?P<member>[^:/]+))?", re.IGNORECASE)
-_RATES, _TENSORS = ("learning_rate", "lr"), ("params", "parameters", "named_parameters")
-
-
-def split_name(name: str) -> tuple[str, str | None] | None:
-    """The file and the member, if `name` is of that form."""
-    match = _NAME.fullmatch(name)
-    return (match["file"], match["member"]) if match else None
+_RATES = ("learning_rate", "lr")
 
 
 def find(name: str) -> Callable[..., Any] | None:
@@ -34,7 +26,7 @@ def find(name: str) -> Callable[..., Any] | None:
     file, member = parts
     if (module := plugins.loaded_file(file)) is None:
         raise InputError(f"the optimizer {name} is in a file that is not loaded. Pass --plugin.")
-    found = optimizers_in(module)
+    found = finding.optimizers_in(module, _is_optimizer)
     if member and callable(chosen := vars(module).get(member)):
         return chosen
     if member:
@@ -62,42 +54,17 @@ def several_in(file: str, names: list[str]) -> str:
     )
 
 
-def optimizers_in(module: types.ModuleType) -> dict[str, Callable[..., Any]]:
-    """Those that it defines, or else those that it imports. Nothing is called to find out."""
-    public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-    found = {name: value for name, value in public.items() if _is_optimizer(value)}
-    own = {
-        name: value
-        for name, value in found.items()
-        if isinstance(value, functools.partial) or value.__module__ == module.__name__
-    }
-    # The first name of one that has several.
-    return {
-        name: value for value, name in {v: n for n, v in reversed((own or found).items())}.items()
-    }
-
-
 def _is_optimizer(value: Any) -> bool:
-    while isinstance(value, functools.partial):
-        value = value.func
-    if classes.is_torch_class(value):
-        return value.__module__ != "torch.optim.optimizer"
-    if not inspect.isfunction(value):
-        return False
-    parameters, used = list(inspect.signature(value).parameters), _names_used(value.__code__)
+    value = finding.under_partials(value)
+    if not inspect.isfunction(value) or finding.takes_tensors(value):
+        return finding.is_builder(value)
+    parameters, used = list(inspect.signature(value).parameters), finding.names_used(value.__code__)
     known = [value.__globals__.get(name) for name in used]
-    if parameters[:1] and parameters[0] in _TENSORS:
-        return "optim" in used or any(map(classes.is_torch_class, known))
     origins = (getattr(each, "__module__", getattr(each, "__name__", "")) for each in known)
     uses_optax = any(str(origin).startswith("optax") for origin in origins) or "update" in used
     return uses_optax and bool(
         {*parameters[:1], *parameters[-1:]} & {*_RATES} or _RATES[0] in parameters
     )
-
-
-def _names_used(code: types.CodeType) -> set[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return {*code.co_names, code.co_name}.union(*map(_names_used, inner))
 
 
 def is_traceable(function: Callable[..., Any]) -> bool:

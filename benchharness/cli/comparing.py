@@ -9,7 +9,7 @@ from benchharness.cli.flags import JSON, Flag, Flags, command
 _NOT_OF_A_WORKLOAD = {
     *("dry_run", "experiment_dir", "worker_id", "tracker", "allow_code_change", "num_train_steps"),
     *("coordinator_address", "num_processes", "process_id", "distributed", "max_train_secs"),
-    *("model", "dataset", "eval_frequency", "eval_train_num_batches"),
+    *("model", "dataset", "loss", "eval_frequency", "eval_train_num_batches"),
 }
 _KEYWORDS = (
     Flag("baseline", "What they are measured against: a name or a file. Default: adamw."),
@@ -25,6 +25,11 @@ _KEYWORDS = (
     Flag("num_train_steps", "The candidates' budget. Default: as in train, or 120 for it.", int),
     Flag("eval_frequency", "Steps between reports. Default: only at the end.", int),
     Flag("eval_train_num_batches", "Batches of train to evaluate on. Default: 0.", int),
+    Flag("loss", r"A loss's name. For a command, a pattern that finds it, as 'val loss (\S+)'."),
+    Flag("workdir", "Where a command runs. Default: here.", Path),
+    Flag("depends_on", "A file or folder that a command reads. Repeatable.", tuple[str, ...]),
+    Flag("steps_per_epoch", "For a command that takes {num_epochs}.", int),
+    Flag("timeout_secs", "A command's trial that takes longer has crashed.", float),
     *(
         flag
         for flag in trials.train.flags
@@ -35,7 +40,7 @@ _KEYWORDS = (
 
 
 @command(
-    "compare CANDIDATE... [FLAGS]",
+    "compare CANDIDATE... [FLAGS] [-- COMMAND]",
     "Measure the speed-up of optimizers, given as names or files, over a tuned AdamW",
     Flag("experiment_dir", "The study's directory. Default: a folder in runs/.", Path),
     Flag("dry_run", "Print the plan and its cost, and do nothing else.", bool),
@@ -44,10 +49,14 @@ _KEYWORDS = (
 def compare(flags: Flags, *candidates: str) -> int:
     from benchharness.cli.study_progress import StudyProgress
     from benchharness.comparing.running import run_comparison
-    from benchharness.runtime import process_settings
 
     keywords = flags.given(*(flag.name for flag in _KEYWORDS))
-    process_settings.tune()
+    if flags.trailing is not None:
+        keywords["command"] = flags.trailing
+    else:
+        from benchharness.runtime import process_settings
+
+        process_settings.tune()
     with StudyProgress() as monitor:
         about = flags["experiment_dir"], bool(flags["dry_run"]), keywords, monitor
         found = run_comparison(candidates, *about, functools.partial(print, flush=True))

@@ -92,7 +92,7 @@ def _describe(component: Component) -> str:
 )
 def check(flags: Flags) -> int:
     from benchharness.bridges.algoperf.loading import BRIDGE
-    from benchharness.engines.trainer.auto_ranges import searched_values
+    from benchharness.engines.trainer.presets import searched_values
     from benchharness.hyperparameters.building import build_hparams
     from benchharness.hyperparameters.config import read_config
     from benchharness.runtime import process_settings

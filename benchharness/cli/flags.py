@@ -38,6 +38,8 @@ class Flags:
 
     def __init__(self, command: str, declared: Sequence[Flag]) -> None:
         self._command = command
+        self.trailing: list[str] | None = None
+        """What follows `--`, where the usage has a COMMAND there."""
         self._values = absl_flags.FlagValues()
         self._types = {flag.name: flag.kind for flag in declared}
         for name, description, kind in declared:
@@ -101,6 +103,8 @@ class Command:
 
     def __call__(self, argv: Sequence[str]) -> int | None:
         flags = Flags(self.name, self.flags)
+        if "[-- COMMAND]" in self.usage and "--" in argv:
+            argv, flags.trailing = argv[: argv.index("--")], list(argv[argv.index("--") + 1 :])
         if {"-h", "--help", "--helpfull"} & set(argv):
             print(f"usage: benchharness {self.usage}\n\n{self.summary}.\n{flags.help()}")
             return 0

@@ -22,8 +22,8 @@ SWEEP_OPTIONS = (
     ),
     Flag("executor", "local (the default) runs trials in this process; ray, on Ray."),
     Flag("ray_address", "HOST:PORT of a Ray cluster, or auto. Default: start one here."),
-    Flag("cpus_per_trial", "On Ray. Default: 1.", float),
-    Flag("gpus_per_trial", "On Ray. Default: 1 if the cluster has GPUs.", float),
+    Flag("cpus_per_trial", "On Ray, or for a command. Default: 1.", float),
+    Flag("gpus_per_trial", "On Ray, or for a command. Default: 1 if there are GPUs.", float),
     Flag("phase", "Run only tune, or only retest."),
     Flag("shard", "I/N, with I from 0: run one of N shares of the phase's trials."),
     Flag("allow_code_change", "Keep earlier tuning trials although a plugin has changed.", bool),
@@ -42,6 +42,7 @@ SWEEP_OPTIONS = (
 )
 def run_sweep(flags: Flags, study: str) -> int:
     from benchharness.cli.study_progress import StudyProgress
+    from benchharness.comparing import text
     from benchharness.studies import cost, cost_table
     from benchharness.studies.options import read_options
     from benchharness.studies.progress import StudyMonitor
@@ -58,6 +59,8 @@ def run_sweep(flags: Flags, study: str) -> int:
         return 0
     if flags["dry_run"]:
         with checked_course(study, directory, options, StudyMonitor()) as course:
+            for tensors in course.tensors():
+                print(text.roles(tensors))
             print(cost_table.as_text(cost.cost_of(course.plan(), course.library, course.executor)))
         return 0
     with StudyProgress() as monitor:

@@ -8,6 +8,8 @@ from typing import Any
 from benchharness import registry
 from benchharness.bridges import files
 from benchharness.bridges.algoperf.loading import BRIDGE
+from benchharness.bridges.file_names import split_name
+from benchharness.comparing.design import labels_of
 from benchharness.engines.trainer.setting_checks import optimizer_called
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.schema import TrainingHparams
@@ -39,22 +41,14 @@ class Entrant:
 
 def read_entrants(given: Sequence[str]) -> list[Entrant]:
     """The first is the baseline. Each gets a label of its own."""
-    paths = {
-        Path(parts[0]).expanduser().resolve() for parts in map(files.split_name, given) if parts
-    }
-    entrants: list[Entrant] = []
-    for name in given:
-        entrant = _read(name, paths)
-        labels = entrant.label, name.rpartition("/")[2], name, f"{name} (copy)"
-        free = [label for label in labels if all(label != other.label for other in entrants)]
-        if not free or given[1:].count(name) > 1:
-            raise InputError(f"the candidate {name} is given twice.")
-        entrants.append(dataclasses.replace(entrant, label=free[0]))
-    return entrants
+    paths = {Path(parts[0]).expanduser().resolve() for parts in map(split_name, given) if parts}
+    entrants = [_read(name, paths) for name in given]
+    labels = labels_of(given, [entrant.label for entrant in entrants])
+    return [dataclasses.replace(e, label=own) for e, own in zip(entrants, labels, strict=True)]
 
 
 def _read(name: str, paths: set[Path]) -> Entrant:
-    if not (parts := files.split_name(name)):
+    if not (parts := split_name(name)):
         if "/" in name or (Path(name).is_file() and not optimizer_called(name)):
             raise InputError(f"{name} is neither an optimizer's name nor a .py file.")
         return Entrant(name, registry.optimizers.component(optimizer_called(name) or name))

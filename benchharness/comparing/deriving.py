@@ -1,15 +1,14 @@
 """The study that `compare` runs, as the keys of a study file."""
 
-import dataclasses
-import re
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from benchharness.comparing.candidates import algorithms_of, read_entrants
+from benchharness.comparing.design import Derived, Design, ranges_of
 from benchharness.engines.trainer import workload_keys
 from benchharness.errors import InputError
-from benchharness.hyperparameters.bounds import Count, Positive, PositiveInt
 from benchharness.hyperparameters.building import build_hparams
 from benchharness.hyperparameters.config import read_config
 from benchharness.hyperparameters.values import to_plain
@@ -26,32 +25,6 @@ _SMALL_BATCHES = {"max_target_length": 32, "batch_size": 8}
 _SMALL_RUN = {"num_train_steps": 120, "eval_batch_size": 256, "eval_num_batches": 1}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Design:
-    """The keywords of `compare` that shape its study, besides those of the workload."""
-
-    baseline: str | Path = "adamw"
-    tune: Mapping[str, Any] | tuple[str, ...] | str = ()
-    fix: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    target_metric: str | None = None
-    num_trials: PositiveInt = 31
-    num_studies: PositiveInt = 4
-    num_seeds: PositiveInt = 8
-    seed: Count = 0
-    precision: Positive | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Derived:
-    document: dict[str, Any]
-    setup: TrialSetup
-    """Of the workload, without an algorithm."""
-
-    @property
-    def candidates(self) -> list[str]:
-        return list(self.document["algorithms"])[1:]
-
-
 def derive(candidates: Sequence[str], design: Design, given: Mapping[str, Any]) -> Derived:
     """`given` has the keywords of `build_hparams` and `train`. Paths become absolute."""
     named = [_absolute(str(source)) for source in read_options(_only(given, "plugin")).plugin]
@@ -61,18 +34,22 @@ def derive(candidates: Sequence[str], design: Design, given: Mapping[str, Any]) 
     if design.target_metric:
         workload["target"] = {"metric": design.target_metric}
     sources = [*named, *(str(entrant.file) for entrant in entrants if entrant.file)]
-    document = {
+    document: dict[str, Any] = {
         "plugins": list(dict.fromkeys(sources)),
         "baseline": entrants[0].label,
-        **{key: getattr(design, key) for key in ("num_trials", "num_studies", "num_seeds", "seed")},
-        "precision": design.precision,
+        **design.study_keys,
         "pack": "auto",
         "keep_checkpoints": "selected",
         "workloads": {setup.config.dataset.name: workload},
-        "algorithms": algorithms_of(entrants, _ranges(design.tune), design.fix),
+        "algorithms": algorithms_of(entrants, ranges_of(design.tune), design.fix),
     }
+    code = [file.content.hex() for file in plugins.source_files(document["plugins"])]
+    roles, config = setup.workload.roles.items(), setup.config
+    tensors = [(path, tensor.role, math.prod(tensor.shape)) for path, tensor in roles]
     return Derived(
-        {key: value for key, value in document.items() if value not in (None, [])}, setup
+        {key: value for key, value in document.items() if value != []},
+        [code, setup.dataset.fingerprint],
+        (f"{config.model.name} on {config.dataset.name}", tensors),
     )
 
 
@@ -103,35 +80,6 @@ def _workload(given: dict[str, Any]) -> tuple[dict[str, Any], TrialSetup]:
         "baseline_budgets": "auto",
     }
     return to_plain(workload), setup
-
-
-def _ranges(tune: Mapping[str, Any] | tuple[str, ...] | str) -> dict[str, Any]:
-    """From `KEY=LOW:HIGH`, or from a mapping of pairs or of ranges as a study file has them."""
-    if isinstance(tune, Mapping):
-        is_pair = {
-            key: isinstance(own, tuple | list) and len(own) == 2 for key, own in tune.items()
-        }
-        return {k: _range(k, *map(str, own)) if is_pair[k] else own for k, own in tune.items()}
-    ranges = {}
-    for text in [tune] if isinstance(tune, str) else tune:
-        if not (match := re.fullmatch(r"\s*([^=\s]+)\s*=([^:]+):([^:]+)", text)):
-            raise InputError(f"tune must be KEY=LOW:HIGH, as in beta1=0.8:0.99, not {text!r}.")
-        ranges[match[1]] = _range(*match.groups())
-    return ranges
-
-
-def _range(key: str, *ends: str) -> dict[str, Any]:
-    """On the scale that suits its ends."""
-    try:
-        low, high = (float(end.strip().removesuffix("%")) for end in ends)
-    except ValueError:
-        raise InputError(f"the range of {key} must be two numbers, not {':'.join(ends)}.") from None
-    scaling = "log" if 0 < 10 * low <= high else "linear"
-    scaling = "one_minus_log" if low >= 0.5 and 0.99 <= high < 1 else scaling
-    written = [
-        end.strip() if "%" in end else number for end, number in zip(ends, (low, high), strict=True)
-    ]
-    return {"min": written[0], "max": written[1], "scaling": scaling}
 
 
 def _absolute(source: str) -> str:

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import yaml
 
-from benchharness.comparing.deriving import Derived
+from benchharness.comparing.design import Derived
 from benchharness.errors import InputError
 from benchharness.plan.manifest import digest, folder_name
-from benchharness.registry.plugins import source_files
 from benchharness.results.records import read_json
 from benchharness.storage.files import write_atomically, write_json
 
@@ -52,8 +51,7 @@ def write_study_file(directory: Path, derived: Derived) -> None:
 def _question(derived: Derived) -> str:
     """`precision` only adds to a study."""
     document = derived.document | {"precision": None}
-    code = [file.content.hex() for file in source_files(derived.document.get("plugins", ()))]
-    return digest([document, code, derived.setup.dataset.fingerprint])
+    return digest([document, *derived.origin])
 
 
 def _is_free(folder: Path) -> bool:

@@ -1,16 +1,17 @@
 """From optimizers to their speed-ups over a tuned baseline."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from benchharness.comparing import directory as directories
-from benchharness.comparing import text
-from benchharness.comparing.deriving import WORKLOAD_KEYS, Design, derive
+from benchharness.comparing import of_a_command, text
+from benchharness.comparing.design import Derived, Design
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import PathLike
 from benchharness.hyperparameters.values import convert
@@ -23,7 +24,6 @@ from benchharness.studies.cost import cost_of
 from benchharness.studies.options import SweepOptions, read_options
 from benchharness.studies.progress import StudyMonitor
 from benchharness.studies.sweep import Outcome, checked_course, run_course
-from benchharness.training.workload.dataset_loading import reusing_datasets
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +48,7 @@ def compare(
         experiment_dir: The study's own directory. By default, a folder in `runs/`.
         dry_run: Train nothing but a few timed steps, and return a table of the cost.
         **options: The flags of `benchharness compare`. `tune` may also map keys to `(low, high)`.
+            `command`, a string or a list, is what follows `--` there.
 
     Raises:
         InputError: Before any trial runs.
@@ -84,17 +85,17 @@ def run_comparison(
     """`show` gets the plan and its cost before any trial runs, and then the verdicts."""
     if not candidates:
         raise InputError("name a candidate: an optimizer, or a file that has one.")
-    design, options, workload = _sorted(keywords)
-    with reusing_datasets():
-        derived = derive(candidates, design, workload)
+    with _derived(candidates, keywords) as (derived, options):
         directory = directory or directories.default_directory(derived)
         check_writable(directory)
         directories.check_is_unedited(directory)
-        if "reuse" not in keywords and directory.resolve().parent.is_dir():
+        # A command may read files and packages that its trials' identity does not cover.
+        if not keywords.keys() & {"reuse", "command"} and directory.resolve().parent.is_dir():
             options = dataclasses.replace(options, reuse=(directory.resolve().parent,))
         with checked_course(derived.document, directory, options, monitor) as course:
             if show:
-                show("\n".join([text.roles(derived.setup), *text.hparams(course.plan().manifest)]))
+                models = [derived.tensors] if derived.tensors else course.tensors()
+                show("\n".join([*map(text.roles, models), *text.hparams(course.plan().manifest)]))
             if dry_run or (show and not options.shard):
                 cost = cost_of(course.plan(), course.library, course.executor)
                 if show:
@@ -111,17 +112,41 @@ def run_comparison(
     if show:
         lines = [f"Warning: {warning}" for warning in outcome.report.page.warnings]
         lines += [outcome.report.text.rpartition("\n")[2]]
+        lines += text.gain_from_tuning(
+            outcome.report.tables["summary"], derived.document["baseline"]
+        )
         show("\n".join([*lines, *text.verdicts(speedups, derived.document["baseline"])]))
     return Comparison(speedups, outcome)
 
 
-def _sorted(keywords: Mapping[str, Any]) -> tuple[Design, SweepOptions, dict[str, Any]]:
+@contextlib.contextmanager
+def _derived(
+    candidates: Sequence[str], keywords: Mapping[str, Any]
+) -> Iterator[tuple[Derived, SweepOptions]]:
+    if "command" in keywords:
+        design, options, workload = _sorted(keywords, of_a_command.WORKLOAD_KEYS)
+        yield of_a_command.derive(candidates, design, workload), options
+        return
+    # These import JAX.
+    from benchharness.comparing import deriving
+    from benchharness.training.workload.dataset_loading import reusing_datasets
+
+    design, options, workload = _sorted(keywords, deriving.WORKLOAD_KEYS)
+    with reusing_datasets():
+        yield deriving.derive(candidates, design, workload), options
+
+
+def _sorted(
+    keywords: Mapping[str, Any], of_the_workload: Sequence[str]
+) -> tuple[Design, SweepOptions, dict[str, Any]]:
     """Each keyword goes to the first of these that takes it."""
     left, parts = dict(keywords), []
-    kinds = read_schema(Design), read_schema(SweepOptions), WORKLOAD_KEYS
+    kinds = read_schema(Design), read_schema(SweepOptions), of_the_workload
     for keys in kinds:
         parts.append({key: left.pop(key) for key in keys if key in left})
     for key in left:
         known = [name for keys in kinds for name in keys]
-        raise InputError(f"{key} is not an option of compare.{suggestion(key, known)}")
+        kind = " with a command" if "command" in keywords else ""
+        kind = " without a command" if not kind and key in of_a_command.WORKLOAD_KEYS else kind
+        raise InputError(f"{key} is not an option of compare{kind}.{suggestion(key, known)}")
     return read_fields(Design, parts[0], ""), read_options(parts[1]), parts[2]

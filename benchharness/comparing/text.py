@@ -7,32 +7,34 @@ from collections.abc import Iterator
 import pandas as pd
 
 from benchharness.analysis.report.speedup_section import speedup_in_words
+from benchharness.engines.protocol import Tensors
 from benchharness.plan.dimension import Dimension
-from benchharness.plan.manifest import Manifest
+from benchharness.plan.manifest import AS_IT_IS, Manifest
+from benchharness.plan.spaces import entries_of
 from benchharness.results.formatting import counted, format_value, join_some
-from benchharness.training.setup import TrialSetup
 
 _OF_THE_ALGORITHM = ("opt_hparams.", "lr_hparams.", "grad_clip", "weight_decay_exclude")
 
 
-def roles(setup: TrialSetup) -> str:
-    by_role: dict[str, list[str]] = {}
-    for path, tensor in setup.workload.roles.items():
-        by_role.setdefault(tensor.role, []).append(path)
-    count = sum(math.prod(tensor.shape) for tensor in setup.workload.roles.values())
-    config = setup.config
-    title = f"{config.model.name} on {config.dataset.name}, with {counted(count, 'parameter')}:"
+def roles(tensors: Tensors) -> str:
+    (model, rows), by_role = tensors, dict[str, list[str]]()
+    for path, role, _ in rows:
+        by_role.setdefault(role, []).append(path)
+    title = f"{model}, with {counted(sum(size for *_, size in rows), 'parameter')}:"
     return "\n".join([title, *(_row(role, join_some(paths, 3)) for role, paths in by_role.items())])
 
 
 def hparams(manifest: Manifest) -> Iterator[str]:
     for search in next(w for w in manifest.workloads if not w.is_baseline_only).searches:
+        if search.algorithm == AS_IT_IS:
+            continue
         searched = [f"{_short(key)} {_range(own)}" for key, own in search.first_space.items()]
         listed = counted(len(search.listed), "listed point") if any(search.listed) else "nothing"
         fixed = [
             f"{_short(key)}={format_value(value)}"
             for key, value in search.fixed.items()
             if key.startswith(_OF_THE_ALGORITHM) and value not in (None, (), [])
+            if key not in search.first_space and not entries_of([key], search.first_space)
         ]
         title = f"{search.algorithm}{', the baseline' * (search.algorithm == manifest.baseline)}:"
         rows = _row("searched", ", ".join(searched) or listed), _row("fixed", ", ".join(fixed))
@@ -54,6 +56,13 @@ def verdicts(speedups: pd.DataFrame, baseline: str) -> Iterator[str]:
             in_time = in_time[0], row["ci_low"] * step_ratio, row["ci_high"] * step_ratio
         time = speedup_in_words(*in_time, row["extrapolated"]) if math.isfinite(step_ratio) else ""
         yield f"{start} {in_data} in data, and {time or 'unknown'} in time."
+
+
+def gain_from_tuning(summary: pd.DataFrame, baseline: str) -> Iterator[str]:
+    for row in summary[summary["algorithm"] == AS_IT_IS].to_dict("records"):
+        own = summary[summary["workload"] == row["workload"]].set_index("algorithm")["mean"]
+        values = format_value(float(own[AS_IT_IS])), format_value(float(own[baseline]))
+        yield f"The {AS_IT_IS} ends at {values[0]}, and with {baseline} tuned at {values[1]}."
 
 
 def _row(name: str, text: str) -> str:

@@ -16,6 +16,8 @@ from benchharness.plan.spaces import Auto, Hparams
 from benchharness.runtime.monitor import Monitor
 
 Report = Mapping[str, Any]
+Tensors = tuple[str, Sequence[tuple[str, str, int]]]
+"""A model's name, and the name, role and size of each of its tensors."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -44,6 +46,8 @@ class Engine:
 
     keys: ClassVar[tuple[str, ...]] = ("num_train_steps",)
     """Those that it adds to a workload's. A budget arrives as `num_train_steps`."""
+    runs_commands: ClassVar[bool] = False
+    """Whether each trial is a process of its own, so that several can run on one machine."""
 
     def __init__(self, workload: Workload, preferences: Preferences) -> None:
         self.workload, self.preferences = workload, preferences
@@ -52,6 +56,16 @@ class Engine:
     def read(cls, given: Mapping[str, Any], key: str, base: Path) -> EngineSettings:
         """Checks the values of `keys`. The workload is at `key` in a file in the folder `base`."""
         return EngineSettings(options=dict(given))
+
+    @classmethod
+    def default_metric(cls, given: Mapping[str, Any]) -> str:
+        """The target of a workload that names none."""
+        return "valid/ce_loss"
+
+    @classmethod
+    def references(cls, workload: Workload, algorithms: Sequence[Algorithm]) -> list[Algorithm]:
+        """Untuned algorithms that the report should show beside those of the file."""
+        return []
 
     @classmethod
     @contextlib.contextmanager
@@ -75,6 +89,10 @@ class Engine:
     def remarks(self, settings: Sequence[tuple[Algorithm, Setting]]) -> list[str]:
         """Sentences on what may be unfair, but only the study's author can judge."""
         return []
+
+    def tensors(self) -> Tensors | None:
+        """The model's, if `settings` had to find them out."""
+        return None
 
     def complete(self, fixed: Hparams, point: Hparams) -> Hparams:
         """All the hparams at a point of a search."""

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.engines.installation import installation
+from benchharness.engines.slots import SLOT
 from benchharness.errors import InputError, TrainingDivergedError
 from benchharness.hyperparameters.values import to_plain
 from benchharness.plan.identity import TrialSpec
@@ -19,6 +20,10 @@ from benchharness.storage.files import WriteError, write_atomically, write_json
 from benchharness.storage.lock import DirectoryInUseError, writer_lock
 from benchharness.storage.measurements import MeasurementFile
 from benchharness.storage.trial import TrialDirectory
+
+
+class WorkloadError(InputError):
+    """A trial shows a fault that the others would have too, so the sweep ends."""
 
 
 @contextlib.contextmanager
@@ -35,6 +40,9 @@ def recording(folder: Path) -> Iterator[None]:
             yield
     except (WriteError, DirectoryInUseError):
         raise
+    except WorkloadError as error:
+        record_crash(folder, f"{error}\n")
+        raise WorkloadError(f"{folder}: {error}") from None
     except InputError as error:
         record_crash(folder, f"{error}\n")
     except (Exception, SystemExit):
@@ -48,6 +56,22 @@ def record_crash(folder: Path, cause: str) -> None:
     write_atomically(folder / CRASH_FILE, cause.encode(errors="replace"))
 
 
+def begin_trial(directory: TrialDirectory, spec: TrialSpec, **more: Any) -> dict[str, Any]:
+    """Returns its metadata. The caller holds the lock."""
+    metadata = {
+        "status": "incomplete",
+        "stop_reason": None,
+        "run_options": {**to_plain(spec.options), "num_train_steps": spec.num_steps},
+        "data_fingerprint": spec.fingerprint.get("data"),
+        "plugins": {},
+        **more,
+    }
+    write_json(directory.hparams_file, to_plain(spec.hparams))
+    directory.write_metadata(metadata)
+    directory.measurements_file.unlink(missing_ok=True)
+    return metadata
+
+
 def write_trial(
     folder: Path,
     spec: TrialSpec,
@@ -56,17 +80,8 @@ def write_trial(
 ) -> None:
     """Writes a trial from its start. It diverges at a report with a value that is not finite."""
     directory, began, step = TrialDirectory(folder), time.monotonic(), 0
-    metadata = {
-        "status": "incomplete",
-        "stop_reason": None,
-        "run_options": {**to_plain(spec.options), "num_train_steps": spec.num_steps},
-        "data_fingerprint": spec.fingerprint.get("data"),
-        "plugins": {},
-    }
     with writer_lock(folder):
-        write_json(directory.hparams_file, to_plain(spec.hparams))
-        directory.write_metadata(metadata)
-        directory.measurements_file.unlink(missing_ok=True)
+        metadata = begin_trial(directory, spec)
         rows, ending = MeasurementFile(directory.measurements_file), "done"
         for report in reports:
             step = report["global_step"]
@@ -86,7 +101,7 @@ def write_trial(
 
 def _own_gpus() -> str:
     """This process's GPUs as the machine numbers them. Slurm renumbers each job's from 0."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = {**os.environ, **SLOT.get().environment}.get("CUDA_VISIBLE_DEVICES")
     allocated = os.environ.get("SLURM_STEP_GPUS") or os.environ.get("SLURM_JOB_GPUS", "")
     if visible is None or not allocated:
         return allocated if visible is None else visible

@@ -7,6 +7,7 @@ from benchharness.errors import InputError, suggestion
 
 ENGINES: dict[str, str | type[Engine]] = {
     "trainer": "benchharness.engines.trainer.engine:TrainerEngine",
+    "command": "benchharness.engines.command.engine:CommandEngine",
 }
 """A built-in one is imported only when a study uses it. A plugin may add a class."""
 

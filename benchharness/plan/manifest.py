@@ -28,6 +28,8 @@ FIRST_RETEST_SEED = 2**30
 """Every tuning seed is lower, so a trial's folder tells its phase."""
 UNDECIDED = "undecided"
 """The verdict that names no winner, so no algorithm may be called that."""
+AS_IT_IS = "script as it is"
+"""The algorithm that a study of a swapped optimizer gets besides its own."""
 NEIGHBOURS = (1.0, 0.5, 2.0)
 """With `tune_at`, the factors on the transferred rate that the other scales try."""
 GRID_FACTOR = 2**0.5

@@ -285,3 +285,35 @@ def split_at_entry(key: str) -> tuple[str, list[str]]:
     parts = key.split(".")
     first = next((i for i, part in enumerate(parts) if i and part.isdecimal()), len(parts))
     return ".".join(parts[:first]), parts[first:]
+
+
+def with_entry(whole: Any, path: list[str], value: Any, key: str) -> Any:
+    """`whole` with `value` at `path`. `key` is the search space's name for that place."""
+    if not path:
+        # An entry of `lr_multipliers` is a pattern with its factor, and a number means the factor.
+        is_rule = isinstance(whole, tuple | list) and len(whole) == 2 and isinstance(whole[0], str)
+        return [whole[0], value] if is_rule and isinstance(value, int | float) else value
+    part, *rest = path
+    if isinstance(whole, dict):
+        return whole | {part: with_entry(whole.get(part), rest, value, key)}
+    if not (isinstance(whole, tuple | list) and part.isdecimal() and int(part) < len(whole)):
+        raise InputError(
+            f"search_space has {key}, but {whole!r:.100} has no entry {part}. Entries count from "
+            "0, and the list itself goes under hparam_overrides."
+        )
+    index = int(part)
+    return [*whole[:index], with_entry(whole[index], rest, value, key), *whole[index + 1 :]]
+
+
+def joined(fixed: Hparams, point: Hparams, integers: Collection[str]) -> Hparams:
+    """The nested hparams at a point, where no component has defaults to add."""
+    given = dict(fixed)
+    for key, value in point.items():
+        name, path = split_at_entry(key)
+        if isinstance(given.get(name), tuple | list) and path:
+            given[name] = with_entry(given[name], path, value, key)
+        else:
+            given[key] = value
+    given |= {k: round(v) for k, v in given.items() if k in integers and isinstance(v, float)}
+    parents = {key.rpartition(".")[0] for key in given}
+    return expand({k: v for k, v in given.items() if v is not None or k not in parents}, "hparams")

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from benchharness.engines.table import engine_named
 from benchharness.plan.identity import TrialSpec
 from benchharness.plan.manifest import GRID_FACTOR, Point, Search, WorkloadPlan, folder_name
 from benchharness.results.records import FINISHED, read_record
@@ -21,6 +22,7 @@ from benchharness.studies.search.family import local_trials
 ASSUMED_SPEEDUP = 1.7
 """For `baseline_budgets: auto`. It needs two budgets, and costs between a tie and a lead of 3."""
 _FEW_STEPS, _SECONDS_TO_TIME, _LANES_TO_TIME = 8, 0.5, 4
+_MORE_STEPS = 64
 _SECONDS_TO_PLAN, _SECONDS_TO_REPORT = 0.03, 5.0
 """For each trial, and once. Neither depends on the workload."""
 
@@ -66,7 +68,8 @@ def cost_of(plan: Plan, library: Library, executor: Executor) -> Cost:
         job = item.model
         cell, variation = job.engine.workload.cell, job.engine.workload.variation
         where = (cell.workload, cell.scale) if cell else (job.workload, str(variation))
-        if (key := (*where, job.algorithm, str(item.stage == "retest"))) not in paces:
+        is_apart = item.stage == "retest" and not _is_command(job)  # It runs outside a pack.
+        if (key := (*where, job.algorithm, str(is_apart))) not in paces:
             paces[key] = _pace(job, executor)
             seconds += paces[key].start_up
         pace, frequency = paces[key], job.spec.options.get("eval_frequency") or item.num_steps
@@ -155,10 +158,27 @@ def _pace(model: Job, executor: Executor) -> Pace:
     first = executor.call(_timed, model, min(_FEW_STEPS, model.spec.num_steps))
     if math.isnan(first.per_step):
         return first
+    if _is_command(model):
+        return _without_start_up(first, model, executor)
     steps = max(_FEW_STEPS, int(_SECONDS_TO_TIME / max(first.per_step, 1e-6)))
     second = executor.call(_timed, model, min(steps, model.spec.num_steps))
     lanes = len(_lanes(model.spec))
     return dataclasses.replace(second, start_up=max(first.per_trial - second.per_trial, 0) * lanes)
+
+
+def _is_command(job: Job) -> bool:
+    return engine_named(job.engine.workload.engine).runs_commands
+
+
+def _without_start_up(first: Pace, model: Job, executor: Executor) -> Pace:
+    """Unless a command's steps are counted, its start-up is in their time. A longer run tells."""
+    steps, training = min(_MORE_STEPS, model.spec.num_steps), first.per_step * _FEW_STEPS
+    if steps <= _FEW_STEPS or first.per_trial > training:
+        return first
+    second = executor.call(_timed, model, steps)
+    per_step = max((second.per_step * steps - training) / (steps - _FEW_STEPS), 0)
+    per_trial = second.per_trial + (second.per_step - per_step) * steps
+    return dataclasses.replace(second, per_trial=per_trial, per_step=per_step)
 
 
 def _lanes(spec: TrialSpec) -> Sequence[int]:

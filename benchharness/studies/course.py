@@ -6,6 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchharness.analysis.report.writing import REPORT_FILE
+from benchharness.engines.protocol import Tensors
+from benchharness.engines.table import engine_named
 from benchharness.errors import InputError
 from benchharness.plan.manifest import FILE_NAME, Manifest, is_study, read_manifest, write_manifest
 from benchharness.studies.executors.host import Host
@@ -13,23 +15,32 @@ from benchharness.studies.executors.jobs import Plan
 from benchharness.studies.executors.local import InProcess
 from benchharness.studies.executors.protocol import Executor
 from benchharness.studies.executors.ray_executor import OnRay
+from benchharness.studies.executors.side_by_side import SideBySide, shares
 from benchharness.studies.history import History, check_is_same_study
 from benchharness.studies.options import SweepOptions
 from benchharness.studies.progress import StudyMonitor
 from benchharness.studies.provenance.source import keep_source
 from benchharness.studies.reuse import Library
 from benchharness.studies.search.planning import Planner
-from benchharness.studies.spec.study_file import StudySource, read_study
+from benchharness.studies.spec.study_file import Study, StudySource, read_study
 from benchharness.studies.superseded import set_aside, superseded_retests
 
 
 def connect(
-    options: SweepOptions, monitor: StudyMonitor, resources: contextlib.ExitStack
+    study: Study, options: SweepOptions, monitor: StudyMonitor, resources: contextlib.ExitStack
 ) -> Executor:
     if options.executor == "ray":
         needs = options.cpus_per_trial or 1, options.gpus_per_trial
         return OnRay(options.ray_address, *needs, resources)
-    return InProcess(Host(monitor, monitor.owns_process, resources))
+    host = Host(monitor, monitor.owns_process, resources)
+    if any(engine_named(workload.engine).runs_commands for workload in study.workloads):
+        is_timed = any(workload.target.objective == "time" for workload in study.workloads)
+        own = shares(options.cpus_per_trial, options.gpus_per_trial, is_timed)
+        return SideBySide(host, own, resources)
+    for name in ("cpus_per_trial", "gpus_per_trial"):
+        if getattr(options, name) is not None:
+            raise InputError(f"{name} needs --executor=ray, or a workload with a command.")
+    return InProcess(host)
 
 
 class Course:
@@ -40,7 +51,7 @@ class Course:
         source: StudySource,
         directory: Path,
         options: SweepOptions,
-        get_executor: Callable[[], Executor],
+        get_executor: Callable[[Study], Executor],
     ) -> None:
         before = _earlier_manifest(directory)
         flags = {"precision": options.precision} if options.precision else {}
@@ -56,7 +67,7 @@ class Course:
             )
         if options.confirm and not (before and (directory / REPORT_FILE).exists()):
             raise InputError(f"{directory} has no report to confirm. Run it without --confirm.")
-        self.executor, directory = get_executor(), directory.absolute()
+        self.executor, directory = get_executor(study), directory.absolute()
         self._planner = Planner(study, directory, before, self.executor)
         first = self._planner.plan()
         check_is_same_study(before, first)
@@ -82,6 +93,12 @@ class Course:
         write_manifest(self._directory, plan.manifest)
         keep_source(self._directory, self.study, plan.code)
         return plan
+
+    def tensors(self) -> list[Tensors]:
+        """Of each model whose roles a script was asked for."""
+        first = {w.key: w.name for w in reversed(self.study.workloads)}.values()
+        requests = map(self._planner.plan().engines.get, reversed(first))
+        return [*filter(None, (self.executor.call(Host.ask, own, "tensors") for own in requests))]
 
     def plan(self) -> Plan:
         """As far as the finished trials allow."""

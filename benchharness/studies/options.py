@@ -29,9 +29,8 @@ class SweepOptions:
     tracker: tuple[TrackerName, ...] = ()
 
     def __post_init__(self) -> None:
-        for name in ("ray_address", "cpus_per_trial", "gpus_per_trial"):
-            if getattr(self, name) is not None and self.executor != "ray":
-                raise InputError(f"{name} needs --executor=ray.")
+        if self.ray_address is not None and self.executor != "ray":
+            raise InputError("ray_address needs --executor=ray.")
         index, count = self.shard_numbers
         if index >= count:
             raise InputError(f"shard must be I/N with I from 0 to N - 1, not {self.shard}.")

@@ -12,6 +12,7 @@ from typing import Any
 import pandas as pd
 
 from benchharness.analysis.report.writing import WrittenReport, write_report
+from benchharness.engines.table import engine_named
 from benchharness.errors import InputError
 from benchharness.formats.documents import PathLike
 from benchharness.hyperparameters.values import convert
@@ -44,7 +45,9 @@ class Outcome:
     @property
     def crash_message(self) -> str:
         file = self.crashed[0].path / CRASH_FILE
-        cause = file.read_text(errors="replace").strip().splitlines()[-1]
+        lines = file.read_text(errors="replace").strip().splitlines()
+        is_command = engine_named(self.crashed[0].engine.workload.engine).runs_commands
+        cause = "\n".join(lines if is_command else lines[-1:])
         return (
             f"{len(self.crashed)} of the trials crashed, and running the study again retries "
             f"them. {file} ends: {cause}"
@@ -114,7 +117,10 @@ def checked_course(
     """`executor` takes the place of the one that `options` name."""
     with contextlib.ExitStack() as resources:
         yield Course(
-            source, directory, options, lambda: executor or connect(options, monitor, resources)
+            source,
+            directory,
+            options,
+            lambda study: executor or connect(study, options, monitor, resources),
         )
 
 

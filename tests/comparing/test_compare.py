@@ -15,6 +15,7 @@ import yaml
 
 import benchharness as bh
 from benchharness.cli import app
+from benchharness.comparing import deriving
 from benchharness.comparing.deriving import Design, derive
 from benchharness.comparing.directory import default_directory, write_study_file
 from benchharness.hyperparameters.config import read_config
@@ -150,7 +151,7 @@ def test_a_mistake_is_named(keywords, message):
 
 
 def test_without_a_workload_it_is_a_small_language_model_on_pythons_source(tmp_path):
-    setup = derive(["muon"], Design(), {}).setup
+    _, setup = deriving._workload({})
     assert (setup.config.model.name, setup.config.dataset.name) == ("llama", "python_source")
     texts = {
         name: bytes(split.training_arrays["inputs"].astype("u1"))

@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 import benchharness as bh
-from benchharness.engines.trainer.presets import MASK, SCHEDULE, WARM_UP
+from benchharness.engines.auto.draft import MASK, SCHEDULE, WARM_UP
 from benchharness.hyperparameters.merging import flatten
 from tests.studies.support import RATE, UNTUNED, planned, run_phases, study_file, text_workloads
 from tests.support import PLUGINS

@@ -3,7 +3,7 @@
 import pytest
 
 import benchharness as bh
-from benchharness.engines.trainer.presets import SCHEDULE
+from benchharness.engines.auto.draft import SCHEDULE
 from benchharness.hyperparameters.merging import flatten
 from tests.studies.support import RATE, planned, run_phases, study_file, text_workloads
 

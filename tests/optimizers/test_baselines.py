@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import benchharness as bh
-from benchharness.engines.trainer.auto_ranges import searched_values
+from benchharness.engines.trainer.presets import searched_values
 from benchharness.hyperparameters.config import read_config
 from benchharness.training.optimizer_check.findings import check_optimizer
 from tests.optimizers.support import (

@@ -10,6 +10,7 @@ import pandas as pd
 
 from benchharness.analysis.statistics import inference, scoring
 from benchharness.analysis.statistics.verdicts import Comparison, scope_of
+from benchharness.analysis.statistics.withholding import ignores_its_seed
 from benchharness.results.ledger import Spending, steps_trained
 from benchharness.results.records import read_placement
 from benchharness.results.study_results import (
@@ -26,6 +27,7 @@ def summary_row(workload: WorkloadResults, entry: Entry, spending: Spending) -> 
     runs, has_value = entry.retests, workload.plan.target.value is not None
     finals = [[run.final(workload.metric) for run in repeat.retests] for repeat in entry.repeats]
     mean, low, high = inference.mean_interval(inference.independent_values(finals))
+    low, high = (math.nan, math.nan) if ignores_its_seed(entry) else (low, high)
     done = [run.record for run in runs if run.status == "done"]
     speeds = [r.last("train_time") / max(r.last("global_step"), 1) for r in done]
     hits = sum(math.isfinite(run.to_target("steps")) for run in runs)

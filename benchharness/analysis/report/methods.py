@@ -1,6 +1,7 @@
 """The methods paragraph: the protocol of a study, with its numbers, as a paper would give it."""
 
 import collections
+import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -66,10 +67,12 @@ def _workload(name: str, family: Sequence[WorkloadResults]) -> Iterator[str]:
     plans, target = [each.plan for each in family], family[0].plan.target
     model, data = (_listed(r.record.hparams.get(key) for r in runs) for key in ("model", "dataset"))
     what = f"the model {model} on the dataset {data}" if model and data else "its model"
-    text = (
-        f"The workload {name} trains {what} for {_listed(r.point.num_train_steps for r in runs)} "
-        f"steps of {_listed(sorted(r.point.examples_per_step for r in runs))} examples"
-    )
+    steps = _listed(run.point.num_train_steps for run in runs)
+    sizes = _listed(sorted(run.point.examples_per_step for run in runs))
+    text = f"The workload {name} trains {what} for {steps} steps of {sizes} examples"
+    commands = (run.record.metadata.get("run_options", {}).get("command") for run in runs)
+    if command := next(filter(None, commands), None):
+        text = f"The workload {name} runs `{shlex.join(map(str, command))}` for {steps} steps"
     if extra := _listed(p.cell.budget for p in plans if p.cell and p.is_baseline_only):
         text += f", and the baseline also for {extra} steps"
     if limit := _listed(plan.max_train_secs for plan in plans):

@@ -12,7 +12,7 @@ from benchharness.analysis.statistics.edges import edges_of, open_edges
 from benchharness.analysis.statistics.plateaus import stuck_repeats
 from benchharness.analysis.statistics.step_costs import about_bridges, about_passes
 from benchharness.analysis.statistics.withholding import why_times_differ
-from benchharness.plan.manifest import Manifest
+from benchharness.plan.manifest import AS_IT_IS, Manifest
 from benchharness.results.formatting import join_counted, join_some, join_with_and
 from benchharness.results.ledger import Ledger, read_ledger
 from benchharness.results.records import CRASH_FILE, ENDED
@@ -29,7 +29,7 @@ def warnings_about(results: Results, ledger: Ledger | None = None) -> list[str]:
         for warning in (
             *_about_dropped_trials(workload, manifest, ledger),
             *_about_entries(workload),
-            *_about_budgets(workload.entries),
+            *_about_budgets([each for each in workload.entries if each.name != AS_IT_IS]),
             *_about_costs(workload),
             *_about_the_target(workload),
         ):

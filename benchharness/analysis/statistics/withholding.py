@@ -24,6 +24,11 @@ def why_unjudged(entry: Entry) -> str:
     # Where seeds are the unit, one failed search would count as many independent failures.
     if entry.failed_searches and len(entry.repeats) < MIN_REPEATS:
         return f"a search for {entry.name} diverged in every trial"
+    if ignores_its_seed(entry):
+        return (
+            f"the command gave {entry.name} the same results with different seeds, so their noise "
+            "is unknown (pass it {seed})"
+        )
     if cut := [run for run in (*entry.selected, *entry.retests) if _is_cut_short(run)]:
         first = min(cut, key=steps_trained)
         return (
@@ -60,6 +65,16 @@ def why_hardware_differs(runs: Sequence[Run]) -> str:
     if len({metadata.get("cores") for metadata in done} - {None}) > 1:
         return "ran on different numbers of cores"
     return ""
+
+
+def ignores_its_seed(entry: Entry) -> bool:
+    """Whether a command's runs of each point, of which some had several seeds, all agree."""
+    curves: dict[str, dict[int, tuple[float, ...]]] = collections.defaultdict(dict)
+    for run in (*entry.selected, *entry.retests):
+        if run.status == "done" and "command_code" in run.record.metadata:
+            curves[run.point.id][run.seed] = tuple(run.record.reports[run.workload.target.metric])
+    repeated = [set(own.values()) for own in curves.values() if len(own) > 1]
+    return bool(repeated) and all(len(distinct) == 1 for distinct in repeated)
 
 
 def _is_cut_short(run: Run) -> bool:

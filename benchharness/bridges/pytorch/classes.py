@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import enum
-import functools
 import importlib
 import inspect
 import re
@@ -12,16 +11,23 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from benchharness.bridges.pytorch.standalone.failures import Refusal
+from benchharness.bridges.pytorch.standalone.finding import (
+    MORE,
+    RATE_NAMES,
+    is_plain,
+    is_torch_class,
+    under_partials,
+)
 from benchharness.bridges.signatures import as_hparam, as_unset
 from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.bounds import Count, NonNegative
 from benchharness.hyperparameters.schema import Role
 from benchharness.hyperparameters.values import to_plain
-from benchharness.params.roles import Roles
 from benchharness.registry.table import Adapted, Library
 
 if TYPE_CHECKING:
     from benchharness.bridges.pytorch.standalone.recipe import Recipe
+    from benchharness.params.roles import Roles
 
 LIBRARY_NAME = "torch.optim"
 _TORCH_MUON = {"only_roles": ("input", "hidden"), "rest_lr_ratio": 0.1, "flatten_kernels": True}
@@ -65,20 +71,15 @@ class TorchClass:
         except Refusal as refusal:
             raise InputError(str(refusal)) from None
 
-    def group_names(self, roles: Roles) -> dict[str, str]:
+    def group_names(self, roles: "Roles") -> dict[str, str]:
         recipe = self.recipe()
         rest = f"{recipe.group_flag}=False" if recipe.group_flag else "torch.optim.AdamW"
         return {p: rest for p, t in roles.items() if not recipe.chooses(t.role, len(t.layer_shape))}
 
 
-def is_torch_class(value: Any) -> bool:
-    optim = sys.modules.get(LIBRARY_NAME)
-    return optim is not None and isinstance(value, type) and issubclass(value, optim.Optimizer)
-
-
 def builds_torch_optimizer(function: Callable[..., Any]) -> bool:
     """It takes the parameters first, where an optax function takes the learning rate."""
-    if is_torch_class(_under_partials(function)):
+    if is_torch_class(under_partials(function)):
         return True
     first = next(iter(inspect.signature(function).parameters), "")
     if _TAKES_TENSORS.search(first):
@@ -94,16 +95,19 @@ def builds_torch_optimizer(function: Callable[..., Any]) -> bool:
 
 
 def adapt(builder: Callable[..., Any]) -> Adapted:
-    is_muon = getattr(_optim(), "Muon", None) in getattr(_under_partials(builder), "__mro__", ())
-    from benchharness.bridges.pytorch.standalone.recipe import (
-        MORE,
-        RATE_NAMES,
-        is_plain,
-        options_of,
-    )
+    is_muon = getattr(_optim(), "Muon", None) in getattr(under_partials(builder), "__mro__", ())
+    from benchharness.bridges.pytorch.standalone.recipe import options_of
 
     def build(learning_rate: Any, **hparams: Any) -> TorchClass:
         return TorchClass(builder, hparams)
+
+    return with_options(build, options_of(builder), is_muon)
+
+
+def with_options(
+    build: Callable[..., Any], own: Mapping[str, inspect.Parameter], is_muon: bool
+) -> Adapted:
+    """Gives `build` the hparams of a class that has these options."""
 
     def hparam(option: inspect.Parameter) -> inspect.Parameter:
         if option.default is option.empty or is_plain(option.default):
@@ -112,7 +116,7 @@ def adapt(builder: Callable[..., Any]) -> Adapted:
             option, type(option.default) if isinstance(option.default, enum.Enum) else Any
         )
 
-    shared, own = inspect.signature(BridgeHparams).parameters, options_of(builder)
+    shared = inspect.signature(BridgeHparams).parameters
     defaults = _TORCH_MUON if is_muon else {}
     parameters = [
         inspect.Parameter("learning_rate", inspect.Parameter.POSITIONAL_ONLY),
@@ -123,10 +127,6 @@ def adapt(builder: Callable[..., Any]) -> Adapted:
     build.__dict__["__signature__"] = inspect.Signature(parameters)
     rate = next((own[name].default for name in RATE_NAMES if name in own), None)
     return Adapted(build, bridge="PyTorch", takes_any=MORE in own, default_rate=rate)
-
-
-def _under_partials(function: Callable[..., Any]) -> Callable[..., Any]:
-    return _under_partials(function.func) if isinstance(function, functools.partial) else function
 
 
 def _optim() -> Any:

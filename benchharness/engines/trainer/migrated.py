@@ -6,9 +6,10 @@ Those formats kept no hash of the file, so it is compared with the plan and with
 from collections.abc import Sequence
 from pathlib import Path
 
+from benchharness.engines.auto.draft import COOLDOWN, MASK, SCHEDULE
 from benchharness.engines.trainer.contender import Contender
 from benchharness.engines.trainer.overrides import join
-from benchharness.engines.trainer.presets import COOLDOWN, MASK, SCHEDULE, problem_of, written_space
+from benchharness.engines.trainer.presets import problem_of, written_space
 from benchharness.errors import InputError
 from benchharness.hyperparameters.building import chosen_hparams, read_recipe
 from benchharness.hyperparameters.merging import flatten

@@ -1,14 +1,12 @@
 """Joins what a workload, an algorithm and a point set into one trial's `hparam_overrides`."""
 
 from pathlib import Path
-from typing import Any
 
 from benchharness import registry
-from benchharness.errors import InputError
 from benchharness.hyperparameters.building import build_hparams, chosen_hparams
 from benchharness.hyperparameters.config import select
 from benchharness.hyperparameters.merging import flatten
-from benchharness.plan.spaces import Hparams, points_into_list, split_at_entry
+from benchharness.plan.spaces import Hparams, points_into_list, split_at_entry, with_entry
 
 _OWNERS = (
     ("optimizer", "opt_hparams.", registry.optimizers),
@@ -41,24 +39,7 @@ def with_point(recipe: Path | None, fixed: Hparams, point: Hparams) -> Hparams:
     for key, value in entries.items():
         name, path = split_at_entry(key)
         if isinstance(built.get(name), tuple | list):
-            given[name] = built[name] = _replaced(built[name], path, value, key)
+            given[name] = built[name] = with_entry(built[name], path, value, key)
         else:
             given[key] = value  # A mapping may have such a key too.
     return given
-
-
-def _replaced(whole: Any, path: list[str], value: Any, key: str) -> Any:
-    if not path:
-        # An entry of `lr_multipliers` is a pattern with its factor, and a number means the factor.
-        is_rule = isinstance(whole, tuple | list) and len(whole) == 2 and isinstance(whole[0], str)
-        return [whole[0], value] if is_rule and isinstance(value, int | float) else value
-    part, *rest = path
-    if isinstance(whole, dict):
-        return whole | {part: _replaced(whole.get(part), rest, value, key)}
-    if not (isinstance(whole, tuple | list) and part.isdecimal() and int(part) < len(whole)):
-        raise InputError(
-            f"search_space has {key}, but {whole!r:.100} has no entry {part}. Entries count from "
-            "0, and the list itself goes under hparam_overrides."
-        )
-    index = int(part)
-    return [*whole[:index], _replaced(whole[index], rest, value, key), *whole[index + 1 :]]

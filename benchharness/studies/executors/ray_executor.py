@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from benchharness.engines.recording import record_crash
+from benchharness.engines.recording import WorkloadError, record_crash
 from benchharness.errors import InputError
 from benchharness.results.records import FINISHED
 from benchharness.runtime.join_timeout import JOIN_TIMEOUT_VARIABLE, join_timeout
@@ -58,7 +58,7 @@ class _Worker:
                 if time.monotonic() >= deadline:
                     return error
                 time.sleep(1)
-            except WriteError as error:
+            except (WriteError, WorkloadError) as error:
                 return error
 
 

@@ -69,7 +69,7 @@ def _anonymous(anonymizer: Anonymizer, name: Path, content: bytes) -> tuple[byte
     if text is None or "\0" in text:
         return anonymizer.without_paths_in_binary(content), ""
     text = anonymizer.without_paths(text)
-    if name.name == CRASH_FILE:
+    if name.name == CRASH_FILE or name.suffix == ".log":
         text = anonymizer.without_names(text)
     elif name.suffix == ".json":
         text = anonymizer.without_hosts(text)

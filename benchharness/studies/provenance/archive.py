@@ -20,7 +20,7 @@ from benchharness.storage.trial import checkpoint_step
 from benchharness.studies.provenance import source
 from benchharness.studies.provenance.anonymous_copy import copy_anonymously
 
-_LEFT_OUT = ("latest", "profile", "tensorboard", "wandb")
+_LEFT_OUT = ("latest", "output", "profile", "tensorboard", "wandb")
 
 
 def export_study(directory: Path, output: Path | None) -> Path:

@@ -20,8 +20,16 @@ from benchharness.studies.spec.study_file import Study
 FOLDER = "study_source"
 _EARLIER, _AS_WRITTEN = "earlier", "as_written"
 _INDEX = ".current"
-_NOT_KEPT = ("data_dir", "external_checkpoint_path", "teacher_checkpoint")
-_PATH_KEYS = (*_NOT_KEPT, "hparam_file", "plugin", "plugins", "search_space", "tokenizer")
+_NOT_KEPT = ("data_dir", "external_checkpoint_path", "teacher_checkpoint", "workdir", "depends_on")
+_PATH_KEYS = (
+    *_NOT_KEPT,
+    "hparam_file",
+    "optimizer",
+    "plugin",
+    "plugins",
+    "search_space",
+    "tokenizer",
+)
 
 
 def keep_source(directory: Path, study: Study, code: Sequence[SourceFile]) -> None:

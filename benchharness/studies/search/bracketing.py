@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from benchharness.plan.manifest import GRID_FACTOR, MAX_SPEEDUP, Cell
+from benchharness.plan.manifest import AS_IT_IS, GRID_FACTOR, MAX_SPEEDUP, Cell
 from benchharness.results.records import FINISHED
 from benchharness.results.study_results import Results, WorkloadResults
 
@@ -42,7 +42,7 @@ class Bracketing:
         for workload in self.results.workloads:
             if (cell := workload.plan.cell) and not cell.is_baseline_only:
                 for entry in workload.entries if self._beside(cell, self.reserve) else ():
-                    if entry.name != self._baseline or len(workload.entries) == 1:
+                    if entry.name not in (self._baseline, AS_IT_IS) or len(workload.entries) == 1:
                         try:
                             self._follow(cell, entry.name)
                         except _Unfinished:

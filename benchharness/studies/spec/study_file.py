@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from benchharness.analysis.statistics.inference import MIN_REPEATS
 from benchharness.engines.protocol import Preferences
-from benchharness.engines.table import ENGINES
+from benchharness.engines.table import ENGINES, engine_named
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import PathLike, load_document, shipped_folder
 from benchharness.hyperparameters.bounds import Count, Positive, PositiveInt
@@ -158,6 +158,7 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
             for group in crossed.values()
             for algorithm in group
         ]
+        algorithms += _references(workloads, algorithms)
         refuse_repeated([workload.name for workload in workloads], "workloads")
         refuse_repeated([algorithm.name for algorithm in algorithms], "algorithms")
         num_trials, max_trials = _search_lengths(file, algorithms)
@@ -224,6 +225,12 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
         baseline=baseline,
         settings=settings,
     )
+
+
+def _references(workloads: list[Workload], algorithms: list[Algorithm]) -> list[Algorithm]:
+    """Those that every workload's engine asks for."""
+    first, *others = (engine_named(w.engine).references(w, algorithms) for w in workloads)
+    return [algorithm for algorithm in first if all(algorithm in each for each in others)]
 
 
 def _over_stored(document: Any, stored: Mapping[str, Any]) -> Any:

@@ -25,7 +25,8 @@ _DIRECTIONS = {
 
 
 def engine_of(entry: Any) -> Any:
-    return (entry.get("engine") if isinstance(entry, Mapping) else None) or "trainer"
+    given = entry if isinstance(entry, Mapping) else {}
+    return given.get("engine") or ("command" if "command" in given else "trainer")
 
 
 def read_workloads(name: str, entry: Any, base: Path) -> Iterator[Workload]:
@@ -35,7 +36,8 @@ def read_workloads(name: str, entry: Any, base: Path) -> Iterator[Workload]:
         own_keys = engine_named(engine).keys
     known = (*own_keys, "engine", "hparam_overrides", "target", "vary", *scaling.KEYS)
     settings = read_settings(entry, known, key)
-    target = _read_target(settings.get("target"), f"{key}.target")
+    usual = engine_named(engine).default_metric(settings)
+    target = _read_target(settings.get("target"), f"{key}.target", usual)
     overrides = read_layer(settings.get("hparam_overrides", {}), f"{key}.hparam_overrides", base)
 
     def workload(label: str, given: dict[str, Any], varied: dict[str, Any]) -> Workload:
@@ -84,9 +86,9 @@ def _variations(
     ]
 
 
-def _read_target(entry: Any, key: str) -> Target:
+def _read_target(entry: Any, key: str, usual: str) -> Target:
     given = {k: v for k, v in convert(entry or {}, dict, key).items() if v is not None}
-    metric = convert(given.setdefault("metric", "valid/ce_loss"), str, f"{key}.metric")
+    metric = convert(given.setdefault("metric", usual), str, f"{key}.metric")
     known = next((mode for mode, ends in _DIRECTIONS.items() if metric.endswith(ends)), None)
     if not (known or "mode" in given):
         raise InputError(f"{key}.mode is missing. Say whether a better {metric} is below or above.")

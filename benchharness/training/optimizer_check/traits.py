@@ -6,8 +6,6 @@ Nothing here goes by a registered name, so an algorithm has the same traits howe
 import contextlib
 import dataclasses
 import inspect
-import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -24,33 +22,15 @@ from benchharness.params.names import roles_from_names
 from benchharness.params.paths import Tree, by_path
 from benchharness.runtime import compiler
 from benchharness.training.optimizer_check.effects import with_values
+from benchharness.training.optimizer_check.step_sizes import (
+    DECAY,
+    RATE,
+    STEPS,
+    Traits,
+    layer_and_gradients,
+    step_and_shrinkage,
+)
 from benchharness.training.workload.traced_hparams import follows_run_length
-
-_WIDTH, _WEIGHT_RMS, _GRADIENT_RMS = 64, 0.1, 0.005
-_STEPS, _MEASURED_STEPS = 160, 40
-"""Past the warm-up and the first refresh that second-order methods tend to have."""
-_RATE, _DECAY, _NO_DECAY = 2e-3, 1e-2, 1e-9
-_SMALLEST_STEP = 5e-5
-"""For a rate of 1. Only an optimizer that has yet to find its own step size moves less."""
-
-_Path = Callable[[float, dict[str, float]], np.ndarray]
-"""From a rate and hparams to the kernel after each step."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Traits:
-    """
-    Attributes:
-        step: How far a weight moves in a step at a rate of 1. None if it finds its own step size.
-        shrinkage: The share that a weight loses in a step, at a rate and a weight decay of 1.
-        is_schedule_free: Whether it averages its iterates in place of a decay of the rate.
-        takes_mask: Whether one instance of it can spare some tensors from its weight decay.
-    """
-
-    step: float | None
-    shrinkage: float | None
-    is_schedule_free: bool
-    takes_mask: bool
 
 
 def traits_of(optimizer: Choice, decay_name: str | None) -> Traits:
@@ -80,40 +60,14 @@ def _measure(subject: _Subject) -> Traits:
     step = shrinkage = None
     # One that needs the real model is searched as if it found its own step size.
     with contextlib.suppress(InputError):
-        step, shrinkage = _step_and_shrinkage(runner.path, name)
+        step, shrinkage = step_and_shrinkage(runner.path, name)
     return Traits(step, shrinkage, runner.is_schedule_free, runner.takes_mask(name))
-
-
-def _step_and_shrinkage(path: _Path, decay_name: str | None) -> tuple[float | None, float | None]:
-    def run(rate: float, decay: float) -> np.ndarray:
-        return path(rate, {decay_name: decay} if decay_name else {}).astype(np.float64)
-
-    def step(kernels: np.ndarray) -> float:
-        return math.sqrt(np.mean(np.diff(kernels, axis=0)[-_MEASURED_STEPS:] ** 2))
-
-    plain = run(_RATE, _NO_DECAY)
-    size, slower = step(plain) / _RATE, step(run(_RATE / 4, _NO_DECAY)) / (_RATE / 4)
-    if not (size > _SMALLEST_STEP and 0.5 < slower / size < 2):
-        return None, None
-    if not decay_name:
-        return size, None
-    lost = plain - run(_RATE, _DECAY)
-    start = plain[-1 - _MEASURED_STEPS]
-    share = np.vdot(lost[-1] - lost[-1 - _MEASURED_STEPS], start) / np.vdot(start, start)
-    return size, float(share) / (_MEASURED_STEPS * _RATE * _DECAY) if share > 0 else None
-
-
-def _draw(rng: np.random.Generator, rms: float, *steps: int) -> Tree:
-    shapes = {"kernel": (_WIDTH, _WIDTH), "bias": (_WIDTH,)}
-    layer = {k: rms * rng.standard_normal((*steps, *s), np.float32) for k, s in shapes.items()}
-    return {"layer": layer}
 
 
 class _Runner:
     def __init__(self, optimizer: Choice) -> None:
-        rng = np.random.default_rng(0)
         self._optimizer = optimizer
-        self._params, self._noise = _draw(rng, _WEIGHT_RMS), _draw(rng, _GRADIENT_RMS, _STEPS)
+        self._params, self._noise = ({"layer": each} for each in layer_and_gradients())
         self._roles = roles_from_names(self._params)
         self.is_schedule_free = False
 
@@ -135,7 +89,7 @@ class _Optax(_Runner):
     def _take_steps(self, rate: Any, values: tuple[Any, ...], params: Tree, noise: Tree) -> Tree:
         choice = self._optimizer.replace(**dict(zip(self._names, values, strict=True)))
         if follows_run_length(choice):  # Its warm-ups have then hardly begun.
-            choice = choice.replace(num_steps=100 * _STEPS)
+            choice = choice.replace(num_steps=100 * STEPS)
         optimizer = assemble(choice, rate, TrainingHparams(), self._roles)
 
         def step(point: Tree, grads: Tree) -> Tree:
@@ -179,12 +133,12 @@ class _Torch(_Runner):
 
         with off_stage():
             optimizer, kernels = self._build(rate, hparams, TrainingHparams()), []
-            for number in range(_STEPS):
+            for number in range(STEPS):
                 gradient = 1.0, {path: [g[number]] for path, g in by_path(self._noise).items()}
                 optimizer.step(number, rate, lambda _, gradient=gradient: gradient)
                 kernels.append(kernel())
             # A class may have `eval()` only for an option that is off.
-            with optimizer.evaluating(_STEPS) as has_eval:
+            with optimizer.evaluating(STEPS) as has_eval:
                 says_so = "schedulefree" in type(optimizer.driver.optimizers[0]).__name__.lower()
                 self.is_schedule_free = has_eval and (
                     says_so or bool((kernel() != kernels[-1]).any())
@@ -195,7 +149,7 @@ class _Torch(_Runner):
         from benchharness.bridges.pytorch.standalone.driver import off_stage
 
         with off_stage():
-            [own, *_] = self._build(_RATE, {}, TrainingHparams()).driver.optimizers
+            [own, *_] = self._build(RATE, {}, TrainingHparams()).driver.optimizers
         return dict(own.param_groups[0])
 
     def takes_mask(self, decay_name: str | None) -> bool:
@@ -203,7 +157,7 @@ class _Torch(_Runner):
             return False
         try:
             self._build(
-                _RATE, {decay_name: _DECAY}, TrainingHparams(weight_decay_exclude=("role:bias",))
+                RATE, {decay_name: DECAY}, TrainingHparams(weight_decay_exclude=("role:bias",))
             )
         except InputError:
             return False

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import yaml
 
-from benchharness.engines.trainer import auto_ranges, presets
+from benchharness.engines.auto import draft, ranges
 from benchharness.errors import InputError
 from benchharness.hyperparameters.merging import merge
 from benchharness.plan.manifest import read_manifest, write_manifest
@@ -33,8 +33,8 @@ def shortest(folder, algorithms=("sgd",), **keys):
 
 
 def other_defaults(monkeypatch):
-    monkeypatch.setattr(presets, "_DECAYING", "cosine_warmup")
-    monkeypatch.setattr(auto_ranges, "_REACH", 5)
+    monkeypatch.setattr(draft, "_DECAYING", "cosine_warmup")
+    monkeypatch.setattr(ranges, "_REACH", 5)
 
 
 def test_the_plan_holds_every_setting_and_the_fixed_hparams(stored):

@@ -10,10 +10,7 @@ from typing import Any
 import torch
 
 from .failures import Refusal
-
-RATE_NAMES = ("lr", "learning_rate")
-MORE = "**"
-"""The key of `**kwargs` in `options_of`."""
+from .finding import MORE, RATE_NAMES, is_plain
 
 _MATRIX_ROLES = ("input", "hidden", "head")
 
@@ -121,17 +118,6 @@ class Recipe:
         return self.builder(
             first, **({self.rate_name: rate} if self.rate_name else {}), **arguments
         )
-
-
-def is_plain(value: Any) -> bool:
-    """Whether JSON can hold it."""
-    if isinstance(value, tuple | list):
-        return all(map(is_plain, value))
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and is_plain(item) for key, item in value.items())
-    if isinstance(value, float):
-        return abs(value) < float("inf")
-    return value is None or type(value) in (bool, int, str)
 
 
 def options_of(builder: Builder) -> dict[str, inspect.Parameter]:

@@ -4,19 +4,16 @@ import contextlib
 import dataclasses
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from benchharness.errors import InputError, suggestion
-from benchharness.hyperparameters.config import Choice
 from benchharness.hyperparameters.merging import flatten
-from benchharness.hyperparameters.values import convert, convert_all
+from benchharness.hyperparameters.values import convert
 from benchharness.plan.dimension import Dimension, is_rate
 from benchharness.plan.spaces import Hparams, read_dimension
 from benchharness.registry.table import Component
 from benchharness.results.formatting import join_with_and
-from benchharness.training.optimizer_check.effects import with_values
-from benchharness.training.optimizer_check.traits import group_options
 
 _STEP = 0.0025
 """How far a weight should move in a step. For AdamW, that is a rate of 0.01."""
@@ -25,6 +22,9 @@ _SHRINKAGE = 5e-4
 _REACH = 30
 _MAX_UNDECLARED = 3
 _GROUP = "group_hparams."
+
+Built = Callable[[Hparams], Hparams | None]
+"""From changes of a PyTorch class's hparams to its group, or None if it cannot be built so."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,17 +70,20 @@ def decay_range(step: float | None, shrinkage: float | None) -> Range:
     return _around(_round(_SHRINKAGE / (_STEP * per_step)), _REACH)
 
 
-def decay_name(component: Component, given: Hparams) -> str | None:
-    names = defaults_of(component, given)
-    return next((name for name in names if _DECAY_NAME.fullmatch(name.removeprefix(_GROUP))), None)
+def decay_name(defaults: Hparams) -> str | None:
+    return next(
+        (name for name in defaults if _DECAY_NAME.fullmatch(name.removeprefix(_GROUP))), None
+    )
 
 
-def searched_values(optimizer: Choice, held: Collection[str]) -> dict[str, list[Any]]:
+def searched_values(
+    component: Component, given: Hparams, built: Built, held: Collection[str]
+) -> dict[str, list[Any]]:
     """For each hparam that `auto` would search, but for the rate: its start, and then its ends."""
-    component, given = optimizer.component, dict(optimizer.hparams)
+    defaults = defaults_of(component, given, built)
     # Where `auto` would ask which of many matter, it searches none of them yet.
-    ranges = own_ranges(component, given, held, ranged=defaults_of(component, given))
-    if name := decay_name(component, given):
+    ranges = own_ranges(component, given, built, held, ranged=defaults)
+    if name := decay_name(defaults):
         ranges[name] = decay_range(None, None)
     values = {}
     for name, found in ranges.items():
@@ -91,7 +94,11 @@ def searched_values(optimizer: Choice, held: Collection[str]) -> dict[str, list[
 
 
 def own_ranges(
-    component: Component, given: Hparams, held: Collection[str], ranged: Collection[str]
+    component: Component,
+    given: Hparams,
+    built: Built,
+    held: Collection[str],
+    ranged: Collection[str],
 ) -> dict[str, Range]:
     """By the name under `opt_hparams`: the ranges besides those of the rate and the decay.
 
@@ -100,7 +107,7 @@ def own_ranges(
         held: The hparams that the study fixes or drops.
         ranged: Those that it gives a range.
     """
-    defaults = defaults_of(component, given)
+    defaults = defaults_of(component, given, built)
     ranges = {
         name: usual
         for name, default in defaults.items()
@@ -113,14 +120,14 @@ def own_ranges(
     if component.search is not None:
         declared = {name: _declared(component, name, defaults) for name in component.search}
         return ranges | declared
-    settled = {*ranges, *held, decay_name(component, given)}
+    settled = {*ranges, *held, decay_name(defaults)}
     others = [
         name
         for name, default in defaults.items()
         if name not in settled and _is_tunable(name, default)
     ]
     if len(others) <= _MAX_UNDECLARED:
-        return ranges | {name: _near(component, given, name, defaults[name]) for name in others}
+        return ranges | {name: _near(component, built, name, defaults[name]) for name in others}
     if any(name in ranged for name in others):
         return ranges
     raise InputError(
@@ -131,7 +138,7 @@ def own_ranges(
     )
 
 
-def defaults_of(component: Component, given: Hparams) -> dict[str, Any]:
+def defaults_of(component: Component, given: Hparams, built: Built) -> dict[str, Any]:
     """Each hparam's default, with the entries of `betas` apart."""
     defaults = {name: hparam.default for name, hparam in component.schema.items()}
     if not given.get("only_roles", defaults.get("only_roles")):
@@ -139,26 +146,17 @@ def defaults_of(component: Component, given: Hparams) -> dict[str, Any]:
     if isinstance(betas := defaults.get("betas"), tuple | list):
         defaults |= {f"betas.{index}": beta for index, beta in enumerate(betas)}
     if component.bridge == "PyTorch":
-        defaults |= flatten(_only_in_groups(component, given), _GROUP)
+        defaults |= flatten(_only_in_groups(component, given, built), _GROUP)
     return defaults
 
 
-def _only_in_groups(component: Component, given: Hparams) -> Hparams:
+def _only_in_groups(component: Component, given: Hparams, built: Built) -> Hparams:
     """Those that it is given, and the usual ones that a class with a `group_flag` fills in."""
-    found = (_built(component, given, {}) if given.get("group_flag") else None) or {}
+    found = (built({}) if given.get("group_flag") else None) or {}
     patterns = (*_USUAL_NAMES, _DECAY_NAME)
     usual = {k: v for k, v in found.items() if any(name.fullmatch(k) for name in patterns)}
     usual = {key: value for key, value in usual.items() if key not in component.schema}
     return usual | dict(given.get("group_hparams") or {})
-
-
-def _built(component: Component, given: Hparams, changes: Hparams) -> Hparams | None:
-    """The group of a PyTorch class, or None if it cannot be built so."""
-    with contextlib.suppress(InputError):
-        known = {key: value for key, value in given.items() if key in component.schema}
-        choice = Choice(component, convert_all(known, component.schema, ""))
-        return group_options(with_values(choice, changes))
-    return None
 
 
 def _may_be(name: str, default: Any) -> bool:
@@ -178,11 +176,11 @@ def _is_tunable(name: str, default: Any) -> bool:
     return type(default) is float and 1e-6 < abs(default) < 1e6 and not is_guard
 
 
-def _near(component: Component, given: Hparams, name: str, default: float) -> Range:
+def _near(component: Component, built: Built, name: str, default: float) -> Range:
     """As wide as its bounds allow. A fraction stays one, unless the search widens it."""
     annotation = component.schema[name.partition(".")[0]].annotation if "." not in name else float
     # A class has its bounds in its constructor.
-    can_ask = component.bridge == "PyTorch" and _built(component, given, {})
+    can_ask = component.bridge == "PyTorch" and built({})
     for reach in (4, 2, 1.25, 1.02):
         low, high = sorted(float(f"{end:.3g}") for end in (default / reach, default * reach))
         if 0.8 <= default < 1:  # Probably the coefficient of a moving average.
@@ -197,7 +195,7 @@ def _near(component: Component, given: Hparams, name: str, default: float) -> Ra
             with contextlib.suppress(InputError):
                 for end in limits:
                     convert(end, annotation, name)
-                if not can_ask or all(_built(component, given, {name: end}) for end in limits):
+                if not can_ask or all(built({name: end}) for end in limits):
                     return candidate
     return Range(Dimension(feasible_points=(default,)))
 

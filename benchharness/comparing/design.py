@@ -1,0 +1,84 @@
+"""What `compare` is told about its study, whatever the workload."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from benchharness.engines.protocol import Tensors
+from benchharness.errors import InputError
+from benchharness.hyperparameters.bounds import Count, Positive, PositiveInt
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Design:
+    """The keywords of `compare` that shape its study, besides those of the workload."""
+
+    baseline: str | Path = "adamw"
+    tune: Mapping[str, Any] | tuple[str, ...] | str = ()
+    fix: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    target_metric: str | None = None
+    num_trials: PositiveInt = 31
+    num_studies: PositiveInt = 4
+    num_seeds: PositiveInt = 8
+    seed: Count = 0
+    precision: Positive | None = None
+
+    @property
+    def study_keys(self) -> dict[str, Any]:
+        keys = ("num_trials", "num_studies", "num_seeds", "seed", "precision")
+        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+
+
+@dataclasses.dataclass(frozen=True)
+class Derived:
+    document: dict[str, Any]
+    origin: Any
+    """Hashes of the code and the data, which the document only names."""
+    tensors: Tensors | None = None
+
+    @property
+    def candidates(self) -> list[str]:
+        return list(self.document["algorithms"])[1:]
+
+
+def labels_of(given: Sequence[str], short: Sequence[str]) -> list[str]:
+    """A label of its own for the baseline and each candidate: its `short` name, if that is free."""
+    labels: list[str] = []
+    for name, own in zip(given, short, strict=True):
+        choices = own, name.rpartition("/")[2], name, f"{name} (copy)"
+        free = [label for label in choices if label not in labels]
+        if not free or given[1:].count(name) > 1:
+            raise InputError(f"the candidate {name} is given twice.")
+        labels.append(free[0])
+    return labels
+
+
+def ranges_of(tune: Mapping[str, Any] | tuple[str, ...] | str) -> dict[str, Any]:
+    """From `KEY=LOW:HIGH`, or from a mapping of pairs or of ranges as a study file has them."""
+    if isinstance(tune, Mapping):
+        is_pair = {
+            key: isinstance(own, tuple | list) and len(own) == 2 for key, own in tune.items()
+        }
+        return {k: _range(k, *map(str, own)) if is_pair[k] else own for k, own in tune.items()}
+    ranges = {}
+    for text in [tune] if isinstance(tune, str) else tune:
+        if not (match := re.fullmatch(r"\s*([^=\s]+)\s*=([^:]+):([^:]+)", text)):
+            raise InputError(f"tune must be KEY=LOW:HIGH, as in beta1=0.8:0.99, not {text!r}.")
+        ranges[match[1]] = _range(*match.groups())
+    return ranges
+
+
+def _range(key: str, *ends: str) -> dict[str, Any]:
+    """On the scale that suits its ends."""
+    try:
+        low, high = (float(end.strip().removesuffix("%")) for end in ends)
+    except ValueError:
+        raise InputError(f"the range of {key} must be two numbers, not {':'.join(ends)}.") from None
+    scaling = "log" if 0 < 10 * low <= high else "linear"
+    scaling = "one_minus_log" if low >= 0.5 and 0.99 <= high < 1 else scaling
+    written = [
+        end.strip() if "%" in end else number for end, number in zip(ends, (low, high), strict=True)
+    ]
+    return {"min": written[0], "max": written[1], "scaling": scaling}
