@@ -162,7 +162,9 @@ def test_without_a_workload_it_is_a_small_language_model_on_pythons_source(tmp_p
     ]
     assert all(sum(m in text for text in texts.values()) == 1 for m in modules if m.isascii())
     (tmp_path / "book.txt").write_text("words " * 2000)
-    assert derive(["muon"], Design(), {"data_dir": "book.txt"}).setup.config.dataset.name == "text"
+    assert list(derive(["muon"], Design(), {"data_dir": "book.txt"}).document["workloads"]) == [
+        "text"
+    ]
 
 
 def test_an_edit_of_the_file_gets_a_directory_of_its_own(tmp_path):
