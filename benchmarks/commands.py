@@ -37,7 +37,8 @@ def as_the_script(num_layers: int, width: int, batch_size: int, length: int) -> 
     tokens, model, twin = torch.randint(65, (batch_size, length)), build(), build()
     init, backward = torch.optim.Optimizer.__init__, torch.autograd.backward
     torch.optim.Optimizer.__init__ = init.__wrapped__
-    groups = [{"params": [p for p in twin.parameters() if p.ndim == n]} for n in (1, 2)]
+    groups = [{"params": [p for p in twin[1:].parameters() if p.ndim == n]} for n in (1, 2)]
+    groups.append({"params": twin[0].parameters(), "lr": 2e-3})  # The same three groups.
     plain = torch.optim.AdamW(groups, weight_decay=0.1)
     torch.optim.Optimizer.__init__ = init
     swapped = torch.optim.AdamW(model.parameters())

@@ -133,7 +133,7 @@ class CommandTrial:
         if "refused" in message:
             raise WorkloadError(message["refused"])
         self._was_built |= "built" in message
-        self._was_applied |= message.get("applied", False)
+        self._was_applied |= bool(message.get("applied"))
         if "steps" in message:
             self._steps[message["process"]] = message["steps"]
             self._step_secs = message["seconds"] / message["steps"]

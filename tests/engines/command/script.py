@@ -65,6 +65,8 @@ else:
     optimizer = kind(params[:2] if "two" in habits else params, lr=0.02, weight_decay=0.1, **more)
 others = [torch.optim.SGD(params[2:], lr=0)] if "two" in habits else []
 scheduler = None
+if "hook" in habits:
+    optimizer.register_step_post_hook(lambda *_: net.mix.bias.data.mul_(0.5))
 if "one_cycle" in habits:
     scheduler = torch.optim.lr_scheduler.OneCycleLR(
         optimizer, 0.05, total_steps=5, cycle_momentum=False

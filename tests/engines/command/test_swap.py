@@ -66,7 +66,12 @@ def spied(record):
 
 @pytest.mark.parametrize(
     "habits",
-    ["fused scaler accumulate writes_lr rolls_back one_more", "scaler", "closure tied", "compile"],
+    [
+        "fused scaler accumulate writes_lr rolls_back one_more hook",
+        "scaler",
+        "closure tied",
+        "compile",
+    ],
     ids=["many", "scaler", "closure", "compile"],
 )
 @pytest.mark.sampled("many")

@@ -35,12 +35,19 @@ class Channel:
         self._pipes: list[int] = []
 
     def send(self, **message: Any) -> None:
-        self._pipes = self._pipes or [os.open(self.folder / name, os.O_WRONLY) for name in PIPES]
-        text = json.dumps({"process": os.getpid(), **message}, ensure_ascii=False)
-        for pipe in self._pipes:
-            os.write(pipe, START + text.encode(errors="replace") + END)
+        self._write(json.dumps(message, ensure_ascii=False))
+
+    def send_step(self, count: int, is_applied: bool, seconds: float) -> None:
+        """As `send`, at a fraction of its cost."""
+        own = f'"steps": {count}, "applied": {is_applied:d}, "seconds": {seconds:.6f}'
+        self._write(f'{{"process": {os.getpid()}, {own}}}')
 
     def end(self, kind: str, cause: object) -> NoReturn:
         """`kind` is `refused` or `diverged`. The script could catch an exception, and go on."""
         self.send(**{kind: str(cause)[:_MAX_TEXT]})
         os._exit(1)
+
+    def _write(self, text: str) -> None:
+        self._pipes = self._pipes or [os.open(self.folder / name, os.O_WRONLY) for name in PIPES]
+        for pipe in self._pipes:
+            os.write(pipe, START + text.encode(errors="replace") + END)

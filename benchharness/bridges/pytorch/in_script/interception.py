@@ -34,7 +34,8 @@ class Interceptor:
         self._swap: Swap | None = None
         self._own: Any = None
         """The script's optimizer, once it is known which."""
-        self._is_busy = self._clips = False
+        self._is_busy = self._clips = self._has_hooks = False
+        self._hooked_step = torch.optim.Optimizer.profile_hook_step(self._step)
         self._count, self._began = 0, 0.0
         self._scaler: Any = None
 
@@ -54,10 +55,9 @@ class Interceptor:
         optimizer.built_rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
 
         def step(own: Any, *given: Any, **named: Any) -> Any:
-            return self._step(own, *given, **named)
+            return (self._hooked_step if self._has_hooks else self._step)(own, *given, **named)
 
         if not self._is_watching:
-            step = torch.optim.Optimizer.profile_hook_step(step)  # It runs the script's hooks.
             optimizer.register_state_dict_post_hook(self._save)
             optimizer.register_load_state_dict_pre_hook(self._load)
         optimizer.step = types.MethodType(torch.compiler.disable(step), optimizer)
@@ -68,6 +68,8 @@ class Interceptor:
         atexit.register(self._at_exit, os.getpid())
         if not self._is_watching:
             _wrap(torch.autograd, "backward", torch.compiler.disable(self._backward))
+            for name in ("register_step_pre_hook", "register_step_post_hook"):
+                _wrap(torch.optim.Optimizer, name, self._register)
             _wrap(torch.optim.lr_scheduler.LRScheduler, "step", self._scheduler_step)
 
     def _backward(
@@ -76,9 +78,11 @@ class Interceptor:
         if self._is_busy:
             return backward(tensors, *rest, **named)
         loss = tensors if isinstance(tensors, torch.Tensor) and tensors.numel() == 1 else None
-        if self._alive():
+        if not self._swap and self._alive():
             with self._working():
-                self._begun(loss).note(loss)
+                self._begun(loss)
+        if self._swap:
+            self._swap.note(loss)
         self._is_busy = True  # A checkpointed layer calls it again.
         try:
             return backward(tensors, *rest, **named)
@@ -89,14 +93,17 @@ class Interceptor:
         self._began = self._began or time.monotonic()
         if self._is_watching:
             self._own = self._own or next(iter(self._explicit()), optimizer)
-        if self._is_watching or self._explicit() not in ([], [optimizer]):
+        if self._is_watching or (
+            optimizer is not self._own and self._explicit() not in ([], [optimizer])
+        ):
             result = type(optimizer).step(optimizer, *given, **named)
             if optimizer is self._own:
                 self._stepped(is_applied=not getattr(optimizer, "found_inf", 0))
             return result
-        closure = given[0] if given else named.get("closure")
-        with torch.enable_grad():
-            result = closure() if closure else None
+        closure, result = given[0] if given else named.get("closure"), None
+        if closure:
+            with torch.enable_grad():
+                result = closure()
         with self._working():
             swap = self._begun(None)
             if optimizer is not self._own:
@@ -125,6 +132,11 @@ class Interceptor:
         if not (is_overruled and self._count and scheduler.optimizer is self._own):
             step(scheduler, *given, **named)
 
+    def _register(self, register: Any, *given: Any, **named: Any) -> Any:
+        """Running hooks costs time even where there are none."""
+        self._has_hooks |= not self._is_busy
+        return register(*given, **named)
+
     def _clip(self, clip: Any, *given: Any, **named: Any) -> Any:
         self._clips = True
         return clip(*given, **named)
@@ -133,7 +145,7 @@ class Interceptor:
         self._count += 1
         # The clock began with the first step, after that step's gradient.
         seconds = (time.monotonic() - self._began) * self._count / max(self._count - 1, 1)
-        self._channel.send(steps=self._count, applied=is_applied, seconds=seconds)
+        self._channel.send_step(self._count, is_applied, seconds)
 
     def _begun(self, loss: torch.Tensor | None) -> Swap:
         """It waits for the first loss, whose graph shows the head."""

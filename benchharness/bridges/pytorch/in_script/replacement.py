@@ -141,7 +141,6 @@ class _FrugalDriver(Driver):
     """For each call of the first steps, whether it found nothing changed."""
 
     def _closure(self, loss: torch.Tensor, backward: Backward) -> Callable[[], torch.Tensor]:
-        grads = [param.grad for param in self.params]
         if len(self._habits) == _STEPS_TO_WATCH:
             if not any(self._habits):
                 return lambda: backward("fresh")
@@ -149,6 +148,7 @@ class _FrugalDriver(Driver):
                 unused = [loss]
                 return lambda: unused.pop() if unused else backward("fresh")
             return super()._closure(loss, backward)
+        grads = [param.grad for param in self.params]
         careful, habit = super()._closure(loss, backward), list[bool]()
         self._habits += (habit,)
 

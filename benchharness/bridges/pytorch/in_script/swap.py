@@ -48,7 +48,8 @@ class Swap:
         return self._replacement.driver.optimizers if self._replacement else []
 
     def note(self, loss: torch.Tensor | None) -> None:
-        self.losses.append(None if loss is None else loss.detach())
+        is_needed = self._replacement and not self._replacement.is_plain
+        self.losses.append(loss.detach() if loss is not None and is_needed else None)
 
     def step(
         self, number: int, closure: Callable[[], Any] | None, scaler: Any, clips: bool
@@ -132,9 +133,8 @@ class Swap:
 
     def _loss(self, losses: list[torch.Tensor | None], scaler: Any) -> torch.Tensor:
         """That of which the parameters hold the gradient. NaN if the script did not show it."""
-        assert self._replacement
         known = [loss for loss in losses if loss is not None]
-        if self._replacement.is_plain or not known:
+        if not known:
             return _UNKNOWN
         total = torch.stack([loss.reshape(()) for loss in known]).sum()
         total = total / scaler.get_scale() if scaler else total

@@ -11,7 +11,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,14 @@ Backward = Callable[[str], torch.Tensor]
 It is called with `same` once, as the step begins. `fresh` asks for the gradient at the present
 parameters, and `sampled_labels` for that against labels drawn from the model's own predictions.
 """
+
+
+class _Method(NamedTuple):
+    first: Any
+    others: list[Any]
+    """The optimizers that have it, of which the first gets the arguments."""
+    leading: str | None
+    is_entered: bool
 
 
 class Driver:
@@ -47,6 +55,7 @@ class Driver:
     ) -> None:
         self.recipe, self.params, rate = recipe, [one.param for one in tensors], rate or 1.0
         self._rate = rate
+        self._methods: dict[int, _Method] = {}
         self._stretched = [one for one in tensors if one.ratio != 1]
         if self._stretched and _takes_group_rates(recipe, rate):
             tensors = [dataclasses.replace(one, rate=one.rate * one.ratio) for one in tensors]
@@ -125,22 +134,29 @@ class Driver:
         return [one for one in self.optimizers if hasattr(one, "eval") and hasattr(one, "train")]
 
     def _call(self, call: Call, backward: Backward, values: dict[str, Any]) -> None:
-        grads = [param.grad for param in self.params]
-        first, *others = (one for one in self.optimizers if hasattr(one, call.method))
-        method = getattr(first, call.method)
-        if call.gradient != "same" and not is_context(method):
+        grads = [param.grad for param in self.params] if call.gradient == "sampled_labels" else []
+        first, others, leading, is_entered = self._methods.get(id(call)) or self._look_up(call)
+        if call.gradient != "same" and not is_entered:
             values = values | {"$loss": backward(call.gradient)}
         given = (call.arguments or {}).items()
         arguments = {k: values.get(v, v) if isinstance(v, str) else v for k, v in given}
-        leading = _first_argument(method, arguments) if call.method == "step" else None
-        result = method(*([values[leading]] if leading else []), **arguments)
-        if is_context(method):
+        result = getattr(first, call.method)(*([values[leading]] if leading else []), **arguments)
+        if is_entered:
             with result:
                 backward("fresh" if call.gradient == "same" else call.gradient)
         for optimizer in others:
             getattr(optimizer, call.method)()
         if call.gradient == "sampled_labels":  # No later call may descend along that.
             self._set_grads(grads)
+
+    def _look_up(self, call: Call) -> _Method:
+        """Once, since reading a signature costs as much as a small step."""
+        first, *others = (one for one in self.optimizers if hasattr(one, call.method))
+        method, given = getattr(first, call.method), dict(call.arguments or {})
+        leading = _first_argument(method, given) if call.method == "step" else None
+        return self._methods.setdefault(
+            id(call), _Method(first, others, leading, is_context(method))
+        )
 
     def _closure(self, loss: torch.Tensor, backward: Backward) -> Callable[[], torch.Tensor]:
         self._remember_params()
