@@ -12,6 +12,7 @@ from benchharness.bridges.file_names import split_name
 from benchharness.comparing.design import labels_of
 from benchharness.engines.trainer.setting_checks import optimizer_called
 from benchharness.errors import InputError, suggestion
+from benchharness.formats.documents import load_document
 from benchharness.hyperparameters.schema import TrainingHparams
 from benchharness.plan.dimension import is_rate
 from benchharness.plan.spaces import RATE
@@ -19,6 +20,7 @@ from benchharness.registry import plugins
 from benchharness.registry.table import Component
 
 _OPT = "opt_hparams."
+_OF_THE_SCHEDULE = ("schedule", "warmup_steps", "warmup_power", "cooldown_fraction")
 _ALGOPERF_SPACE = "tuning_search_space.json"
 
 
@@ -33,6 +35,12 @@ class Entrant:
     @property
     def is_submission(self) -> bool:
         return self.component.bridge == BRIDGE
+
+    @property
+    def points(self) -> Any:
+        """The search space that lies beside a submission, or None."""
+        file = self.file.with_name(_ALGOPERF_SPACE) if self.file and self.is_submission else None
+        return load_document(file) if file and file.is_file() else None
 
     def has(self, key: str) -> bool:
         name = key.removeprefix(_OPT).partition(".")[0]
@@ -79,6 +87,10 @@ def algorithms_of(
     dropout rate, is for the baseline too, since it would help that as well.
     """
     ranges, fixed = (_by_full_key(each, entrants[1:]) for each in (ranges, fixed))
+    if "optimizer" in {*ranges, *fixed}:
+        raise InputError("the optimizer is not an hparam to tune or fix: name it as a candidate.")
+    if both := sorted(ranges.keys() & fixed.keys()):
+        raise InputError(f"{both[0]} is both tuned and fixed. Leave out one.")
     algorithms = {}
     for entrant in entrants:
 
@@ -100,10 +112,14 @@ def algorithms_of(
 def _space(entrant: Entrant, ranges: dict[str, Any]) -> Any:
     if not entrant.is_submission:
         return {"extends": "auto", **ranges} if ranges else "auto"
-    if ranges:
-        return {f"{_OPT}learning_rate" if key == RATE else key: ranges[key] for key in ranges}
-    beside = entrant.file.with_name(_ALGOPERF_SPACE) if entrant.file else None
-    return str(beside) if beside and beside.is_file() else "none"
+    if not ranges:
+        return "none" if entrant.points is None else entrant.points
+    if not isinstance(beside := entrant.points or {}, Mapping):
+        raise InputError(f"{entrant.label} has a list of points, so tune cannot add a range to it.")
+    own = {
+        "learning_rate" if key == RATE else key.removeprefix(_OPT): r for key, r in ranges.items()
+    }
+    return {**beside, **own}
 
 
 def _by_full_key(values: Mapping[str, Any], candidates: Sequence[Entrant]) -> dict[str, Any]:
@@ -115,6 +131,8 @@ def _by_full_key(values: Mapping[str, Any], candidates: Sequence[Entrant]) -> di
         is_general = key.startswith("lr_hparams.") or key in TrainingHparams.__dataclass_fields__
         if is_rate(key) and "." not in key and not is_own:
             key = RATE
+        elif key in _OF_THE_SCHEDULE and not is_own:
+            key = f"lr_hparams.{key}"
         elif not key.startswith(_OPT) and (is_own or (is_open and not is_general)):
             key = _OPT + key
         if key.startswith(_OPT) and not any(each.has(key) for each in candidates):

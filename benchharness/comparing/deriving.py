@@ -1,5 +1,6 @@
 """The study that `compare` runs, as the keys of a study file."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -15,6 +16,7 @@ from benchharness.hyperparameters.values import to_plain
 from benchharness.plan.fields import read_layer
 from benchharness.plan.manifest import MAX_SPEEDUP
 from benchharness.registry import plugins
+from benchharness.training.evaluation.evaluator import Evaluator
 from benchharness.training.options import RunOptions, read_options
 from benchharness.training.setup import TrialSetup
 
@@ -31,8 +33,8 @@ def derive(candidates: Sequence[str], design: Design, given: Mapping[str, Any]) 
     plugins.load_plugins(named)
     entrants = read_entrants([str(design.baseline), *candidates])
     workload, setup = _workload({key: given[key] for key in given if key != "plugin"})
-    if design.target_metric:
-        workload["target"] = {"metric": design.target_metric}
+    if metric := design.target_metric or _other_loss(setup):
+        workload["target"] = {"metric": metric}
     sources = [*named, *(str(entrant.file) for entrant in entrants if entrant.file)]
     document: dict[str, Any] = {
         "plugins": list(dict.fromkeys(sources)),
@@ -48,7 +50,7 @@ def derive(candidates: Sequence[str], design: Design, given: Mapping[str, Any]) 
     tensors = [(path, tensor.role, math.prod(tensor.shape)) for path, tensor in roles]
     return Derived(
         {key: value for key, value in document.items() if value != []},
-        [code, setup.dataset.fingerprint],
+        [code, setup.dataset.fingerprint, to_plain(config.to_dict()), [e.points for e in entrants]],
         (f"{config.model.name} on {config.dataset.name}", tensors),
     )
 
@@ -80,6 +82,14 @@ def _workload(given: dict[str, Any]) -> tuple[dict[str, Any], TrialSetup]:
         "baseline_budgets": "auto",
     }
     return to_plain(workload), setup
+
+
+def _other_loss(setup: TrialSetup) -> str | None:
+    """What to tune on, if the workload has no cross-entropy."""
+    columns = [name for name in Evaluator.of(setup).columns if name.startswith("valid/")]
+    losses = (name for name in columns if name.endswith(("loss", "cross_entropy", "_error")))
+    own = [name for name in columns if name == f"valid/{setup.config.loss.name}"]
+    return None if "valid/ce_loss" in columns else next(itertools.chain(own, losses), None)
 
 
 def _absolute(source: str) -> str:

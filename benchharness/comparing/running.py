@@ -96,7 +96,7 @@ def run_comparison(
             if show:
                 models = [derived.tensors] if derived.tensors else course.tensors()
                 show("\n".join([*map(text.roles, models), *text.hparams(course.plan().manifest)]))
-            if dry_run or (show and not options.shard):
+            if dry_run or not options.shard:  # It also shows a candidate that cannot run.
                 cost = cost_of(course.plan(), course.library, course.executor)
                 if show:
                     show(cost_table.as_text(cost))

@@ -123,7 +123,7 @@ class Engine:
     def run(self, trials: Sequence[Trial], monitor: Monitor) -> None:
         """Gives each an ordinary trial directory. There are several if they have a `packing`."""
         for trial in trials:
-            with recording(trial.folder):
+            with recording(trial.folder, trial.spec):
                 write_trial(trial.folder, trial.spec, self.reports(trial.spec), trial.should_stop)
 
     def rehearse(self, trials: Sequence[Trial]) -> None:

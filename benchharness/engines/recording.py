@@ -27,7 +27,7 @@ class WorkloadError(InputError):
 
 
 @contextlib.contextmanager
-def recording(folder: Path) -> Iterator[None]:
+def recording(folder: Path, spec: TrialSpec) -> Iterator[None]:
     """Records where and when the trial inside ran, or why it crashed.
 
     A signal, a full disk and a second writer are not a trial's fault, so they propagate and end
@@ -49,7 +49,10 @@ def recording(folder: Path) -> Iterator[None]:
         record_crash(folder, traceback.format_exc())
     else:
         placement = {"host": socket.gethostname(), "gpus": _own_gpus(), "began": began}
-        write_json(folder / PLACEMENT_FILE, placement | {"ended": time.time()} | installation())
+        write_json(
+            folder / PLACEMENT_FILE,
+            placement | {"ended": time.time(), "id": spec.id} | installation(),
+        )
 
 
 def record_crash(folder: Path, cause: str) -> None:

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchharness.engines.table import engine_named
+from benchharness.errors import InputError
 from benchharness.plan.identity import TrialSpec
 from benchharness.plan.manifest import GRID_FACTOR, Point, Search, WorkloadPlan, folder_name
-from benchharness.results.records import FINISHED, read_record
+from benchharness.results.records import CRASH_FILE, FINISHED, read_record
 from benchharness.studies.executors.host import Host
 from benchharness.studies.executors.jobs import Job, Plan
 from benchharness.studies.executors.protocol import Executor
@@ -44,6 +45,7 @@ class Pace:
     per_report: float
     per_step: float
     num_bytes: float
+    crash: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,6 +79,11 @@ def cost_of(plan: Plan, library: Library, executor: Executor) -> Cost:
         each = pace.per_trial + reports * pace.per_report + item.num_steps * pace.per_step
         seconds += item.count * (each + _SECONDS_TO_PLAN)
         num_bytes += item.count * pace.num_bytes
+    # If all crash, the cause may be that these trials are so short.
+    crashed = [(key, pace.crash) for key, pace in paces.items() if pace.crash]
+    for (*where, algorithm, _), crash in crashed:
+        if any(list(key[:2]) == where and not pace.crash for key, pace in paces.items()):
+            raise InputError(f"{algorithm} crashed in its first steps:\n{crash}")
     return Cost(items, seconds, num_bytes, list(_assumptions(plan)))
 
 
@@ -187,7 +194,7 @@ def _lanes(spec: TrialSpec) -> Sequence[int]:
 
 def _timed(host: Host, model: Job, num_steps: int) -> Pace:
     """Runs where the trials do, in a folder that it removes."""
-    unknown = Pace(*[math.nan] * 5)
+    unknown = Pace(math.nan, math.nan, math.nan, math.nan, math.nan)
     if "BENCHHARNESS_DEVICE_MEMORY_GB" in os.environ:  # The devices are elsewhere.
         return unknown
     spec = dataclasses.replace(model.spec, num_steps=num_steps)
@@ -201,8 +208,10 @@ def _timed(host: Host, model: Job, num_steps: int) -> Pace:
         seconds = (time.perf_counter() - began) / len(jobs)
         records = [record for job in jobs if (record := read_record(job.path)).status == "done"]
         blocks: int = sum(file.stat().st_blocks for file in Path(folder).rglob("*"))
+        crashes = [file.read_text() for job in jobs if (file := job.path / CRASH_FILE).exists()]
     if not records:
-        return unknown
+        ending = "".join(crashes[0].splitlines(keepends=True)[-6:]).rstrip() if crashes else ""
+        return dataclasses.replace(unknown, crash=ending)
     reports = records[0].reports
     training = records[0].last("train_time")
     evaluating = float(reports["eval_time"].sum()) if "eval_time" in reports else 0.0

@@ -63,6 +63,9 @@ def _serves(trial: Path, job: Job) -> bool:
         kinds = ("harness", "packages") if "code" in job.spec.fingerprint else ("harness",)
         return (
             record.status in ("done", "diverged")
+            # With allow_code_change, a folder keeps its name, and a trial may mix two codes.
+            and placement.get("id") == job.spec.id
+            and not record.metadata["run_options"].get("allow_code_change")
             and all(placement.get(kind) == installation()[kind] for kind in kinds)
             and ("pack" not in record.metadata or job.spec.packing is not None)
             # `train` can take a study's trial further.

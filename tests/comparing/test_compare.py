@@ -141,6 +141,8 @@ def test_a_range_of_the_model_is_searched_for_the_baseline_too_and_the_rate_is_n
     [
         ({"tune": "beta1"}, "KEY=LOW:HIGH"),
         ({"tune": "opt_hparams.rho=1:2"}, "no candidate has opt_hparams.rho"),
+        ({"fix": {"optimizer": "sgd"}}, "name it as a candidate"),
+        ({"fix": {"warmup_steps": 0}, "tune": "warmup_steps=1%:9%"}, "both tuned and fixed"),
         ({"num_trails": 3}, "Did you mean num_trials"),
         ({"baseline": "adamm"}, "no optimizer named 'adamm'"),
     ],
@@ -175,6 +177,38 @@ def test_an_edit_of_the_file_gets_a_directory_of_its_own(tmp_path):
 
     names = [write(tmp_path, "mine.py", s) and directory() for s in (SIGNUM, BRANCHING, SIGNUM)]
     assert names == ["runs/mine", "runs/mine-2", "runs/mine"]
+
+
+def test_a_class_that_crashes_at_once_is_refused_before_the_baseline_is_tuned(tmp_path):
+    pytest.importorskip("torch")
+    source = TWO_CLASSES + "    def step(self, closure=None):\n        raise OSError('no cluster')"
+    with pytest.raises(bh.InputError, match=r"(?s)Other .*no cluster"):
+        bh.compare(write(tmp_path, "two.py", source) + ":Other", **TINY)
+    assert not (tmp_path / "runs").exists()
+
+
+def test_a_regression_is_tuned_on_its_own_loss_and_an_edited_recipe_is_another_question(tmp_path):
+    (tmp_path / "d.csv").write_text("x,y\n" + "".join(f"{n},{n / 7}\n" for n in range(200)))
+    recipe, found = yaml.safe_load((ROOT / "hparams/table_regression.json").read_text()), []
+    for size in (4, 8):
+        write(
+            tmp_path,
+            "hp.yaml",
+            yaml.safe_dump(recipe | {"target_column": "y", "hid_sizes": [size]}),
+        )
+        found.append(derive(["sgd"], Design(), {"hparam_file": "hp.yaml", "data_dir": "d.csv"}))
+        write_study_file(directory := default_directory(found[-1]), found[-1])
+    [workload] = found[0].document["workloads"].values()
+    assert (
+        workload["target"] == {"metric": "valid/mean_squared_error"} and directory.name == "sgd-2"
+    )
+
+
+def test_a_range_adds_to_the_space_beside_a_submission(tmp_path):
+    shutil.copy(ROOT / "tests/plugins/adamw_submission.py", tmp_path / "entry8.py")
+    write(tmp_path, "tuning_search_space.json", '{"weight_decay": {"min": 0.1, "max": 1}}')
+    space = algorithms("entry8.py", tune="lr=1e-3:1e-2")["entry8"]["search_space"]
+    assert list(space) == ["weight_decay", "learning_rate"]
 
 
 def without_times(directory):

@@ -40,12 +40,12 @@ def test_a_second_candidate_trains_no_trial_of_the_baseline_again(tmp_path, firs
     assert results(runs / "second") == results(tmp_path / "alone")
 
 
-@pytest.mark.parametrize("change", ["data", "setting", "seed", "harness"])
+@pytest.mark.parametrize("change", ["data", "setting", "seed", "harness", "id"])
 def test_nothing_is_reused_after_a_change(tmp_path, first, change):
     if change == "data":
         (tmp_path / "data").write_text("two")
-    for file in tmp_path.rglob("placement.json") if change == "harness" else ():
-        file.write_text(json.dumps(json.loads(file.read_text()) | {"harness": "other"}))
+    for file in tmp_path.rglob("placement.json") if change in ("harness", "id") else ():
+        file.write_text(json.dumps(json.loads(file.read_text()) | {change: "other"}))
     keys = first | ({"hparam_overrides": {"size": 2}} if change == "setting" else {})
     document = study(
         {"fast": 1.5}, keys, seed=int(change == "seed"), reuse=[str(tmp_path / "runs")]

@@ -224,7 +224,10 @@ def _speedups(scalings: Sequence[Scaling], has_precision: bool) -> Iterator[str]
             "interpolation in log D."
         )
     if any(bracketed):
-        yield "Between budgets placed around the crossing, it is interpolated in log D."
+        yield (
+            "Where the baseline's budgets were placed around the crossing, it is read from a "
+            "least-squares fit of the log loss against log D, at the three nearest."
+        )
     yield "Its interval is Fieller's, and includes the noise of both sides."
     if any(bracketed) or has_precision:
         yield "Each algorithm's variance was pooled over its own budgets, in log loss."

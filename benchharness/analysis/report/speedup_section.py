@@ -122,6 +122,8 @@ def format_speedup(measurement: CellResult) -> str:
 def describe_curve(scale: Scale) -> str:
     if not scale.baseline.curves:
         return NO_VALUE
+    if scale.baseline.is_bracketed:
+        return "fitted near the crossing"
     exponent = scale.baseline.curves[0].exponent
     return "interpolated" if math.isnan(exponent) else f"power law, B = {exponent:.2f}"
 

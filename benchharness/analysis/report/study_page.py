@@ -79,7 +79,7 @@ def study_page(results: Results) -> Page:
         headlines[f"Critical batch size on {name}"] = batch_size_section.headline(fits)
         lead.append(batch_size_section.section(name, fits))
     return Page(
-        title=f"Study: {manifest.name}",
+        title=f"Study: {_name(manifest)}",
         introduction=protocol_sentences.introduction(results, ledger),
         verdicts=verdicts,
         notes=protocol_sentences.notes(results, ledger, comparisons),
@@ -93,6 +93,11 @@ def study_page(results: Results) -> Page:
         caveats=caveats(results, comparisons),
         paper_table=paper_table(results, summary_rows, scalings),
     )
+
+
+def _name(manifest: Manifest) -> str:
+    """That of `compare`'s study says nothing."""
+    return " vs ".join(manifest.algorithms[:6]) if manifest.name == "study" else manifest.name
 
 
 def _evidence(
@@ -193,7 +198,8 @@ def _curves(workload: WorkloadResults, which: str) -> tuple[list[Plot], list[Plo
     caption = "The largest eigenvalue of the Hessian, plain or preconditioned."
     records = {name: [run.record for run in runs] for name, runs in drawn.items()}
     sharpness = charts.sharpness_plots(f"{folder}-sharpness", caption + which, records)
-    return [plot] if any(curves.values()) else [], sharpness
+    has_lines = any(len(reports) > 1 for own in curves.values() for reports in own)
+    return [plot] if has_lines else [], sharpness
 
 
 def _progress(workload: WorkloadResults, manifest: Manifest, which: str) -> Plot:

@@ -133,6 +133,7 @@ def own_ranges(
     raise InputError(
         f"{component.name} has {len(others)} hparams of its own, {join_with_and(others)}, and "
         f"`auto` searches up to {_MAX_UNDECLARED} unasked. Say which matter, with "
+        f"--tune={others[0]}=LOW:HIGH in compare, with "
         f'register(..., search={{"{others[0]}": (LOW, HIGH)}}), or in the study with search_space: '
         f"{{extends: auto, opt_hparams.{others[0]}: {{min: LOW, max: HIGH}}}}."
     )

@@ -135,14 +135,14 @@ class CommandEngine(Engine):
 
     def run(self, trials: Sequence[Trial], monitor: Monitor) -> None:
         for trial in trials:
-            with recording(trial.folder):
+            with recording(trial.folder, trial.spec):
                 self._check_unchanged(trial.spec)
                 self._trial(trial).run(monitor, self._check_unchanged)
 
     def rehearse(self, trials: Sequence[Trial]) -> None:
         """A script may not evaluate in so short a run, so only its refusals count."""
         for trial in trials:
-            with recording(trial.folder):
+            with recording(trial.folder, trial.spec):
                 self._trial(trial).run(Monitor(), None)
 
     @property

@@ -53,7 +53,7 @@ def _take_turns(running: list[Generator[bool]]) -> None:
 def _turns(
     trial: Trial, options: RunOptions, monitor: Monitor, pack: Pack | None
 ) -> Generator[bool]:
-    with recording(trial.folder):
+    with recording(trial.folder, trial.spec):
         turns = run_in_turns(
             trial.spec.hparams,
             trial.folder,

@@ -13,6 +13,8 @@ MIN_BUDGETS_TO_FIT = 4
 _REACH = math.log(1000)
 """A curve extends this far beyond the budgets, in log D. Further out, the answer is 0 or inf."""
 _GRID_SIZE = 801
+_BENDS_OF_LOG_LOSS, _BENDS = (0.3, 0, 0.6), (0.5, 0, 1)
+"""B in a D^-B + c, where 0 stands for a line in log D."""
 _EXPONENTS = (0.005, 5.0)
 _MAX_MISS = 0.02
 """Without seeds, a law must reach each loss at its own budget to within this, in log D."""
@@ -51,7 +53,7 @@ def fit_curves(data: np.ndarray, means: Means, may_fit: bool) -> list[LossCurve]
         may_fit: Whether one power law may stand for them all.
     """
     x = np.log(data)
-    grid = np.union1d(np.linspace(x[0] - _REACH, x[-1] + _REACH, _GRID_SIZE), x)
+    grid = _grid(x)
     exponent = _best_exponent(x, means.values)
     may_fit &= len(x) >= MIN_BUDGETS_TO_FIT
     if may_fit and (law := _power_law(x, means, exponent, grid)):
@@ -64,6 +66,41 @@ def fit_curves(data: np.ndarray, means: Means, may_fit: bool) -> list[LossCurve]
     bent_losses, bent_weights = _interpolation(known, means.values, at)
     bound = np.minimum.accumulate(losses + safety * (bent_losses - losses))
     return [LossCurve(grid, losses, weights), LossCurve(grid, bound, bent_weights)]
+
+
+def local_curves(data: np.ndarray, means: Means, around: float) -> list[LossCurve]:
+    """Least-squares fits to the three budgets nearest to the log D `around`, as in `fit_curves`.
+
+    Two close budgets give a noisy slope, so an interpolation between them gives a wide interval.
+    The bend is not fitted: one curve has a usual one, and two more have the extremes. Empty if none
+    of them falls, or comes close enough to the means.
+    """
+    x, is_positive = np.log(data), means.values.min() > 0
+    is_near = np.isin(np.arange(len(x)), np.argsort(abs(x - around), kind="stable")[:3])
+    values = np.log(means.values) if is_positive else means.values
+    grid, curves, misses = _grid(x), [], []
+
+    def design(at: np.ndarray, bend: float) -> np.ndarray:
+        return np.column_stack([np.ones(len(at)), special.boxcox(np.exp(at - around), -bend)])
+
+    for bend in _BENDS_OF_LOG_LOSS if is_positive else _BENDS:
+        inverse = np.linalg.pinv(design(x, bend) * is_near[:, None])
+        if inverse[1] @ values >= 0:
+            return []
+        weights = design(grid, bend) @ inverse
+        losses = weights @ values
+        if is_positive:
+            losses = np.exp(np.minimum(losses, 100))
+            weights *= losses[:, None] / means.values
+        curves.append(LossCurve(grid, losses, weights))
+        row = grid.searchsorted(x[middle := np.flatnonzero(is_near)[1]])
+        noise = means.margin(weights[row] - np.eye(len(x))[middle]) if means.has_noise else 0
+        misses.append((losses[row] - means.values[middle]) / max(float(noise), 1e-9))
+    return [] if min(misses) > 1 or max(misses) < -1 else curves
+
+
+def _grid(x: np.ndarray) -> np.ndarray:
+    return np.union1d(np.linspace(x[0] - _REACH, x[-1] + _REACH, _GRID_SIZE), x)
 
 
 def _linear_fit(x: np.ndarray, losses: np.ndarray, exponent: float) -> tuple[np.ndarray, ...]:

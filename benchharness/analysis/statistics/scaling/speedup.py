@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchharness.analysis.statistics.scaling.loss_curves import LossCurve, fit_curves
+from benchharness.analysis.statistics.scaling.loss_curves import LossCurve, fit_curves, local_curves
 from benchharness.analysis.statistics.scaling.noise import Means, PooledNoise, Sample
 
 
@@ -45,7 +45,7 @@ class Baseline:
 
     Args:
         is_bracketed: Whether its budgets were placed where it meets its rivals. A fit to all of
-            them would be less true there than an interpolation, and beyond them nothing is known.
+            them would be less true there than a local one, and beyond them nothing is known.
     """
 
     def __init__(self, budgets: Sequence[Losses], is_bracketed: bool = False) -> None:
@@ -63,15 +63,23 @@ class Baseline:
     def always_improves(self) -> bool:
         return bool((np.diff([point.mean for point in self.points]) < 0).all())
 
+    def _curves_near(self, loss: float) -> list[LossCurve]:
+        if not self.is_bracketed or len(self.points) < 3:
+            return self.curves
+        data = np.array([point.data for point in self.points])
+        around = float(np.clip(self.curves[0].reaches(loss), *np.log(data[[0, -1]])))
+        return local_curves(data, _means(self.points), around) or self.curves
+
     def speedup_of(self, rival: Losses) -> Speedup:
         if not self.curves:
             return Speedup()
         samples = (*(point.sample for point in self.points), rival.sample)
         means, known = _means([*self.points, rival]), [point.mean for point in self.points]
-        needed = [curve.reaches(rival.mean) for curve in self.curves]
+        curves = self._curves_near(rival.mean)
+        needed = [curve.reaches(rival.mean) for curve in curves]
         low = high = math.nan
         if means.has_noise:
-            ends = [end for curve in self.curves for end in _interval(curve, means)]
+            ends = [end for curve in curves for end in _interval(curve, means)]
             low, high = min(ends + needed), max(ends + needed)
         if self.is_bracketed and rival.mean < min(known):
             low, high = min(low, math.log(self.points[-1].data)), math.inf
@@ -82,7 +90,7 @@ class Baseline:
         found = Speedup(value, low, high, not min(known) <= rival.mean <= known[0], samples)
         if not np.isfinite(needed).all():
             return found
-        curve = self.curves[0]
+        curve = curves[0]
         row = max(int(curve.log_data.searchsorted(needed[0])), 1)
         rise, run = (a[row] - a[row - 1] for a in (curve.losses, curve.log_data))
         gradient = tuple(np.append(-curve.weights[row], 1) * run / rise) if rise else ()

@@ -6,6 +6,8 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.scaling.noise import PooledNoise, sample_of
 from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses, Speedup
@@ -150,9 +152,10 @@ def _scale(name: str, cells: Sequence[tuple[Cell, WorkloadResults]], manifest: M
             speedup, by_time = Speedup(), math.nan
             if losses and not withheld:
                 speedup = curve.speedup_of(losses)
-            if losses and not (withheld or why_hardware_differs(entry.retests + reference.retests)):
-                by_time = (
-                    speedup.value * _seconds_per_example(reference) / _seconds_per_example(entry)
+                by_time = speedup.value * (
+                    _ratio_of_times(own, entry, 0.25)
+                    if is_bracketed
+                    else _ratio_of_times([reference], entry, 0.5)
                 )
             measurements.append(CellResult(cell, entry, losses, speedup, by_time, withheld))
     sizes = (run.record.metadata.get("num_params") for entry in own for run in entry.runs)
@@ -197,9 +200,14 @@ def _losses(workload: WorkloadResults, entry: Entry) -> Losses | None:
     return Losses(statistics.fmean(map(_examples, _done(entry))), sample_of(finals))
 
 
-def _seconds_per_example(entry: Entry) -> float:
-    speeds = (run.record.last("train_time") / _examples(run) for run in _done(entry))
-    return statistics.median(speeds) or math.nan
+def _ratio_of_times(baseline: Sequence[Entry], rival: Entry, quantile: float) -> float:
+    """Of their seconds per example."""
+    runs = [run for entry in baseline for run in _done(entry)], _done(rival)
+    if why_hardware_differs([*runs[0], *runs[1]]):
+        return math.nan
+    speeds = ([run.record.last("train_time") / _examples(run) for run in own] for own in runs)
+    theirs, own = (float(np.quantile(each, quantile)) or math.nan for each in speeds)
+    return theirs / own
 
 
 def warnings_about_speedups(scaling: Scaling) -> Iterator[str]:

@@ -49,3 +49,27 @@ def test_with_precision_only_the_first_repeats_give_the_variance():
     sample = dict(enumerate([2.0, 2.2, 1.8, 0.5, 3.5, 2.0]))
     margin = Means.of([sample], [PooledNoise.of([sample], 3)]).margin(np.ones(1))
     assert margin == pytest.approx(stats.t.isf(0.025, 2) * 0.2 / math.sqrt(6))
+
+
+def without_noise(law, needed):
+    def losses(data, value):
+        sample = dict(enumerate(value * (1 + np.array([-1e-5, 0, 1e-5]))))
+        return Losses(data, sample, PooledNoise.of([sample]))
+
+    curve = Baseline([losses(budget, law(budget)) for budget in BUDGETS], True)
+    return curve.speedup_of(losses(100, law(needed)))
+
+
+def test_a_curve_that_no_fit_follows_is_interpolated():
+    assert without_noise(lambda d: max(loss(d), loss(205)), 200).value == pytest.approx(2, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "law",
+    [loss, lambda d: 9 / d**0.8, lambda d: 3 / d**0.5 - 1],
+    ids=["with a floor", "without", "an accuracy"],
+)
+def test_without_noise_the_interval_still_holds_the_truth_however_the_curve_bends(law):
+    found = without_noise(law, 210)
+    assert found.ci_low <= 2.1 + 1e-6 and found.ci_high >= 2.1 - 1e-6
+    assert found.value == pytest.approx(2.1, rel=0.03)
