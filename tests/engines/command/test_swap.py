@@ -1,5 +1,6 @@
 """The traps of putting an optimizer into a script. The reference is the script, untouched."""
 
+import gc
 import json
 import math
 import random
@@ -216,7 +217,7 @@ def test_every_schedule_gives_the_rates_that_it_gives_in_jax():
 @pytest.mark.parametrize("has_graph", [True, False])
 def test_roles_come_from_the_modules(has_graph):
     def roles(model, inputs):
-        params = list(model.parameters())
+        params = [param for param in model.parameters() if param.requires_grad]
         loss = model(inputs).sum() if has_graph else None
         return [one.role for one in tensors_of(params, models_of(params), loss, ())]
 
@@ -229,11 +230,19 @@ def test_roles_come_from_the_modules(has_graph):
     tied = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4, False), nn.Linear(4, 5, False))
     tied[2].weight = tied[0].weight
     assert roles(tied, torch.tensor([[1, 2]])) == ["embedding", "hidden"]
+    outer = nn.Sequential(tied[:2], tied[2])  # Its body alone has every parameter.
+    params = list(outer.parameters())
+    del tied
+    gc.collect()
+    assert models_of(params)[0] is outer
+    outer[1] = nn.Linear(4, 5).requires_grad_(False)
+    assert roles(outer, torch.tensor([[1, 2]])) == ["embedding", "hidden"]
 
 
 def test_the_seeds_of_pytorch_numpy_and_random_are_shifted_by_the_trials(tmp_path):
     source = """
-        import json, random, sys
+        import gc
+import json, random, sys
         import numpy as np
         from torch import Generator, default_generator, manual_seed, rand
         n = int(sys.argv[1])

@@ -30,7 +30,7 @@ class Tensor(NamedTuple):
 
 
 def models_of(params: Sequence[nn.Parameter]) -> list[nn.Module]:
-    """The modules that hold any of them: those with the most first, and then the innermost.
+    """The modules that hold any of them: the largest first, and before its wrappers.
 
     PyTorch's hook on registration would miss a copied or loaded module, so they are searched for.
     """
@@ -40,8 +40,11 @@ def models_of(params: Sequence[nn.Parameter]) -> list[nn.Module]:
         pending += type.__subclasses__(kind)
     wanted, found = set(params), []
     for module in [each for each in gc.get_objects() if type(each) in kinds]:
-        if "_modules" in vars(module) and (count := len(wanted.intersection(module.parameters()))):
-            found.append(((-count, sum(1 for _ in module.modules())), module))
+        named = (
+            module.named_parameters(remove_duplicate=False) if "_modules" in vars(module) else ()
+        )
+        if count := sum(own := [param in wanted for _, param in named]):
+            found.append(((-count, -len(own), sum(1 for _ in module.modules())), module))
     return [module for _, module in sorted(found, key=lambda pair: pair[0])]
 
 
@@ -121,13 +124,17 @@ def _ends_in_graph(loss: torch.Tensor | None, roles: dict[nn.Parameter, str]) ->
     if any(node.name().startswith("Compiled") for node in nodes):
         return None
     matrices = {node: own for node in nodes if (own := _matrices_of(node, roles))}
-    last = [node for node in _upstream([loss.grad_fn], matrices) if node in matrices]
+    # A frozen matrix is not in the graph, so its product has one input.
+    stops = {n for n in nodes if _PRODUCT.search(n.name()) and len(_inputs(n)) == 1} | {*matrices}
+    last = [node for node in _upstream([loss.grad_fn], stops) if node in stops]
     first = [
         node
         for node, own in matrices.items()
         if all(_matrix_at(each, roles) <= own for each in _upstream(_inputs(node), ()))
     ]
-    first_params, last_params = ({p for n in each for p in matrices[n]} for each in (first, last))
+    first_params, last_params = (
+        {p for n in each for p in matrices.get(n, ())} for each in (first, last)
+    )
     return (first_params, last_params) if last else None
 
 
