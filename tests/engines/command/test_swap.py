@@ -244,6 +244,7 @@ def test_the_seeds_of_pytorch_numpy_and_random_are_shifted_by_the_trials(tmp_pat
         import gc
 import json, random, sys
         import numpy as np
+        import torch._dynamo  # It wraps manual_seed. Most libraries import it.
         from torch import Generator, default_generator, manual_seed, rand
         n = int(sys.argv[1])
         random.seed(n); np.random.seed(n); manual_seed(seed=n)

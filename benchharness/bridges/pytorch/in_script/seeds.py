@@ -6,10 +6,9 @@ import functools
 import numbers
 import os
 import sys
+import threading
 from typing import Any
 
-_LIBRARIES = ("torch", "numpy", "scipy", "sympy", "random", __name__.partition(".")[0])
-"""Their own calls pass on a seed that is shifted already, or that is no run's."""
 _MAX_RANKS = 4096
 
 
@@ -21,7 +20,7 @@ def changes(seed: int) -> list[tuple[str, Any]]:
 
 class _Shift:
     def __init__(self, seed: int) -> None:
-        self._seed = seed
+        self._seed, self._thread = seed, threading.local()
 
     def python(self, random: Any) -> None:
         self._start(random.seed)
@@ -49,12 +48,15 @@ class _Shift:
     def _shifting(self, function: Any, keyword: str = "seed", place: int = 0) -> Any:
         @functools.wraps(function)
         def shifting(*arguments: Any, **keywords: Any) -> Any:
-            caller = sys._getframe(1).f_globals.get("__name__", "")  # noqa: SLF001
-            if caller.partition(".")[0] in _LIBRARIES:
+            if getattr(self._thread, "is_shifting", False):  # One function passes it to another.
                 return function(*arguments, **keywords)
             given = [self._shifted(v) if i == place else v for i, v in enumerate(arguments)]
             named = {k: self._shifted(v) if k == keyword else v for k, v in keywords.items()}
-            return function(*given, **named)
+            self._thread.is_shifting = True
+            try:
+                return function(*given, **named)
+            finally:
+                self._thread.is_shifting = False
 
         return shifting
 
