@@ -241,8 +241,7 @@ def test_roles_come_from_the_modules(has_graph):
 
 def test_the_seeds_of_pytorch_numpy_and_random_are_shifted_by_the_trials(tmp_path):
     source = """
-        import gc
-import json, random, sys
+        import json, random, sys
         import numpy as np
         import torch._dynamo  # It wraps manual_seed. Most libraries import it.
         from torch import Generator, default_generator, manual_seed, rand
