@@ -43,7 +43,7 @@ SWEEP_OPTIONS = (
 def run_sweep(flags: Flags, study: str) -> int:
     from benchharness.cli.study_progress import StudyProgress
     from benchharness.comparing import text
-    from benchharness.studies import cost, cost_table
+    from benchharness.studies.cost import estimate, table
     from benchharness.studies.options import read_options
     from benchharness.studies.progress import StudyMonitor
     from benchharness.studies.sweep import check_study, checked_course, describe_job, sweep
@@ -61,7 +61,7 @@ def run_sweep(flags: Flags, study: str) -> int:
         with checked_course(study, directory, options, StudyMonitor()) as course:
             for tensors in course.tensors():
                 print(text.roles(tensors))
-            print(cost_table.as_text(cost.cost_of(course.plan(), course.library, course.executor)))
+            print(table.as_text(estimate.cost_of(course.plan(), course.library, course.executor)))
         return 0
     with StudyProgress() as monitor:
         outcome = sweep(study, directory, options, monitor)

@@ -19,8 +19,8 @@ from benchharness.plan.fields import read_fields
 from benchharness.registry.signature import read_schema
 from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
-from benchharness.studies import cost_table
-from benchharness.studies.cost import cost_of
+from benchharness.studies.cost import table as cost_table
+from benchharness.studies.cost.estimate import cost_of
 from benchharness.studies.options import SweepOptions, read_options
 from benchharness.studies.progress import StudyMonitor
 from benchharness.studies.sweep import Outcome, checked_course, run_course

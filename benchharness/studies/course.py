@@ -18,10 +18,10 @@ from benchharness.studies.executors.ray_executor import OnRay
 from benchharness.studies.executors.side_by_side import SideBySide, shares
 from benchharness.studies.history import History, check_is_same_study
 from benchharness.studies.options import SweepOptions
+from benchharness.studies.planning.planner import Planner
 from benchharness.studies.progress import StudyMonitor
 from benchharness.studies.provenance.source import keep_source
 from benchharness.studies.reuse import Library
-from benchharness.studies.search.planning import Planner
 from benchharness.studies.spec.study_file import Study, StudySource, read_study
 from benchharness.studies.superseded import set_aside, superseded_retests
 

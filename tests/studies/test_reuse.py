@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from benchharness.analysis.report.writing import write_report
-from tests.studies.search.test_bracketing import predicted, results, run, study, without_plots
+from tests.studies.planning.test_bracketing import predicted, results, run, study, without_plots
 from tests.studies.support import Counter
 
 __all__ = ["without_plots"]

@@ -1,1 +1,1 @@
-"""Decides which trials a study runs."""
+"""One search: from its results so far to its next points."""

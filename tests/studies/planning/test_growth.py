@@ -3,7 +3,7 @@
 import numpy as np
 
 from benchharness.plan.manifest import read_manifest
-from benchharness.studies.search.growth import grow
+from benchharness.studies.planning.growth import grow
 from tests.studies.search.support import rounds_of
 from tests.studies.support import formula_study, run_phases
 

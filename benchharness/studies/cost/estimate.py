@@ -2,28 +2,20 @@
 
 import dataclasses
 import math
-import os
-import tempfile
-import time
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchharness.engines.table import engine_named
 from benchharness.errors import InputError
-from benchharness.plan.identity import TrialSpec
 from benchharness.plan.manifest import GRID_FACTOR, Point, Search, WorkloadPlan, folder_name
-from benchharness.results.records import CRASH_FILE, FINISHED, read_record
-from benchharness.studies.executors.host import Host
+from benchharness.results.records import FINISHED
+from benchharness.studies.cost.pace import Pace, is_command, pace_of
 from benchharness.studies.executors.jobs import Job, Plan
 from benchharness.studies.executors.protocol import Executor
+from benchharness.studies.planning.family import local_trials
 from benchharness.studies.reuse import Library
-from benchharness.studies.search.family import local_trials
 
 ASSUMED_SPEEDUP = 1.7
 """For `baseline_budgets: auto`. It needs two budgets, and costs between a tie and a lead of 3."""
-_FEW_STEPS, _SECONDS_TO_TIME, _LANES_TO_TIME = 8, 0.5, 4
-_MORE_STEPS = 64
 _SECONDS_TO_PLAN, _SECONDS_TO_REPORT = 0.03, 5.0
 """For each trial, and once. Neither depends on the workload."""
 
@@ -36,16 +28,6 @@ class Item:
     count: int
     num_steps: int
     model: Job
-
-
-@dataclasses.dataclass(frozen=True)
-class Pace:
-    start_up: float
-    per_trial: float
-    per_report: float
-    per_step: float
-    num_bytes: float
-    crash: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,9 +52,9 @@ def cost_of(plan: Plan, library: Library, executor: Executor) -> Cost:
         job = item.model
         cell, variation = job.engine.workload.cell, job.engine.workload.variation
         where = (cell.workload, cell.scale) if cell else (job.workload, str(variation))
-        is_apart = item.stage == "retest" and not _is_command(job)  # It runs outside a pack.
+        is_apart = item.stage == "retest" and not is_command(job)  # It runs outside a pack.
         if (key := (*where, job.algorithm, str(is_apart))) not in paces:
-            paces[key] = _pace(job, executor)
+            paces[key] = pace_of(job, executor)
             seconds += paces[key].start_up
         pace, frequency = paces[key], job.spec.options.get("eval_frequency") or item.num_steps
         reports = math.ceil(item.num_steps / frequency) if item.num_steps else 1
@@ -80,10 +62,10 @@ def cost_of(plan: Plan, library: Library, executor: Executor) -> Cost:
         seconds += item.count * (each + _SECONDS_TO_PLAN)
         num_bytes += item.count * pace.num_bytes
     # If all crash, the cause may be that these trials are so short.
-    crashed = [(key, pace.crash) for key, pace in paces.items() if pace.crash]
-    for (*where, algorithm, _), crash in crashed:
-        if any(list(key[:2]) == where and not pace.crash for key, pace in paces.items()):
-            raise InputError(f"{algorithm} crashed in its first steps:\n{crash}")
+    working = {key[:2] for key, pace in paces.items() if not pace.crash}
+    for (name, scale, algorithm, _), pace in paces.items():
+        if pace.crash and (name, scale) in working:
+            raise InputError(f"{algorithm} crashed in its first steps:\n{pace.crash}")
     return Cost(items, seconds, num_bytes, list(_assumptions(plan)))
 
 
@@ -158,67 +140,6 @@ def _model(plan: Plan, workload: WorkloadPlan, search: Search, stage: str) -> Jo
     point = Point(id=spec.id, hparams={}, num_train_steps=spec.num_steps, examples_per_step=1)
     skips = stage == "tuning" and not plan.keeps_all_checkpoints
     return Job(plan.engines[workload.name], search.algorithm, Path(), point, spec, skips)
-
-
-def _pace(model: Job, executor: Executor) -> Pace:
-    """A first short trial compiles. A second is as long as can be timed in a moment."""
-    first = executor.call(_timed, model, min(_FEW_STEPS, model.spec.num_steps))
-    if math.isnan(first.per_step):
-        return first
-    if _is_command(model):
-        return _without_start_up(first, model, executor)
-    steps = max(_FEW_STEPS, int(_SECONDS_TO_TIME / max(first.per_step, 1e-6)))
-    second = executor.call(_timed, model, min(steps, model.spec.num_steps))
-    lanes = len(_lanes(model.spec))
-    return dataclasses.replace(second, start_up=max(first.per_trial - second.per_trial, 0) * lanes)
-
-
-def _is_command(job: Job) -> bool:
-    return engine_named(job.engine.workload.engine).runs_commands
-
-
-def _without_start_up(first: Pace, model: Job, executor: Executor) -> Pace:
-    """Unless a command's steps are counted, its start-up is in their time. A longer run tells."""
-    steps, training = min(_MORE_STEPS, model.spec.num_steps), first.per_step * _FEW_STEPS
-    if steps <= _FEW_STEPS or first.per_trial > training:
-        return first
-    second = executor.call(_timed, model, steps)
-    per_step = max((second.per_step * steps - training) / (steps - _FEW_STEPS), 0)
-    per_trial = second.per_trial + (second.per_step - per_step) * steps
-    return dataclasses.replace(second, per_trial=per_trial, per_step=per_step)
-
-
-def _lanes(spec: TrialSpec) -> Sequence[int]:
-    return range(min(spec.packing.width, _LANES_TO_TIME) if spec.packing else 1)
-
-
-def _timed(host: Host, model: Job, num_steps: int) -> Pace:
-    """Runs where the trials do, in a folder that it removes."""
-    unknown = Pace(math.nan, math.nan, math.nan, math.nan, math.nan)
-    if "BENCHHARNESS_DEVICE_MEMORY_GB" in os.environ:  # The devices are elsewhere.
-        return unknown
-    spec = dataclasses.replace(model.spec, num_steps=num_steps)
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
-        jobs = [
-            dataclasses.replace(model, path=Path(folder, str(lane)), spec=spec.with_seed(lane))
-            for lane in _lanes(spec)
-        ]
-        began = time.perf_counter()
-        host.rehearse(jobs)
-        seconds = (time.perf_counter() - began) / len(jobs)
-        records = [record for job in jobs if (record := read_record(job.path)).status == "done"]
-        blocks: int = sum(file.stat().st_blocks for file in Path(folder).rglob("*"))
-        crashes = [file.read_text() for job in jobs if (file := job.path / CRASH_FILE).exists()]
-    if not records:
-        ending = "".join(crashes[0].splitlines(keepends=True)[-6:]).rstrip() if crashes else ""
-        return dataclasses.replace(unknown, crash=ending)
-    reports = records[0].reports
-    training = records[0].last("train_time")
-    evaluating = float(reports["eval_time"].sum()) if "eval_time" in reports else 0.0
-    rest = max(seconds - training - evaluating, 0)
-    return Pace(
-        0, rest, evaluating / len(reports), training / max(num_steps, 1), 512 * blocks / len(jobs)
-    )
 
 
 def _assumptions(plan: Plan) -> Iterator[str]:

@@ -19,12 +19,12 @@ from benchharness.results.study_results import load_results
 from benchharness.studies.executors.host import Host, is_own
 from benchharness.studies.executors.jobs import EngineRequest, Plan
 from benchharness.studies.executors.protocol import Executor
-from benchharness.studies.search import seeds
-from benchharness.studies.search.bracketing import Bracketing
-from benchharness.studies.search.family import Family
-from benchharness.studies.search.precision import repeats_needed
-from benchharness.studies.search.searching import Searcher
-from benchharness.studies.search.stored import stored_searches
+from benchharness.studies.planning import seeds
+from benchharness.studies.planning.bracketing import Bracketing
+from benchharness.studies.planning.family import Family
+from benchharness.studies.planning.precision import repeats_needed
+from benchharness.studies.planning.searching import Searcher
+from benchharness.studies.planning.stored import stored_searches
 from benchharness.studies.spec.study_file import Study
 
 

@@ -5,7 +5,7 @@ import math
 import pandas as pd
 
 from benchharness.results.formatting import format_duration
-from benchharness.studies.cost import Cost, Item
+from benchharness.studies.cost.estimate import Cost, Item
 
 _STAGES = ("tuning", "pilot", "retest")
 

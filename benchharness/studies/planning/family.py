@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 
 from benchharness.plan.manifest import NEIGHBOURS, WorkloadPlan
-from benchharness.studies.search.growth import end_of_round_after, grow
-from benchharness.studies.search.searching import Searcher
+from benchharness.studies.planning.growth import end_of_round_after, grow
+from benchharness.studies.planning.searching import Searcher
 from benchharness.studies.spec.study_file import Study
 
 _LOCAL_SHARE = 0.45

@@ -16,11 +16,11 @@ from benchharness.plan.spaces import Hparams, as_hparam, is_integer
 from benchharness.results.records import Record
 from benchharness.results.study_results import Run, check_has_target
 from benchharness.storage.trial import TrialDirectory
-from benchharness.studies.search import seeds
+from benchharness.studies.planning import seeds
+from benchharness.studies.planning.stored import StoredSearch, as_written
 from benchharness.studies.search.proposals import Proposer
 from benchharness.studies.search.rounds import Rounds
 from benchharness.studies.search.scores import Tried
-from benchharness.studies.search.stored import StoredSearch, as_written
 from benchharness.studies.search.transfer import Transfer
 from benchharness.studies.spec.study_file import Study
 

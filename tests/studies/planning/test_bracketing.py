@@ -8,7 +8,7 @@ import pytest
 import benchharness as bh
 from benchharness.analysis.report import charts
 from benchharness.plan.manifest import read_manifest
-from benchharness.studies.cost import cost_of
+from benchharness.studies.cost.estimate import cost_of
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, checked_course, sweep
 from tests.studies.support import Counter, formula_study
 

@@ -1,0 +1,1 @@
+"""Which trials a study runs next: its searches, their budgets and their repeats."""
