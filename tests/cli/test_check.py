@@ -67,7 +67,7 @@ def test_each_fault_fails_its_own_check_and_no_other(plugin, capsys, name, failu
 def test_a_sound_optimizer_passes_every_check(capsys, name):
     overrides = '--hparam_overrides={"opt_hparams.weight_decay": 0.01}'
     assert app.run(["check", f"--optimizer={name}", overrides]) == 0
-    assert [line[:2] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 8
+    assert [line[:2] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 9
 
 
 @pytest.mark.parametrize(

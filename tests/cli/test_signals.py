@@ -32,7 +32,7 @@ def test_a_signal_during_a_long_c_call_ends_the_command(tmp_path, name, number):
         "list": ["models", "--plugin=stuck.py"],
     }
     process = start_python("-m", "benchharness", name, *arguments[name], cwd=tmp_path)
-    assert process.stdout.readline() == "stuck\n"
+    assert "stuck\n" in process.stderr  # Where a plugin's own output goes.
     process.send_signal(number)
     assert finish(process, timeout=60).returncode == 128 + number
     assert not (tmp_path / "runs").exists()

@@ -84,7 +84,8 @@ def test_every_algorithm_searches_a_rate_for_the_embedding(tmp_path):
 @pytest.mark.parametrize(
     ("name", "decays"),
     [
-        ("own_with_modes", False),
+        ("own_with_modes", True),  # They do nothing.
+        ("own_evaluated_elsewhere", False),
         ("own_averaged", False),
         ("schedule_free_adamw", False),
         ("optax.lookahead", True),

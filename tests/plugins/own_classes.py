@@ -60,3 +60,20 @@ class Scaled(torch.optim.SGD):
         for group in self.param_groups:
             for p in group["params"]:
                 p -= 1e-6 * group["lr"] * p.grad.sign()
+
+
+@register("own_evaluated_elsewhere")
+class EvaluatedElsewhere(torch.optim.AdamW):
+    factor = 1
+
+    def train(self):
+        self._scale_to(1)
+
+    def eval(self):
+        self._scale_to(0.5)
+
+    def _scale_to(self, factor):
+        for group in self.param_groups:
+            for tensor in group["params"]:
+                tensor.data.mul_(factor / self.factor)
+        self.factor = factor

@@ -198,7 +198,9 @@ def _curves(workload: WorkloadResults, which: str) -> tuple[list[Plot], list[Plo
     caption = "The largest eigenvalue of the Hessian, plain or preconditioned."
     records = {name: [run.record for run in runs] for name, runs in drawn.items()}
     sharpness = charts.sharpness_plots(f"{folder}-sharpness", caption + which, records)
-    has_lines = any(len(reports) > 1 for own in curves.values() for reports in own)
+    # Beside a speed-up's own plot, single points add nothing.
+    fewest = 2 if (cell := workload.plan.cell) and cell.has_automatic_budgets else 1
+    has_lines = any(len(reports) >= fewest for own in curves.values() for reports in own)
     return [plot] if has_lines else [], sharpness
 
 
