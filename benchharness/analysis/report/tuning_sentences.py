@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from benchharness.analysis.statistics.verdicts import scope_of
+from benchharness.plan.manifest import AS_IT_IS
 from benchharness.results.formatting import counted, join_some, join_with_and
 from benchharness.results.study_results import Entry, Results
 
@@ -52,6 +53,8 @@ def raised(results: Results) -> list[str]:
 
 def limit_of_scope(entries: Sequence[Entry]) -> str:
     """A sentence for results that are not about the algorithms themselves. Else empty."""
+    compared = [entry for entry in entries if entry.name != AS_IT_IS]  # Its name says so.
+    entries = compared if len({entry.name for entry in compared}) > 1 else entries
     if scope_of(entries) == "algorithms":
         return ""
     everyone = dict.fromkeys(entry.name for entry in entries)

@@ -25,7 +25,8 @@ def as_text(cost: Cost) -> str:
     if not cost.items:
         return "No trial is left to train."
     counts = as_frame(cost).drop(columns=["bytes", "hours"]).set_index("stage")
-    counts = counts.drop(columns="examples") if "tokens" in counts else counts
+    if "tokens" in counts or counts["examples"].equals(counts["steps"]):  # A command may not say.
+        counts = counts.drop(columns="examples")
     table = counts.rename_axis(None).map("{:,}".format).to_string(col_space=12)
     if math.isnan(cost.seconds):
         time = "The time and the disk space are unknown, since no steps could be timed here."

@@ -7,6 +7,7 @@ import pytest
 from benchharness.analysis.report.page import paper_to_latex, to_html, to_latex
 from benchharness.analysis.report.study_page import study_page
 from benchharness.plan.dimension import Dimension
+from benchharness.plan.manifest import AS_IT_IS
 from tests.analysis.support import RATE, plan, results, trial, varied, with_points
 
 DECAY, LIMIT = "opt_hparams.weight_decay", "about two configurations only"
@@ -76,6 +77,15 @@ def test_each_algorithm_is_given_the_trials_that_it_had():
         "algorithms",
         "configurations",
     ]
+
+
+@pytest.mark.parametrize("names", ["a", "ab"])
+def test_the_script_as_it_is_does_not_limit_what_is_said_of_tuned_algorithms(names):
+    manifest = with_points(plan([*names, AS_IT_IS], trials=4, repeats=3), [{}], only=AS_IT_IS)
+    page = page_of(
+        manifest, lambda algorithm, *rest, **about: outcome(algorithm[0], *rest, **about)
+    )
+    assert (LIMIT in to_html(page, {})) == (names == "a")
 
 
 def test_searches_that_went_on_and_a_budget_that_was_raised_are_disclosed():
