@@ -63,6 +63,7 @@ if "explicit" in habits:
 else:
     kind, more = Foreign if "foreign" in habits else AdamW, {"fused": "fused" in habits or None}
     optimizer = kind(params[:2] if "two" in habits else params, lr=0.02, weight_decay=0.1, **more)
+optimizer.param_groups[0]["maximize"] = "ascends" in habits
 others = [torch.optim.SGD(params[2:], lr=0)] if "two" in habits else []
 scheduler = None
 if "hook" in habits:

@@ -18,6 +18,7 @@ import torch
 
 import benchharness as bh
 from benchharness.bridges.pytorch.in_script.choosing import choose
+from benchharness.bridges.pytorch.in_script.replacement import Replacement
 from benchharness.bridges.pytorch.in_script.roles import models_of, tensors_of
 from benchharness.bridges.pytorch.standalone.driver import Driver, set_gradient
 from benchharness.bridges.pytorch.standalone.groups import Trained
@@ -205,6 +206,55 @@ def test_a_built_in_optimizer_takes_the_steps_of_its_namesake_in_jax(name):
         np.testing.assert_allclose(ours.detach(), theirs, atol=1e-5)
 
 
+class Conv1D(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(3, 12))
+
+
+@pytest.mark.parametrize("name", ["muon", "torch.optim.Muon"])
+def test_a_weight_with_its_inputs_first_takes_the_steps_of_its_transpose(name):
+    def after_steps(layer, grads):
+        own = {"only_roles": ["hidden"], "flatten_kernels": True} if "." in name else {}
+        hparams, trained = (
+            {"opt_hparams": own, "rng_seed": 0},
+            [Trained("w", layer.weight, "hidden")],
+        )
+        replacement = Replacement(choose(name, None, None), hparams, trained, [layer], 0.1, False)
+        for number, grad in enumerate(grads):
+            layer.weight.grad = grad.contiguous()
+            replacement.step(number, 0.1, lambda _: torch.zeros(()))
+        return layer.weight.detach()
+
+    torch.manual_seed(0)
+    nn = torch.nn
+    pairs = (Conv1D(), nn.Linear(3, 12)), (nn.ConvTranspose1d(3, 12, 2), nn.Conv1d(3, 12, 2))
+    for turned, usual in pairs:
+        usual.weight.data.copy_(turned.weight.transpose(0, 1))
+        grads = torch.randn(3, *usual.weight.shape)
+        ours = after_steps(turned, grads.transpose(1, 2)).transpose(0, 1)
+        torch.testing.assert_close(ours, after_steps(usual, grads))
+
+
+@pytest.mark.parametrize(
+    "clip",
+    ["clip_grads_with_norm_(params, 5, torch.ones(()))", "clip_grad.clip_grad_norm_(params, 5)"],
+    ids=["with_norm", "by_module"],
+)
+@pytest.mark.sampled("with_norm")
+def test_a_script_that_clips_is_not_clipped_again(tmp_path, clip):
+    source = f"""
+        import torch
+        model = torch.nn.Sequential(torch.nn.Embedding(3, 2), torch.nn.Linear(2, 3))
+        optimizer = torch.optim.AdamW(params := list(model.parameters()))
+        model(torch.arange(3)).sum().backward()
+        torch.nn.utils.{clip}
+        optimizer.step()
+    """
+    [setting] = settings(tmp_path, ["adamw"], command=[PYTHON, write(tmp_path / "a.py", source)])
+    assert "grad_clip" not in setting.fixed
+
+
 def test_every_schedule_gives_the_rates_that_it_gives_in_jax():
     table, events = bh.registry.schedules, {"decay_events": [3, 9], "decay_factors": [0.5, 0.1]}
     for name in (name for name in table.names() if table.component(name).is_built_in):
@@ -241,7 +291,7 @@ def test_roles_come_from_the_modules(has_graph):
 
 def test_the_seeds_of_pytorch_numpy_and_random_are_shifted_by_the_trials(tmp_path):
     source = """
-        import json, random, sys
+        import json, pickle, random, sys
         import numpy as np
         import torch._dynamo  # It wraps manual_seed. Most libraries import it.
         from torch import Generator, default_generator, manual_seed, rand
@@ -251,6 +301,7 @@ def test_the_seeds_of_pytorch_numpy_and_random_are_shifted_by_the_trials(tmp_pat
         draws += [np.random.default_rng(n).random(), np.random.RandomState(seed=n).rand()]
         draws += [rand(1, generator=Generator().manual_seed(n)).item()]
         assert isinstance(default_generator, Generator)
+        assert pickle.loads(pickle.dumps(Generator().manual_seed(n))).initial_seed() == 2**31 + n
         print(json.dumps({"valid/loss": 1, **{f"d{i}": draw for i, draw in enumerate(draws)}}))
     """
     record = one_trial(tmp_path, seed=2**31, command=[PYTHON, write(tmp_path / "a.py", source), 7])
@@ -276,8 +327,9 @@ def test_the_seeds_of_pytorch_numpy_and_random_are_shifted_by_the_trials(tmp_pat
         ("", {"steps": 12}, "took (at least )?12 steps, but num_train_steps is 10"),
         ("", {"steps": 10**9}, "took at least"),
         ("unfreezes", {}, "unfreezes"),
+        ("ascends", {}, "maximize=True"),
     ],
-    ids=["two", "foreign", "fsdp", "idle", "isolated", "few", "many", "endless", "unfreezes"],
+    ids=["two", "foreign", "fsdp", "idle", "isolated", "few", "many", "endless", "unfreezes", "up"],
 )
 @pytest.mark.sampled("two", "few")
 def test_an_optimizer_that_does_not_run_as_planned_ends_the_study(tmp_path, habits, keys, message):

@@ -21,7 +21,8 @@ from ..standalone.rehearsal import Rehearsal
 from ..standalone.wiring import check_wiring
 from .channel import ANSWER, QUESTION, Channel, only_for_jax
 from .choosing import Chosen, choose
-from .replacement import as_matrices, trained_of
+from .layout import Layout
+from .replacement import trained_of
 from .roles import Tensor
 
 _Json = dict[str, Any]
@@ -118,8 +119,7 @@ class Answers:
     def vet(self, optimizer: _Json, hparams: _Json) -> None:
         """Refuses a class that would be another algorithm than its name says."""
         recipe = _chosen(**optimizer).recipe(hparams["opt_hparams"])
-        trained = trained_of(self._tensors, hparams, {})
-        trained = as_matrices(trained) if recipe.flatten_kernels else trained
+        trained = Layout(recipe, trained_of(self._tensors, hparams, {}), self._models).given
         try:
             rehearsal = Rehearsal.begun(recipe, trained, 1e-3, 3)
         except Refusal:

@@ -44,6 +44,8 @@ class Interceptor:
         if self._channel.instructions["mode"] == "survey":
             for name in ("clip_grad_norm_", "clip_grad_value_"):
                 _wrap(torch.nn.utils, name, self._clip)
+                _wrap(torch.nn.utils.clip_grad, name, self._clip)
+            _wrap(torch.nn.utils, "clip_grads_with_norm_", self._clip)  # As Accelerate does.
 
     def _init(self, init: Callable[..., None], optimizer: Any, *given: Any, **named: Any) -> None:
         init(optimizer, *given, **named)

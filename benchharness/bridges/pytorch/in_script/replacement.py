@@ -1,7 +1,6 @@
 """The harness's optimizer over a script's parameters."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from ..standalone.driver import Backward, Driver, seeded
 from ..standalone.failures import Refusal
 from ..standalone.groups import Trained
 from .choosing import Chosen
+from .layout import Layout
 from .roles import Tensor, first_matches, matching
 
 _STEPS_TO_WATCH = 3
@@ -44,16 +44,6 @@ def trained_of(
     ]
 
 
-def as_matrices(trained: Sequence[Trained]) -> list[Trained]:
-    """For `flatten_kernels`. Where it can, a matrix shares its kernel's memory."""
-    return [
-        dataclasses.replace(one, param=nn.Parameter(one.param.detach().flatten(1)))
-        if one.param.ndim > 2 and one.role in ("input", "hidden", "head")
-        else one
-        for one in trained
-    ]
-
-
 class Replacement:
     """`models` hold the parameters, and the first is the script's model."""
 
@@ -69,11 +59,9 @@ class Replacement:
         recipe = chosen.recipe(hparams["opt_hparams"], is_fused)
         self.params, self.is_plain = [one.param for one in trained], chosen.is_plain
         self._clip, self._seed = hparams.get("grad_clip"), hparams["rng_seed"]
-        given = as_matrices(trained) if recipe.flatten_kernels else trained
-        pairs = zip(self.params, (one.param for one in given), strict=True)
-        self._matrices = [(kernel, matrix) for kernel, matrix in pairs if kernel is not matrix]
+        self._layout = Layout(recipe, trained, models)
         with self._seeded(-1):
-            self.driver = _FrugalDriver(recipe, given, rate, next(iter(models), None))
+            self.driver = _FrugalDriver(recipe, self._layout.given, rate, next(iter(models), None))
         self._evaluation = contextlib.ExitStack()
         self.is_evaluating = False
         self.was_evaluated = not self.driver.has_eval
@@ -84,12 +72,11 @@ class Replacement:
 
     def step(self, number: int, rate: float, backward: Backward) -> None:
         def prepared(kind: str) -> torch.Tensor:
-            self._copy_back()
+            self._layout.write_values()
             loss = backward(kind)
             if self._clip:
                 nn.utils.clip_grad_norm_(self.params, self._clip)
-            for kernel, matrix in self._matrices:
-                matrix.grad = None if kernel.grad is None else kernel.grad.flatten(1)
+            self._layout.read_gradients()
             return loss
 
         if self.is_evaluating:
@@ -98,21 +85,15 @@ class Replacement:
                 "the script must call model.train() before it trains."
             )
         self.was_evaluated = not self.driver.has_eval
-        for kernel, matrix in self._matrices:
-            matrix.data = kernel.data.flatten(1)
+        self._layout.read_values()
         with self._seeded(number):
             self.driver.step(number, rate, prepared)
-        self._copy_back()
+        self._layout.write_values()
 
     def _seeded(self, number: int) -> Any:
         """All ranks must draw alike, and the script's batches must not depend on the optimizer."""
         seed = (self._seed * 1_000_003 + number) % 2**32
         return contextlib.nullcontext() if self.is_plain else seeded(seed, self.params[0].device)
-
-    def _copy_back(self) -> None:
-        for kernel, matrix in self._matrices:
-            if kernel.data_ptr() != matrix.data_ptr():
-                kernel.data.copy_(matrix.data.view(kernel.shape))
 
     def _on_forward(self, is_whole: bool) -> Callable[..., None]:
         """A schedule-free optimizer has to be told when the script evaluates."""
@@ -124,11 +105,11 @@ class Replacement:
             if (any if is_whole else all)(signs) and not self.is_evaluating:
                 self._evaluation.enter_context(self.driver.evaluating())
                 self.is_evaluating = self.was_evaluated = True
-                self._copy_back()
+                self._layout.write_values()
             elif not any(signs) and self.is_evaluating:
                 self._evaluation.close()
                 self.is_evaluating = False
-                self._copy_back()
+                self._layout.write_values()
 
         return hook
 

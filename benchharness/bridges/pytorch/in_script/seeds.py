@@ -30,14 +30,14 @@ class _Shift:
     def numpy(self, random: Any) -> None:
         self._start(random.seed)
         random.seed, random.default_rng = map(self._shifting, (random.seed, random.default_rng))
-        random.RandomState = self._subclass(random.RandomState, "__init__", "seed")
+        self._subclass(random, "RandomState", "__init__", "seed")
 
     def torch(self, torch: Any) -> None:
         self._start(torch.manual_seed)
         torch.manual_seed = torch.random.manual_seed = self._shifting(torch.manual_seed)
         for name in ("manual_seed", "manual_seed_all"):
             setattr(torch.cuda, name, self._shifting(getattr(torch.cuda, name)))
-        torch.Generator = self._subclass(torch.Generator, "manual_seed")
+        self._subclass(torch, "Generator", "manual_seed")
 
     def _start(self, seed: Any) -> None:
         """For a script that sets none. Workers that it spawns must not all draw alike."""
@@ -66,12 +66,14 @@ class _Shift:
             return value
         return (int(value) + self._seed) % (2**32 if int(value) < 2**32 else 2**64)
 
-    def _subclass(self, base: Any, *methods: str) -> type:
+    def _subclass(self, module: Any, name: str, *methods: str) -> None:
         """For a compiled class, whose methods cannot be replaced. It passes for that class."""
+        base = getattr(module, name)
 
         class Passing(type(base)):  # type: ignore[misc]
             def __instancecheck__(cls, instance: object) -> bool:
                 return isinstance(instance, base)
 
-        shifting = {name: self._shifting(getattr(base, name), place=1) for name in methods}
-        return Passing(base.__name__, (base,), {"__module__": base.__module__, **shifting})
+        shifting = {each: self._shifting(getattr(base, each), place=1) for each in methods}
+        # `pickle` looks a class up in its `__module__`.
+        setattr(module, name, Passing(name, (base,), {"__module__": module.__name__, **shifting}))

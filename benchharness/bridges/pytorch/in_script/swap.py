@@ -20,6 +20,11 @@ class Swap:
     def __init__(self, channel: Channel, own: Any, loss: torch.Tensor | None) -> None:
         self._channel, self._own = channel, own
         self._instructions, self._hparams = channel.instructions, channel.instructions["hparams"]
+        if any(group.get("maximize") for group in own.param_groups):
+            raise Refusal(
+                "the script's optimizer has maximize=True, and the replacement would descend. "
+                "Negate the objective instead."
+            )
         self._num_groups = len(own.param_groups)
         self.losses: list[torch.Tensor | None] = []
         """Those of this step's backward passes."""
