@@ -22,7 +22,7 @@ from tests.datasets.written_recordings import TEXTS, phantom, spoken, write_chap
 from tests.fuzzing.damage import damage, damaged_bytes, damaged_file
 from tests.fuzzing.targets import unpacked
 
-PAIRS = pairs(12)
+PAIRS = list(dict.fromkeys(pairs(30)))[:12]
 
 
 def headed_shard(folder, rng):

@@ -150,7 +150,7 @@ def exported_study(folder, rng):
         damage_any_file(study, rng)
     results = load_results(study, read_manifest(study))
     for run in results.runs:
-        check_has_target(run.workload, run.record)
+        check_has_target(run.workload.target, run.record)
     study_page(results)
     with zipfile.ZipFile(export_study(study, None)) as archive:
         assert not [name for name in archive.namelist() if "private" in name]
