@@ -34,6 +34,8 @@ NEIGHBOURS = (1.0, 0.5, 2.0)
 """With `tune_at`, the factors on the transferred rate that the other scales try."""
 GRID_FACTOR = 2**0.5
 """Between neighbouring budgets that `baseline_budgets: auto` may choose."""
+MIN_LOCAL_TRIALS = 12
+"""Searches this short all start afresh: a neighbour's trials would more than double their own."""
 MAX_SPEEDUP = 16
 """It looks no further than this factor in either direction, which bounds its cost."""
 

@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from benchharness.analysis.statistics.verdicts import scope_of
-from benchharness.plan.manifest import AS_IT_IS
+from benchharness.plan.manifest import AS_IT_IS, MIN_LOCAL_TRIALS
 from benchharness.results.formatting import counted, join_some, join_with_and
 from benchharness.results.study_results import Entry, Results
 
@@ -26,7 +26,7 @@ def amounts(results: Results) -> Iterator[str]:
     local = [
         e for w in results.workloads if w.plan.starts_from for e in w.entries if e.search.space
     ]
-    if manifest.search == "adaptive" and local:
+    if manifest.search == "adaptive" and manifest.budget > MIN_LOCAL_TRIALS and local:
         yield (
             "At each further budget or scale, a repeat's search went on from that at its "
             f"neighbour, for another {_amount(local, manifest.prune) or 'trial'}."

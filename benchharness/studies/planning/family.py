@@ -3,14 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 
-from benchharness.plan.manifest import NEIGHBOURS, WorkloadPlan
+from benchharness.plan.manifest import MIN_LOCAL_TRIALS, NEIGHBOURS, WorkloadPlan
 from benchharness.studies.planning.growth import end_of_round_after, grow
 from benchharness.studies.planning.searching import Searcher
 from benchharness.studies.spec.study_file import Study
 
 _LOCAL_SHARE = 0.45
 """Of `num_trials`, for a search that starts from its neighbour."""
-_MIN_LOCAL_TRIALS = 12
 _MAX_LOCAL_REACH = 4.1
 """From a budget that is further away, a search gets all the trials of one that starts afresh."""
 
@@ -139,5 +138,5 @@ def local_trials(num_trials: int, ratio_of_budgets: float) -> int:
     if not 1 / _MAX_LOCAL_REACH < ratio_of_budgets < _MAX_LOCAL_REACH:
         return num_trials
     return min(
-        max(end_of_round_after(int(_LOCAL_SHARE * num_trials)), _MIN_LOCAL_TRIALS), num_trials
+        max(end_of_round_after(int(_LOCAL_SHARE * num_trials)), MIN_LOCAL_TRIALS), num_trials
     )

@@ -11,7 +11,14 @@ from benchharness.errors import InputError
 from benchharness.plan.entries import Algorithm, Setting, Workload
 from benchharness.plan.fields import at
 from benchharness.plan.identity import TrialSpec
-from benchharness.plan.manifest import Point, Search, WorkloadPlan, digest, folder_name
+from benchharness.plan.manifest import (
+    MIN_LOCAL_TRIALS,
+    Point,
+    Search,
+    WorkloadPlan,
+    digest,
+    folder_name,
+)
 from benchharness.plan.spaces import Hparams, as_hparam, is_integer
 from benchharness.results.records import Record
 from benchharness.results.study_results import Run, check_has_target
@@ -120,7 +127,8 @@ class Searcher:
 
     def can_start_from(self, source: "Searcher") -> bool:
         own, other = self.setting.space.dimensions, source.setting.space.dimensions
-        return self.study.search == "adaptive" and bool(own) and own == other
+        is_long = self.study.num_trials > MIN_LOCAL_TRIALS
+        return self.study.search == "adaptive" and is_long and bool(own) and own == other
 
     def take_over(self, source: "Searcher", factors: tuple[float, ...]) -> None:
         """In place of `begin`: tries the point that `source` selects, at `factors` of its rate."""

@@ -102,6 +102,13 @@ def test_searches_start_from_the_budget_or_scale_before_with_fewer_trials(tmp_pa
             assert not workload.starts_from or 0.015 < points[0].hparams["lr"] < 0.06
 
 
+def test_with_few_trials_the_baselines_other_budgets_get_no_head_start(tmp_path):
+    row = speedup(run(study({"fast": 1.0}, (), RATES, num_trials=2), tmp_path))
+    assert row.speedup == pytest.approx(1, rel=0.03)
+    searches = [s for w in read_manifest(tmp_path).workloads if not w.is_pilot for s in w.searches]
+    assert len({str([point.hparams for point in search.repeats[0]]) for search in searches}) == 1
+
+
 class Killed(Counter):
     def __init__(self, after):
         self.after = after
