@@ -240,6 +240,6 @@ def test_list_shows_the_library_and_the_hparams(capsys):
 def test_check_runs_on_each(name, capsys):
     app.run(["check", f"--optimizer={name}"])
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) == 8
+    assert len(lines) == 9
     failed = [line[6:].partition(":")[0] for line in lines if not line.startswith("ok")]
     assert failed == FAULTS_IN_OPTAX.get(name, [])

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "scipy", "jax", "benchharness"}
+_LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "scipy", "jax", "jaxlib", "benchharness"}
+_LIBRARIES |= {"_pytest"}  # It rewrites each `assert` into calls that lead to all its own state.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
 _CODE = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType, functools.partial),
@@ -70,7 +71,8 @@ class Survey:
                 value.tobytes() if hasattr(value, "tobytes") else getattr(source, "state", None)
             ]
         if is_foreign(type(value).__module__) or isinstance(value, _HOLDERS):
-            slots = (getattr(value, name, None) for name in getattr(type(value), "__slots__", ()))
+            names = set(getattr(type(value), "__slots__", ())) - {"__weakref__", "__dict__"}
+            slots = (getattr(value, name, None) for name in sorted(names))
             return [type(value), getattr(value, "__dict__", None), *slots]
         return []
 
