@@ -9,7 +9,8 @@ from benchharness import registry
 from benchharness.bridges import files
 from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.bridges.file_names import split_name
-from benchharness.comparing.design import labels_of
+from benchharness.comparing.design import auto_with, is_for_candidates, labels_of
+from benchharness.engines.auto.draft import OPT
 from benchharness.engines.trainer.setting_checks import optimizer_called
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import load_document
@@ -19,7 +20,6 @@ from benchharness.plan.spaces import RATE
 from benchharness.registry import plugins
 from benchharness.registry.table import Component
 
-_OPT = "opt_hparams."
 _OF_THE_SCHEDULE = ("schedule", "warmup_steps", "warmup_power", "cooldown_fraction")
 _ALGOPERF_SPACE = "tuning_search_space.json"
 
@@ -43,7 +43,7 @@ class Entrant:
         return load_document(file) if file and file.is_file() else None
 
     def has(self, key: str) -> bool:
-        name = key.removeprefix(_OPT).partition(".")[0]
+        name = key.removeprefix(OPT).partition(".")[0]
         return name in self.component.schema or self.component.adapted.takes_any
 
 
@@ -81,11 +81,7 @@ def _read(name: str, paths: set[Path]) -> Entrant:
 def algorithms_of(
     entrants: Sequence[Entrant], ranges: Mapping[str, Any], fixed: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """As a study file has them.
-
-    An optimizer's hparam or the rate is for the candidates that have it. Any other, such as a
-    dropout rate, is for the baseline too, since it would help that as well.
-    """
+    """As a study file has them. An optimizer's hparam goes to the candidates that have it."""
     ranges, fixed = (_by_full_key(each, entrants[1:]) for each in (ranges, fixed))
     if "optimizer" in {*ranges, *fixed}:
         raise InputError("the optimizer is not an hparam to tune or fix: name it as a candidate.")
@@ -98,7 +94,7 @@ def algorithms_of(
             return {
                 key: value
                 for key, value in values.items()
-                if not (key.startswith(_OPT) or key == RATE)
+                if not is_for_candidates(key)
                 or (entrant is not entrants[0] and (key == RATE or entrant.has(key)))
             }
 
@@ -111,13 +107,14 @@ def algorithms_of(
 
 def _space(entrant: Entrant, ranges: dict[str, Any]) -> Any:
     if not entrant.is_submission:
-        return {"extends": "auto", **ranges} if ranges else "auto"
+        return auto_with(ranges)
+    points = entrant.points
     if not ranges:
-        return "none" if entrant.points is None else entrant.points
-    if not isinstance(beside := entrant.points or {}, Mapping):
+        return "none" if points is None else points
+    if not isinstance(beside := points or {}, Mapping):
         raise InputError(f"{entrant.label} has a list of points, so tune cannot add a range to it.")
     own = {
-        "learning_rate" if key == RATE else key.removeprefix(_OPT): r for key, r in ranges.items()
+        "learning_rate" if key == RATE else key.removeprefix(OPT): r for key, r in ranges.items()
     }
     return {**beside, **own}
 
@@ -133,10 +130,10 @@ def _by_full_key(values: Mapping[str, Any], candidates: Sequence[Entrant]) -> di
             key = RATE
         elif key in _OF_THE_SCHEDULE and not is_own:
             key = f"lr_hparams.{key}"
-        elif not key.startswith(_OPT) and (is_own or (is_open and not is_general)):
-            key = _OPT + key
-        if key.startswith(_OPT) and not any(each.has(key) for each in candidates):
+        elif not key.startswith(OPT) and (is_own or (is_open and not is_general)):
+            key = OPT + key
+        if key.startswith(OPT) and not any(each.has(key) for each in candidates):
             known = [name for each in candidates for name in each.component.schema]
-            raise InputError(f"no candidate has {key}.{suggestion(key.removeprefix(_OPT), known)}")
+            raise InputError(f"no candidate has {key}.{suggestion(key.removeprefix(OPT), known)}")
         found[key] = value
     return found

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from benchharness.engines.auto.draft import OPT
 from benchharness.engines.protocol import Tensors
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Count, Positive, PositiveInt
+from benchharness.plan.spaces import RATE
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -53,6 +55,15 @@ def labels_of(given: Sequence[str], short: Sequence[str]) -> list[str]:
             raise InputError(f"the candidate {name} is given twice.")
         labels.append(free[0])
     return labels
+
+
+def is_for_candidates(key: str) -> bool:
+    """Any other hparam, such as a dropout rate, would help the baseline as well, so it gets it."""
+    return key == RATE or key.startswith(OPT)
+
+
+def auto_with(ranges: Mapping[str, Any]) -> Any:
+    return {"extends": "auto", **ranges} if ranges else "auto"
 
 
 def ranges_of(tune: Mapping[str, Any] | tuple[str, ...] | str) -> dict[str, Any]:

@@ -5,7 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.bridges.file_names import split_name
-from benchharness.comparing.design import Derived, Design, labels_of, ranges_of
+from benchharness.comparing.design import (
+    Derived,
+    Design,
+    auto_with,
+    is_for_candidates,
+    labels_of,
+    ranges_of,
+)
 from benchharness.engines.auto.draft import OPT
 from benchharness.engines.command.keys import arguments_of
 from benchharness.engines.command.placeholders import Template
@@ -60,7 +67,7 @@ def derive(candidates: Sequence[str], design: Design, given: Mapping[str, Any]) 
         )
         algorithms[label] = {
             "hparam_overrides": {"optimizer": name} | fixed,
-            "search_space": {"extends": "auto", **ranges} if ranges else "auto",
+            "search_space": auto_with(ranges),
         }
     document = {
         "baseline": labels[0],
@@ -85,11 +92,10 @@ def _optimizer(given: str) -> tuple[str, str, str]:
 
 
 def _for_one(values: Mapping[str, Any], template: Template, is_baseline: bool) -> dict[str, Any]:
-    """An optimizer's hparam or the rate is for the candidates. Any other is for all."""
     found = {}
     for key, value in values.items():
         if not (template.mentions(key) or is_for_the_swap(key)):
             key = RATE if is_rate(key) else OPT + key
-        if not (is_baseline and (key == RATE or key.startswith(OPT))):
+        if not (is_baseline and is_for_candidates(key)):
             found[key] = value
     return found

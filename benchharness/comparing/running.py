@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from benchharness.analysis.report.writing import REPORT_FILE
 from benchharness.comparing import directory as directories
 from benchharness.comparing import of_a_command, text
 from benchharness.comparing.design import Derived, Design
@@ -93,11 +94,12 @@ def run_comparison(
         if not keywords.keys() & {"reuse", "command"} and directory.resolve().parent.is_dir():
             options = dataclasses.replace(options, reuse=(directory.resolve().parent,))
         with checked_course(derived.document, directory, options, monitor) as course:
+            plan = course.plan()
             if show:
                 models = [derived.tensors] if derived.tensors else course.tensors()
-                show("\n".join([*map(text.roles, models), *text.hparams(course.plan().manifest)]))
+                show("\n".join([*map(text.roles, models), *text.hparams(plan.manifest)]))
             if dry_run or not options.shard:  # It also shows a candidate that cannot run.
-                cost = cost_of(course.plan(), course.library, course.executor)
+                cost = cost_of(plan, course.library, course.executor)
                 if show:
                     show(cost_table.as_text(cost))
                 if dry_run:
@@ -111,7 +113,7 @@ def run_comparison(
     speedups = speedups[speedups["algorithm"].isin(derived.candidates)].reset_index(drop=True)
     if show:
         lines = [f"Warning: {warning}" for warning in outcome.report.page.warnings]
-        lines += [outcome.report.text.rpartition("\n")[2]]
+        lines += [str(directory / REPORT_FILE)]
         lines += text.gain_from_tuning(
             outcome.report.tables["summary"], derived.document["baseline"]
         )
