@@ -9,7 +9,12 @@ from benchharness import registry
 from benchharness.bridges import files
 from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.bridges.file_names import split_name
-from benchharness.comparing.design import auto_with, is_for_candidates, labels_of
+from benchharness.comparing.design import (
+    auto_with,
+    check_tuned_and_fixed,
+    is_for_candidates,
+    labels_of,
+)
 from benchharness.engines.auto.draft import OPT
 from benchharness.engines.trainer.setting_checks import optimizer_called
 from benchharness.errors import InputError, suggestion
@@ -83,10 +88,7 @@ def algorithms_of(
 ) -> dict[str, Any]:
     """As a study file has them. An optimizer's hparam goes to the candidates that have it."""
     ranges, fixed = (_by_full_key(each, entrants[1:]) for each in (ranges, fixed))
-    if "optimizer" in {*ranges, *fixed}:
-        raise InputError("the optimizer is not an hparam to tune or fix: name it as a candidate.")
-    if both := sorted(ranges.keys() & fixed.keys()):
-        raise InputError(f"{both[0]} is both tuned and fixed. Leave out one.")
+    check_tuned_and_fixed(ranges, fixed)
     algorithms = {}
     for entrant in entrants:
 

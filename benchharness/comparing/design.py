@@ -62,6 +62,14 @@ def is_for_candidates(key: str) -> bool:
     return key == RATE or key.startswith(OPT)
 
 
+def check_tuned_and_fixed(ranges: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+    """Both have full keys."""
+    if "optimizer" in {*ranges, *fixed}:
+        raise InputError("the optimizer is not an hparam to tune or fix: name it as a candidate.")
+    if both := sorted(ranges.keys() & fixed.keys()):
+        raise InputError(f"{both[0]} is both tuned and fixed. Leave out one.")
+
+
 def auto_with(ranges: Mapping[str, Any]) -> Any:
     return {"extends": "auto", **ranges} if ranges else "auto"
 

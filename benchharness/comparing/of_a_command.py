@@ -9,6 +9,7 @@ from benchharness.comparing.design import (
     Derived,
     Design,
     auto_with,
+    check_tuned_and_fixed,
     is_for_candidates,
     labels_of,
     ranges_of,
@@ -65,6 +66,7 @@ def derive(candidates: Sequence[str], design: Design, given: Mapping[str, Any]) 
             _for_one(values, template, is_baseline=label == labels[0])
             for values in (design.fix, ranges_of(design.tune))
         )
+        check_tuned_and_fixed(ranges, fixed)
         algorithms[label] = {
             "hparam_overrides": {"optimizer": name} | fixed,
             "search_space": auto_with(ranges),

@@ -152,6 +152,18 @@ def test_a_mistake_is_named(keywords, message):
         bh.compare("lion", **TINY, **keywords)
 
 
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"fix": {"optimizer": "torch.optim.SGD"}}, "name it as a candidate"),
+        ({"fix": {"beta1": 0.9}, "tune": "beta1=0.5:0.9"}, "both tuned and fixed"),
+    ],
+)
+def test_a_command_refuses_the_same_mistakes(keywords, message):
+    with pytest.raises(bh.InputError, match=message):
+        bh.compare("muon", command="python x.py {num_train_steps}", num_train_steps=8, **keywords)
+
+
 def test_without_a_workload_it_is_a_small_language_model_on_pythons_source(tmp_path):
     _, setup = deriving._workload({})
     assert (setup.config.model.name, setup.config.dataset.name) == ("llama", "python_source")
