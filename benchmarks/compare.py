@@ -23,7 +23,7 @@ from unittest import mock
 import numpy as np
 import pandas as pd
 
-from benchharness.analysis.report import charts
+from benchharness.analysis.report.plots import charts
 from benchharness.analysis.statistics.scaling.speedup import Baseline, Losses
 from benchharness.cli import app
 

@@ -65,7 +65,7 @@ def fashion_mnist_dir():
 def blank_plots(monkeypatch):
     """For a test that writes a report but does not look at its plots, which take seconds."""
     blank = {"svg": b"<svg/>", "pdf": b""}
-    monkeypatch.setattr("benchharness.analysis.report.charts.render", lambda draw: blank)
+    monkeypatch.setattr("benchharness.analysis.report.plots.charts.render", lambda draw: blank)
 
 
 @pytest.fixture(autouse=True, scope="session")

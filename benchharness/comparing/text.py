@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import pandas as pd
 
-from benchharness.analysis.report.speedup_section import speedup_in_words
+from benchharness.analysis.report.sections.speedup_section import speedup_in_words
 from benchharness.engines.protocol import Tensors
 from benchharness.plan.dimension import Dimension
 from benchharness.plan.manifest import AS_IT_IS, Manifest

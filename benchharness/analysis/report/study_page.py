@@ -6,22 +6,16 @@ from typing import Any
 
 import pandas as pd
 
-from benchharness.analysis.report import (
-    batch_size_section,
-    charts,
-    csv_tables,
-    page_tables,
-    protocol_sentences,
-    speedup_section,
-    study_plots,
-    tuning_plots,
-)
-from benchharness.analysis.report.methods import caveats, methods, unit_of_noise
+from benchharness.analysis.report import csv_tables
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
-from benchharness.analysis.report.paper_table import paper_table
-from benchharness.analysis.report.tuning_sentences import limit_of_scope
-from benchharness.analysis.report.variations import variation_sections
-from benchharness.analysis.report.verdict_sentences import describe_verdicts
+from benchharness.analysis.report.plots import charts, study_plots, tuning_plots
+from benchharness.analysis.report.sections import batch_size_section, page_tables, speedup_section
+from benchharness.analysis.report.sections.paper_table import paper_table
+from benchharness.analysis.report.sections.variations import variation_sections
+from benchharness.analysis.report.sentences import protocol_sentences
+from benchharness.analysis.report.sentences.methods import caveats, methods, unit_of_noise
+from benchharness.analysis.report.sentences.tuning_sentences import limit_of_scope
+from benchharness.analysis.report.sentences.verdict_sentences import describe_verdicts
 from benchharness.analysis.statistics import ranking, scoring
 from benchharness.analysis.statistics.fairness import warnings_about
 from benchharness.analysis.statistics.groups import groups_of

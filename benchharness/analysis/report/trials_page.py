@@ -10,8 +10,8 @@ from typing import Any
 
 import pandas as pd
 
-from benchharness.analysis.report import charts
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
+from benchharness.analysis.report.plots import charts
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.step_costs import about_passes
 from benchharness.plan.manifest import folder_name

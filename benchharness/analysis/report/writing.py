@@ -34,8 +34,8 @@ def write_report(
     read: Callable[[Path], Record] = read_record,
 ) -> WrittenReport:
     # These import matplotlib.
-    from benchharness.analysis.report.charts import render
-    from benchharness.analysis.report.explanation_section import add_explanations
+    from benchharness.analysis.report.plots.charts import render
+    from benchharness.analysis.report.sections.explanation_section import add_explanations
     from benchharness.analysis.report.study_page import study_page
     from benchharness.analysis.report.trials_page import trials_page
 

@@ -9,9 +9,9 @@ import pytest
 from matplotlib.figure import Figure
 from scipy import stats
 
-from benchharness.analysis.report.charts import draw_curves
+from benchharness.analysis.report.plots.charts import draw_curves
+from benchharness.analysis.report.plots.study_plots import seeds_and_differences
 from benchharness.analysis.report.study_page import study_page
-from benchharness.analysis.report.study_plots import seeds_and_differences
 from benchharness.analysis.statistics.fairness import warnings_about
 from tests.analysis.support import compared, plan, results, trial, write_study
 

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
-from benchharness.analysis.report import charts
+from benchharness.analysis.report.plots import charts
 from benchharness.plan.manifest import read_manifest
 from benchharness.studies.cost.estimate import cost_of
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, checked_course, sweep

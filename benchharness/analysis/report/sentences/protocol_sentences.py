@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from benchharness.analysis.report import tuning_sentences
-from benchharness.analysis.report.verdict_sentences import what_would_decide
+from benchharness.analysis.report.sentences import tuning_sentences
+from benchharness.analysis.report.sentences.verdict_sentences import what_would_decide
 from benchharness.analysis.statistics.inference import MIN_REPEATS
 from benchharness.analysis.statistics.verdicts import Comparison
 from benchharness.plan.manifest import Manifest

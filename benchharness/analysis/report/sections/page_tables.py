@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchharness.analysis.report.page import PageTable
-from benchharness.analysis.report.tuning_sentences import limit_of_scope
-from benchharness.analysis.report.verdict_sentences import measure_in_words, more_needed
+from benchharness.analysis.report.sentences.tuning_sentences import limit_of_scope
+from benchharness.analysis.report.sentences.verdict_sentences import measure_in_words, more_needed
 from benchharness.analysis.statistics.edges import open_edges
 from benchharness.analysis.statistics.pairing import objective_sign
 from benchharness.analysis.statistics.search_progress import halfway_and_final

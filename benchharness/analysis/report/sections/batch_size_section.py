@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchharness.analysis.report import charts
 from benchharness.analysis.report.page import PageTable, Plot, Section
-from benchharness.analysis.report.tuning_sentences import limit_of_scope
+from benchharness.analysis.report.plots import charts
+from benchharness.analysis.report.sentences.tuning_sentences import limit_of_scope
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.scaling.critical_batch import MIN_SIZES, CriticalBatch
 from benchharness.analysis.statistics.verdicts import scope_of

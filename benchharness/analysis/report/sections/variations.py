@@ -9,8 +9,8 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchharness.analysis.report import charts, study_plots, tuning_plots
 from benchharness.analysis.report.page import PageTable, Plot, Section
+from benchharness.analysis.report.plots import charts, study_plots, tuning_plots
 from benchharness.analysis.statistics import rate_transfer
 from benchharness.analysis.statistics.ranking import ranked
 from benchharness.plan.manifest import folder_name

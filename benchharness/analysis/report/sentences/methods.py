@@ -5,9 +5,9 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from benchharness.analysis.report import tuning_sentences
-from benchharness.analysis.report.hparam_sentences import about_hparams
 from benchharness.analysis.report.page import POWER_LAW
+from benchharness.analysis.report.sentences import tuning_sentences
+from benchharness.analysis.report.sentences.hparam_sentences import about_hparams
 from benchharness.analysis.statistics.inference import ALPHA, MIN_REPEATS
 from benchharness.analysis.statistics.scaling.study_speedups import Scaling
 from benchharness.analysis.statistics.verdicts import Comparison

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 
-from benchharness.analysis.report.tuning_sentences import limit_of_scope
+from benchharness.analysis.report.sentences.tuning_sentences import limit_of_scope
 from benchharness.analysis.statistics.inference import ALPHA
 from benchharness.analysis.statistics.pairing import objective_sign
 from benchharness.analysis.statistics.ranking import ranked

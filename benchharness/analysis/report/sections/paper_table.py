@@ -5,8 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchharness.analysis.report.page import PageTable
-from benchharness.analysis.report.speedup_section import EXTRAPOLATED, format_factor, format_speedup
-from benchharness.analysis.report.tuning_sentences import limit_of_scope
+from benchharness.analysis.report.sections.speedup_section import (
+    EXTRAPOLATED,
+    format_factor,
+    format_speedup,
+)
+from benchharness.analysis.report.sentences.tuning_sentences import limit_of_scope
 from benchharness.analysis.statistics.scaling.study_speedups import Scaling
 from benchharness.analysis.statistics.withholding import why_unjudged
 from benchharness.results.formatting import NO_VALUE, format_interval, format_value

@@ -9,7 +9,7 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchharness.analysis.report.charts import (
+from benchharness.analysis.report.plots.charts import (
     LineStyle,
     add_legend,
     line_styles,
@@ -19,7 +19,7 @@ from benchharness.analysis.report.charts import (
     use_log_if_wide,
     x_positions,
 )
-from benchharness.analysis.report.study_plots import measure_label, names_of
+from benchharness.analysis.report.plots.study_plots import measure_label, names_of
 from benchharness.analysis.statistics import inference
 from benchharness.analysis.statistics.edges import as_number
 from benchharness.analysis.statistics.search_progress import best_so_far

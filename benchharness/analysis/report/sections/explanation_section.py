@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from benchharness.analysis.report import charts
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
+from benchharness.analysis.report.plots import charts
 from benchharness.results.explanations import MISMATCH, file_for, read_explanations
 from benchharness.results.formatting import NO_VALUE, join_with_and
 from benchharness.results.study_results import Results, Run

@@ -6,9 +6,9 @@ from functools import partial
 
 import pandas as pd
 
-from benchharness.analysis.report import charts, speedup_plots
 from benchharness.analysis.report.page import PageTable, Plot, Section
-from benchharness.analysis.report.tuning_sentences import limit_of_scope
+from benchharness.analysis.report.plots import charts, speedup_plots
+from benchharness.analysis.report.sentences.tuning_sentences import limit_of_scope
 from benchharness.analysis.statistics.inference import ALPHA
 from benchharness.analysis.statistics.scaling.study_speedups import CellResult, Scale, Scaling
 from benchharness.analysis.statistics.scaling.trend import Trend

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchharness.analysis.report.charts import (
+from benchharness.analysis.report.plots.charts import (
     GREY,
     MAX_LINES,
     LineStyle,

@@ -8,8 +8,8 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchharness.analysis.report import charts
-from benchharness.analysis.report.study_plots import short
+from benchharness.analysis.report.plots import charts
+from benchharness.analysis.report.plots.study_plots import short
 from benchharness.analysis.statistics.scaling.speedup import Speedup
 from benchharness.analysis.statistics.scaling.study_speedups import Scale, Scaling
 from benchharness.results.formatting import format_value
