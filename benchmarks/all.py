@@ -1,4 +1,4 @@
-"""Prints every figure of docs/results/performance.md. Run nothing else meanwhile.
+"""Prints the figures of docs/results/performance.md. Run nothing else meanwhile.
 
     pip install torch pyhessian optuna grain
     pip install --no-deps precondition-opt chex toolz

@@ -3,7 +3,7 @@
     python benchmarks/fairness.py DATA_DIR RESULTS_DIR {baseline,held_out,twins} [--studies N]
 
 DATA_DIR has tiny_shakespeare.txt and novels/. The parts resume from RESULTS_DIR, and print the
-figures of docs/how-to/tuning.md.
+figures of docs/results/checks.md.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python benchmarks/tuning.py DATA_DIR RESULTS_DIR [--only WORKLOAD ...]
 
 DATA_DIR has tiny_shakespeare.txt and tox21.csv, and Fashion-MNIST's IDX files are installed. It
-runs about 5,000 trials, and then prints the table of docs/how-to/tuning.md. It resumes from
+runs about 5,000 trials, and then prints the table of docs/results/checks.md. It resumes from
 RESULTS_DIR, and processes with different workloads can share the work.
 """
 

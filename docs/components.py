@@ -15,10 +15,10 @@ Every built-in name, with its hparams and their defaults. `benchharness list KIN
 component in full, including one from a plugin. `docs/components.py` generates this page."""
 
 NOTES = {
-    "models": "See [workloads](workloads.md) and [ImageNet](../how-to/imagenet.md).",
-    "datasets": "See [workloads](workloads.md) and [ImageNet](../how-to/imagenet.md).",
-    "losses": "[Hparams](hparams.md#losses-and-metrics) has the formulas.",
-    "metrics": "[Hparams](hparams.md#losses-and-metrics) has the columns.",
+    "models": "[Workloads](workloads.md) says which data each takes.",
+    "datasets": "[Workloads](workloads.md) describes their files.",
+    "losses": "Each is a weighted mean over examples, tokens or labels.",
+    "metrics": "Each bundle gives these columns for every split.",
     "initializers": "See [initializers](initializers.md).",
     "optimizers": "Keys go under `opt_hparams`. [Optimizers](optimizers.md) has the formulas.",
     "schedules": "Keys go under `lr_hparams`, where `base_lr` is 0.1 unless the model or the "

@@ -1,6 +1,6 @@
 # Copy this file into a folder with data/ (see docs/how-to/algoperf.md), and put in your own algorithms.
 # Then: benchharness sweep algoperf.yaml --phase=tune && benchharness report runs/algoperf
-# No full run of it has been made.
+# No full run of it has been made. That page lists how it differs from AlgoPerf, and the comments add details.
 description: AlgoPerf's nine workloads, with 3 repeats of 5 trials, by time to the validation target.
 search: halton
 num_trials: 5
@@ -8,6 +8,7 @@ num_studies: 3
 num_seeds: 1
 
 workloads:
+  # Dropout (0 in both) follows every hidden layer of the top MLP, and in AlgoPerf only the last.
   criteo1tb:
     hparam_file: algoperf_criteo
     data_dir: data/criteo
@@ -18,6 +19,7 @@ workloads:
     early_stopping_target_name: valid/ce_loss
     early_stopping_target_value: 0.123735
     early_stopping_mode: below
+  # The train/ columns use the mask of evaluation.
   fastmri:
     hparam_file: algoperf_fastmri
     data_dir: data/fastmri
@@ -38,6 +40,7 @@ workloads:
     early_stopping_target_name: valid/error_rate
     early_stopping_target_value: 0.22569
     early_stopping_mode: below
+  # The sinusoids have slightly other wavelengths, and the MLP has no dropout inside (0 in both).
   imagenet_vit:
     hparam_file: algoperf_vit
     data_dir: data/imagenet
@@ -48,6 +51,7 @@ workloads:
     early_stopping_target_name: valid/error_rate
     early_stopping_target_value: 0.22691
     early_stopping_mode: below
+  # In both speech workloads, token 0 is only the blank, and 20 s are 2,000 frames instead of 1,998.
   librispeech_conformer:
     hparam_file: algoperf_conformer
     data_dir: data/LibriSpeech
@@ -68,6 +72,7 @@ workloads:
     early_stopping_target_name: valid/wer
     early_stopping_target_value: 0.119936
     early_stopping_mode: below
+  # A node sums only its incoming edges. A batch has exactly 512 graphs, and in AlgoPerf up to 512.
   ogbg:
     hparam_file: algoperf_ogbg
     data_dir: data/tfds
@@ -78,6 +83,7 @@ workloads:
     early_stopping_target_name: valid/average_precision
     early_stopping_target_value: 0.28098
     early_stopping_mode: above
+  # The longest wavelength of the sinusoids is 1.8% shorter, and pairs with an empty side are left out.
   wmt:
     hparam_file: algoperf_wmt
     data_dir: data/tfds
@@ -88,6 +94,7 @@ workloads:
     early_stopping_target_name: valid/bleu
     early_stopping_target_value: 30.8491
     early_stopping_mode: above
+  # No token is skipped between examples. AlgoPerf's target was 22.432 at its commit 4c37f2aa.
   finewebedu_lm:
     hparam_file: algoperf_lm
     data_dir: data/fineweb_edu

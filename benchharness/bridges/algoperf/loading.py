@@ -74,7 +74,7 @@ def _refuse_unsupported(file: Path) -> None:
     if "torch" in names and "jax" not in names:
         raise InputError(
             f"{file} is a PyTorch submission, and only JAX submissions can run. Register its "
-            "torch.optim.Optimizer class instead. (docs/how-to/own-optimizer.md)"
+            "torch.optim.Optimizer class instead. (docs/how-to/own-optimizer.md#pytorch)"
         )
     if "pmap" in names:
         raise InputError(

@@ -51,7 +51,10 @@ def resample(image: Image.Image, box: Box, size: int, interpolation: str) -> np.
 
 
 def resample_simd(pixels: np.ndarray, size: int, interpolation: str) -> np.ndarray:
-    """A faster `resample` of a whole RGB image. The two round differently."""
+    """A faster `resample` of a whole RGB image. The two round differently.
+
+    It saves over a quarter of an image's CPU time. Another resizer would change stored trials.
+    """
     simd, (height, width, _) = _simd_resizer(), pixels.shape
     if simd is None:
         return resample(Image.fromarray(pixels), (0, 0, width, height), size, interpolation)
