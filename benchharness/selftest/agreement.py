@@ -36,11 +36,12 @@ def check_sharding(folder: Path) -> Finding:
 def check_attention(folder: Path) -> Iterator[Finding]:
     if devices.platform() != "gpu":
         return
-    hparams = problems.language_model() | {"model_dtype": "bfloat16"}
+    hparams = problems.language_model() | {"model_dtype": "bfloat16", "deterministic": False}
     for form in ("auto", "dense"):
         problems.run(hparams | {"attention": form}, folder, form, _STEPS)
     distance = problems.distance(folder / "auto", folder / "dense")
-    yield _close("the GPU's attention agrees with the dense form", distance, _ROUNDING_IN_16_BITS)
+    claim = "without deterministic, the GPU's attention agrees with the dense form"
+    yield _close(claim, distance, _ROUNDING_IN_16_BITS)
 
 
 def check_packing(folder: Path) -> Finding:

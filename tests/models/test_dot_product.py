@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo
 
 import benchharness as bh
+from benchharness.hyperparameters.config import read_config
 from benchharness.models.parts import dot_product
 from benchharness.models.parts.dot_product import attend, unfused
 from benchharness.runtime import devices
+from benchharness.training.workload.network import Network
 
 
 def operands(length, seed=0):
@@ -69,38 +72,62 @@ def test_cudnn_is_asked_only_where_it_has_a_kernel(monkeypatch, capability, dtyp
     assert asked == (["cudnn"] if is_fused else [])
 
 
-def test_no_two_calls_of_cudnn_are_identical_but_all_have_one_scale(monkeypatch):
-    scales = []
-    monkeypatch.setattr(dot_product, "_can_fuse", lambda q: True)
-    monkeypatch.setattr(
-        jax.nn, "dot_product_attention", lambda q, *_, scale, **kw: scales.append(scale) or q
+@pytest.fixture
+def cudnn(monkeypatch):
+    """JAX traces its own cuDNN attention, with its checks, as it would on a GPU."""
+    monkeypatch.setattr(dot_product, "_has_kernel", lambda device: True)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91900)
+
+
+@pytest.mark.usefixtures("cudnn")
+@pytest.mark.parametrize(
+    ("overrides", "length", "is_fused"),
+    [
+        ({"model": "llama"}, 8, False),
+        ({"model": "llama", "deterministic": False}, 8, True),
+        ({"model": "llama", "deterministic": False}, 7, True),
+        ({"model": "vit"}, 4, False),
+        ({"model": "vit", "deterministic": False}, 4, True),
+        ({"model": "vit", "deterministic": False}, 9, False),
+    ],
+)
+def test_a_pack_traces_and_uses_cudnn_only_without_deterministic(overrides, length, is_fused):
+    if overrides["model"] == "vit":
+        side, sizes = int(length**0.5), {"variant": "Ti/1", "emb_dim": 16, "num_heads": 2}
+        inputs, kind = np.zeros((2, side, side, 1), "f4"), "features"
+    else:
+        inputs, kind, sizes = np.zeros((2, length), "i4"), "tokens", {"width": 16, "head_dim": 8}
+    sizes |= {"num_layers": 1, "attention": "auto", "model_dtype": "bfloat16"}
+    config = read_config(bh.build_hparams(hparam_overrides=overrides | sizes))
+    data = bh.DataSpec(input_shape=inputs.shape[1:], output_shape=(5,), input_kind=kind)
+    network = Network(
+        bh.registry.models.get(config.model.name)(data, **config.model.hparams), config.training
     )
-    jax.eval_shape(
-        lambda *qkv: [attend(*qkv, "auto", causal=True) for _ in range(50)], *operands(4)
-    )
-    assert len(set(scales)) == 50
-    assert set(np.float32(scales)) == {np.float32(8**-0.5)}
+    keys = jax.random.split(jax.random.key(0), 3)
+    params, _ = jax.eval_shape(jax.vmap(lambda key: network.init(key, inputs)), keys)
+    gradient = jax.grad(lambda params: network.apply(params, {}, inputs, 0)[0].sum())
+    assert (
+        "dot_product_attention_bwd" in str(jax.make_jaxpr(jax.vmap(gradient))(params))
+    ) == is_fused
 
 
 @pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")
-def test_several_fused_layers_have_a_deterministic_gradient_near_the_dense_one():
+def test_several_fused_layers_have_a_gradient_near_the_dense_one():
     def gradient(form):
         def loss(q, k, v):
             for _ in range(3):
                 q = attend(q, k, v, form, causal=True)
             return jnp.sin(q.astype(jnp.float32)).sum()
 
-        options = devices.compiler_options(deterministic=True, has_batch_norm=False)
         point = (x.astype(jnp.bfloat16) for x in operands(512))
-        return np.float32(jax.jit(jax.grad(loss, 2), compiler_options=options)(*point))
+        return np.float32(jax.jit(jax.grad(loss, 2))(*point))
 
     fused, dense = gradient("auto"), gradient("dense")
-    np.testing.assert_array_equal(gradient("auto"), fused)
     assert 0 < np.linalg.norm(fused - dense) < 2e-2 * np.linalg.norm(dense)
 
 
 @pytest.mark.parametrize("causal", [True, False])
-def test_an_odd_length_is_padded_for_cudnn_without_changing_the_result(monkeypatch, causal):
+def test_cudnn_never_gets_an_odd_length_and_the_result_is_the_same(monkeypatch, causal):
     own = jax.nn.dot_product_attention
 
     def only_even(q, k, v, implementation, **options):

@@ -2,23 +2,20 @@
 
 import contextlib
 import contextvars
-import itertools
 from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from benchharness.models.parts.slices import map_slices
 from benchharness.runtime import devices
 
 AttentionForm = Literal["auto", "blockwise", "dense"]
-"""`auto` is cuDNN's fused kernel where it applies, and `blockwise` elsewhere."""
+"""`auto` is `blockwise`; or without `deterministic`, cuDNN's fused kernel where it applies."""
 
 _QUERIES_PER_BLOCK = 256
 _may_fuse = contextvars.ContextVar("may_fuse", default=True)
-_fused_calls = itertools.count()
 
 
 @contextlib.contextmanager
@@ -43,7 +40,8 @@ def attend(
     """Each of the G key heads serves H / G neighbouring query heads. `scale` is 1/sqrt(K)."""
     batch, length, heads, width = q_BxLxHxK.shape
     scale = width**-0.5 if scale is None else scale
-    if form == "auto" and _can_fuse(q_BxLxHxK):
+    # Without the causal mask, padding needs `key_value_seq_lengths`, which fails under `vmap`.
+    if form == "auto" and (causal or length % 2 == 0) and _can_fuse(q_BxLxHxK):
         return _fused((q_BxLxHxK, k_BxLxGxK, v_BxLxGxK), causal, scale)
     k_BxGxLxK, v_BxGxLxK = k_BxLxGxK.swapaxes(1, 2), v_BxLxGxK.swapaxes(1, 2)
     groups = k_BxGxLxK.shape[1]
@@ -68,28 +66,13 @@ def attend(
 
 
 def _fused(operands: tuple[jax.Array, ...], causal: bool, scale: float) -> jax.Array:
-    batch, length = operands[0].shape[:2]
-    # JAX gives cuDNN only even lengths. The causal mask already hides an added last position.
+    length = operands[0].shape[1]
+    # JAX gives cuDNN only even lengths. The causal mask hides an added last position.
     q, k, v = (jnp.pad(x, ((0, 0), (0, length % 2), (0, 0), (0, 0))) for x in operands)
-    lengths = jnp.full(batch, length, jnp.int32) if length % 2 and not causal else None
-    return jax.nn.dot_product_attention(
-        q,
-        k,
-        v,
-        scale=_made_unique(scale),
-        is_causal=causal,
-        key_value_seq_lengths=lengths,
-        implementation="cudnn",
-    )[:, :length]
-
-
-def _made_unique(scale: float) -> float:
-    """Another float64 for each call, all of which cuDNN rounds to the same float32.
-
-    XLA builds one cuDNN graph for identical calls, but marks only the first as deterministic. It
-    then finds no graph for the others, and the step fails with an IndexError.
-    """
-    return float(np.float32(scale)) * (1 + next(_fused_calls) % 2**20 * 2.0**-48)
+    mixed = jax.nn.dot_product_attention(
+        q, k, v, scale=scale, is_causal=causal, implementation="cudnn"
+    )
+    return mixed[:, :length]
 
 
 def _can_fuse(q_BxLxHxK: jax.Array) -> bool:

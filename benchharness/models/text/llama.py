@@ -188,7 +188,7 @@ def llama(
         output_init: `depth_scaled` divides that of the projections into the residual stream by
             sqrt(2 num_layers). `zeros` starts them, and an untied output layer, at zero.
         attention: `blockwise` needs memory in proportion to the length, and `dense` to its square.
-            `auto` is cuDNN's fused kernel where the device and dtype allow, and else `blockwise`.
+            `auto` is `blockwise`, or without `deterministic` cuDNN's fused kernel if it applies.
     """
     data.require("llama", "tokens")
     if head_dim % 2:

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 
 from benchharness.datasets.core.splits import Batch
 from benchharness.hyperparameters.schema import TrainingHparams
+from benchharness.models.parts.dot_product import unfused
 from benchharness.models.parts.slices import map_slices
 from benchharness.models.parts.token_model import TokenModel
 from benchharness.mup.multipliers import Site, multiplying
@@ -47,7 +48,7 @@ class Network:
         """Returns the model's own initial parameters and state."""
         rngs = {"params": key, "dropout": jax.random.fold_in(key, 1)}
         quantizer = Quantizer(self.training.quantization, step=0)
-        with quantizer.intercepting(), _without_nnx_sharding():
+        with quantizer.intercepting(), _without_nnx_sharding(), unfused():
             initialize = functools.partial(self.module.init, rngs, inputs, train=False)
             model_state = dict(with_own_axes(initialize, self._mesh_axes))
         quantizer.check_reach(model_state.get("params", {}))
@@ -144,6 +145,8 @@ class Network:
                 multiplying(self.multipliers),
                 layers.intercepting() if self.has_cpu_layers else contextlib.nullcontext(),
                 quantizer.intercepting(),
+                # XLA fails on a deterministic gradient of two equal calls: openxla/xla#46500.
+                unfused() if self.training.deterministic else contextlib.nullcontext(),
                 _without_nnx_sharding(),
             ):
                 return self.module.apply(
