@@ -125,8 +125,10 @@ def check(flags: Flags) -> int:
 def cost(flags: Flags) -> None:
     if flags["num_devices"] and not flags["device"]:
         raise InputError("--num_devices needs --device, such as --device=h100.")
+    from benchharness.runtime import process_settings
     from benchharness.training.inspection import device_cost, model_cost
 
+    process_settings.use_only_cpu()
     problem, on_device = shared_flags.config_and_location_from(flags), {}
     if flags["device"]:
         on_device = device_cost(*problem, flags["device"], flags["num_devices"] or 1)

@@ -8,7 +8,7 @@ from benchharness.runtime import devices
 
 _FORMATS = {
     "gpu": {"default": "tensorfloat32", "high": "tensorfloat32", "highest": "float32"},
-    "tpu": {"default": "bfloat16", "high": "bfloat16_3x", "highest": "float32"},
+    "tpu": {"default": "bfloat16", "high": "bfloat16_3x", "highest": "bfloat16_6x"},
 }
 _SYNONYMS = {"bfloat16": "default", "tensorfloat32": "high", "float32": "highest"}
 

@@ -16,7 +16,7 @@ from benchharness.mup.rules import optimizer_factors
 from benchharness.optimizers.core.assembly import group_names
 from benchharness.optimizers.core.factors import Factors
 from benchharness.quantization.cost import products_in, summarize
-from benchharness.runtime import devices
+from benchharness.runtime import devices, gpu_memory
 from benchharness.runtime.absent_devices import absent_devices, find_gpu
 from benchharness.training.initial_state import state_template
 from benchharness.training.options import RunOptions
@@ -46,13 +46,14 @@ def model_cost(config: Config, location: Location) -> dict[str, int | float]:
 def device_cost(config: Config, location: Location, device: str, count: int) -> dict[str, Any]:
     """The memory of a training step on `count` absent devices, by the compiler's own account."""
     gpu = find_gpu(device)
-    with devices.using(absent_devices(gpu, count)):
+    # From JAX 0.12 on, compiling cuDNN's attention needs a GPU.
+    with devices.using(absent_devices(gpu, count)), unfused():
         setup = setup_for_compiling(config, location)
         needed = needed_by(compile_step(setup))
         return {
             "bytes_per_device": needed,
             "state_bytes_per_device": bytes_of(state_template(setup)),
-            "fits": needed <= gpu.memory_bytes,
+            "fits": needed <= gpu.memory_bytes * gpu_memory.fraction(),
         }
 
 

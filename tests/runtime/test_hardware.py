@@ -3,6 +3,9 @@
 import collections
 import importlib.util
 import json
+import os
+import subprocess
+import sys
 import types
 import warnings
 
@@ -17,7 +20,7 @@ from benchharness.training.setup import TrialSetup
 from benchharness.training.steppers import feed
 from benchharness.training.steppers.compiled import compile_step
 from tests.runtime.test_many_devices import assert_close
-from tests.support import command, hparams, run
+from tests.support import ROOT, command, hparams, run
 
 HAS_CUDA_PLUGIN = any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
 
@@ -58,6 +61,7 @@ def test_matmul_precision_reaches_the_model_and_the_optimizer(monkeypatch, preci
         ("gpu", "default", "tensorfloat32"),
         ("gpu", "highest", "float32"),
         ("tpu", "default", "bfloat16"),
+        ("tpu", "highest", "bfloat16_6x"),
     ],
 )
 def test_the_format_of_products_is_recorded(monkeypatch, platform, precision, expected):
@@ -113,14 +117,22 @@ def test_cost_refuses_devices_that_it_cannot_compile_for(capsys, flags, message)
     assert message in capsys.readouterr().err
 
 
+def cost_as_a_new_user(*flags):
+    """Without any variable that the tests, or whoever runs them, have set for JAX."""
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_", "XLA_", "TF_"))}
+    line = [sys.executable, "-m", "benchharness", "cost", "--device=h100", *flags]
+    result = subprocess.run(line, env=env, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0 and "Traceback" not in result.stderr, result.stderr
+    return json.loads(result.stdout)
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not HAS_CUDA_PLUGIN, reason="install the extra cuda")
-def test_cost_compiles_for_h100s():
+@pytest.mark.parametrize("deterministic", [True, False])
+def test_cost_compiles_for_h100s(deterministic):
     sizes = {"num_layers": 1, "vocab_size": 1024, "max_target_length": 256}
-    flags = "--hparam_file=llama_1b", f"--hparam_overrides={json.dumps(sizes)}", "--device=h100"
-    cost = json.loads(
-        command("cost", *flags, "--num_devices=8", env={"JAX_PLATFORMS": "cpu"}).stdout
-    )
+    overrides = f"--hparam_overrides={json.dumps(sizes | {'deterministic': deterministic})}"
+    cost = cost_as_a_new_user("--hparam_file=llama_1b", overrides, "--num_devices=8")
     # Parameters and Adam's two moments, in float32.
     assert cost["state_bytes_per_device"] == pytest.approx(12 * cost["num_params"] / 8, rel=0.01)
     assert cost["fits"]
@@ -130,10 +142,8 @@ def test_cost_compiles_for_h100s():
 @pytest.mark.slow
 @pytest.mark.skipif(not HAS_CUDA_PLUGIN, reason="install the extra cuda")
 def test_attention_of_a_length_that_triton_cannot_tile_compiles():
-    flags = "--hparam_file=vit_imagenet", '--hparam_overrides={"num_layers": 1}', "--device=h100"
-    result = command("cost", *flags, env={"JAX_PLATFORMS": "cpu"})
-    assert result.returncode == 0, result.stderr
-    assert json.loads(result.stdout)["fits"]
+    flags = "--hparam_file=vit_imagenet", '--hparam_overrides={"num_layers": 1}'
+    assert cost_as_a_new_user(*flags)["fits"]
 
 
 @pytest.mark.slow

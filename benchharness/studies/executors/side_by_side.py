@@ -16,6 +16,7 @@ import psutil
 from benchharness.engines.slots import SLOT, Slot
 from benchharness.engines.table import engine_named
 from benchharness.errors import InputError
+from benchharness.runtime import gpu_memory
 from benchharness.studies.executors.host import Host
 from benchharness.studies.executors.jobs import Job
 
@@ -88,6 +89,7 @@ def shares(cpus: float | None, gpus: float | None, is_timed: bool) -> list[dict[
     devices = devices[: math.floor(cores / cpus)] if cpus else devices
     threads = str(max(int(cpus or cores / len(devices)), 1))
     limits = {name: threads for name in _THREAD_VARIABLES if cpus or name not in os.environ}
+    limits |= gpu_memory.environment_for(each)
     return [limits | {"CUDA_VISIBLE_DEVICES": own} for own in devices]
 
 
