@@ -1,9 +1,10 @@
 """Compiles training steps for H100s that are not here, and prints what the compiler says of them.
 
     pip install '.[cuda]'
-    JAX_PLATFORMS=cpu python benchmarks/h100.py llama|optimizers|recipes|study
+    python benchmarks/h100.py llama|optimizers|recipes|study
 
-Nothing is run. `recipes` writes small files for the datasets whose shapes come from their data.
+Nothing is run. `recipes` fails unless each fits on the H100s that its description names, or on one.
+It writes small files for the datasets whose shapes come from their data.
 `study` checks `scaling_large` on random tokens, and compiles each algorithm at each scale.
 """
 
@@ -23,7 +24,7 @@ from benchharness.datasets.core.dataset import Location
 from benchharness.formats.documents import shipped_folder
 from benchharness.hyperparameters.building import recipe_names
 from benchharness.hyperparameters.config import read_config
-from benchharness.runtime import devices
+from benchharness.runtime import devices, gpu_memory, process_settings
 from benchharness.runtime.absent_devices import GPUS, absent_devices
 from benchharness.runtime.memory import LIMIT_VARIABLE
 from benchharness.studies.sweep import SweepOptions, check_study
@@ -52,15 +53,15 @@ FILES = {
 # These molecules have the shapes of molpcba's, and need no TFDS folder.
 WITHOUT_DATA = {name: {"dataset": "molecules"} for name in ("gnn_ogbg_molpcba", "algoperf_ogbg")}
 WITHOUT_DATA["speech_small"] = {"tokenizer": "unigram:29"}
-ON_EIGHT = {f"algoperf_{name}" for name in ("conformer", "deepspeech", "criteo", "resnet", "vit")}
 
 
-def show(recipe: str, count: int, overrides: dict | None = None) -> None:
+def show(recipe: str, count: int, overrides: dict | None = None) -> bool:
     hparams = bh.build_hparams(hparam_file=recipe, hparam_overrides=overrides or {})
-    show_hparams(recipe, count, hparams)
+    return show_hparams(recipe, count, hparams)
 
 
-def show_hparams(label: str, count: int, hparams: Mapping) -> None:
+def show_hparams(label: str, count: int, hparams: Mapping) -> bool:
+    """Returns whether it fits."""
     config = read_config(hparams)
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as name, devices.using(absent_devices(GPUS["h100"], count)):
@@ -70,16 +71,15 @@ def show_hparams(label: str, count: int, hparams: Mapping) -> None:
         executable, state = compile_step(setup), bytes_of(state_template(setup))
     text = executable.as_text()
     scatters = len(re.findall(r"[ -]scatter\(", text)) - text.count("reduce-scatter(")
-    fused = text.count('custom_call_target="__cudnn$fmha')
     loops = [line for line in text.splitlines() if " while(" in line]
     print(
         f"{label}, {config.optimizer.name}, {count} H100, batch {config.training.batch_size}: "
         f"{needed_by(executable) / 1e9:.2f} GB a device, {state / 1e9:.3f} of it state; "
-        f"{fused} fused attention kernels, "
         f"{scatters} scatters, {sum('known_trip_count' not in line for line in loops)} loops of "
         f"unknown length; compiled in {time.perf_counter() - began:.0f} s",
         flush=True,
     )
+    return needed_by(executable) <= GPUS["h100"].memory_bytes * gpu_memory.fraction()
 
 
 def llama() -> None:
@@ -95,8 +95,15 @@ def optimizers() -> None:
 
 
 def recipes() -> None:
-    for recipe in sys.argv[2:] or sorted(set(recipe_names()) - {"llama_1b", "llama_7b"}):
-        show(recipe, 8 if recipe in ON_EIGHT else 1, WITHOUT_DATA.get(recipe))
+    too_large = []
+    for recipe in sys.argv[2:] or sorted(recipe_names()):
+        named = re.search(
+            r"(\d+) H100s", (shipped_folder("hparams") / f"{recipe}.json").read_text()
+        )
+        if not show(recipe, int(named[1]) if named else 1, WITHOUT_DATA.get(recipe)):
+            too_large.append(recipe)
+    if too_large:
+        sys.exit(f"These do not fit: {', '.join(too_large)}")
 
 
 def study() -> None:
@@ -122,4 +129,5 @@ if __name__ == "__main__":
     parts = {part.__name__: part for part in (llama, optimizers, recipes, study)}
     if len(sys.argv) < 2 or sys.argv[1] not in parts:
         sys.exit(__doc__)
+    process_settings.use_only_cpu()
     parts[sys.argv[1]]()

@@ -66,7 +66,7 @@ def test_each_recipe_has_its_length_and_its_rates_at_key_epochs(recipe, steps, r
     assert (config.optimizer.name, config.optimizer.hparams["momentum"]) == ("nesterov", 0.9)
     rates = Rates(config, steps, TRAIN_SIZE)
     for epoch, expected in rate_by_epoch.items():
-        block, offset = divmod(round(epoch * TRAIN_SIZE / config.training.batch_size), BLOCK)
+        block, offset = divmod(round(epoch * TRAIN_SIZE / config.training.examples_per_step), BLOCK)
         assert rates.block(block)[offset] == pytest.approx(expected, rel=2e-3, abs=1e-6), epoch
 
 
@@ -113,6 +113,8 @@ def test_each_recipe_traces_at_full_size(recipe, photographs):
 @pytest.mark.exhaustive
 def test_each_recipe_trains_when_small_and_resumes_bit_for_bit(recipe, sample, tmp_path):
     sizes = SMALL_MODELS[recipe] | {"image_size": 32, "batch_size": 8, "valid_size": 8}
+    if bh.build_hparams(hparam_file=recipe).total_accumulated_batch_size:
+        sizes["total_accumulated_batch_size"] = 16
     hps = bh.build_hparams(hparam_file=recipe, hparam_overrides=sizes)
     options = {"data_dir": sample, "num_train_steps": 6, "eval_frequency": 2}
     reports = support.run(hps, tmp_path / "unbroken", checkpoint_steps=[2], **options)
