@@ -57,6 +57,8 @@ def compare(flags: Flags, *candidates: str) -> int:
         from benchharness.runtime import process_settings
 
         process_settings.tune()
+        if flags["executor"] == "slurm":
+            process_settings.use_only_cpu()
     with StudyProgress() as monitor:
         about = flags["experiment_dir"], bool(flags["dry_run"]), keywords, monitor
         found = run_comparison(candidates, *about, functools.partial(print, flush=True))

@@ -34,7 +34,7 @@ class TerminalMonitor(Monitor):
         self.has_started = False
         self._has_shown_devices = False
         self._end = 0
-        self._origins_shown = {""}
+        self._lines_shown = {""}
         self._bar: Any = None
 
     def __enter__(self) -> Self:
@@ -55,9 +55,12 @@ class TerminalMonitor(Monitor):
             show_devices()
 
     def loaded(self, origin: str) -> None:
-        if origin not in self._origins_shown:  # A study's trials share their data.
-            self._origins_shown.add(origin)
-            print(origin, file=sys.stderr)
+        self.notice(origin)  # Only once, though a study's trials share their data.
+
+    def notice(self, line: str) -> None:
+        if line not in self._lines_shown:
+            self._lines_shown.add(line)
+            print(line, file=sys.stderr, flush=True)
 
     def started(self, step: int, end: int) -> None:
         self.has_started, self._end = True, end

@@ -67,7 +67,8 @@ def _workload(given: dict[str, Any]) -> tuple[dict[str, Any], TrialSetup]:
     keywords = _only(given, *RunOptions.__dataclass_fields__)
     options, chosen = read_options(keywords), {k: given[k] for k in given if k not in keywords}
     config = read_config(build_hparams(**chosen, hparam_overrides=overrides))
-    setup = TrialSetup.for_training(config, options)
+    # The trials may run elsewhere, on more devices.
+    setup = TrialSetup.for_training(config.with_training(param_shards=1), options)
     if not (budget := setup.num_steps):
         raise InputError("num_train_steps must be 1 or more.")
     # Only final values count, and a small model's evaluation costs as much as many steps.

@@ -11,6 +11,7 @@ from benchharness.errors import InputError
 from benchharness.plan.manifest import digest, folder_name
 from benchharness.results.records import read_json
 from benchharness.storage.files import write_atomically, write_json
+from benchharness.studies.executors.slurm.executor import FOLDER
 
 STUDY_FILE = "study.yaml"
 _MARK = ".compare.json"
@@ -55,9 +56,9 @@ def _question(derived: Derived) -> str:
 
 
 def _is_free(folder: Path) -> bool:
-    """A kill may have left it with only a staged file."""
+    """A kill may have left it with only a staged file, or the jobs that were checking it."""
     return not folder.exists() or (
-        folder.is_dir() and all(f.suffix == ".tmp" for f in folder.iterdir())
+        folder.is_dir() and all(f.suffix == ".tmp" or f.name == FOLDER for f in folder.iterdir())
     )
 
 

@@ -26,6 +26,9 @@ class Monitor:
     def loaded(self, origin: str) -> None:
         """Which files went into which split, or "". It comes just before `started`."""
 
+    def notice(self, line: str) -> None:
+        """News of a cluster, which is no warning about the results."""
+
     def started(self, step: int, end: int) -> None:
         """Input is checked and the step is compiled. Nothing has been written yet."""
 

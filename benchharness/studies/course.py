@@ -16,6 +16,7 @@ from benchharness.studies.executors.local import InProcess
 from benchharness.studies.executors.protocol import Executor
 from benchharness.studies.executors.ray_executor import OnRay
 from benchharness.studies.executors.side_by_side import SideBySide, shares
+from benchharness.studies.executors.slurm.executor import OnSlurm
 from benchharness.studies.history import History, check_is_same_study
 from benchharness.studies.options import SweepOptions
 from benchharness.studies.planning.planner import Planner
@@ -27,8 +28,14 @@ from benchharness.studies.superseded import set_aside, superseded_retests
 
 
 def connect(
-    study: Study, options: SweepOptions, monitor: StudyMonitor, resources: contextlib.ExitStack
+    study: Study,
+    directory: Path,
+    options: SweepOptions,
+    monitor: StudyMonitor,
+    resources: contextlib.ExitStack,
 ) -> Executor:
+    if options.executor == "slurm":
+        return OnSlurm(directory, options, monitor, resources)
     if options.executor == "ray":
         needs = options.cpus_per_trial or 1, options.gpus_per_trial
         return OnRay(options.ray_address, *needs, resources)
@@ -39,7 +46,7 @@ def connect(
         return SideBySide(host, own, resources)
     for name in ("cpus_per_trial", "gpus_per_trial"):
         if getattr(options, name) is not None:
-            raise InputError(f"{name} needs --executor=ray, or a workload with a command.")
+            raise InputError(f"{name} needs --executor=ray or slurm, or a workload with a command.")
     return InProcess(host)
 
 

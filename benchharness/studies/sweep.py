@@ -120,7 +120,7 @@ def checked_course(
             source,
             directory,
             options,
-            lambda study: executor or connect(study, options, monitor, resources),
+            lambda study: executor or connect(study, directory, options, monitor, resources),
         )
 
 

@@ -7,4 +7,4 @@ from tests.clusters.hosts import two_hosts
 def network(tmp_path):
     with two_hosts(tmp_path) as network:
         yield network
-        assert [host.unroutable_packets() for host in network.hosts] == [0, 0]
+        assert not any(host.unroutable_packets() for host in network.hosts if host.is_up)

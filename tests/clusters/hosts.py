@@ -98,13 +98,18 @@ class Host:
         assert process.exit_code() == 0, process.log
         return process.log
 
+    @property
+    def is_up(self):
+        return self._holder.returncode is None
+
     def unroutable_packets(self):
         """How often a program here has tried an address outside the two hosts."""
         names, counts = Path(f"/proc/{self.pid}/net/snmp").read_text().splitlines()[:2]
         return int(counts.split()[names.split().index("OutNoRoutes")])
 
     def shut_down(self):
-        self._holder.communicate()
+        if self.is_up:
+            self._holder.communicate()
 
 
 class Network:
@@ -140,4 +145,6 @@ def two_hosts(folder):
         for name in ADDRESSES:
             hosts.append(Host(name, folder))
             stack.callback(hosts[-1].shut_down)
+            # Or a host that goes down would take the other's end of the link with it.
+            stack.enter_context(Path(f"/proc/{hosts[-1].pid}/ns/net").open())
         yield Network(*hosts)

@@ -25,7 +25,11 @@ SlurmdParameters=config_overrides
 MinJobAge=3600
 GresTypes=gpu
 NodeName=host[0-1] CPUs=32 RealMemory=400000 Gres=gpu:4
+SlurmdTimeout=20
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
 PartitionName=all Nodes=ALL Default=YES State=UP
+PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP
 """
 
 
@@ -50,7 +54,9 @@ class Slurm:
         self.login.start("slurmctld", "-D")
         for host in network.hosts:
             host.start("slurmd", "-D")
-        wait_until(lambda: self.login.run("sinfo", "-h", "-o", "%D %T").strip() == "2 idle", 60)
+        wait_until(
+            lambda: self.login.run("sinfo", "-h", "-p", "all", "-o", "%D %T") == "2 idle\n", 60
+        )
 
     def jobs(self):
         """Each job's fields, as `scontrol` names them."""

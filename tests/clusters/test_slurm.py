@@ -1,16 +1,16 @@
-"""The scripts of docs/how-to/clusters.md, as written, under a real Slurm with two nodes."""
+"""The manual's script and the executor slurm, under a real Slurm of two nodes."""
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 
-from benchharness.cli import app
 from tests.clusters.hosts import wait_until
 from tests.clusters.slurm import Slurm
-from tests.clusters.support import dawdling_study, train_on_both, trial_flags
-from tests.studies.support import STUDY, assert_same_study
-from tests.support import ROOT, assert_same_trial, rows
+from tests.clusters.support import train_on_both, trial_flags
+from tests.studies.support import assert_same_study
+from tests.support import PLUGINS, ROOT, assert_same_trial, rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.exhaustive]
 
@@ -20,7 +20,7 @@ SCRIPTS = dict(re.findall(r"this as\s`([\w.]+)`.*?```sh\n(.*?)```", PAGE, re.DOT
 
 @pytest.fixture
 def slurm(network, tmp_path):
-    assert list(SCRIPTS) == ["trial.sbatch", "shard.sbatch", "submit.sh"]
+    assert list(SCRIPTS) == ["trial.sbatch"]
     for name, script in SCRIPTS.items():
         (tmp_path / name).write_text(script)
     return Slurm(network)
@@ -47,25 +47,55 @@ def test_a_trial_is_requeued_at_its_time_limit_and_ends_as_if_unbroken(slurm, ne
     assert_same_trial(tmp_path / "requeued" / "1", tmp_path / "unbroken" / "1")
 
 
-def test_chained_arrays_with_a_requeued_task_give_the_local_study(slurm, tmp_path):
-    only_a = {"a": STUDY["algorithms"]["a"]}
-    file = dawdling_study(tmp_path, search="adaptive", num_trials=8, algorithms=only_a)
-    orders = [tmp_path / "slow-host0", tmp_path / "slow-host1"]
-    for order in orders:
-        order.write_text("3")
-    slurm.login.run("bash", "submit.sh", file, tmp_path / "on slurm", 2, 3)
-    wait_until(lambda: list(tmp_path.glob("slept-*")))
-    # The last task of an array has the array's own id.
-    slurm.login.run("scancel", "--signal=TERM", "1_1")
-    for order in orders:
-        order.unlink()
-    assert app.run(["sweep", str(file), f"--experiment_dir={tmp_path / 'local'}"]) == 0
-    slurm.wait_for_all()
+def test_compare_gives_the_local_result_after_a_preemption_a_killed_driver_and_a_lost_node(
+    slurm, network, tmp_path
+):
+    callbacks = json.dumps([{"callback_name": "dawdling", "folder": str(tmp_path)}])
+    compare = [
+        *("benchharness", "compare", "sgd", "--dataset=digits", "--num_train_steps=20"),
+        *("--num_trials=8", "--num_studies=1", "--num_seeds=2", "--eval_frequency=5"),
+        *('--hparam_overrides={"hid_sizes": [8]}', "--checkpoint_frequency_secs=0"),
+        *(f"--plugin={PLUGINS / 'dawdling.py'}", f"--callback_configs={callbacks}"),
+    ]
+    # In two folders, or one would reuse the other's trials.
+    local, out = tmp_path / "local" / "study", tmp_path / "on slurm" / "study"
+    flags = "--executor=slurm", "--slurm_max_jobs=2", "--slurm_option=exclusive"
+    on_slurm = *compare, *flags, "--slurm_option=mem=1G", f"--experiment_dir={out}"
 
-    jobs = slurm.jobs()
-    assert [job["JobState"] for job in jobs] == ["COMPLETED"] * 9, slurm.output()
-    assert [(j["JobId"], j["ArrayTaskId"]) for j in jobs if j["Restarts"] != "0"] == [("1", "1")]
-    assert "rounds may be left" in slurm.output()
-    assert_same_study(tmp_path / "local", tmp_path / "on slurm")
-    plans = [(tmp_path / name / "study.json").read_text() for name in ("local", "on slurm")]
-    assert json.loads(plans[0]) == json.loads(plans[1])
+    def wait_for(condition):
+        wait_until(lambda: condition() or not driver.is_running(), 400)
+        assert driver.is_running(), driver.log
+
+    driver = slurm.login.start("bash", "-c", 'echo $$ > driver; exec "$@"', "driver", *on_slurm)
+    wait_for((out / "study.json").exists)
+    (tmp_path / "slow-host0").write_text("2")
+    (tmp_path / "slow-host1").write_text("3600")
+    slept = [tmp_path / "slept-host0", tmp_path / "slept-host1"]
+    wait_for(lambda: all(file.exists() for file in slept))
+    preempted, lost = (Path(file.read_text()) for file in slept)
+
+    slurm.login.run("sbatch", "-p", "urgent", "-w", "host0", "--exclusive", "--wrap=true")
+    wait_for(lambda: "was cut off" in driver.log)
+    slept[0].unlink()
+    wait_for(slept[0].exists)
+
+    slurm.login.run("bash", "-c", "kill -KILL $(cat driver)")
+    driver.exit_code()
+    driver = slurm.login.start(*on_slurm)
+    wait_for(lambda: "adopted the jobs" in driver.log)
+    (tmp_path / "slow-host0").unlink()
+    wait_for(lambda: "trials to run" in driver.log)
+
+    network.hosts[1].shut_down()
+    assert driver.exit_code(900) == 0, driver.log
+    slurm.wait_for_all()
+    slurm.login.run(*compare, f"--experiment_dir={local}")
+
+    own = [job for job in slurm.jobs() if job["Partition"] == "all"]
+    started = [job["JobState"] for job in own if job["NodeList"].startswith("host")]
+    assert sorted(started) == ["CANCELLED", "NODE_FAIL", "PREEMPTED"]
+    for trial in (preempted, lost):
+        assert {row["preemption_count"] for row in rows(trial)} >= {"0", "1"}
+    assert_same_study(local, out)
+    for name in ("study.json", "speedups.csv"):
+        assert (local / name).read_text() == (out / name).read_text()

@@ -25,7 +25,7 @@ from benchharness.plan.fields import at
 from benchharness.plan.identity import Packing, TrialSpec
 from benchharness.plan.manifest import Search, digest
 from benchharness.plan.spaces import Hparams
-from benchharness.runtime import process_settings
+from benchharness.runtime import devices, process_settings
 from benchharness.runtime.compiler import key_of
 from benchharness.runtime.monitor import Monitor, SpeedWarning
 from benchharness.storage.checkpoints import find_checkpoint
@@ -76,6 +76,7 @@ class TrainerEngine(Engine):
         if owns_process:
             process_settings.tune()
             monitor.found_devices()
+            devices.warn_of_unused_gpu()  # A cluster's worker has no monitor that would.
         with reusing_datasets():
             yield
 

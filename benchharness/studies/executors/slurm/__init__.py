@@ -1,0 +1,1 @@
+"""Runs trials in Slurm jobs, each of which takes tasks from a shared folder while it lasts."""
