@@ -97,5 +97,6 @@ def test_compare_gives_the_local_result_after_a_preemption_a_killed_driver_and_a
     for trial in (preempted, lost):
         assert {row["preemption_count"] for row in rows(trial)} >= {"0", "1"}
     assert_same_study(local, out)
-    for name in ("study.json", "speedups.csv"):
-        assert (local / name).read_text() == (out / name).read_text()
+    assert (local / "speedups.csv").read_text() == (out / "speedups.csv").read_text()
+    plans = [json.loads((folder / "study.json").read_text()) for folder in (local, out)]
+    assert plans[0] == plans[1]
