@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 from tests.clusters.hosts import wait_until
@@ -47,7 +48,7 @@ def test_a_trial_is_requeued_at_its_time_limit_and_ends_as_if_unbroken(slurm, ne
     assert_same_trial(tmp_path / "requeued" / "1", tmp_path / "unbroken" / "1")
 
 
-def test_compare_gives_the_local_result_after_a_preemption_a_killed_driver_and_a_lost_node(
+def test_compare_gives_the_local_result_after_preemption_time_limit_killed_driver_and_lost_node(
     slurm, network, tmp_path
 ):
     callbacks = json.dumps([{"callback_name": "dawdling", "folder": str(tmp_path)}])
@@ -79,6 +80,14 @@ def test_compare_gives_the_local_result_after_a_preemption_a_killed_driver_and_a
     slept[0].unlink()
     wait_for(slept[0].exists)
 
+    (tmp_path / "slow-host0").write_text("8")
+    running = slurm.login.run("squeue", "-h", "-w", "host0", "-o", "%i").strip()
+    slurm.login.run("scontrol", "update", f"JobId={running}", "TimeLimit=3")
+    wait_for(lambda: f"job {running} was cut off" in driver.log)
+    (tmp_path / "slow-host0").write_text("2")
+    slept[0].unlink()
+    wait_for(slept[0].exists)
+
     slurm.login.run("bash", "-c", "kill -KILL $(cat driver)")
     driver.exit_code()
     driver = slurm.login.start(*on_slurm)
@@ -93,10 +102,13 @@ def test_compare_gives_the_local_result_after_a_preemption_a_killed_driver_and_a
 
     own = [job for job in slurm.jobs() if job["Partition"] == "all"]
     started = [job["JobState"] for job in own if job["NodeList"].startswith("host")]
-    assert sorted(started) == ["CANCELLED", "NODE_FAIL", "PREEMPTED"]
+    assert sorted(started) == ["CANCELLED", "COMPLETED", "NODE_FAIL", "PREEMPTED"]
     for trial in (preempted, lost):
         assert {row["preemption_count"] for row in rows(trial)} >= {"0", "1"}
     assert_same_study(local, out)
-    assert (local / "speedups.csv").read_text() == (out / "speedups.csv").read_text()
+    tables = [pd.read_csv(folder / "speedups.csv") for folder in (local, out)]
+    pd.testing.assert_frame_equal(
+        *(t.drop(columns="speedup_by_time") for t in tables), check_exact=True
+    )
     plans = [json.loads((folder / "study.json").read_text()) for folder in (local, out)]
     assert plans[0] == plans[1]
