@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 
 from benchharness.cli import comparing, components, studies, trials
 from benchharness.cli.signals import exiting_on_signals
+from benchharness.cli.urls import showing_urls
 from benchharness.errors import InputError, TrainingDivergedError, suggestion
 from benchharness.runtime.monitor import Preempted
 
@@ -34,6 +35,11 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 
 def run(argv: Sequence[str]) -> int:
     """Returns the exit code."""
+    with showing_urls(argv):
+        return _run(argv)
+
+
+def _run(argv: Sequence[str]) -> int:
     try:
         with exiting_on_signals():
             return _dispatch(argv) or 0

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchharness.cli import studies, trials
 from benchharness.cli.flags import JSON, Flag, Flags, command
+from benchharness.formats.locations import PathOrBucket
 
 _NOT_OF_A_WORKLOAD = {
     *("dry_run", "experiment_dir", "worker_id", "tracker", "allow_code_change", "num_train_steps"),
@@ -42,7 +43,7 @@ _KEYWORDS = (
 @command(
     "compare CANDIDATE... [FLAGS] [-- COMMAND]",
     "Measure the speed-up of optimizers, given as names or files, over a tuned AdamW",
-    Flag("experiment_dir", "The study's directory. Default: a folder in runs/.", Path),
+    Flag("experiment_dir", "The study's directory. Default: a folder in runs/.", PathOrBucket),
     Flag("dry_run", "Print the plan and its cost, and do nothing else.", bool),
     *_KEYWORDS,
 )

@@ -1,5 +1,6 @@
 """Commands and their flags, in Abseil's syntax: `--name=value`, `--noname`, `--flagfile=F`."""
 
+import contextlib
 import dataclasses
 import re
 import textwrap
@@ -40,6 +41,8 @@ class Flags:
         self._command = command
         self.trailing: list[str] | None = None
         """What follows `--`, where the usage has a COMMAND there."""
+        self.resources = contextlib.ExitStack()
+        """Closed as the command ends."""
         self._values = absl_flags.FlagValues()
         self._types = {flag.name: flag.kind for flag in declared}
         for name, description, kind in declared:
@@ -111,7 +114,8 @@ class Command:
         arguments = flags.parse(argv)
         if fault := self._misuse(flags, arguments):
             raise InputError(f"{fault}. Usage: benchharness {self.usage}")
-        return self.run(flags, *arguments)
+        with flags.resources:
+            return self.run(flags, *arguments)
 
     def _misuse(self, flags: Flags, arguments: Sequence[str]) -> str | None:
         """In `usage`, what is outside brackets is required, and `DIR...` may be repeated."""

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from benchharness.cli import shared_flags
 from benchharness.cli.flags import Flag, Flags, command
+from benchharness.errors import InputError
+from benchharness.formats.locations import PathOrBucket, is_in_bucket
 from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.hyperparameters.values import convert
+from benchharness.storage.buckets import folders
 from benchharness.storage.files import to_json
 
 if TYPE_CHECKING:
@@ -39,7 +42,7 @@ SWEEP_OPTIONS = (
 @command(
     "sweep STUDY [FLAGS]",
     "Run or resume a study, and report its verdict",
-    Flag("experiment_dir", "The study's directory. Default: runs/ and its name.", Path),
+    Flag("experiment_dir", "The study's directory. Default: runs/ and its name.", PathOrBucket),
     Flag("dry_run", "Check the study and print its cost, from a few timed steps.", bool),
     Flag("list_trials", "Check it and list the tuning trials planned so far, as JSON.", bool),
     *SWEEP_OPTIONS,
@@ -48,12 +51,15 @@ def run_sweep(flags: Flags, study: str) -> int:
     from benchharness.cli.study_progress import StudyProgress
     from benchharness.comparing import text
     from benchharness.studies.cost import estimate, table
+    from benchharness.studies.directory import study_directory
     from benchharness.studies.options import read_options
     from benchharness.studies.progress import StudyMonitor
     from benchharness.studies.sweep import check_study, checked_course, describe_job, sweep
 
     options = read_options(flags.given(*(flag.name for flag in SWEEP_OPTIONS)))
     directory = flags["experiment_dir"] or Path("runs", Path(study).stem)
+    is_dry = bool(flags["list_trials"] or flags["dry_run"])
+    directory = flags.resources.enter_context(study_directory(directory, options, dry_run=is_dry))
     if flags["list_trials"]:
         plan = check_study(study, directory, options)
         for job in plan.jobs("tune"):
@@ -88,13 +94,21 @@ def exit_code(outcome: "Outcome") -> int:
 @command(
     "report DIR... [FLAGS]",
     "Write the report of a study, or of plain trials",
-    Flag("output_dir", "Where the report goes. Default: the first DIR.", Path),
+    Flag("output_dir", "Where the report goes. Default: the first DIR.", PathOrBucket),
 )
 def report(flags: Flags, *arguments: str) -> None:
     from benchharness.analysis.report.writing import write_report
 
-    directories = [convert(argument, Path, "DIR") for argument in arguments]
-    print(write_report(directories, flags["output_dir"]).text)
+    given = [convert(argument, PathOrBucket, "DIR") for argument in arguments]
+    directories = flags.resources.enter_context(folders.reading_all(given))
+    output = flags["output_dir"]
+    if not output and is_in_bucket(given[0]) and directories[0].is_file():
+        raise InputError("the report of a single file in a bucket needs --output_dir.")
+    if output in given:
+        output = directories[given.index(output)]
+    elif output:
+        output = flags.resources.enter_context(folders.reading(output, may_be_new=True))
+    print(write_report(directories, output).text)
 
 
 @command(
@@ -111,7 +125,8 @@ def report(flags: Flags, *arguments: str) -> None:
     Flag("allow_code_change", "Replay although a plugin's source has changed.", bool),
 )
 def explain(flags: Flags, study_dir: str) -> None:
-    directory = convert(study_dir, Path, "STUDY_DIR")
+    given = convert(study_dir, PathOrBucket, "STUDY_DIR")
+    directory = flags.resources.enter_context(folders.writing(given, only="explain"))
     from benchharness.analysis.report.writing import write_report
     from benchharness.explanation.study import explain_study
 
@@ -134,12 +149,24 @@ def _show_replay(run: Any, number: int, count: int) -> None:
 @command(
     "export STUDY_DIR [FLAGS]",
     "Write a study as one archive, without checkpoints",
-    Flag("output", "The ZIP file to write. Default: STUDY_DIR.zip.", Path),
+    Flag(
+        "output",
+        "The ZIP file to write. Default: STUDY_DIR.zip, or for a bucket, NAME.zip here.",
+        PathOrBucket,
+    ),
 )
 def export(flags: Flags, study_dir: str) -> None:
     from benchharness.studies.provenance.archive import export_study
 
-    print(export_study(convert(study_dir, Path, "STUDY_DIR"), flags["output"]))
+    given = convert(study_dir, PathOrBucket, "STUDY_DIR")
+    directory, output = flags.resources.enter_context(folders.reading(given)), flags["output"]
+    if is_in_bucket(given):
+        output = output or Path(f"{given.name}.zip")
+    if output:
+        output = flags.resources.enter_context(folders.reading(output, may_be_new=True))
+    archive = export_study(directory, output)
+    folders.flush(archive)
+    print(archive)
 
 
 @command("score TIMES_CSV", "Print AlgoPerf scores for a CSV file of times to target")

@@ -10,10 +10,12 @@ from benchharness.cli import shared_flags
 from benchharness.cli.flags import JSON, Flag, Flags, command
 from benchharness.cli.terminal import TerminalMonitor
 from benchharness.errors import InputError
+from benchharness.formats.locations import PathOrBucket, as_url, beside
 from benchharness.hyperparameters.bounds import Count, PositiveInt
 from benchharness.hyperparameters.values import convert
 from benchharness.registry.signature import read_schema
 from benchharness.runtime.monitor import Preempted
+from benchharness.storage.buckets import folders
 from benchharness.storage.files import check_writable, to_json
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.options import EVALUATION, RunOptions, read_options
@@ -24,7 +26,9 @@ from benchharness.training.options import EVALUATION, RunOptions, read_options
     "Run or resume one trial",
     *shared_flags.HPARAMS,
     Flag("dry_run", "Print the merged hparams as JSON, and do nothing else.", bool),
-    Flag("experiment_dir", "Holds the trial's folder. Default: a new one under runs/.", Path),
+    Flag(
+        "experiment_dir", "Holds the trial's folder. Default: a new one under runs/.", PathOrBucket
+    ),
     Flag("worker_id", "The name of the trial's folder. Default: 1.", Count),
     Flag("num_train_steps", "0 only evaluates. Default: from num_epochs, else 1000.", int),
     Flag("eval_frequency", "Steps between reports. Default: a tenth of the run.", int),
@@ -32,7 +36,11 @@ from benchharness.training.options import EVALUATION, RunOptions, read_options
     *shared_flags.EVALUATION,
     Flag("checkpoint_steps", "Steps whose checkpoints are kept, with commas between."),
     Flag("checkpoint_frequency_secs", "0 saves at every report. Default: 60.", float),
-    Flag("external_checkpoint_path", "A checkpoint, or a file of weights, to start from.", Path),
+    Flag(
+        "external_checkpoint_path",
+        "A checkpoint, or a file of weights, to start from.",
+        PathOrBucket,
+    ),
     Flag("early_stopping_target_name", "The column to watch, such as valid/error_rate."),
     Flag("early_stopping_target_value", "Stop at the first report that meets it.", float),
     Flag("early_stopping_mode", "Which way is better: above (greater) or below (less)."),
@@ -93,10 +101,12 @@ def train(flags: Flags) -> None:
 
 def _check_is_no_trial(folder: Path) -> None:
     """Otherwise, a command meant to resume a trial would start a new one inside it."""
-    if TrialDirectory(folder).metadata_file.exists():
+    if folders.exists(TrialDirectory(folder).metadata_file):
+        above = beside(Path.cwd(), folder).parent
         raise InputError(
-            f"{folder} is a trial's own directory. A trial lies in EXPERIMENT_DIR/WORKER_ID, so "
-            f"give --experiment_dir the folder above it, {folder.absolute().parent}."
+            f"{as_url(folder)} is a trial's own directory. A trial lies in "
+            f"EXPERIMENT_DIR/WORKER_ID, so give --experiment_dir the folder above it, "
+            f"{as_url(above)}."
         )
 
 
@@ -131,6 +141,7 @@ def coord_check(flags: Flags) -> int:
     folder = flags["experiment_dir"] or Path(
         "runs", f"coord_check-{datetime.datetime.now():%Y%m%d-%H%M%S}"
     )
+    folder = flags.resources.enter_context(folders.reading(folder, may_be_new=True))
     check_writable(folder)
     from benchharness.formats.sheets import to_csv
     from benchharness.mup.slopes import MAX_SLOPE, as_png, slopes_of
@@ -144,6 +155,7 @@ def coord_check(flags: Flags) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "coord_check.csv").write_text(to_csv(sizes), encoding="utf-8")
     (folder / "coord_check.png").write_bytes(as_png(sizes, key, steps, title))
+    folders.flush(folder)
     print(slopes.to_string(index=False, float_format="{:+.2f}".format, na_rep="-"))
     growing = int((slopes.trend == "grows").sum())
     print(
@@ -163,7 +175,7 @@ def coord_check(flags: Flags) -> int:
     shared_flags.PLUGIN,
 )
 def evaluate(flags: Flags, trial_dir: str) -> None:
-    trial = convert(trial_dir, Path, "TRIAL_DIR")
+    trial = convert(trial_dir, PathOrBucket, "TRIAL_DIR")
     from benchharness.training.saved_trial import evaluate_checkpoint
 
     shared_flags.prepare_to_measure(flags)
@@ -174,7 +186,7 @@ def evaluate(flags: Flags, trial_dir: str) -> None:
 @command(
     "hessian --checkpoint_dir=DIR [FLAGS]",
     "Measure the curvature at a trial's checkpoints",
-    Flag("checkpoint_dir", "A trial's directory, or its checkpoints/.", Path),
+    Flag("checkpoint_dir", "A trial's directory, or its checkpoints/.", PathOrBucket),
     Flag("hessian_eval_config", "JSON; `benchharness list callbacks hessian` has the keys.", JSON),
     Flag("min_global_step", "The first step to measure.", int),
     Flag("max_global_step", "Measure only steps below this.", int),

@@ -15,6 +15,7 @@ from benchharness.comparing import of_a_command, text
 from benchharness.comparing.design import Derived, Design
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import PathLike
+from benchharness.formats.locations import PathOrBucket
 from benchharness.hyperparameters.values import convert
 from benchharness.plan.fields import read_fields
 from benchharness.registry.signature import read_schema
@@ -22,6 +23,7 @@ from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
 from benchharness.studies.cost import table as cost_table
 from benchharness.studies.cost.estimate import cost_of
+from benchharness.studies.directory import study_directory
 from benchharness.studies.options import SweepOptions, read_options
 from benchharness.studies.progress import StudyMonitor
 from benchharness.studies.sweep import Outcome, checked_course, run_course
@@ -65,7 +67,7 @@ def compare(
             str(each) if isinstance(each, Path) else convert(each, str, "a candidate")
             for each in candidates
         ],
-        None if experiment_dir is None else convert(experiment_dir, Path, "experiment_dir"),
+        None if experiment_dir is None else convert(experiment_dir, PathOrBucket, "experiment_dir"),
         convert(dry_run, bool, "dry_run"),
         {key: value for key, value in options.items() if value is not None},
         StudyMonitor(),
@@ -86,8 +88,9 @@ def run_comparison(
     """`show` gets the plan and its cost before any trial runs, and then the verdicts."""
     if not candidates:
         raise InputError("name a candidate: an optimizer, or a file that has one.")
-    with _derived(candidates, keywords) as (derived, options):
+    with _derived(candidates, keywords) as (derived, options), contextlib.ExitStack() as stack:
         directory = directory or directories.default_directory(derived)
+        directory = stack.enter_context(study_directory(directory, options, dry_run=dry_run))
         check_writable(directory)
         directories.check_is_unedited(directory)
         # A command may read files and packages that its trials' identity does not cover.

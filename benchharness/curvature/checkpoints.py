@@ -12,8 +12,10 @@ from benchharness.curvature.evaluator import CurvatureEvaluator
 from benchharness.curvature.output import Output
 from benchharness.errors import InputError
 from benchharness.formats.documents import PathLike, parse_json
+from benchharness.formats.locations import PathOrBucket
 from benchharness.hyperparameters.values import build, convert
 from benchharness.registry.plugins import load_plugins
+from benchharness.storage.buckets import folders
 from benchharness.storage.checkpoints import no_checkpoints, read_checkpoint
 from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
@@ -56,7 +58,7 @@ def eval_checkpoints(
         ([10], True)
     """
     load_plugins(read_options({"plugin": plugin}).plugin)
-    path = convert(checkpoint_dir, Path, "checkpoint_dir")
+    path = convert(checkpoint_dir, PathOrBucket, "checkpoint_dir")
     steps = (
         convert(min_global_step, int | None, "min_global_step"),
         convert(max_global_step, int | None, "max_global_step"),
@@ -74,6 +76,17 @@ def measure_checkpoints(
     if isinstance(settings, str):
         settings = parse_json(settings, "hessian_eval_config")
     config = build(CurvatureConfig, {} if settings is None else settings, "hessian_eval_config")
+    with folders.writing(path, only=f"checkpoints/{config.name}") as local:
+        return _measure(local, config, steps, data_dir, on_row)
+
+
+def _measure(
+    path: Path,
+    config: CurvatureConfig,
+    steps: tuple[int | None, int | None],
+    data_dir: PathLike | None,
+    on_row: Callable[[dict[str, float]], None],
+) -> pd.DataFrame:
     directory = TrialDirectory.containing(path)
     checkpoints = _chosen_checkpoints(directory, path, *steps)
     output = Output(directory.kept / config.name, config)

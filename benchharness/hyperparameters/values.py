@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 from benchharness.errors import InputError, suggestion
-from benchharness.formats.locations import refuse_url
+from benchharness.formats.locations import PathOrBucket, bucket_path, is_in_bucket, refuse_url
 from benchharness.hyperparameters.bounds import Check
 from benchharness.hyperparameters.durations import is_duration
 from benchharness.registry.signature import REQUIRED, Schema, read_schema
@@ -83,6 +83,9 @@ def convert(value: Any, annotation: Any, key: str, *, durations: bool = False) -
     def inner(item: Any, kind: Any, suffix: str = "") -> Any:
         return convert(item, kind, key + suffix, durations=durations)
 
+    if origin is PathOrBucket:
+        is_url = isinstance(value, str | os.PathLike) and is_in_bucket(value)
+        return bucket_path(value, key) if is_url else inner(value, Path)
     if origin is Annotated:
         return _checked(inner(value, members[0]), members[1:], key, durations)
     if origin in (typing.Union, types.UnionType):

@@ -10,10 +10,12 @@ import pandas as pd
 
 from benchharness.errors import InputError
 from benchharness.formats.documents import PathLike
+from benchharness.formats.locations import PathOrBucket
 from benchharness.hyperparameters.values import convert
 from benchharness.plan.manifest import is_study, read_manifest
 from benchharness.results.records import Record, find_trials, read_record
 from benchharness.results.study_results import load_results
+from benchharness.storage.buckets import folders
 
 
 def load_measurements(*directories: PathLike) -> pd.DataFrame:
@@ -34,6 +36,12 @@ def load_measurements(*directories: PathLike) -> pd.DataFrame:
         >>> bh.load_measurements("runs/measured")[["global_step", "status"]].values.tolist()
         [[1, 'done'], [2, 'done']]
     """
+    given = [convert(each, PathOrBucket, "a directory of trials") for each in directories]
+    with folders.reading_all(given) as local:
+        return _load(local)
+
+
+def _load(directories: Iterable[Path]) -> pd.DataFrame:
     paths, read = trial_paths(directories), functools.cache(read_record)
     roles = {
         run.record.path: {
@@ -79,4 +87,7 @@ def studies_of(trials: Iterable[Path]) -> list[Path]:
 
 
 def _about(record: Record) -> dict[str, Any]:
-    return record.hparams | {"trial_dir": str(record.path), "status": record.status}
+    return record.hparams | {
+        "trial_dir": folders.with_urls(str(record.path)),
+        "status": record.status,
+    }

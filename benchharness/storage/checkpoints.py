@@ -20,12 +20,14 @@ from flax import traverse_util
 
 from benchharness.errors import InputError
 from benchharness.formats.documents import PathLike
+from benchharness.formats.locations import PathOrBucket
 from benchharness.hyperparameters.values import convert
 from benchharness.params.paths import by_path
 from benchharness.runtime import processes
 from benchharness.runtime.layout import Layout
 from benchharness.storage import shards
 from benchharness.storage.array_folders import cause_of, read_tree, write_tree
+from benchharness.storage.buckets import folders
 from benchharness.storage.files import WriteError, sync, write_atomically
 from benchharness.storage.trial import TrialDirectory, checkpoint_step, checkpoints_in
 
@@ -104,6 +106,7 @@ def describe_sharded(path: Path, progress: Mapping[str, Any], paths: Iterable[st
 
 def read_checkpoint(path: Path, layout: Layout | None = None) -> Checkpoint:
     """If both it and `layout` are sharded, its arrays go straight to their devices."""
+    folders.fetch(path)
     try:
         recorded = json.loads((path / _PROGRESS_FILE).read_bytes())
         if "processes" in recorded:
@@ -197,7 +200,8 @@ def load_checkpoint(path: PathLike, step: int | None = None) -> dict[str, Any]:
         batch_stats = tree.get("model_state", {}).get("batch_stats", {})
         return {"params": tree.get("params", {}), "batch_stats": batch_stats}
 
-    checkpoint = find_checkpoint(convert(path, Path, "path"), convert(step, int | None, "step"))
+    with folders.reading(convert(path, PathOrBucket, "path")) as local:
+        checkpoint = find_checkpoint(local, convert(step, int | None, "step"))
     tree = checkpoint.tree()
     return {
         **variables(tree),

@@ -27,9 +27,16 @@ class WriteError(OSError):
         )
 
 
+forbidden: dict[Path, WriteError] = {}
+"""Folders that another writer has taken over, with the error that ends this one."""
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turns an `OSError` into a `WriteError` that names `path`."""
+    for folder, error in list(forbidden.items()):
+        if path.is_relative_to(folder):
+            raise error
     try:
         yield
     except OSError as error:

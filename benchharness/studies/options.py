@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from benchharness.errors import InputError
+from benchharness.formats.locations import PathOrBucket
 from benchharness.hyperparameters.bounds import NonNegative, Positive, PositiveInt
 from benchharness.plan.fields import read_fields
 from benchharness.storage.trackers.protocol import TrackerName
@@ -30,7 +31,7 @@ class SweepOptions:
     allow_code_change: bool = False
     confirm: bool = False
     precision: Positive | None = None
-    reuse: tuple[Path, ...] = ()
+    reuse: tuple[PathOrBucket, ...] = ()
     tracker: tuple[TrackerName, ...] = ()
 
     def __post_init__(self) -> None:

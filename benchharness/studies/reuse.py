@@ -5,6 +5,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from benchharness.engines.installation import installation
 from benchharness.errors import InputError
 from benchharness.plan.manifest import FILE_NAME
 from benchharness.results.records import PLACEMENT_FILE, read_placement, read_record
+from benchharness.storage.buckets.folders import fetch, reading_all
 from benchharness.storage.files import sync, write_json, writing
 from benchharness.studies.executors.jobs import Job
 
@@ -21,7 +23,9 @@ class Library:
 
     def __init__(self, folders: Iterable[Path]) -> None:
         self._by_name: dict[str, list[Path]] = collections.defaultdict(list)
-        for folder in folders:
+        copies = contextlib.ExitStack()
+        weakref.finalize(self, copies.close)
+        for folder in copies.enter_context(reading_all(list(folders))):
             if not folder.is_dir():
                 raise InputError(f"reuse has {folder}, which is not a directory.")
             for study in [folder] if (folder / FILE_NAME).is_file() else studies_in(folder):
@@ -39,6 +43,7 @@ class Library:
         """Whether the job's trial is now there. A kill leaves all of it, or none."""
         if (source := self.find(job)) is None:
             return False
+        fetch(source)
         with writing(job.path):
             job.path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(prefix=".staging", dir=job.path.parents[3]) as staging:

@@ -4,6 +4,7 @@ import contextlib
 from pathlib import Path
 
 from benchharness.results.records import FINISHED
+from benchharness.storage.buckets import folders
 from benchharness.storage.trial import TrialDirectory
 from benchharness.studies.executors.host import Host
 from benchharness.studies.executors.jobs import Plan
@@ -37,11 +38,16 @@ def has_ended(plan: Plan) -> bool:
 
 
 def set_aside(moves: dict[Path, Path]) -> None:
+    """A bucket gets the plan before the moves, and the moves before any new trial."""
+    first = next(iter(moves))
+    folders.flush(first)
     for path, place in moves.items():
+        folders.fetch(path)
         place.parent.mkdir(parents=True, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):  # Another shard may be first.
             if not place.exists():
                 path.rename(place)
+    folders.flush(first)
 
 
 def _new_place(path: Path, directory: Path) -> Path:

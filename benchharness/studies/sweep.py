@@ -15,6 +15,7 @@ from benchharness.analysis.report.writing import WrittenReport, write_report
 from benchharness.engines.table import engine_named
 from benchharness.errors import InputError
 from benchharness.formats.documents import PathLike
+from benchharness.formats.locations import PathOrBucket
 from benchharness.hyperparameters.values import convert
 from benchharness.plan.manifest import write_manifest
 from benchharness.results import explanations
@@ -24,9 +25,11 @@ from benchharness.results.records import (
     FINISHED,
 )
 from benchharness.results.study_results import check_has_target
+from benchharness.storage.buckets.folders import with_urls
 from benchharness.storage.files import check_writable
 from benchharness.storage.lock import writer_lock
 from benchharness.studies.course import Course, connect
+from benchharness.studies.directory import study_directory
 from benchharness.studies.executors.jobs import Job, Plan, batches
 from benchharness.studies.executors.protocol import Executor
 from benchharness.studies.options import SweepOptions, read_options
@@ -41,17 +44,18 @@ class Outcome:
     has_rounds_left: bool
     advice: str = ""
     """For a shard or a phase: what must run next."""
+    crash_message: str = ""
 
-    @property
-    def crash_message(self) -> str:
-        file = self.crashed[0].path / CRASH_FILE
-        lines = file.read_text(errors="replace").strip().splitlines()
-        is_command = engine_named(self.crashed[0].engine.workload.engine).runs_commands
-        cause = "\n".join(lines if is_command else lines[-1:])
-        return (
-            f"{len(self.crashed)} of the trials crashed, and running the study again retries "
-            f"them. {file} ends: {cause}"
-        )
+
+def _crash_message(crashed: list[Job]) -> str:
+    file = crashed[0].path / CRASH_FILE
+    lines = file.read_text(errors="replace").strip().splitlines()
+    is_command = engine_named(crashed[0].engine.workload.engine).runs_commands
+    cause = "\n".join(lines if is_command else lines[-1:])
+    return with_urls(
+        f"{len(crashed)} of the trials crashed, and running the study again retries "
+        f"them. {file} ends: {cause}"
+    )
 
 
 def run_study(
@@ -86,19 +90,23 @@ def run_study(
         >>> summary[["workload", "algorithm", "num_runs"]].values.tolist()
         [['digits', 'sgd', 1]]
     """
-    directory = convert(experiment_dir, Path, "experiment_dir")
+    directory = convert(experiment_dir, PathOrBucket, "experiment_dir")
     checked = read_options(options)
-    if convert(dry_run, bool, "dry_run"):
-        return pd.DataFrame(map(describe_job, check_study(study, directory, checked).jobs("tune")))
-    outcome = sweep(study, directory, checked, StudyMonitor())
-    if outcome.crashed:
-        warnings.warn(outcome.crash_message, stacklevel=2)
+    dry_run = convert(dry_run, bool, "dry_run")
+    with study_directory(directory, checked, dry_run=dry_run) as directory:
+        if dry_run:
+            return pd.DataFrame(
+                map(describe_job, check_study(study, directory, checked).jobs("tune"))
+            )
+        outcome = sweep(study, directory, checked, StudyMonitor())
+        if outcome.crashed:
+            warnings.warn(outcome.crash_message, stacklevel=2)
     return outcome.report.tables["summary"] if outcome.report else None
 
 
 def describe_job(job: Job) -> dict[str, Any]:
     about = {"workload": job.workload, "algorithm": job.algorithm, "hparams": job.hparams}
-    return about | {"trial_dir": str(job.path)}
+    return about | {"trial_dir": with_urls(str(job.path))}
 
 
 def check_study(study: StudySource, directory: Path, options: SweepOptions) -> Plan:
@@ -155,7 +163,8 @@ def run_course(
                 break
         is_partial = options.shard or options.phase == "tune"
         report = None if is_partial else write_report([directory], read=loop.plan.read)
-        return Outcome(loop.crashed, report, loop.plan.has_rounds_left, _advice(loop.plan, options))
+        advice, crash = _advice(loop.plan, options), loop.crashed and _crash_message(loop.crashed)
+        return Outcome(loop.crashed, report, loop.plan.has_rounds_left, advice, crash or "")
 
 
 @dataclasses.dataclass

@@ -27,6 +27,7 @@ from benchharness.params.roles import Roles
 from benchharness.quantization.activation_bounds import with_bounds_for
 from benchharness.runtime import compiler, devices
 from benchharness.runtime.layout import Layout
+from benchharness.storage.buckets import folders
 from benchharness.storage.checkpoints import Checkpoint, find_checkpoint
 from benchharness.training.setup import TrialSetup
 from benchharness.training.step import batches
@@ -71,9 +72,9 @@ def restored_state(setup: TrialSetup, checkpoint: Checkpoint) -> TrainState:
 def external_state(setup: TrialSetup, path: Path) -> TrainState:
     """Continues another trial from its step. The model must fit; other parts may start anew."""
     template, layout = state_template(setup), setup.workload.layout
-    checkpoint = (
-        _from_torch(setup, path) if path.is_file() else find_checkpoint(path, layout=layout)
-    )
+    with folders.reading(path) as local:
+        is_file = local.is_file()
+        checkpoint = _from_torch(setup, local) if is_file else find_checkpoint(local, layout=layout)
     checkpoint = dataclasses.replace(
         checkpoint, arrays=with_bounds_for(template, checkpoint.arrays)
     )
@@ -85,7 +86,7 @@ def external_state(setup: TrialSetup, path: Path) -> TrainState:
     check_start(state.params, setup.config.training, setup.workload.roles)
     taken = {"step": devices.place(np.int32(checkpoint.step))}
     for part in ("optimizer_state", "average", "loss_scale"):
-        if getattr(template, part) is None or path.is_file():
+        if getattr(template, part) is None or is_file:
             continue
         try:
             taken[part] = from_arrays(getattr(template, part), checkpoint.arrays, f"/{part}")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from benchharness.errors import InputError, suggestion
-from benchharness.formats.locations import refuse_url
+from benchharness.formats.locations import PathOrBucket, is_in_bucket, refuse_url
 from benchharness.hyperparameters.bounds import Check, Count, NonNegative, Positive, PositiveInt
 from benchharness.hyperparameters.values import convert_all
 from benchharness.registry.signature import read_schema
@@ -43,7 +43,7 @@ class RunOptions:
     eval_train_num_batches: Count | None = None
     checkpoint_steps: tuple[Step, ...] = ()
     checkpoint_frequency_secs: NonNegative = 60.0
-    external_checkpoint_path: Path | None = None
+    external_checkpoint_path: PathOrBucket | None = None
     early_stopping_target_name: str | None = None
     early_stopping_target_value: float | None = None
     early_stopping_mode: Literal["above", "greater", "below", "less"] | None = None
@@ -118,5 +118,6 @@ def read_options(keywords: Mapping[str, Any]) -> RunOptions:
         except InputError as error:  # It may be set for other programs, and not be needed here.
             warnings.warn(f"{error} It is ignored.")
     values = convert_all(given, schema, "train")
-    values |= {key: value.absolute() for key, value in values.items() if isinstance(value, Path)}
+    paths = {key: value for key, value in values.items() if isinstance(value, Path)}
+    values |= {key: path.absolute() for key, path in paths.items() if not is_in_bucket(path)}
     return RunOptions(**values)

@@ -6,6 +6,7 @@ from typing import Any
 
 from benchharness.hyperparameters.config import Config, read_config
 from benchharness.runtime import devices
+from benchharness.storage.buckets import folders
 from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.evaluation.evaluator import Evaluator
@@ -38,8 +39,9 @@ def _for_these_devices(config: Config) -> Config:
 
 
 def evaluate_checkpoint(path: Path, step: int | None = None, **options: Any) -> dict[str, float]:
-    setup = load_setup(path, **options)
-    checkpoint = find_checkpoint(path, step, setup.workload.layout)
+    with folders.reading(path) as local:
+        setup = load_setup(local, **options)
+        checkpoint = find_checkpoint(local, step, setup.workload.layout)
     state, stepper = restored_state(setup, checkpoint), stepper_for(setup)
     stepper.start(state, checkpoint.arrays)
     metrics = Evaluator(setup)(stepper.before_evaluation(state) or state, stepper)

@@ -8,9 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from ml_collections import ConfigDict
 
+from benchharness.errors import InputError
 from benchharness.formats.documents import PathLike
+from benchharness.formats.locations import PathOrBucket, is_in_bucket
 from benchharness.hyperparameters.values import convert
 from benchharness.runtime.monitor import Monitor, Preempted
+from benchharness.storage.buckets import folders
 from benchharness.training.options import RunOptions, read_options
 from benchharness.training.trial.running import ReportRow
 from benchharness.training.trial.start import start_trial
@@ -39,7 +42,7 @@ def train(hparams: ConfigDict, trial_dir: PathLike, **options: Any) -> Generator
         >>> [report["global_step"] for report in reports]
         [10, 20]
     """
-    path = convert(trial_dir, Path, "trial_dir")
+    path = convert(trial_dir, PathOrBucket, "trial_dir")
     yield from run_trial(hparams, path, read_options(options), Monitor())
 
 
@@ -67,6 +70,12 @@ def run_in_turns(
         skip_final_checkpoint: Whether a trial that has not saved by its end does without.
     """
     with contextlib.ExitStack() as resources:
+        if is_in_bucket(path) and (options.distributed or (options.num_processes or 1) > 1):
+            raise InputError(
+                "several processes need a directory on a file system they share, not in a bucket."
+            )
+        mirrored = folders.writing(path, is_hurried=lambda: bool(monitor.signal_number))
+        path = resources.enter_context(mirrored)
         trial = start_trial(hparams, path, options, monitor, resources, pack)
         if trial is None:
             return

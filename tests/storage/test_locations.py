@@ -22,28 +22,28 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "line",
     [
-        "train --experiment_dir=gs://bucket/run",
+        "train --experiment_dir=az://bucket/run",
         "train --data_dir=s3://bucket/data",
         "train --external_checkpoint_path=hdfs://host/run",
         "train --hparam_file=gs://bucket/a.json",
         "train --plugin=gs://bucket/a.py",
         'train --hparam_overrides={"teacher_checkpoint":"az://bucket/run"}',
-        "sweep quickstart --experiment_dir=gs://bucket/run",
+        "sweep quickstart --experiment_dir=az://bucket/run",
         "sweep gs://bucket/study.yaml",
         "eval file:///run",
-        "hessian --checkpoint_dir=gs://bucket/run",
-        "report gs://bucket/run",
-        "report . --output_dir=gs://bucket/run",
+        "hessian --checkpoint_dir=az://bucket/run",
+        "report az://bucket/run",
+        "report . --output_dir=az://bucket/run",
         "score gs://bucket/times.csv",
     ],
 )
-def test_a_url_is_refused_by_every_command(tmp_path, line, capsys):
+def test_any_url_but_a_directory_in_a_bucket_is_refused_by_every_command(tmp_path, line, capsys):
     assert app.run(line.split()) == 2
     assert "Mount the bucket" in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("url", ["gs://bucket/run", Path("gs://bucket") / "run"])
+@pytest.mark.parametrize("url", ["az://bucket/run", Path("az://bucket") / "run"])
 def test_a_url_is_refused_in_python_and_in_a_study_file(tmp_path, url):
     for call in (
         lambda: run(hparams(), url),

@@ -15,6 +15,7 @@ from benchharness.results.joining import join_studies
 from benchharness.results.loading import studies_of, trial_paths
 from benchharness.results.records import Record, read_record
 from benchharness.results.study_results import Results, check_has_target, load_results
+from benchharness.storage.buckets.folders import flush, with_urls
 from benchharness.storage.files import check_writable, write_atomically
 
 REPORT_FILE = "report.html"
@@ -68,7 +69,8 @@ def write_report(
         files["paper.tex"] = paper_to_latex(page.methods, page.paper_table, page.caveats)
     _prepare_folder(output, list(files))
     for name, content in files.items():
-        write_atomically(output / name, content)
+        write_atomically(output / name, with_urls(content) if isinstance(content, str) else content)
+    flush(output)  # No verdict is shown before the bucket has it.
     lines = [f"{name}: {sentence}" for name, sentence in (page.headlines | page.verdicts).items()]
     lines += [*page.notes, *(f"Warning: {warning}" for warning in page.warnings)]
     return WrittenReport(page.tables, "\n".join([*lines, str(output / REPORT_FILE)]), page)

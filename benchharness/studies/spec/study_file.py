@@ -12,6 +12,7 @@ from benchharness.engines.protocol import Preferences
 from benchharness.engines.table import ENGINES, engine_named
 from benchharness.errors import InputError, suggestion
 from benchharness.formats.documents import PathLike, load_document, shipped_folder
+from benchharness.formats.locations import PathOrBucket, beside
 from benchharness.hyperparameters.bounds import Count, Positive, PositiveInt
 from benchharness.hyperparameters.values import convert
 from benchharness.plan.entries import Algorithm, Workload
@@ -219,7 +220,7 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
         selection=selection,
         prune=file.prune,
         precision=file.precision,
-        reuse=tuple(base / convert(folder, Path, "reuse") for folder in _listed(file.reuse)),
+        reuse=tuple(beside(base, convert(f, PathOrBucket, "reuse")) for f in _listed(file.reuse)),
         preferences=Preferences(pack=pack),
         keeps_all_checkpoints=file.keep_checkpoints == "all",
         baseline=baseline,
