@@ -238,6 +238,21 @@ def test_a_job_asks_for_what_is_given(
     assert [text for text in (*present, *absent) if text in script] == present
 
 
+def test_variables_neither_overrule_the_flags_nor_describe_the_drivers_own_job(
+    slurm, tmp_path, monkeypatch
+):
+    kept = ["SBATCH_QOS", "SLURM_CONF"]
+    dropped = ["SBATCH_JOB_NAME", "SBATCH_TIMELIMIT", "SBATCH_ACCOUNT", "SLURM_MEM_PER_CPU"]
+    for name in (*kept, *dropped, "SLURM_JOB_ID"):
+        monkeypatch.setenv(name, "theirs")
+    (slurm.folder / "prologue").write_text("env | sed -n s/=theirs//p; exit")
+    given = read_options({"executor": "slurm", "slurm_option": "account=lab"})
+    cluster.Cluster(tmp_path, Mailbox(tmp_path), given).submit()
+    wait_until(lambda: not slurm.queued())
+    assert sorted((tmp_path / "logs" / "1_0_log.out").read_text().split()) == kept
+    assert os.environ["SBATCH_ACCOUNT"] == "theirs"
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

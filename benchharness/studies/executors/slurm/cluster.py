@@ -4,7 +4,6 @@ They are found by their name, so a job is known even if the driver died as it su
 submitit's own view of a job needs Slurm's accounting, which a cluster may lack.
 """
 
-import contextlib
 import os
 import shutil
 import subprocess
@@ -12,13 +11,14 @@ import sys
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from benchharness.engines.installation import installation
 from benchharness.errors import InputError, import_extra
 from benchharness.plan.manifest import digest
 from benchharness.studies.executors.remote import CPU_ONLY
 from benchharness.studies.executors.slurm.mailbox import Mailbox
-from benchharness.studies.executors.slurm.request import minutes_in, read_sbatch_options
+from benchharness.studies.executors.slurm.request import RESERVED, minutes_in, read_sbatch_options
 from benchharness.studies.executors.slurm.worker import Terms, work
 from benchharness.studies.options import SweepOptions
 
@@ -50,6 +50,7 @@ class Cluster:
         self.minutes: int = parameters["time"]
         lead = min(_SECS_TO_SAVE, 60 * self.minutes // 4)
         parameters["additional_parameters"] |= {"signal": f"TERM@{lead}", "no-requeue": True}
+        self._decided = {*RESERVED, *parameters["additional_parameters"], "partition", "timelimit"}
         self._terms = Terms(mailbox, 60 * self.minutes - lead, _IDLE_SECS, tuple(sys.path))
         self._prefix = f"benchharness-{digest(str(folder.resolve()))[:8]}-"
         origin = [parameters, str(Path.cwd()), sys.executable, installation()["harness"]]
@@ -58,13 +59,19 @@ class Cluster:
         self._executor.update_parameters(job_name=self._name, **parameters)
 
     def submit(self) -> str:
-        # A driver that is itself a job would pass on its own CPUs and memory.
-        is_in_job = "SLURM_JOB_ID" in os.environ
+        environment = {k: v for k, v in os.environ.items() if not self._would_interfere(k)}
         try:
-            with self._submitit.helpers.clean_env() if is_in_job else contextlib.nullcontext():
+            with mock.patch.dict(os.environ, environment, clear=True):
                 return str(self._executor.submit(work, self._terms).job_id)
         except RuntimeError as error:
             raise SlurmError(f"Slurm refused a job: {str(error).strip()}") from None
+
+    def _would_interfere(self, variable: str) -> bool:
+        """sbatch's variables beat a script's lines, and a driver's own job has other resources."""
+        if variable.startswith("SBATCH_"):
+            return variable.removeprefix("SBATCH_").lower().replace("_", "-") in self._decided
+        is_of_a_job = "SLURM_JOB_ID" in os.environ and variable != "SLURM_CONF"
+        return is_of_a_job and variable.startswith(("SLURM_", "SRUN_"))
 
     def jobs(self) -> dict[str, Listed]:
         """Those that have not ended."""
@@ -92,7 +99,8 @@ class Cluster:
 def _parameters(options: SweepOptions) -> dict[str, Any]:
     """submitit's. What the user leaves out follows from the partition."""
     more, gpus = read_sbatch_options(options.slurm_option), options.gpus_per_trial
-    partitions = _partitions(options.slurm_partition)
+    partition = options.slurm_partition or os.environ.get("SBATCH_PARTITION")
+    partitions = _partitions(partition)
     names_gpus = any(
         k.startswith("gpus") or (k == "gres" and "gpu" in str(v)) for k, v in more.items()
     )
@@ -106,12 +114,10 @@ def _parameters(options: SweepOptions) -> dict[str, Any]:
         setup = [f"export {name}={value}" for name, value in CPU_ONLY.items()]
     else:  # Set for the login node, it would leave the job's GPU unused.
         setup = ["unset JAX_PLATFORMS"] * (os.environ.get("JAX_PLATFORMS") == "cpu")
-    limits = [
-        p.minutes for p in partitions if p.minutes and (options.slurm_partition or p.is_default)
-    ]
+    limits = [p.minutes for p in partitions if p.minutes and (partition or p.is_default)]
     cpus = int(options.cpus_per_trial) if options.cpus_per_trial else None
     return {
-        "partition": options.slurm_partition,
+        "partition": partition or None,
         "time": options.slurm_minutes or min([_DEFAULT_MINUTES, *limits]),
         "ntasks_per_node": 1,
         "cpus_per_task": cpus,

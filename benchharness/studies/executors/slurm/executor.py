@@ -188,15 +188,14 @@ class OnSlurm:
             return
         self._mailbox.withdraw_all()
         is_interrupt = number == signal.SIGINT or isinstance(error, KeyboardInterrupt)
-        are_all_gone = self._pool.cancel(but=() if is_interrupt else self._inherited)
-        has_log_to_read = isinstance(error, OSError)
-        if are_all_gone and not (is_study(self._folder.parent) or has_log_to_read):
+        self._pool.cancel(but=() if is_interrupt else self._inherited)
+        is_needed = is_study(self._folder.parent) or isinstance(error, OSError)  # For its logs.
+        if self._new_folders and not is_needed and self._pool.empties_soon():
             self._remove_folders()
 
     def _remove_folders(self) -> None:
         """After a dry run, or a study that was refused."""
-        if self._new_folders:
-            shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
         with contextlib.suppress(OSError):
             for folder in self._new_folders[1:]:
                 folder.rmdir()

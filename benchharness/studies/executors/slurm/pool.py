@@ -76,11 +76,16 @@ class Pool:
             )
         return ended
 
-    def cancel(self, but: Collection[str]) -> bool:
-        """Whether no job is left."""
+    def cancel(self, but: Collection[str]) -> None:
         with contextlib.suppress(SlurmError):  # They end by themselves when they are idle.
             self._cluster.cancel(self._cluster.jobs().keys() - set(but))
-            return not but
+
+    def empties_soon(self) -> bool:
+        with contextlib.suppress(SlurmError):
+            for pause in (0.2, 0.5, 1, 2, 4, 8):
+                if not self._cluster.jobs():
+                    return True
+                time.sleep(pause)
         return False
 
     def _back_off(self, cause: str) -> None:

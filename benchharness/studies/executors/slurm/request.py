@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from benchharness.errors import InputError
 
 _FLAGS = {"partition": "slurm_partition", "time": "slurm_time", "cpus-per-task": "cpus_per_trial"}
-_RESERVED = {
+RESERVED = {
     *("job-name", "array", "nodes", "ntasks", "ntasks-per-node", "ntasks-per-gpu", "signal"),
     *("requeue", "no-requeue", "output", "error", "chdir", "clusters", "wait", "wrap"),
     *("parsable", "quiet", "test-only"),
@@ -27,7 +27,7 @@ def read_sbatch_options(texts: Iterable[str]) -> dict[str, str | bool]:
         name = match[1].replace("_", "-")
         if name in _FLAGS:
             raise InputError(f"slurm_option cannot set {name}. Use --{_FLAGS[name]}.")
-        if name in _RESERVED:
+        if name in RESERVED:
             raise InputError(
                 f"slurm_option cannot set {name}: each job is one process on one node, which the "
                 "executor names, logs, stops and replaces."
