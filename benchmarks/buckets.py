@@ -114,6 +114,7 @@ def kill_ten_times(scratch: Path, scheme: str, address: str, seed: int) -> colle
             ended = finish(process)
             assert ended.returncode in (0, -9), ended.stderr
             counts["kills"] += ended.returncode == -9
+            print(f"{name}: killed after step {started.read_text()}", file=sys.stderr)
             keys = set(files.find(name))
             saved = {"/".join(key.split("/")[:4]) for key in keys if "/ckpt_" in key}
             whole = {folder for folder in saved if f"{folder}/progress.json" in keys}
@@ -135,12 +136,14 @@ def kills(scratch: Path, server: Server, weed: str | None) -> None:
     unbroken(scratch, server.address)
     server.latency = 0.02
     with seaweedfs(weed, scratch) if weed else contextlib.nullcontext(server.address) as s3:
-        for scheme, address in (("s3", s3), ("gs", server.address)):
-            with futures.ThreadPoolExecutor(5) as threads:  # They mostly wait for leases.
-                runs = [
-                    threads.submit(kill_ten_times, scratch, scheme, address, n) for n in range(5)
-                ]
-                print(scheme, dict(sum((run.result() for run in runs), collections.Counter())))
+        threads = futures.ThreadPoolExecutor(10)  # They mostly wait for leases.
+        runs = {
+            scheme: [threads.submit(kill_ten_times, scratch, scheme, address, n) for n in range(5)]
+            for scheme, address in (("s3", s3), ("gs", server.address))
+        }
+        with threads:
+            for scheme, chains in runs.items():
+                print(scheme, dict(sum((each.result() for each in chains), collections.Counter())))
 
 
 @contextlib.contextmanager

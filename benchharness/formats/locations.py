@@ -54,7 +54,7 @@ def without_credentials(text: str) -> str:
 def refuse_url(path: str | os.PathLike[str], key: str) -> None:
     if _SCHEME.match(os.fspath(path)):
         raise InputError(
-            f"{key} is the URL {without_credentials(os.fspath(path)):.200}, but only the "
-            "directories of trials and studies can be in a bucket, at gs:// or s3://. Mount the "
-            "bucket (with gcsfuse or s3fs, say) or copy the files, and give the local path."
+            f"{key} is the URL {without_credentials(os.fspath(path)):.200}, but it must be a local "
+            "path. Mount the bucket (with gcsfuse or s3fs, say) or copy the files. The directory "
+            "of a trial or a study may be at gs:// or s3://."
         )

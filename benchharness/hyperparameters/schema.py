@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from benchharness.errors import InputError
+from benchharness.formats.locations import PathOrBucket
 from benchharness.hyperparameters.bounds import (
     BelowOne,
     Check,
@@ -49,7 +49,7 @@ class TrainingHparams:
     ema_warmup: bool = False
     layer_rescale_factors: Mapping[str, float] = dataclasses.field(default_factory=dict)
     quantization: Quantization = dataclasses.field(default_factory=Quantization)
-    teacher_checkpoint: Path | None = None
+    teacher_checkpoint: PathOrBucket | None = None
     deterministic: bool = True
     param_shards: PositiveInt | Literal["all"] = 1
     remat: Literal["none", "layer"] = "none"

@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+import shutil
+import stat
 from collections.abc import Callable, Iterator, Mapping, Set
 from pathlib import Path
 
@@ -31,14 +33,15 @@ def files_in(base: Path, folder: Path) -> dict[str, Signature]:
                     status = os.stat(f"{path}/{name}")  # noqa: PTH116
                 except FileNotFoundError:
                     continue
-                found[prefix + name] = [status.st_ino, status.st_size, status.st_mtime_ns]
+                if stat.S_ISREG(status.st_mode):
+                    found[prefix + name] = [status.st_ino, status.st_size, status.st_mtime_ns]
     kinds = Layout(found)
     return {key: value for key, value in found.items() if not kinds.is_array(key)}
 
 
 @dataclasses.dataclass
 class Changes:
-    """Hard links in `frozen` keep the files while the run replaces or deletes them."""
+    """`frozen` keeps the files as they were, while the run changes or deletes them."""
 
     frozen: Path
     layout: Layout
@@ -112,25 +115,25 @@ def freeze(base: Path, folder: Path, sent: Mapping[str, Signature], frozen: Path
     first = Layout(found)
     changes = Changes(frozen, Layout([*found, *sent]))
 
-    def link(key: str) -> None:
-        (frozen / key).parent.mkdir(parents=True, exist_ok=True)
-        (frozen / key).hardlink_to(base / key)
-
     def take(files: Mapping[str, Signature], is_due: Callable[[str], bool]) -> None:
         now = Layout(files)
         changes.gone |= set(filter(is_due, sent.keys() - files.keys()))
         for key in [key for key in files if files[key] != sent.get(key) and is_due(key)]:
             if now.trial(key) != first.trial(key):  # It has only just begun.
                 continue
-            link(key)
-            changes.changed[key] = signature(frozen / key)
-            if now.is_progress(key):
-                arrays = (file for file in (base / key).parent.rglob("*") if file.is_file())
-                for array in {file.relative_to(base).as_posix() for file in arrays} - {key}:
-                    link(array)
-                    changes.arrays.add(array)
-                if signature(base / key) != changes.changed[key]:
-                    raise FileNotFoundError(key)
+            source, copy = base / key, frozen / key
+            changes.changed[key] = signature(source)
+            if not now.is_progress(key):
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, copy)
+                continue
+            for file in filter(Path.is_file, source.parent.rglob("*")):
+                name = file.relative_to(base).as_posix()
+                (frozen / name).parent.mkdir(parents=True, exist_ok=True)
+                (frozen / name).hardlink_to(file)
+                changes.arrays |= {name} - {key}
+            if signature(source) != changes.changed[key]:
+                raise FileNotFoundError(key)
 
     def is_first(key: str) -> bool:
         return changes.layout.is_metadata(key) or changes.layout.is_report(key)

@@ -166,10 +166,10 @@ def _mirroring(
     def stop_writing() -> None:
         files.forbidden[mirror.local] = mirror.takeover()
 
-    lease = mirror.lease = Lease(mirror.store, mirror.folder / only, name, stop_writing)
+    lease = Lease(mirror.store, mirror.folder / only, name, mirror.forget, stop_writing)
+    mirror.lease = lease
     try:
-        if lease.former_copy == name:
-            mirror.catch_up()
+        mirror.catch_up()
         mirror.fill(for_writer=not only)
         mirror.start()
         try:

@@ -30,15 +30,28 @@ class LeaseHeldError(Exception):
 
 
 class Lease:
-    """Making it takes it. `copy` names the holder's local folder, for a successor that has it."""
+    """Making it takes it.
 
-    def __init__(self, store: Store, folder: Path, copy: str, on_loss: Callable[[], None]) -> None:
+    Args:
+        copy: Names the holder's local folder, which a later run on this machine may find.
+        on_stale: Called first, unless the last holder left that folder ahead of the bucket.
+        on_loss: Called when a successor has taken over.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        folder: Path,
+        copy: str,
+        on_stale: Callable[[], None],
+        on_loss: Callable[[], None],
+    ) -> None:
         self._store, self._folder, self._on_loss = store, (folder / FOLDER).as_posix(), on_loss
         self._holder = {"copy": copy, "machine": _machine(), "process": _process(os.getpid())}
         self._ended, self._renewing = threading.Event(), threading.Lock()
         self._valid_until = 0.0
         self.is_lost = False
-        self._number, self.former_copy = self._take()
+        self._number = self._take(on_stale)
         self._thread = threading.Thread(target=self._keep, daemon=True)
         self._thread.start()
 
@@ -62,7 +75,7 @@ class Lease:
                 copy = None if is_whole else self._holder["copy"]
                 self._run(self._store.write(self._key(self._number), _encoded({"copy": copy})))
 
-    def _take(self) -> tuple[int, str | None]:
+    def _take(self, on_stale: Callable[[], None]) -> int:
         numbers = self._numbers(patience=2 * EXPIRY_SECS)
         last = max(numbers, default=0)
         seen = self._read(last) if last else {}
@@ -73,6 +86,8 @@ class Lease:
                 time.sleep(RENEWAL_SECS / 4)
                 if self._read(last) != seen:
                     raise LeaseHeldError
+        if seen.get("copy") != self._holder["copy"]:
+            on_stale()
         began, own = time.monotonic(), self._content()
         try:
             self._run(self._store.write(self._key(last + 1), _encoded(own), only_if_new=True))
@@ -88,7 +103,7 @@ class Lease:
         if may_be_alive and self._read(last) != seen:  # It woke just now, and may write a while.
             time.sleep(EXPIRY_SECS)
         self._run(*(self._store.delete(self._key(number)) for number in numbers))
-        return last + 1, seen.get("copy")
+        return last + 1
 
     def _has_died_here(self, holder: dict[str, Any]) -> bool:
         is_here = holder["machine"] == self._holder["machine"]

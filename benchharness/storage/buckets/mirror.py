@@ -40,7 +40,7 @@ class Mirror:
 
     def fill(self, *, for_writer: bool) -> bool:
         """Downloads all but what is large and waits for `fetch`. Returns whether there is any."""
-        self._record.unlink(missing_ok=True)
+        self.forget()
         shutil.rmtree(self.base, ignore_errors=True)
         self._list()
         kinds = Layout(self._stored)
@@ -54,6 +54,10 @@ class Mirror:
         )
         self._note(files_in(self.base, self.folder))
         return bool(self._stored)
+
+    def forget(self) -> None:
+        """The copy no longer counts as being ahead of the bucket."""
+        self._record.unlink(missing_ok=True)
 
     def catch_up(self) -> None:
         """Sends what an earlier run left in the copy, unless the bucket has been edited since."""
@@ -145,6 +149,10 @@ class Mirror:
         while True:
             try:
                 return action()
+            except FileNotFoundError:  # It was deleted while it was being read.
+                if not (is_patient := is_patient or within(PATIENCE_SECS))():
+                    raise
+                time.sleep(PAUSE_SECS)
             except StoreError as error:
                 is_patient = is_patient or within(PATIENCE_SECS if self.lease else 0)
                 if self.lease and self.lease.is_lost:
@@ -168,7 +176,8 @@ class Mirror:
 
     def _list(self) -> None:
         (keys,) = self.store.run([self.store.keys("/".join(self.folder.parts))])
-        self._stored = {key for key in keys if not any(map(layout.is_private, key.split("/")))}
+        below = {key: key.split("/")[len(self.folder.parts) :] for key in keys}
+        self._stored = {key for key in keys if not any(map(layout.is_private, below[key]))}
 
     def _download(self, keys: Iterable[str]) -> None:
         files = {key: self.base / key for key in keys}

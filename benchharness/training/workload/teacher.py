@@ -10,6 +10,7 @@ from benchharness.datasets.core.splits import checksum
 from benchharness.errors import InputError
 from benchharness.hyperparameters.config import read_config
 from benchharness.params.paths import Tree, by_path, map_with_path
+from benchharness.storage.buckets import folders
 from benchharness.storage.checkpoints import find_checkpoint
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.workload.network import Network
@@ -31,8 +32,9 @@ class Teacher:
     def load(cls, path: Path, data: DataSpec, inputs: Tree) -> "Teacher":
         """The model of the trial or checkpoint at `path`, for `inputs` of the student's shapes."""
         try:
-            checkpoint = find_checkpoint(path)
-            config = read_config(TrialDirectory.containing(path).read_hparams())
+            with folders.reading(path) as local:
+                checkpoint = find_checkpoint(local)
+                config = read_config(TrialDirectory.containing(local).read_hparams())
             module, rules = config.model(data), config.training.param_roles
             training = with_paths_for_roles(
                 config.training, lambda: find_roles(module, inputs, rules).traced

@@ -102,6 +102,15 @@ def test_a_study_is_run_reused_reported_and_exported(server, tmp_path, capsys):
 
 
 @pytest.mark.exhaustive
+def test_a_teacher_in_a_bucket_teaches_the_same(server, tmp_path):
+    run(hparams(), "gs://bucket/1", **STEPS)
+    for name, teacher in (("a", "gs://bucket/1"), ("b", server.save("1", tmp_path / "copy"))):
+        for steps in (1, 2):
+            run(hparams(rng_seed=1, teacher_checkpoint=teacher), name, num_train_steps=steps)
+    assert_same_trial("a", "b")
+
+
+@pytest.mark.exhaustive
 @pytest.mark.usefixtures("blank_plots")
 def test_a_reused_trial_brings_its_checkpoint_and_is_explained(server, tmp_path):
     file = study_file(tmp_path, **SMALL)

@@ -95,6 +95,9 @@ def test_a_large_file_and_a_commands_own_checkpoints_arrive_whole(server, bucket
     with folders.writing(Path(bucket, "a")) as local:
         write_atomically(local / "meta_data.json", '{"status": "done"}')
         write_atomically(local / name, content)
+        (local / "link").symlink_to("meta_data.json")
+        os.mkfifo(local / "pipe")
+    assert server.objects["a/link"] == b'{"status": "done"}' and "a/pipe" not in server.objects
     assert server.objects[f"a/{name}"] == content
     with folders.reading(Path(bucket, "a")) as local:
         assert not (local / name).exists()
@@ -123,9 +126,9 @@ def test_training_goes_on_in_an_outage_and_ends_only_after_it(server, bucket, tm
 
 
 @pytest.mark.filterwarnings("ignore:cannot write")
-@pytest.mark.parametrize("is_deleted", [False, True])
+@pytest.mark.parametrize("meanwhile", ["nothing", "deleted", "another machine"])
 def test_a_run_that_outwaits_an_outage_fails_and_the_next_sends_the_rest(
-    server, monkeypatch, is_deleted
+    server, monkeypatch, tmp_path, meanwhile
 ):
     monkeypatch.setattr(mirror, "PATIENCE_SECS", 0.1)
     monkeypatch.setattr(lease, "EXPIRY_SECS", 0.5)
@@ -137,9 +140,14 @@ def test_a_run_that_outwaits_an_outage_fails_and_the_next_sends_the_rest(
     with pytest.raises(WriteError, match="run the same command again on this machine"):
         list(reports)
     server.failure = None
-    if is_deleted:
+    if meanwhile == "deleted":
         server.objects.clear()
-    assert len(run(hparams(), "gs://bucket/1", **STEPS)) == (5 if is_deleted else 0)
+    if meanwhile == "another machine":
+        with monkeypatch.context() as other:
+            other.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+            assert next(bh.train(hparams(), "gs://bucket/1", **STEPS))["global_step"] == 2
+    num_left = {"nothing": 0, "deleted": 5, "another machine": 3}[meanwhile]
+    assert len(run(hparams(), "gs://bucket/1", **STEPS)) == num_left
     assert bh.load_checkpoint("gs://bucket/1")["global_step"] == 5
 
 
@@ -158,7 +166,7 @@ def test_of_writers_that_start_together_one_gets_in(server, bucket):
 
     def take(store):
         try:
-            taken.append(lease.Lease(store, Path("a"), "copy", lambda: None))
+            taken.append(lease.Lease(store, Path("a"), "copy", lambda: None, lambda: None))
         except lease.LeaseHeldError:
             taken.append(None)
 
