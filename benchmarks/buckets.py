@@ -29,16 +29,28 @@ from tests.fork_server import Forked
 from tests.storage.buckets.server import Server, environment
 from tests.support import assert_same_trial, finish
 
-# Each run has another host's name, so it must wait for the lease. It mirrors without a pause, and
-# saves at every report, so that many kills come in the middle of an upload.
+# Each run has another host's name, so it must wait for the lease. It saves at every report, mirrors
+# without a pause, and gets SIGKILL at a given request, while others of its stage are under way.
 PACED = """
-import pathlib, socket, sys, time
+import itertools, os, pathlib, socket, sys, time
 import benchharness as bh
-from benchharness.storage.buckets import mirror
+from benchharness.storage.buckets import mirror, store
 
-url, started, pause = sys.argv[1:]
+url, started, pause, fatal = sys.argv[1:]
 socket.gethostname = lambda: started
 mirror.PAUSE_SECS, mirror._MAX_SHARE_OF_A_CORE = 0.01, 1
+numbers = itertools.count(1)
+
+def counted(describe):
+    def described(self, key, *arguments, **options):
+        async def request():
+            await describe(self, key, *arguments, **options)()
+            if ".lease" not in key and next(numbers) == int(fatal):
+                os.kill(os.getpid(), 9)
+        return request
+    return described
+
+store.Store.write, store.Store.delete = counted(store.Store.write), counted(store.Store.delete)
 hps = bh.build_hparams(hparam_overrides={"rng_seed": 1, "optimizer": "adam"})
 options = dict(eval_frequency=10, checkpoint_frequency_secs=0, checkpoint_steps=[50, 200])
 for report in bh.train(hps, url, num_train_steps=300, **options):
@@ -76,7 +88,7 @@ def succeed(process: Forked) -> str:
 
 
 def unbroken(scratch: Path, address: str) -> Path:
-    succeed(start(PACED, scratch, address, scratch / "unbroken", scratch / "started", 0))
+    succeed(start(PACED, scratch, address, scratch / "unbroken", scratch / "started", 0, 0))
     return scratch / "unbroken"
 
 
@@ -102,24 +114,19 @@ def kill_ten_times(scratch: Path, scheme: str, address: str, seed: int) -> colle
         name, is_done = f"bucket/{scheme}-{seed}-{number}", False
         while not is_done:
             started = Path(tempfile.mkdtemp(dir=scratch), "started")
-            is_killed = counts["kills"] < 10
-            process = start(PACED, scratch, address, f"{scheme}://{name}", started, 0.2 * is_killed)
-            if not is_killed:
-                succeed(process)
-                break
-            until_it_reports(started)
-            time.sleep(rng.uniform(0, 1.5))
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, 9)
-            ended = finish(process)
+            fatal = rng.randint(1, 60) if counts["kills"] < 10 else 0
+            pace = (0.5, fatal) if fatal else (0, 0)
+            ended = finish(start(PACED, scratch, address, f"{scheme}://{name}", started, *pace))
             assert ended.returncode in (0, -9), ended.stderr
-            counts["kills"] += ended.returncode == -9
-            print(f"{name}: killed after step {started.read_text()}", file=sys.stderr)
+            if ended.returncode == 0:
+                break
+            counts["kills"] += 1
             keys = set(files.find(name))
             saved = {"/".join(key.split("/")[:4]) for key in keys if "/ckpt_" in key}
             whole = {folder for folder in saved if f"{folder}/progress.json" in keys}
             counts["with a whole checkpoint in the bucket"] += bool(whole)
             counts["with a part of one"] += whole != saved
+            print(name, sorted(folder.rpartition("/")[2] for folder in whole), file=sys.stderr)
             metadata = f"{name}/meta_data.json"
             is_done = metadata in keys and b'"done"' in files.cat_file(metadata)
         for key in files.find(name):
@@ -175,7 +182,9 @@ def outage(scratch: Path, server: Server) -> None:
     expected = unbroken(scratch, server.address)
     for scheme in ("s3", "gs"):
         started = scratch / f"{scheme}-started"
-        process = start(PACED, scratch, server.address, f"{scheme}://bucket/{scheme}", started, 0.1)
+        process = start(
+            PACED, scratch, server.address, f"{scheme}://bucket/{scheme}", started, 0.1, 0
+        )
         until_it_reports(started)
         with futures.ThreadPoolExecutor(1) as thread:
             ending, server.failure = thread.submit(succeed, process), 503
@@ -227,6 +236,7 @@ def main() -> None:
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Server() as server:
         os.environ.update(environment(server.address))
+        os.environ["FORK_SERVER_IMPORTS"] = "s3fs gcsfs.core sklearn.datasets"
         if flags.check == "kills":
             kills(Path(folder), server, flags.seaweedfs)
         elif flags.check == "outage":

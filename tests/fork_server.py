@@ -68,7 +68,7 @@ def _server():
 def _serve(requests):
     """Returns only in a child, with its request."""
     gc.disable()
-    for name in _IMPORTS:
+    for name in [*_IMPORTS, *os.environ.get("FORK_SERVER_IMPORTS", "").split()]:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
