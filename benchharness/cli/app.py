@@ -17,7 +17,7 @@ from benchharness.runtime.monitor import Preempted
 
 _IN_ORDER = (
     *(comparing.compare, trials.train, trials.evaluate, trials.hessian),
-    *(studies.run_sweep, studies.report, studies.explain, studies.export),
+    *(studies.run_sweep, studies.status, studies.report, studies.explain, studies.export),
     *(studies.score, studies.speedup, components.list_components, components.check),
     *(trials.coord_check, components.selftest, components.cost, components.params),
 )

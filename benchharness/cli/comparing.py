@@ -16,6 +16,11 @@ _KEYWORDS = (
     Flag("baseline", "What they are measured against: a name or a file. Default: adamw."),
     Flag("tune", "KEY=LOW:HIGH: also search this hparam. Repeatable.", tuple[str, ...]),
     Flag("fix", 'JSON of the candidates\' hparams that are not searched, as {"beta1": 0.9}.', JSON),
+    Flag(
+        "ablate",
+        "KEY=VALUE: also tune the candidates with this change, and test it. Repeatable.",
+        tuple[str, ...],
+    ),
     Flag("target_metric", "The column to tune on. Default: valid/ce_loss."),
     Flag("num_trials", "The tuning trials of each search. Default: 31.", int),
     Flag("num_studies", "Independent repeats of all the tuning. Default: 4.", int),

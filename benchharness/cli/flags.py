@@ -32,6 +32,8 @@ class Flag(NamedTuple):
     name: str
     description: str
     kind: Any = str
+    alone: str | None = None
+    """The value of a bare `--name`, if it needs none."""
 
 
 class Flags:
@@ -45,14 +47,16 @@ class Flags:
         """Closed as the command ends."""
         self._values = absl_flags.FlagValues()
         self._types = {flag.name: flag.kind for flag in declared}
-        for name, description, kind in declared:
+        self._bare = {f"--{f.name}": f"--{f.name}={f.alone}" for f in declared if f.alone}
+        for name, description, kind, _ in declared:
             define = _DEFINERS.get(kind, absl_flags.DEFINE_string)
             define(name, None, description, flag_values=self._values, module_name=command)
 
     def parse(self, argv: Sequence[str]) -> list[str]:
         """Returns the arguments that are not flags."""
+        words = (self._bare.get(word, word) for word in argv if word not in _IGNORED)
         try:
-            return self._values([self._command, *(a for a in argv if a not in _IGNORED)])[1:]
+            return self._values([self._command, *words])[1:]
         except absl_flags.UnrecognizedFlagError as error:
             name = error.flagname
             raise InputError(

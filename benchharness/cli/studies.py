@@ -19,6 +19,13 @@ if TYPE_CHECKING:
 SWEEP_OPTIONS = (
     Flag("precision", "Add repeats until a speed-up is known to this share, such as 0.1.", float),
     Flag(
+        "sensitivity",
+        "Retest at 1/4 to 4 times each selected learning rate; or with =KEY, that hparam.",
+        tuple[str, ...],
+        alone="lr_hparams.base_lr",
+    ),
+    Flag("tuning_curve", "Retest what the searches would have selected with fewer trials.", bool),
+    Flag(
         "reuse",
         "A study, or a folder of studies, whose finished trials are not run again. Repeatable.",
         tuple[str, ...],
@@ -91,10 +98,20 @@ def exit_code(outcome: "Outcome") -> int:
     return 1 if outcome.crashed else 0
 
 
+@command("status STUDY_DIR", "Show how far a study has come, and the time left")
+def status(flags: Flags, study_dir: str) -> None:
+    from benchharness.studies.status.glance import glance_at
+    from benchharness.studies.status.standing import as_text, status_of
+
+    with folders.reading(convert(study_dir, PathOrBucket, "STUDY_DIR")) as directory:
+        print(as_text(status_of(glance_at(directory))))
+
+
 @command(
     "report DIR... [FLAGS]",
     "Write the report of a study, or of plain trials",
     Flag("output_dir", "Where the report goes. Default: the first DIR.", PathOrBucket),
+    Flag("style", "paper, or a .mplstyle file: figures for one column of a paper, in paper.tex."),
 )
 def report(flags: Flags, *arguments: str) -> None:
     from benchharness.analysis.report.writing import write_report
@@ -108,7 +125,7 @@ def report(flags: Flags, *arguments: str) -> None:
         output = directories[given.index(output)]
     elif output:
         output = flags.resources.enter_context(folders.reading(output, may_be_new=True))
-    print(write_report(directories, output).text)
+    print(write_report(directories, output, style=flags["style"]).text)
 
 
 @command(

@@ -10,10 +10,13 @@ from benchharness.bridges import files
 from benchharness.bridges.algoperf.loading import BRIDGE
 from benchharness.bridges.file_names import split_name
 from benchharness.comparing.design import (
+    Design,
+    ablations_of,
     auto_with,
     check_tuned_and_fixed,
     is_for_candidates,
     labels_of,
+    ranges_of,
 )
 from benchharness.engines.auto.draft import OPT
 from benchharness.engines.trainer.setting_checks import optimizer_called
@@ -26,6 +29,7 @@ from benchharness.registry import plugins
 from benchharness.registry.table import Component
 
 _OF_THE_SCHEDULE = ("schedule", "warmup_steps", "warmup_power", "cooldown_fraction")
+_GENERAL = ("optimizer", *TrainingHparams.__dataclass_fields__)
 _ALGOPERF_SPACE = "tuning_search_space.json"
 
 
@@ -83,11 +87,12 @@ def _read(name: str, paths: set[Path]) -> Entrant:
     )
 
 
-def algorithms_of(
-    entrants: Sequence[Entrant], ranges: Mapping[str, Any], fixed: Mapping[str, Any]
-) -> dict[str, Any]:
+def algorithms_of(entrants: Sequence[Entrant], design: Design) -> dict[str, Any]:
     """As a study file has them. An optimizer's hparam goes to the candidates that have it."""
-    ranges, fixed = (_by_full_key(each, entrants[1:]) for each in (ranges, fixed))
+    ranges, fixed = (
+        _by_full_key(each, entrants[1:]) for each in (ranges_of(design.tune), design.fix)
+    )
+    ablations = {k: _by_full_key(v, entrants[1:]) for k, v in ablations_of(design.ablate).items()}
     check_tuned_and_fixed(ranges, fixed)
     algorithms = {}
     for entrant in entrants:
@@ -104,6 +109,9 @@ def algorithms_of(
             "hparam_overrides": {"optimizer": entrant.component.name} | own(fixed),
             "search_space": _space(entrant, own(ranges)),
         }
+        has = {name: changes for name, changes in ablations.items() if own(changes) == changes}
+        if has and entrant is not entrants[0]:
+            algorithms[entrant.label]["ablations"] = has
     return algorithms
 
 
@@ -127,7 +135,7 @@ def _by_full_key(values: Mapping[str, Any], candidates: Sequence[Entrant]) -> di
     for key, value in values.items():
         is_own = any(key.partition(".")[0] in each.component.schema for each in candidates)
         is_open = any(each.component.adapted.takes_any for each in candidates)
-        is_general = key.startswith("lr_hparams.") or key in TrainingHparams.__dataclass_fields__
+        is_general = key.startswith("lr_hparams.") or key in _GENERAL
         if is_rate(key) and "." not in key and not is_own:
             key = RATE
         elif key in _OF_THE_SCHEDULE and not is_own:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.comparing.candidates import algorithms_of, read_entrants
-from benchharness.comparing.design import Derived, Design, ranges_of
+from benchharness.comparing.design import Derived, Design
 from benchharness.engines.trainer import workload_keys
 from benchharness.errors import InputError
 from benchharness.hyperparameters.building import build_hparams
@@ -43,7 +43,7 @@ def derive(candidates: Sequence[str], design: Design, given: Mapping[str, Any]) 
         "pack": "auto",
         "keep_checkpoints": "selected",
         "workloads": {setup.config.dataset.name: workload},
-        "algorithms": algorithms_of(entrants, ranges_of(design.tune), design.fix),
+        "algorithms": algorithms_of(entrants, design),
     }
     code = [file.content.hex() for file in plugins.source_files(document["plugins"])]
     roles, config = setup.workload.roles.items(), setup.config

@@ -1,6 +1,9 @@
 """What `compare` is told about its study, whatever the workload."""
 
+import ast
+import contextlib
 import dataclasses
+import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +13,12 @@ from benchharness.engines.auto.draft import OPT
 from benchharness.engines.protocol import Tensors
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import Count, Positive, PositiveInt
+from benchharness.hyperparameters.values import to_plain
 from benchharness.plan.spaces import RATE
+from benchharness.studies.spec.entries import as_text
+
+ADDING_KEYS = ("precision", "sensitivity", "tuning_curve")
+"""Those of a study that only add trials to it."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,17 +28,20 @@ class Design:
     baseline: str | Path = "adamw"
     tune: Mapping[str, Any] | tuple[str, ...] | str = ()
     fix: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    ablate: Mapping[str, Any] | tuple[str, ...] | str = ()
     target_metric: str | None = None
     num_trials: PositiveInt = 31
     num_studies: PositiveInt = 4
     num_seeds: PositiveInt = 8
     seed: Count = 0
     precision: Positive | None = None
+    sensitivity: bool | tuple[str, ...] | str | None = None
+    tuning_curve: bool | None = None
 
     @property
     def study_keys(self) -> dict[str, Any]:
-        keys = ("num_trials", "num_studies", "num_seeds", "seed", "precision")
-        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
+        keys = ("num_trials", "num_studies", "num_seeds", "seed", *ADDING_KEYS)
+        return to_plain({key: own for key in keys if (own := getattr(self, key)) is not None})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +83,30 @@ def check_tuned_and_fixed(ranges: Mapping[str, Any], fixed: Mapping[str, Any]) -
 
 def auto_with(ranges: Mapping[str, Any]) -> Any:
     return {"extends": "auto", **ranges} if ranges else "auto"
+
+
+def ablations_of(ablate: Mapping[str, Any] | tuple[str, ...] | str) -> dict[str, dict[str, Any]]:
+    """From `KEY=VALUE`, from a mapping of keys to values, or from one as a study file has it."""
+    if isinstance(ablate, Mapping):
+        pairs = list(ablate.items())
+    else:
+        pairs = []
+        for text in [ablate] if isinstance(ablate, str) else ablate:
+            if not (match := re.fullmatch(r"\s*([^=\s]+)\s*=\s*(\S.*?)\s*", text)):
+                raise InputError(f"ablate must be KEY=VALUE, as in nesterov=false, not {text!r}.")
+            pairs.append((match[1], _value(match[2])))
+    return dict(
+        (key, dict(own)) if isinstance(own, Mapping) else (f"{key}={as_text(own)}", {key: own})
+        for key, own in pairs
+    )
+
+
+def _value(text: str) -> Any:
+    """As JSON or Python writes it, or else a word."""
+    for parse in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return to_plain(parse(text))
+    return text
 
 
 def ranges_of(tune: Mapping[str, Any] | tuple[str, ...] | str) -> dict[str, Any]:

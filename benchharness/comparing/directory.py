@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from benchharness.comparing.design import Derived
+from benchharness.comparing.design import ADDING_KEYS, Derived
 from benchharness.errors import InputError
 from benchharness.plan.manifest import digest, folder_name
 from benchharness.results.records import read_json
@@ -50,8 +50,11 @@ def write_study_file(directory: Path, derived: Derived) -> None:
 
 
 def _question(derived: Derived) -> str:
-    """`precision` only adds to a study."""
-    document = derived.document | {"precision": None}
+    """Without what only adds to a study."""
+    document = {key: own for key, own in derived.document.items() if key not in ADDING_KEYS}
+    document["algorithms"] = {
+        name: own | {"ablations": None} for name, own in document["algorithms"].items()
+    }
     return digest([document, *derived.origin])
 
 

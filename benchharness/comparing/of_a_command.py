@@ -8,6 +8,7 @@ from benchharness.bridges.file_names import split_name
 from benchharness.comparing.design import (
     Derived,
     Design,
+    ablations_of,
     auto_with,
     check_tuned_and_fixed,
     is_for_candidates,
@@ -71,6 +72,10 @@ def derive(candidates: Sequence[str], design: Design, given: Mapping[str, Any]) 
             "hparam_overrides": {"optimizer": name} | fixed,
             "search_space": auto_with(ranges),
         }
+        ablations = ablations_of(design.ablate) if label != labels[0] else {}
+        for ablation, changes in ablations.items():
+            own = _for_one(changes, template, is_baseline=False)
+            algorithms[label].setdefault("ablations", {})[ablation] = own
     document = {
         "baseline": labels[0],
         **design.study_keys,

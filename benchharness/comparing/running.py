@@ -116,6 +116,7 @@ def run_comparison(
     speedups = speedups[speedups["algorithm"].isin(derived.candidates)].reset_index(drop=True)
     if show:
         lines = [f"Warning: {warning}" for warning in outcome.report.page.warnings]
+        lines += [f"{name}: {found}" for name, found in outcome.report.page.findings.items()]
         lines += [str(directory / REPORT_FILE)]
         lines += text.gain_from_tuning(
             outcome.report.tables["summary"], derived.document["baseline"]

@@ -10,7 +10,7 @@ from benchharness.engines.recording import recording, write_trial
 from benchharness.errors import InputError
 from benchharness.plan.entries import Algorithm, EngineSettings, Setting, Workload
 from benchharness.plan.fields import at
-from benchharness.plan.identity import TrialSpec
+from benchharness.plan.identity import DataSizes, TrialSpec
 from benchharness.plan.manifest import Search
 from benchharness.plan.spaces import Auto, Hparams
 from benchharness.runtime.monitor import Monitor
@@ -93,6 +93,11 @@ class Engine:
     def tensors(self) -> Tensors | None:
         """The model's, if `settings` had to find them out."""
         return None
+
+    def data_sizes(self) -> DataSizes:
+        """Of the workload itself. It is asked before its budgets have become steps."""
+        spec = self.resolve(self.complete(self.workload.hparams, {}) | {"rng_seed": 0})
+        return DataSizes(spec.examples_per_step, spec.tokens_per_example)
 
     def complete(self, fixed: Hparams, point: Hparams) -> Hparams:
         """All the hparams at a point of a search."""

@@ -1,7 +1,7 @@
 """The workloads and algorithms of a study, as its file gives them."""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,9 @@ class Algorithm:
     """Its name without that of its initializer."""
     is_listed: bool = False
     """Whether the file lists names alone, each of which must then say what runs."""
+    ablations: Mapping[str, Hparams] = dataclasses.field(default_factory=dict)
+    searches_initializer: bool | None = None
+    """Whether `auto` searches its initializer's floats. None: if its own space is `auto`."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

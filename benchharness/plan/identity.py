@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 from benchharness.hyperparameters.values import to_plain
@@ -13,6 +14,14 @@ class Packing(NamedTuple):
 
     program: str
     width: int
+
+
+class DataSizes(NamedTuple):
+    """What turns a budget in data into steps. Each is 0 if it is not known."""
+
+    examples_per_step: int
+    tokens_per_example: int = 0
+    steps_per_epoch: Fraction = Fraction(0)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,6 +39,7 @@ class TrialSpec:
     num_steps: int
     examples_per_step: int = 1
     tokens_per_example: int = 0
+    num_params: int = 0
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     fingerprint: Mapping[str, str] = dataclasses.field(default_factory=dict)
     revision: int = 0

@@ -81,6 +81,21 @@ class Point:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class Origin:
+    """Marks a search as a follow-up: further trials that derive from the search of `algorithm`.
+
+    An ablation is tuned. The other kinds only retest one point for each repeat.
+    """
+
+    kind: Literal["ablation", "sensitivity", "tuning_curve"]
+    algorithm: str
+    label: str = ""
+    """The ablation's name, or the hparam that is scaled."""
+    amount: float = 0
+    """The factor on that hparam, or the number of trials."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Search:
     """The tuning of one algorithm on one workload, with a list of points for each repeat."""
 
@@ -105,6 +120,13 @@ class Search:
     """A hash of the hparams and the space as the file gave them. Formats 1 and 2 have none."""
     code: str = ""
     """A hash of the study's plugins."""
+    origin: Origin | None = None
+    refusal: str = ""
+    """Why a follow-up has no points."""
+
+    @property
+    def is_retest_only(self) -> bool:
+        return bool(self.origin and self.origin.kind != "ablation")
 
     @property
     def had_rounds(self) -> bool:
@@ -130,6 +152,11 @@ class Cell:
     hparams: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """What the scale sets."""
     budget: int | None = None
+    """In steps."""
+    data: str = ""
+    """The budget as it was given, if that is in data, such as `2 epochs`."""
+    examples_per_step: int = 0
+    """What `data` was divided by."""
     is_baseline_only: bool = False
     tuned_at: str | None = None
     """The scale that the points come from, unless they are searched here."""
@@ -145,9 +172,32 @@ class Cell:
         return self.has_automatic_budgets and self.is_baseline_only
 
     @property
+    def length(self) -> str:
+        """The same at every scale, though the steps of a budget in data may differ."""
+        return self.data or f"{self.budget or 0:,} steps"
+
+    @property
     def name(self) -> str:
-        steps, pilot = f"{self.budget} steps" if self.budget else "", "pilot" * self.is_pilot
-        return f"{self.workload} ({', '.join(filter(None, (self.scale, steps, pilot)))})"
+        length = self.data or (f"{self.budget} steps" if self.budget else "")
+        parts = self.scale, length, "pilot" * self.is_pilot
+        return f"{self.workload} ({', '.join(filter(None, parts))})"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Size:
+    """Of a typical trial of a workload. What the engine does not know is 0."""
+
+    num_steps: int = 0
+    examples_per_step: int = 0
+    tokens_per_example: int = 0
+    num_params: int = 0
+
+    @property
+    def work_per_step(self) -> int:
+        """Roughly proportional to the arithmetic."""
+        return (
+            (self.num_params or 1) * (self.examples_per_step or 1) * (self.tokens_per_example or 1)
+        )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -158,9 +208,21 @@ class WorkloadPlan:
     max_train_secs: Positive | None = None
     variation: Variation | None = None
     cell: Cell | None = None
+    size: Size = Size()
     num_trials: int | None = None
     """What each search has been given so far, if that is not the study's `num_trials`."""
     searches: tuple[Search, ...]
+    follow_ups: tuple[Search, ...] = ()
+    """No verdict and no speed-up depends on them."""
+
+    @property
+    def all_searches(self) -> tuple[Search, ...]:
+        return (*self.searches, *self.follow_ups)
+
+    @property
+    def with_tuning(self) -> list[Search]:
+        """The searches that have tuning trials of their own."""
+        return [search for search in self.all_searches if not search.is_retest_only]
 
     @property
     def is_baseline_only(self) -> bool:
@@ -225,6 +287,11 @@ class Manifest:
         return self.num_trials or len(self.tuning_seeds[0])
 
     @property
+    def title(self) -> str:
+        """The name of `compare`'s study says nothing."""
+        return " vs ".join(self.algorithms[:6]) if self.name == "study" else self.name
+
+    @property
     def algorithms(self) -> list[str]:
         fullest = max(self.workloads, key=lambda workload: len(workload.searches))
         return [search.algorithm for search in fullest.searches]
@@ -281,7 +348,9 @@ def _check_is_consistent(manifest: Manifest) -> None:
     if not manifest.algorithms:
         raise ValueError("it has no algorithms")
     for workload in manifest.workloads:
-        for search in workload.searches:
+        for search in workload.all_searches:
+            if search.origin and search.origin.algorithm not in manifest.algorithms:
+                raise ValueError(f"{search.algorithm} follows an algorithm that it does not have")
             if not len(search.repeats) == len(manifest.tuning_seeds) == len(manifest.retest_seeds):
                 raise ValueError(f"the repeats of {search.algorithm} do not match the seeds")
             for index, points in zip(search.selected, search.repeats, strict=False):

@@ -257,18 +257,7 @@ def _rounded(value: float) -> float:
 
 
 def is_integer(key: str, built: Hparams) -> bool:
-    """Whether the hparam, or the list's entry, is an integer in the built hparams."""
-    flat = flatten(built)
-    name, path = (key, []) if key in flat else split_at_entry(key)
-    value = flat.get(name)
-    for part in path:
-        if isinstance(value, dict):
-            value = value[part]
-        elif isinstance(value, tuple | list):
-            value = value[int(part)]
-        else:
-            return False
-    return type(value) is int
+    return type(value_of(key, built)) is int
 
 
 def points_into_list(key: str) -> bool:
@@ -285,6 +274,18 @@ def split_at_entry(key: str) -> tuple[str, list[str]]:
     parts = key.split(".")
     first = next((i for i, part in enumerate(parts) if i and part.isdecimal()), len(parts))
     return ".".join(parts[:first]), parts[first:]
+
+
+def value_of(key: str, built: Hparams) -> Any:
+    """That of an hparam, or of a list's entry, in the built hparams. None if there is none."""
+    flat = flatten(built)
+    name, path = (key, []) if key in flat else split_at_entry(key)
+    value = flat.get(name)
+    for part in path:
+        if isinstance(value, tuple | list):
+            value = {str(index): entry for index, entry in enumerate(value)}
+        value = value.get(part) if isinstance(value, dict) else None
+    return value
 
 
 def with_entry(whole: Any, path: list[str], value: Any, key: str) -> Any:

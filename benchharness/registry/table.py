@@ -133,8 +133,8 @@ class Registry:
             family: For an optimizer, the rule of muP that it follows: `sgd`, `adam`, `muon` or
                 `soap`. Without one, it is refused under muP.
             search: For an optimizer, the hparams that `search_space: auto` searches besides its
-                momenta and weight decay. Each has `(low, high)`, a list of values, or a range as
-                in a study file.
+                momenta and weight decay. For an initializer, those that it searches in place of
+                its floats. Each has `(low, high)`, a list of values, or a range as in a study file.
 
         Raises:
             InputError: If a different function already has that name.

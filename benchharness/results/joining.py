@@ -47,10 +47,17 @@ def join_studies(studies: Sequence[Results]) -> Results:
             names = [entry.name for entry in known.entries]
             if workload.plan.is_baseline_only:
                 entries = [] if names else [e for e in entries if e.name not in renamed.values()]
-            entries = [*known.entries, *(entry for entry in entries if entry.name not in names)]
+            added = [entry for entry in entries if entry.name not in names]
+            follow_ups = known.follow_ups + [
+                _follows(each, renamed)
+                for each in workload.follow_ups
+                if each.search.origin
+                if renamed.get(of := each.search.origin.algorithm, of) not in names
+            ]
+            entries = [*known.entries, *added]
             if entries:
                 plan = dataclasses.replace(known.plan, searches=tuple(e.search for e in entries))
-                workloads[plan.name] = WorkloadResults(plan, entries)
+                workloads[plan.name] = WorkloadResults(plan, entries, follow_ups)
     manifests = [study.manifest for study in studies]
     warnings += [warning for each in manifests for warning in each.setup_warnings]
     growths = {(each.budget, each.max_trials) for each in manifests}
@@ -154,6 +161,16 @@ def _renamed(study: Results, known: dict[str, WorkloadResults]) -> dict[str, str
                 name = f"{entry.name} ({study.directory.resolve().name})"
                 renamed[entry.name] = f"{entry.name} ({study.directory})" if name in taken else name
     return renamed
+
+
+def _follows(entry: Entry, renamed: dict[str, str]) -> Entry:
+    """A follow-up, under the new name of its origin."""
+    origin = entry.search.origin
+    if not (origin and (name := renamed.get(origin.algorithm))):
+        return entry
+    search = dataclasses.replace(entry.search, origin=dataclasses.replace(origin, algorithm=name))
+    own = entry.name.replace(origin.algorithm, name, 1)
+    return _named(dataclasses.replace(entry, search=search), own)
 
 
 def _named(entry: Entry, name: str | None) -> Entry:

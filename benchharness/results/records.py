@@ -73,7 +73,7 @@ def find_trials(root: Path) -> Iterator[Path]:
 
 
 def read_status(path: Path) -> str:
-    return _status(path, read_json(TrialDirectory(path).metadata_file))
+    return status_in(path, read_json(TrialDirectory(path).metadata_file))
 
 
 def read_record(path: Path) -> Record:
@@ -91,7 +91,7 @@ def read_record(path: Path) -> Record:
         if options := metadata.get("run_options"):
             metadata["run_options"] = _typed(options, _OPTION_TYPES, directory.metadata_file)
     hparams = flatten(to_plain(read_json(directory.hparams_file)))
-    file, reports, status = directory.measurements_file, pd.DataFrame(), _status(path, metadata)
+    file, reports, status = directory.measurements_file, pd.DataFrame(), status_in(path, metadata)
     if file.is_file() and file.stat().st_size:
         reports = _own_reports(file, status) if is_own else _foreign_reports(file)
     if is_own and status == "done":
@@ -140,7 +140,7 @@ def _typed(content: dict[str, Any], types: Mapping[str, Any], file: Path) -> dic
         ) from None
 
 
-def _status(path: Path, metadata: dict[str, Any]) -> str:
+def status_in(path: Path, metadata: dict[str, Any]) -> str:
     status = metadata.get("status")
     if status not in FINISHED and (path / CRASH_FILE).exists():
         return "crashed"

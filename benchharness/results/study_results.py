@@ -158,6 +158,15 @@ class Entry:
 class WorkloadResults:
     plan: WorkloadPlan
     entries: list[Entry]
+    follow_ups: list[Entry] = dataclasses.field(default_factory=list)
+    """One that only retests has the tuning trials of its origin, and may share its retests."""
+
+    @property
+    def follow_up_runs(self) -> list[Run]:
+        """Each once, and none of those in `runs`."""
+        runs = {run.record.path: run for entry in self.follow_ups for run in entry.runs}
+        own = {run.record.path for run in self.runs} if runs else set()
+        return [run for path, run in runs.items() if path not in own]
 
     @property
     def runs(self) -> list[Run]:
@@ -192,7 +201,8 @@ class Results:
 
     @property
     def runs(self) -> Iterator[Run]:
-        return (run for workload in (*self.workloads, *self.pilots) for run in workload.runs)
+        for workload in (*self.workloads, *self.pilots):
+            yield from (*workload.runs, *workload.follow_up_runs)
 
     @property
     def is_tuned(self) -> bool:
@@ -218,16 +228,38 @@ def load_results(
             return Repeat(tuning, None, [], len(seeds) if has_failed else 0)
         return Repeat(tuning, best, [run("retest", best.point, seed) for seed in seeds])
 
+    def retested(plan: WorkloadPlan, search: Search, number: int, parent: Repeat) -> Repeat:
+        assert search.origin
+        seeds = manifest.retest_seeds[number]
+        if not search.repeats[number]:
+            is_lost = number not in search.open_repeats and not search.refusal
+            return Repeat(parent.tuning, None, [], len(seeds) * is_lost)
+        [point] = search.repeats[number]
+        if parent.selected and point.id == parent.selected.point.id:
+            return parent
+        paths = {seed: directory / plan.trial_folder(search, point, seed) for seed in seeds}
+        about = plan, search.algorithm, search.origin.kind, number, point
+        runs = [Run(*about, seed, read(path)) for seed, path in paths.items()]
+        return Repeat(parent.tuning, None, runs)
+
+    def follow_up(plan: WorkloadPlan, search: Search, entries: list[Entry]) -> Entry:
+        if not search.is_retest_only:
+            return entry(plan, search)
+        parent = next(each for each in entries if each.name == search.algorithm)
+        repeats = [retested(plan, search, *pair) for pair in enumerate(parent.repeats)]
+        return dataclasses.replace(parent, search=search, repeats=repeats)
+
     def entry(plan: WorkloadPlan, search: Search) -> Entry:
         repeats = [repeat(plan, search, number) for number in range(len(search.repeats))]
         budget = manifest.trials_of(plan)
         has_settled = not plan.tuned_at and budget < (manifest.max_trials or 0)
         return Entry(search, repeats, budget, has_settled)
 
-    workloads = [
-        WorkloadResults(plan, [entry(plan, search) for search in plan.searches])
-        for plan in manifest.workloads
-    ]
+    workloads = []
+    for plan in manifest.workloads:
+        entries = [entry(plan, search) for search in plan.searches]
+        follow_ups = [follow_up(plan, search, entries) for search in plan.follow_ups]
+        workloads.append(WorkloadResults(plan, entries, follow_ups))
     pilots = [workload for workload in workloads if workload.plan.is_pilot]
     return Results(directory, manifest, [w for w in workloads if not w.plan.is_pilot], pilots)
 

@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
-from benchharness.analysis.report.writing import REPORT_FILE
+from benchharness.analysis.report.writing import REPORT_FILE, was_reported
 from benchharness.engines.protocol import Tensors
 from benchharness.engines.table import engine_named
 from benchharness.errors import InputError
+from benchharness.plan.entries import Workload
+from benchharness.plan.identity import DataSizes
 from benchharness.plan.manifest import FILE_NAME, Manifest, is_study, read_manifest, write_manifest
 from benchharness.studies.executors.host import Host
-from benchharness.studies.executors.jobs import Plan
+from benchharness.studies.executors.jobs import EngineRequest, Plan
 from benchharness.studies.executors.local import InProcess
 from benchharness.studies.executors.protocol import Executor
 from benchharness.studies.executors.ray_executor import OnRay
@@ -61,8 +64,14 @@ class Course:
         get_executor: Callable[[Study], Executor],
     ) -> None:
         before = _earlier_manifest(directory)
-        flags = {"precision": options.precision} if options.precision else {}
-        study = read_study(source, before.settings if before else None, **flags)
+        stored = before.settings if before else None
+        study = read_study(source, stored, **options.study_keys)
+        if options.confirm and not (before and was_reported(directory)):
+            raise InputError(f"{directory} has no report to confirm. Run it without --confirm.")
+        self.executor, directory = get_executor(study), directory.absolute()
+        if any(workload.cell and workload.cell.data for workload in study.workloads):
+            measure = functools.partial(_data_sizes, self.executor, study)
+            study = read_study(source, stored, measure, **options.study_keys)
         self.library = Library([*study.reuse, *options.reuse])
         preferences = dataclasses.replace(
             study.preferences, trackers=options.tracker, allow_code_change=options.allow_code_change
@@ -72,9 +81,6 @@ class Course:
             study = dataclasses.replace(
                 study, confirmations=before.confirmations, redraws=before.redraws
             )
-        if options.confirm and not (before and (directory / REPORT_FILE).exists()):
-            raise InputError(f"{directory} has no report to confirm. Run it without --confirm.")
-        self.executor, directory = get_executor(study), directory.absolute()
         self._planner = Planner(study, directory, before, self.executor)
         first = self._planner.plan()
         check_is_same_study(before, first)
@@ -87,7 +93,7 @@ class Course:
             self._planner = Planner(study, directory, before, self.executor)
         self.study, self._directory, self._before = study, directory, before
         self._superseded = superseded_retests(self.plan(), self.executor) if before else {}
-        if self._superseded and (directory / REPORT_FILE).exists():
+        if self._superseded and was_reported(directory):
             self._history = self._history.with_edit("the code changed, and its retests ran again")
 
     def begin(self) -> Plan:
@@ -110,6 +116,11 @@ class Course:
     def plan(self) -> Plan:
         """As far as the finished trials allow."""
         return self._history.recorded_in(self._planner.plan())
+
+
+def _data_sizes(executor: Executor, study: Study, workload: Workload) -> DataSizes:
+    request = EngineRequest(workload, study.preferences, study.plugins)
+    return executor.call(Host.ask, request, "data_sizes")
 
 
 def _earlier_manifest(directory: Path) -> Manifest | None:

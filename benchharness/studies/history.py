@@ -8,7 +8,7 @@ from typing import Self
 
 import pandas as pd
 
-from benchharness.analysis.report.writing import REPORT_FILE
+from benchharness.analysis.report.writing import was_reported
 from benchharness.errors import InputError
 from benchharness.plan.manifest import Manifest, Search, WorkloadPlan
 from benchharness.results.formatting import join_with_and
@@ -31,7 +31,7 @@ class History:
             return cls()
         edits: tuple[str, ...] = ()
         lengths = before.earlier_num_trials
-        if (plan.directory / REPORT_FILE).exists():
+        if was_reported(plan.directory):
             edits = (*_edits(before, now), *_deletions(before, plan.directory))
             lengths += _raised_from(before, now)
         exploratory = before.exploratory or bool(edits)
@@ -114,11 +114,11 @@ def _deletions(before: Manifest, directory: Path) -> Iterator[str]:
     for workload in before.workloads:
         for search in workload.searches:
             folder = Path("trials", workload.folder, search.folder)
-            if not (directory / folder).exists() and _was_reported(directory, workload, search):
+            if not (directory / folder).exists() and _had_results(directory, workload, search):
                 yield f"the trials of {search.algorithm} on {workload.name} were deleted"
 
 
-def _was_reported(directory: Path, workload: WorkloadPlan, search: Search) -> bool:
+def _had_results(directory: Path, workload: WorkloadPlan, search: Search) -> bool:
     with contextlib.suppress(OSError, ValueError, AttributeError):  # The user may have changed it.
         trials = pd.read_csv(directory / "trials.csv", dtype=str, keep_default_na=False)
         is_its = (trials.workload == workload.name) & (trials.algorithm == search.algorithm)

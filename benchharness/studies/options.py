@@ -31,6 +31,8 @@ class SweepOptions:
     allow_code_change: bool = False
     confirm: bool = False
     precision: Positive | None = None
+    sensitivity: bool | tuple[str, ...] | str | None = None
+    tuning_curve: bool | None = None
     reuse: tuple[PathOrBucket, ...] = ()
     tracker: tuple[TrackerName, ...] = ()
 
@@ -65,6 +67,12 @@ class SweepOptions:
     @property
     def slurm_minutes(self) -> int | None:
         return minutes_in(str(self.slurm_time))
+
+    @property
+    def study_keys(self) -> dict[str, Any]:
+        """Those that stand for keys at the top of the file."""
+        keys = ("precision", "sensitivity", "tuning_curve")
+        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
 
     @property
     def shard_numbers(self) -> tuple[int, int]:

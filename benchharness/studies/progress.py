@@ -1,15 +1,14 @@
 """Tells a monitor how far a phase has come, its best value so far, and the time left."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 from time import monotonic
 
-from benchharness.results.formatting import format_value
 from benchharness.results.records import Record
 from benchharness.results.study_results import Run
 from benchharness.runtime.monitor import Monitor
 from benchharness.studies.executors.jobs import Job, Plan
+from benchharness.studies.status.standing import best_in_words
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +53,10 @@ class PhaseProgress:
             unplanned = sum(
                 max(manifest.trials_of(workload) - len(search.repeats[repeat]), 0)
                 for workload in manifest.workloads
-                for search in workload.searches
+                for search in workload.with_tuning
                 for repeat in search.open_repeats
             )
-        retested = sum(len(each.searches) for each in manifest.workloads if not each.is_pilot)
+        retested = sum(len(each.all_searches) for each in manifest.workloads if not each.is_pilot)
         retests = retested * sum(map(len, manifest.retest_seeds))
         self._total = len(jobs) + unplanned
         self._left = num_left + unplanned + (retests if self._retest_follows else 0)
@@ -82,12 +81,7 @@ class PhaseProgress:
             runs = [self._run(one, self._read(one.path)) for one in own]
         done = [run for run in runs if run and run.status == "done"]
         best = self._best[key] = min(done, key=lambda run: run.rank, default=None)
-        if best is None:
-            return ""
-        if job.target.objective != "final" and math.isfinite(best.rank.objective):
-            unit = "steps" if job.target.objective == "steps" else "seconds"
-            return f"{format_value(best.rank.objective)} {unit} to the target"
-        return f"{job.target.metric} {format_value(best.final(job.target.metric))}"
+        return best_in_words([best] if best else [])
 
     def _run(self, job: Job, record: Record) -> Run:
         workload, seed = self._workloads[job.workload], job.hparams["rng_seed"]

@@ -18,7 +18,7 @@ def superseded_retests(plan: Plan, executor: Executor) -> dict[Path, Path]:
     old: dict[Path, Path] = {}
     is_mixed = False
     for workload in plan.manifest.workloads:
-        for search in workload.searches:
+        for search in workload.with_tuning:
             specs, codes = plan.specs[workload.name, search.algorithm], set()
             for points, seeds in zip(search.repeats, plan.manifest.retest_seeds, strict=True):
                 for point, seed in ((point, seed) for point in points for seed in seeds):

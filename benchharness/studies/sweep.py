@@ -35,6 +35,7 @@ from benchharness.studies.executors.protocol import Executor
 from benchharness.studies.options import SweepOptions, read_options
 from benchharness.studies.progress import PhaseProgress, StudyMonitor
 from benchharness.studies.spec.study_file import StudySource
+from benchharness.studies.status.live_page import LivePage
 
 
 @dataclasses.dataclass(frozen=True)
@@ -176,6 +177,7 @@ class _Loop:
 
     def __post_init__(self) -> None:
         self.crashed: list[Job] = []
+        self._page = None if self.options.phase else LivePage()
         self._seen: set[Path] = set()  # A crashed trial is retried by the next sweep, not this one.
 
     def run(self, phase: str) -> None:
@@ -196,6 +198,8 @@ class _Loop:
             elif has_news and not queue and executor.has_room():
                 has_news, has_changed = False, self.plan_again()
             else:
+                if self._page:
+                    self._page.update(self.plan)
                 for job in executor.completed():
                     running, record = running - 1, self.plan.read(job.path)
                     if record.status == "crashed":

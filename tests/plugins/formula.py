@@ -14,7 +14,7 @@ from benchharness.plan.identity import TrialSpec
 class Formula(Engine):
     """The best rate is 0.03, and a rate above 10 diverges. A step of `speed` 2 counts twice."""
 
-    keys = ("num_train_steps", "data_file", "seconds", "luck")
+    keys = ("num_train_steps", "data_file", "seconds", "luck", "tokens")
 
     def complete(self, fixed, point):
         return {"lr": 0.1, "speed": 1.0} | fixed | point
@@ -25,7 +25,12 @@ class Formula(Engine):
             content = Path(options["data_file"]).read_bytes()
             fingerprint["data"] = hashlib.sha256(content).hexdigest()
         steps = options.get("num_train_steps", 12)
-        return TrialSpec(hparams=hparams, num_steps=steps, fingerprint=fingerprint)
+        sizes = {
+            "examples_per_step": hparams.get("batch_size", 1),
+            "num_params": hparams.get("size", 0),
+        }
+        sizes["tokens_per_example"] = options.get("tokens", 0)
+        return TrialSpec(hparams=hparams, num_steps=steps, fingerprint=fingerprint, **sizes)
 
     def reports(self, spec):
         rate, rng = spec.hparams["lr"], random.Random(spec.hparams["rng_seed"])
@@ -38,7 +43,8 @@ class Formula(Engine):
         own = random.Random(repr((sorted(spec.hparams.items()), spec.num_steps)))
         luck = own.gauss(0, self.workload.options.get("luck", 0))
         for step in sorted({-(-spec.num_steps * quarter // 4) for quarter in (1, 2, 3, 4)}):
-            loss = 1 + 5 / (spec.hparams["speed"] * step) ** 0.5 + 0.1 * mistuning + luck
+            data = spec.hparams["speed"] * step * spec.examples_per_step
+            loss = 1 + 5 / data**0.5 + 0.1 * mistuning + luck
             noisy = {f"{split}/loss": rng.gauss(loss, 0.005) for split in ("valid", "test")}
             yield {"global_step": step, **noisy}
 

@@ -63,7 +63,7 @@ def trials_table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(
         _trial_row(workload, run)
         for workload in (*results.workloads, *results.pilots)
-        for run in workload.runs
+        for run in (*workload.runs, *workload.follow_up_runs)
     )
 
 

@@ -1,14 +1,13 @@
-"""The content of a report's page, and its rendering as HTML and LaTeX."""
+"""The content of a report's page, and its rendering as HTML."""
 
 import base64
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping
 from importlib import resources
 from typing import TYPE_CHECKING
 
 import pandas as pd
-
-from benchharness.results.formatting import NO_VALUE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -40,33 +39,59 @@ class PageTable:
 class Section:
     title: str
     blocks: list[Plot | PageTable]
+    finding: str = ""
+    """What it shows, in a sentence or two."""
+
+    @property
+    def plots(self) -> list[Plot]:
+        return [block for block in self.blocks if isinstance(block, Plot)]
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Page:
+    """Its first screen has the headlines, or else the verdicts; one plot; and the introduction."""
+
     title: str
     introduction: str
-    verdicts: dict[str, str]
-    notes: list[str]
-    warnings: list[str]
-    sections: list[Section]
-    tables: dict[str, pd.DataFrame]
-    """Written beside the page, as CSV files of these names."""
-    summaries: list[PageTable]
-    """Written beside the page, as LaTeX."""
     headlines: dict[str, str] = dataclasses.field(default_factory=dict)
-    """They come before the verdicts."""
+    verdicts: dict[str, str] = dataclasses.field(default_factory=dict)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
     lead: list[Section] = dataclasses.field(default_factory=list)
-    """The evidence for the headlines, which comes before the verdicts too."""
+    """The evidence for the headlines."""
+    follow_ups: list[Section] = dataclasses.field(default_factory=list)
+    sections: list[Section]
+    appendix: list[Section] = dataclasses.field(default_factory=list)
+    """Those of the budgets that only the baseline ran, which are folded away."""
+    tables: dict[str, pd.DataFrame] = dataclasses.field(default_factory=dict)
+    """Written beside the page, as CSV files of these names."""
+    summaries: list[PageTable] = dataclasses.field(default_factory=list)
+    """Written beside the page, as LaTeX."""
     methods: str = ""
     caveats: list[str] = dataclasses.field(default_factory=list)
     """What a paper's reader must know beside the methods."""
     paper_table: PageTable | None = None
+    is_running: bool = False
 
     @property
     def plots(self) -> list[Plot]:
-        sections = (*self.lead, *self.sections)
-        return [b for section in sections for b in section.blocks if isinstance(b, Plot)]
+        sections = (*self.lead, *self.follow_ups, *self.sections, *self.appendix)
+        return [plot for section in sections for plot in section.plots]
+
+    @property
+    def first_plot(self) -> Plot | None:
+        return next((p for section in (*self.lead, *self.sections) for p in section.plots), None)
+
+    @property
+    def paper_plots(self) -> list[Plot]:
+        """Those of the results, and none of how the searches went."""
+        results = [plot for section in self.lead for plot in section.plots]
+        results = results or [plot for section in self.sections for plot in section.plots[:1]]
+        return results + [plot for section in self.follow_ups for plot in section.plots]
+
+    @property
+    def findings(self) -> dict[str, str]:
+        return {section.title: section.finding for section in self.follow_ups}
 
 
 def to_html(page: Page, pictures: Mapping[str, bytes]) -> str:
@@ -76,51 +101,11 @@ def to_html(page: Page, pictures: Mapping[str, bytes]) -> str:
     template = resources.files(__package__).joinpath("report.html.jinja").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     encoded = {name: base64.b64encode(svg).decode() for name, svg in pictures.items()}
-    return environment.from_string(template).render(page=page, pictures=encoded)
+    is_wide = {name: _is_wide(svg) for name, svg in pictures.items()}
+    return environment.from_string(template).render(page=page, pictures=encoded, is_wide=is_wide)
 
 
-def to_latex(tables: Iterable[PageTable]) -> str:
-    return _PREAMBLE + "".join(_latex_table(table, table.title, 1) for table in tables)
-
-
-def paper_to_latex(methods: str, table: PageTable, caveats: Sequence[str] = ()) -> str:
-    labels = list(table.rows[0]).index("Algorithm") + 1
-    text = _latex(methods).replace(_latex(POWER_LAW), "$L = a D^{-B} + c$")
-    paragraph = rf"\paragraph{{Methods.}} {text}"
-    if caveats:
-        paragraph += "\n\n" + rf"\paragraph{{Caveats.}} {_latex(' '.join(caveats))}"
-    return f"{_PREAMBLE}{paragraph}\n\n{_latex_table(table, table.caption, labels)}"
-
-
-def _latex_table(table: PageTable, caption: str, num_labels: int) -> str:
-    """The first `num_labels` columns are set to the left, and the others to the right."""
-    header, *rows = (
-        " & ".join(f"{{{_latex(cell)}}}" for cell in cells) + r" \\"
-        for cells in (table.rows[0], *(row.values() for row in table.rows))
-    )
-    if table.limit:
-        caption = f"{caption.removesuffix('.')}. {table.limit}"
-    columns = ("l" * num_labels).ljust(len(table.rows[0]), "r")
-    lines = [r"\begin{table}", r"\centering\small", rf"\caption{{{_latex(caption)}}}"]
-    lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header]
-    lines += [r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", r"\end{table}"]
-    return "\n".join(lines) + "\n"
-
-
-_PREAMBLE = "% Needs \\usepackage{booktabs} and \\usepackage[T1]{fontenc}.\n"
-_LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "\n": " ",
-    NO_VALUE: "--",
-    "\N{DAGGER}": r"\dag{}",
-    "\N{INFINITY}": r"$\infty$",
-}
-
-
-def _latex(text: str) -> str:
-    return text.translate(str.maketrans(_LATEX))
+def _is_wide(svg: bytes) -> bool:
+    """Whether its type would be too small to read on a phone."""
+    match = re.search(rb'width="([\d.]+)pt"', svg)
+    return bool(match and float(match[1]) > 7 * 72)

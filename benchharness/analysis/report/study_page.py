@@ -10,6 +10,7 @@ from benchharness.analysis.report import csv_tables
 from benchharness.analysis.report.page import Page, PageTable, Plot, Section
 from benchharness.analysis.report.plots import charts, study_plots, tuning_plots
 from benchharness.analysis.report.sections import batch_size_section, page_tables, speedup_section
+from benchharness.analysis.report.sections.follow_up_section import FollowUps
 from benchharness.analysis.report.sections.paper_table import paper_table
 from benchharness.analysis.report.sections.variations import variation_sections
 from benchharness.analysis.report.sentences import protocol_sentences
@@ -19,6 +20,7 @@ from benchharness.analysis.report.sentences.verdict_sentences import describe_ve
 from benchharness.analysis.statistics import ranking, scoring
 from benchharness.analysis.statistics.fairness import warnings_about
 from benchharness.analysis.statistics.groups import groups_of
+from benchharness.analysis.statistics.inference import MIN_REPEATS
 from benchharness.analysis.statistics.scaling.critical_batch import critical_batches
 from benchharness.analysis.statistics.scaling.study_speedups import (
     scalings_of,
@@ -28,6 +30,7 @@ from benchharness.analysis.statistics.verdicts import Comparison, compare
 from benchharness.plan.dimension import is_rate
 from benchharness.plan.manifest import Manifest
 from benchharness.results.ledger import Ledger, read_ledger
+from benchharness.results.records import ENDED
 from benchharness.results.study_results import Results, WorkloadResults
 
 _MAX_PAIRS = 10
@@ -37,7 +40,9 @@ _MAX_HPARAM_PANELS = 9
 
 def study_page(results: Results) -> Page:
     manifest, ledger = results.manifest, read_ledger(results)
-    verdicts, sections, summaries, comparisons = {}, [], [], []
+    verdicts, summaries, comparisons = {}, [], []
+    sections: list[Section] = []
+    appendix: list[Section] = []
     summary_rows: list[dict[str, Any]] = []
     for workload in results.workloads:
         name, pairs = workload.plan.name, compare(workload, manifest.candidates)
@@ -49,7 +54,7 @@ def study_page(results: Results) -> Page:
             verdicts[name] = describe_verdicts(workload, pairs, manifest.candidates)
         summary, section = _evidence(workload, manifest, ledger, pairs, rows)
         summaries.append(summary)
-        sections.append(section)
+        (appendix if workload.plan.is_baseline_only else sections).append(section)
         summary_rows += rows.values()
         comparisons += pairs
     files = {
@@ -63,23 +68,35 @@ def study_page(results: Results) -> Page:
     scalings, lead, warnings = scalings_of(results), [], warnings_about(results, ledger)
     headlines: dict[str, str] = {}
     files |= speedup_section.csv_tables(scalings)
+    varied, unit = speedup_section.varied_families(scalings), unit_of_noise(results)
+    for name, family in varied.items():
+        headlines |= speedup_section.varied_headlines(name, family, manifest.candidates)
+        lead.append(speedup_section.varied_section(name, family, manifest.candidates, unit))
     for scaling in scalings:
-        headlines |= speedup_section.headlines(scaling, manifest.candidates)
-        lead.append(speedup_section.section(scaling, manifest.candidates, unit_of_noise(results)))
+        if not any(scaling is each for family in varied.values() for each in family):
+            headlines |= speedup_section.headlines(scaling, manifest.candidates)
+        lead.append(speedup_section.section(scaling, manifest.candidates, unit))
         warnings += warnings_about_speedups(scaling)
     if batches := critical_batches(results):
         files["critical_batch_sizes"] = batch_size_section.csv_table(batches)
     for name, fits in batches.items():
         headlines[f"Critical batch size on {name}"] = batch_size_section.headline(fits)
         lead.append(batch_size_section.section(name, fits))
+    follow_ups = FollowUps(results)
+    searches = (search for workload in manifest.workloads for search in workload.all_searches)
+    has_rounds_left = any(search.open_repeats for search in searches)
+    statuses = {run.status for run in results.runs}
     return Page(
-        title=f"Study: {_name(manifest)}",
+        title=f"Study: {manifest.title}",
         introduction=protocol_sentences.introduction(results, ledger),
         verdicts=verdicts,
         notes=protocol_sentences.notes(results, ledger, comparisons),
         warnings=warnings,
         sections=[*variation_sections(results), *sections],
-        tables=files,
+        follow_ups=follow_ups.sections,
+        appendix=appendix,
+        is_running=bool(statuses - {*ENDED}) or (has_rounds_left and "crashed" not in statuses),
+        tables=files | follow_ups.tables,
         summaries=summaries,
         headlines=headlines,
         lead=lead,
@@ -87,11 +104,6 @@ def study_page(results: Results) -> Page:
         caveats=caveats(results, comparisons),
         paper_table=paper_table(results, summary_rows, scalings),
     )
-
-
-def _name(manifest: Manifest) -> str:
-    """That of `compare`'s study says nothing."""
-    return " vs ".join(manifest.algorithms[:6]) if manifest.name == "study" else manifest.name
 
 
 def _evidence(
@@ -149,7 +161,7 @@ _SEEDS = (
 
 def _seeds(workload: WorkloadResults, pairs: list[Comparison]) -> Plot:
     caption = (
-        f"Left: each {_SEEDS} Right: each pair's mean difference and its 95% interval, if on the "
+        f"First: each {_SEEDS} Second: each pair's mean difference and its 95% interval, if on the "
         "scale, with the margin shaded. A filled dot has a winner, after allowing for the number "
         "of pairs."
     )
@@ -203,10 +215,12 @@ def _progress(workload: WorkloadResults, manifest: Manifest, which: str) -> Plot
     had_rounds = any(entry.search.had_rounds for entry in workload.entries)  # As with `widen`.
     is_random = manifest.search == "halton" and not (manifest.prune or had_rounds)
     caption = "The best tuning trial so far, in the order tried, as a mean over any repeats."
+    if len(manifest.retest_seeds) >= MIN_REPEATS:
+        caption += " The band is its 95% interval."
     if manifest.prune:
         caption += " A pruned trial counts as the share of its steps that it ran."
     if is_random:
-        caption += " Right: the best to expect from so many of these trials in a random order."
+        caption += " Second: the best to expect from so many of these trials in a random order."
     caption += " A curve that flattens early belongs to an algorithm that is easy to tune."
     draw = partial(tuning_plots.best_against_trials, workload=workload, with_expected=is_random)
     return Plot(f"{workload.plan.folder}-tuning", "What tuning buys", caption + which, draw)

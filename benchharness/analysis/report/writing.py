@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchharness.analysis.report.page import Page, paper_to_latex, to_html, to_latex
+from benchharness.analysis.report.latex import paper_to_latex, to_latex
+from benchharness.analysis.report.page import Page, to_html
 from benchharness.errors import InputError
 from benchharness.formats.sheets import to_csv
 from benchharness.plan.manifest import is_study, read_manifest
@@ -19,6 +20,7 @@ from benchharness.storage.buckets.folders import flush, with_urls
 from benchharness.storage.files import check_writable, write_atomically
 
 REPORT_FILE = "report.html"
+_NO_RESULTS = b'<meta name="state" content="no results yet">'
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,14 +35,17 @@ def write_report(
     directories: Sequence[Path],
     output: Path | None = None,
     read: Callable[[Path], Record] = read_record,
+    style: str | None = None,
 ) -> WrittenReport:
+    """`style` is that of the PDF files, which `paper.tex` then includes."""
     # These import matplotlib.
     from benchharness.analysis.report.plots.charts import render
+    from benchharness.analysis.report.plots.styles import read_style
     from benchharness.analysis.report.sections.explanation_section import add_explanations
     from benchharness.analysis.report.study_page import study_page
     from benchharness.analysis.report.trials_page import trials_page
 
-    first = directories[0]
+    first, settings = directories[0], read_style(style) if style else None
     output = output or (first.parent if first.is_file() else first)
     if any(map(is_study, directories)):
         results = _load_studies(directories, read)
@@ -59,6 +64,11 @@ def write_report(
     if is_study(output) and output.resolve() != first.resolve():
         raise InputError(f"{output} holds another study's report. Use another --output_dir.")
     pictures = {plot.name: render(plot.draw) for plot in page.plots}
+    inches = {}
+    if settings:
+        for plot in page.plots:
+            pictures[plot.name] |= render(plot.draw, settings, ["pdf"])
+            inches[plot.name] = settings["figure.figsize"][0]
     files: dict[str, str | bytes] = {
         **{f"plots/{name}.pdf": formats["pdf"] for name, formats in pictures.items()},
         **{f"{name}.csv": to_csv(table) for name, table in page.tables.items()},
@@ -66,14 +76,26 @@ def write_report(
         REPORT_FILE: to_html(page, {name: formats["svg"] for name, formats in pictures.items()}),
     }
     if page.paper_table:
-        files["paper.tex"] = paper_to_latex(page.methods, page.paper_table, page.caveats)
+        files["paper.tex"] = paper_to_latex(page, inches)
     _prepare_folder(output, list(files))
     for name, content in files.items():
         write_atomically(output / name, with_urls(content) if isinstance(content, str) else content)
     flush(output)  # No verdict is shown before the bucket has it.
-    lines = [f"{name}: {sentence}" for name, sentence in (page.headlines | page.verdicts).items()]
+    sentences = page.headlines | page.verdicts | page.findings
+    lines = [f"{name}: {sentence}" for name, sentence in sentences.items()]
     lines += [*page.notes, *(f"Warning: {warning}" for warning in page.warnings)]
     return WrittenReport(page.tables, "\n".join([*lines, str(output / REPORT_FILE)]), page)
+
+
+def write_placeholder(directory: Path, page: Page) -> None:
+    """A page without results, which stands where the report will."""
+    write_atomically(directory / REPORT_FILE, to_html(page, {}))
+
+
+def was_reported(directory: Path) -> bool:
+    """Whether someone may have seen the study's results."""
+    file = directory / REPORT_FILE
+    return file.exists() and _NO_RESULTS not in file.read_bytes()
 
 
 def _load_studies(directories: Sequence[Path], read: Callable[[Path], Record]) -> Results:

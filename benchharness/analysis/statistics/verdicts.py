@@ -62,28 +62,34 @@ class Comparison:
 
 
 def compare(workload: WorkloadResults, candidates: Collection[str] = ()) -> list[Comparison]:
-    """Tests every pair of algorithms, or with `candidates` every pair that has one of them.
-
-    The algorithm that is ahead wins if its Holm-adjusted p-value is below `inference.ALPHA`, its
-    lead is beyond the margin, and it ranks higher. Otherwise the verdict is `undecided`.
-    """
+    """Tests every pair of algorithms, or with `candidates` every pair that has one of them."""
     pairs = [
         Pair(workload, a, b) if not candidates or a.name in candidates else Pair(workload, b, a)
         for a, b in itertools.combinations(workload.entries, 2)
         if not candidates or a.name in candidates or b.name in candidates
     ]
-    order = [entry.name for entry in ranked(workload)]
-    tested = [_test(pair, order) for pair in pairs]
+    return judge(pairs)
+
+
+def judge(pairs: Sequence[Pair]) -> list[Comparison]:
+    """Tests the pairs as one family.
+
+    The algorithm that is ahead wins if its Holm-adjusted p-value is below `inference.ALPHA`, its
+    lead is beyond the margin, and it ranks higher. Otherwise the verdict is `undecided`.
+    """
+    workloads = {id(pair.workload): pair.workload for pair in pairs}
+    orders = {key: [entry.name for entry in ranked(own)] for key, own in workloads.items()}
+    tested = [_test(pair, orders[id(pair.workload)]) for pair in pairs]
     adjusted = inference.holm([row.unadjusted_p_value for row in tested])
-    edges: dict[str, list[str]] = {}
+    edges: dict[int, list[str]] = {}
     rows = []
     for pair, row, p in zip(pairs, tested, adjusted, strict=True):
         row = dataclasses.replace(row, p_value=p)
         if p < inference.ALPHA and row.verdict != UNDECIDED:
             loser = pair.b if row.verdict == pair.a.name else pair.a
-            if loser.name not in edges:
-                edges[loser.name] = [edge.key for edge in open_edges(loser)]
-            why = _why_fragile(pair, row, loser, edges[loser.name])
+            if id(loser) not in edges:
+                edges[id(loser)] = [edge.key for edge in open_edges(loser)]
+            why = _why_fragile(pair, row, loser, edges[id(loser)])
             rows.append(dataclasses.replace(row, fragile=bool(why), why_fragile=why))
         else:
             rows.append(_undecided(pair, row, inference.ALPHA / len(pairs)))

@@ -54,7 +54,8 @@ def settle(
     settings = []
     for draft in drafts[: len(algorithms)]:
         with at(place_of(draft.algorithm)):
-            settings.append(draft.finished(masks) if has_auto else draft.as_written())
+            setting = draft.finished(masks) if has_auto else draft.as_written()
+            settings.append(draft.with_initializer(setting))
             draft.workload.check_leaves_alone(draft.algorithm, settings[-1].space.keys)
     return settings
 
@@ -109,6 +110,13 @@ class Draft(abc.ABC):
         """What `auto` sets, where the optimizer's defaults would handicap it."""
         return {}
 
+    def initializer_ranges(self) -> dict[str, Range]:
+        return {}
+
+    @property
+    def initializer_keys(self) -> set[str]:
+        return set()
+
     def schedule_keys(self, name: str) -> Collection[str]:
         return select(registry.schedules, name, SCHEDULE).schema
 
@@ -130,6 +138,16 @@ class Draft(abc.ABC):
         if space.dimensions and not any(key.startswith("lr_multipliers") for key in own):
             space = self._extended({k: r for k, r in self._ratios().items() if "embedding" in k})
         return Setting(self.fixed_schedule() | treatment | self.given, space)
+
+    def with_initializer(self, setting: Setting) -> Setting:
+        """An initializer's floats are searched as an optimizer's are, or its rival's would win."""
+        asked, space = self.algorithm.searches_initializer, setting.space
+        if not (self.auto if asked is None else asked):
+            return setting
+        found = {key: own for key, own in self.initializer_ranges().items() if not self.sets(key)}
+        dimensions = {key: own.dimension for key, own in found.items()} | dict(space.dimensions)
+        starts = {key: own.start for key, own in found.items() if own.start is not None}
+        return Setting(setting.fixed, Space(dimensions, space.listed, starts | dict(space.starts)))
 
     def fixed_schedule(self) -> Hparams:
         """That of `auto`, for an algorithm that searches a space of its own."""
@@ -204,6 +222,7 @@ class Draft(abc.ABC):
     def _check_dropped(self, known: set[str]) -> None:
         known |= {*self._held, *RATE_RATIOS.values(), SCHEDULE, COOLDOWN, MASK, "grad_clip"}
         known |= {OPT + name for name in self.component.schema} | self.other_keys
+        known |= self.initializer_keys
         if unknown := sorted(self.dropped - known):
             raise InputError(
                 f"search_space drops {unknown[0]}, which `auto` neither searches nor sets."

@@ -53,6 +53,7 @@ _USUAL_NAMES = {
 }
 _DECAY_NAME = re.compile(r"weight_?decay(_rate)?|wd")
 _GUARD = re.compile(r"(^|_)(eps|epsilon|tiny|tol|tolerance|threshold|min|max|initial|init)(\d|_|$)")
+_INIT = re.compile(r"(?<![^_])init(_|$)")
 _AUXILIARY = re.compile(r"adam_(b|beta)\d|adam_weight_decay")
 """Of the Adam that trains a few tensors beside another method. Only its rate is searched."""
 
@@ -137,6 +138,22 @@ def own_ranges(
         f'register(..., search={{"{others[0]}": (LOW, HIGH)}}), or in the study with search_space: '
         f"{{extends: auto, opt_hparams.{others[0]}: {{min: LOW, max: HIGH}}}}."
     )
+
+
+def initializer_ranges(component: Component, held: Collection[str]) -> dict[str, Range]:
+    """Those that it declares, or else a range around each of its floats."""
+    defaults = {name: hparam.default for name, hparam in component.schema.items()}
+    if component.search is not None:
+        return {name: _declared(component, name, defaults) for name in component.search}
+    # An optimizer's `init_` names a starting value, which hardly matters. Here it is the method.
+    floats = [n for n in defaults if n not in held and _is_tunable(_INIT.sub("", n), defaults[n])]
+    if len(floats) > _MAX_UNDECLARED:
+        raise InputError(
+            f"the initializer {component.name} has {len(floats)} floats, {join_with_and(floats)}, "
+            f"and `auto` searches up to {_MAX_UNDECLARED} unasked. Give its entry under "
+            "`initializers` a search_space, or fix some of them."
+        )
+    return {name: _near(component, lambda _: None, name, defaults[name]) for name in floats}
 
 
 def defaults_of(component: Component, given: Hparams, built: Built) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from benchharness.hyperparameters.merging import flatten
 from benchharness.hyperparameters.values import convert
 from benchharness.plan.entries import Algorithm, EngineSettings, Setting, Workload
 from benchharness.plan.fields import at, relative_to
-from benchharness.plan.identity import TrialSpec
+from benchharness.plan.identity import DataSizes, TrialSpec
 from benchharness.plan.manifest import AS_IT_IS
 from benchharness.plan.spaces import Auto, Hparams, Space, joined
 from benchharness.results.formatting import join_some
@@ -98,6 +99,10 @@ class CommandEngine(Engine):
     def tensors(self) -> Tensors | None:
         return self._roles
 
+    def data_sizes(self) -> DataSizes:
+        steps_per_epoch = Fraction(self._options.steps_per_epoch or 0)
+        return DataSizes(_batch_size(self.workload.hparams), 0, steps_per_epoch)
+
     def complete(self, fixed: Hparams, point: Hparams) -> Hparams:
         integers = {key for key in point if key.startswith(OPT) and type(fixed.get(key)) is int}
         return joined(fixed, point, integers | self._options.template.integers)
@@ -106,11 +111,10 @@ class CommandEngine(Engine):
         options, steps = self._options, self._options.num_train_steps
         if _mode(self.workload, hparams) == "swap":
             rates_of(hparams["lr_hparams"], steps, options.steps_per_epoch)
-        size = hparams.get("batch_size")
         return TrialSpec(
             hparams=hparams,
             num_steps=steps,
-            examples_per_step=size if type(size) is int and size > 0 else 1,
+            examples_per_step=_batch_size(hparams) or 1,
             options={
                 "command": options.template.arguments,
                 "read": options.read,
@@ -252,6 +256,11 @@ class CommandEngine(Engine):
                 f"{join_some(changed)} changed while the study ran, so its trials would not be "
                 "alike. Put it back. If the command writes it, name a place in {trial_dir} instead."
             )
+
+
+def _batch_size(hparams: Mapping[str, Any]) -> int:
+    size = hparams.get("batch_size")
+    return size if type(size) is int and size > 0 else 0
 
 
 def _mode(workload: Workload, hparams: Mapping[str, Any]) -> str:

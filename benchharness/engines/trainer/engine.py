@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import math
 import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,7 @@ from benchharness.hyperparameters.config import read_config
 from benchharness.hyperparameters.values import to_plain
 from benchharness.plan.entries import Algorithm, EngineSettings, Setting, Workload
 from benchharness.plan.fields import at
-from benchharness.plan.identity import Packing, TrialSpec
+from benchharness.plan.identity import DataSizes, Packing, TrialSpec
 from benchharness.plan.manifest import Search, digest
 from benchharness.plan.spaces import Hparams
 from benchharness.runtime import devices, process_settings
@@ -98,6 +100,9 @@ class TrainerEngine(Engine):
             is_text = self._set_up(contenders[0].ends[0]).dataset.spec.input_kind == "tokens"
         return list(setting_checks.unequal_choices(self.workload, contenders, is_text))
 
+    def data_sizes(self) -> DataSizes:
+        return _sizes_of(presets.problem_of(self.workload, self.workload.hparams))
+
     def complete(self, fixed: Hparams, point: Hparams) -> Hparams:
         recipe = self.workload.hparam_file
         return build(recipe, with_point(recipe, fixed, point))
@@ -107,7 +112,7 @@ class TrainerEngine(Engine):
         with contextlib.suppress(TooLargeError):  # Such a trial fails alone, when it runs.
             check_trial(setup, is_begun=True)
             packing = self._packing(setup)
-        code, data = metadata.plugin_hashes([], setup), setup.dataset.spec
+        code, sizes = metadata.plugin_hashes([], setup), _sizes_of(setup)
         parts = {
             "data": setup.dataset.fingerprint,
             "code": sorted([*code.sources.values(), *code.imports.values()]),
@@ -116,8 +121,9 @@ class TrainerEngine(Engine):
         return TrialSpec(
             hparams=hparams,
             num_steps=setup.num_steps,
-            examples_per_step=setup.config.training.examples_per_step,
-            tokens_per_example=data.input_shape[0] if data.input_kind == "tokens" else 0,
+            examples_per_step=sizes.examples_per_step,
+            tokens_per_example=sizes.tokens_per_example,
+            num_params=sum(math.prod(tensor.shape) for tensor in setup.workload.roles.values()),
             options=_that_matter(to_plain(setup.options)),
             fingerprint={name: digest(part)[:12] for name, part in parts.items() if part},
             revision=_REVISION,
@@ -241,6 +247,12 @@ class TrainerEngine(Engine):
         if program not in self._widths:
             self._widths[program] = widths.planned_width(setup, self.preferences.pack)
         return Packing(program, self._widths[program]) if self._widths[program] > 1 else None
+
+
+def _sizes_of(setup: TrialSetup) -> DataSizes:
+    data, examples = setup.dataset.spec, setup.config.training.examples_per_step
+    tokens = data.input_shape[0] if data.input_kind == "tokens" else 0
+    return DataSizes(examples, tokens, Fraction(data.train_size, examples))
 
 
 def _that_matter(options: dict[str, Any]) -> dict[str, Any]:

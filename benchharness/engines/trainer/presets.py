@@ -117,6 +117,14 @@ class _Draft(Draft):
         no_l2: Hparams = {} if _L2 in self.dropped else {_L2: None}
         return no_l2 | self._strongest_form() | self._reach()
 
+    def initializer_ranges(self) -> dict[str, ranges.Range]:
+        own = self._initializer
+        return ranges.initializer_ranges(own, {*filter(self.sets, own.schema)}) if own else {}
+
+    @property
+    def initializer_keys(self) -> set[str]:
+        return set(self._initializer.schema) if self._initializer else set()
+
     def built(self, changes: Hparams) -> Hparams | None:
         return _built(self.component, self.merged["opt_hparams"], changes)
 
@@ -146,6 +154,12 @@ class _Draft(Draft):
             is_clipped=bool(training.grad_clip or training.adaptive_grad_clip),
             has_mask=bool(training.weight_decay_exclude),
         )
+
+    @property
+    def _initializer(self) -> Component | None:
+        """That which the algorithm chooses. One of the workload's is part of the problem."""
+        name = self.algorithm.hparams.get("initializer")
+        return select(registry.initializers, name, "initializer") if name else None
 
     def _strongest_form(self) -> Hparams:
         form = _STRONGEST_FORMS.get(self.component.name, {})

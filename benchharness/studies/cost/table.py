@@ -7,7 +7,7 @@ import pandas as pd
 from benchharness.results.formatting import format_duration
 from benchharness.studies.cost.estimate import Cost, Item
 
-_STAGES = ("tuning", "pilot", "retest")
+_STAGES = ("tuning", "pilot", "retest", "ablation", "sensitivity", "tuning curve")
 
 
 def as_frame(cost: Cost) -> pd.DataFrame:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from benchharness.engines.protocol import Preferences
 from benchharness.plan.entries import Workload
 from benchharness.plan.identity import Packing, TrialSpec
-from benchharness.plan.manifest import Manifest, Point, Target, digest
+from benchharness.plan.manifest import Manifest, Point, Search, Target, WorkloadPlan, digest
 from benchharness.registry.plugins import SourceFile
 from benchharness.results.records import Record, read_record, read_status
 from benchharness.results.study_results import load_results, pruned_at
@@ -84,7 +84,7 @@ class Plan:
 
     @property
     def has_open_searches(self) -> bool:
-        return any(s.open_repeats for w in self.manifest.workloads for s in w.searches)
+        return any(s.open_repeats for w in self.manifest.workloads for s in w.all_searches)
 
     @property
     def has_rounds_left(self) -> bool:
@@ -92,32 +92,38 @@ class Plan:
 
     def jobs(self, phase: str) -> Iterator[Job]:
         """The jobs of a phase. The retest's are selected from the tuning results on the disk."""
-        if phase == "tune":
-            trials = [
-                (workload, search, point, seed)
-                for workload in self.manifest.workloads
-                for search in workload.searches
-                for points, seeds in zip(search.repeats, self.manifest.tuning_seeds, strict=True)
-                for point, seed in zip(points, seeds, strict=False)
-            ]
-        else:
-            trials = [
-                (workload.plan, entry.search, _unpruned(run.point), run.seed)
-                for workload in load_results(self.directory, self.manifest, self.read).workloads
-                for entry in workload.entries
-                for run in entry.retests
-            ]
-        skips = phase == "tune" and not self.keeps_all_checkpoints
         paths = set()  # With one seed for a search, a point that is tried again is the same trial.
-        for workload, search, point, seed in trials:
-            path = self.directory / workload.trial_folder(search, point, seed)
+        for workload, search, point, path, seed in self._trials(phase):
             if path in paths:
                 continue
             paths.add(path)
+            skips = bool(phase == "tune" or search.origin) and not self.keeps_all_checkpoints
             spec = self.specs[workload.name, search.algorithm][point.id].with_seed(seed)
             if phase == "retest":  # It runs alone, so that its times are those of `train`.
                 spec = dataclasses.replace(spec, packing=None)
             yield Job(self.engines[workload.name], search.algorithm, path, point, spec, skips)
+
+    def _trials(self, phase: str) -> Iterator[tuple[WorkloadPlan, Search, Point, Path, int]]:
+        if phase == "retest":
+            results = load_results(self.directory, self.manifest, self.read).workloads
+            entries = [entry for workload in results for entry in workload.entries]
+            entries += [entry for workload in results for entry in workload.follow_ups]
+            for entry in entries:
+                for run in entry.retests:
+                    yield (
+                        run.workload,
+                        entry.search,
+                        _unpruned(run.point),
+                        run.record.path,
+                        run.seed,
+                    )
+            return
+        for workload in self.manifest.workloads:
+            for search in workload.with_tuning:
+                for points, seeds in zip(search.repeats, self.manifest.tuning_seeds, strict=True):
+                    for point, seed in zip(points, seeds, strict=False):
+                        path = self.directory / workload.trial_folder(search, point, seed)
+                        yield workload, search, point, path, seed
 
 
 def _unpruned(point: Point) -> Point:

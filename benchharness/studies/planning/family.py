@@ -3,15 +3,12 @@
 import dataclasses
 from collections.abc import Sequence
 
-from benchharness.plan.manifest import MIN_LOCAL_TRIALS, NEIGHBOURS, WorkloadPlan
-from benchharness.studies.planning.growth import end_of_round_after, grow
+from benchharness.plan.manifest import NEIGHBOURS, WorkloadPlan
+from benchharness.studies.planning.growth import grow
+from benchharness.studies.planning.retests import Retests
 from benchharness.studies.planning.searching import Searcher
+from benchharness.studies.search.lengths import local_trials
 from benchharness.studies.spec.study_file import Study
-
-_LOCAL_SHARE = 0.45
-"""Of `num_trials`, for a search that starts from its neighbour."""
-_MAX_LOCAL_REACH = 4.1
-"""From a budget that is further away, a search gets all the trials of one that starts afresh."""
 
 
 @dataclasses.dataclass
@@ -23,6 +20,8 @@ class Group:
     source: "Group | None"
     """The group whose searches these start from."""
     may_grow: bool = True
+    ablations: list[Searcher] = dataclasses.field(default_factory=list)
+    """They get that number too, once it is settled, and have no say in it."""
 
 
 class Family:
@@ -32,12 +31,14 @@ class Family:
     begins when its neighbour's has ended.
 
     Args:
+        cells: For each, its algorithms' searches and then their ablations'.
         goes_on: Whether the stored points stand.
     """
 
     def __init__(self, study: Study, cells: Sequence[list[Searcher]], goes_on: bool) -> None:
         self._study, self._goes_on = study, goes_on
         self.cells: dict[str, list[Searcher]] = {}
+        self._retests: dict[str, list[Retests]] = {}
         self._group_of: dict[str, Group] = {}
         self._shared = Group([], self._resumed(cells[0][0], study.num_trials), None)
         self._is_warm = any(searchers[0].plan.starts_from for searchers in cells)
@@ -48,17 +49,27 @@ class Family:
     def searchers(self) -> list[Searcher]:
         return [searcher for own in self.cells.values() for searcher in own]
 
+    @property
+    def retests(self) -> list[Retests]:
+        return [each for own in self._retests.values() for each in own]
+
     def add(self, searchers: list[Searcher]) -> None:
         """Those of one more cell, after those of its neighbour."""
         plan, group = searchers[0].plan, self._shared
         self.cells[plan.name] = searchers
+        own = [each for each in searchers if not each.origin]
+        ablations = searchers[len(own) :]
+        followed = () if plan.is_baseline_only else own
+        self._retests[plan.name] = [Retests(each, own, self._goes_on) for each in followed]
         if plan.is_pilot:
             group = self._group_of[plan.starts_from or ""]
         elif self._is_warm or plan.is_automatic:
-            budget = self._resumed(searchers[0], self._first_budget(searchers))
-            group = Group(searchers, budget, self._group_of.get(plan.starts_from or ""))
+            budget = self._resumed(searchers[0], self._first_budget(own))
+            source = self._group_of.get(plan.starts_from or "")
+            group = Group(own, budget, source, ablations=ablations)
         elif not plan.tuned_at:
-            group.searchers += searchers
+            group.searchers += own
+            group.ablations += ablations
         self._group_of[plan.name] = group
 
     def plan(self, num_repeats: int) -> dict[str, WorkloadPlan]:
@@ -79,7 +90,9 @@ class Family:
         if len(begun) < len(group.searchers) and group.budget < (self._study.max_trials or 0):
             waiting = (self._source_of(each) for each in group.searchers if not each.rounds)
             group.may_grow |= not all(source and source.has_crashed() for source in waiting)
-        for searcher in group.searchers if not group.may_grow else ():
+        for searcher in group.ablations:
+            searcher.example()
+        for searcher in (*group.searchers, *group.ablations) if not group.may_grow else ():
             self._begin(group, searcher, num_repeats)
 
     def _begin(self, group: Group, searcher: Searcher, num_repeats: int) -> None:
@@ -103,10 +116,15 @@ class Family:
             assert source
             searcher.take_over(source, NEIGHBOURS if plan.tuned_at else (1,))
         budget = 1 if plan.is_pilot else group.budget
+        searches = [searcher.planned(group.may_grow, num_repeats) for searcher in searchers]
+        pairs = zip(self._retests[name], searches, strict=False)
+        retests = [found for each, search in pairs for found in each.planned(search, budget)]
         return dataclasses.replace(
             plan,
+            size=searchers[0].size,
             num_trials=budget if budget != self._study.num_trials else None,
-            searches=tuple(searcher.planned(group.may_grow, num_repeats) for searcher in searchers),
+            searches=tuple(search for search in searches if not search.origin),
+            follow_ups=(*(search for search in searches if search.origin), *retests),
         )
 
     def _source_of(self, searcher: Searcher) -> Searcher | None:
@@ -114,7 +132,7 @@ class Family:
         if (cell := searcher.plan.cell) and cell.tuned_at:
             name = dataclasses.replace(cell, scale=cell.tuned_at).name
         sources = self.cells[name] if name else []
-        return next((each for each in sources if each.algorithm is searcher.algorithm), None)
+        return next((s for s in sources if s.algorithm.name == searcher.algorithm.name), None)
 
     def _first_budget(self, searchers: list[Searcher]) -> int:
         whole = self._study.num_trials
@@ -131,12 +149,3 @@ class Family:
         """As far as the stored search had grown."""
         reached = searcher.stored.workload.num_trials if self._goes_on and searcher.stored else 0
         return max(budget, min(reached or 0, self._study.max_trials or 0))
-
-
-def local_trials(num_trials: int, ratio_of_budgets: float) -> int:
-    """Those of a search that starts from its neighbour."""
-    if not 1 / _MAX_LOCAL_REACH < ratio_of_budgets < _MAX_LOCAL_REACH:
-        return num_trials
-    return min(
-        max(end_of_round_after(int(_LOCAL_SHARE * num_trials)), MIN_LOCAL_TRIALS), num_trials
-    )

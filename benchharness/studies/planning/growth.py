@@ -7,7 +7,7 @@ import numpy as np
 
 from benchharness.analysis.statistics import plateaus
 from benchharness.results.study_results import Run
-from benchharness.studies.search.proposals import round_size
+from benchharness.studies.search.lengths import end_of_round_after
 from benchharness.studies.search.rounds import Rounds
 
 _RECENT = 1 / 3
@@ -69,10 +69,3 @@ def _num_earlier(runs: Sequence[Run]) -> int:
 def _is_by_final_value(repeats: Sequence[Sequence[Run]]) -> bool:
     """While some repeat has not reached a target, only the final values show progress."""
     return any(math.isinf(min(run.rank.objective for run in runs)) for runs in repeats)
-
-
-def end_of_round_after(count: int) -> int:
-    end = 0
-    while end <= count:
-        end += round_size(end)
-    return end

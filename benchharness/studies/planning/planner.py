@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import math
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,18 +12,20 @@ from typing import Any, cast
 from benchharness.engines.protocol import Engine
 from benchharness.plan.entries import Algorithm, Setting, Workload
 from benchharness.plan.fields import at
-from benchharness.plan.manifest import Manifest, WorkloadPlan, digest
+from benchharness.plan.manifest import Manifest, Origin, WorkloadPlan, digest
 from benchharness.results.records import RecordCache
 from benchharness.results.study_results import load_results
 from benchharness.studies.executors.host import Host, is_own
 from benchharness.studies.executors.jobs import EngineRequest, Plan
 from benchharness.studies.executors.protocol import Executor
-from benchharness.studies.planning import seeds
+from benchharness.studies.planning import ablations, seeds
 from benchharness.studies.planning.bracketing import Bracketing
 from benchharness.studies.planning.family import Family
 from benchharness.studies.planning.precision import repeats_needed
+from benchharness.studies.planning.retests import check_are_of_use
 from benchharness.studies.planning.searching import Searcher
 from benchharness.studies.planning.stored import stored_searches
+from benchharness.studies.spec.scaling import nearest_shared
 from benchharness.studies.spec.study_file import Study
 
 
@@ -66,6 +67,8 @@ class Planner:
         with self._noting_warnings():
             names = dict.fromkeys(workload.family for workload in study.workloads)
             self._families = {name: self._begin(name) for name in names}
+            with at(study.path.name):
+                check_are_of_use(study, [r for f in self._families.values() for r in f.retests])
             self._manifest()  # It checks the first trials.
 
     def plan(self) -> Plan:
@@ -93,7 +96,7 @@ class Planner:
             planned |= family.plan(count)
         order = [workload.name for workload in (*study.workloads, *study.reserve)]
         workloads = tuple(planned[name] for name in order if name in planned)
-        lengths = (len(points) for w in workloads for s in w.searches for points in s.repeats)
+        lengths = (len(points) for w in workloads for s in w.with_tuning for points in s.repeats)
         return Manifest(
             name=study.path.stem,
             tuning_seeds=seeds.tuning_seeds(study, count, max(study.num_trials, *lengths)),
@@ -144,7 +147,26 @@ class Planner:
         if not is_kept:
             self._check_reserve(name)
         goes_on = is_kept and all(self._has_stored_course(each) for own in cells for each in own)
+        for own in cells:
+            parents = [] if own[0].plan.is_baseline_only else list(own)
+            own += [
+                self._ablation(parent, name, is_kept)
+                for parent in parents
+                for name in parent.algorithm.ablations
+            ]
         return Family(self._study, cells, goes_on)
+
+    def _ablation(self, parent: Searcher, name: str, is_kept: bool) -> Searcher:
+        workload, variant = parent.workload, ablations.variant_of(parent, name)
+        stored = self._stored.get((workload.name, variant.name)) if is_kept else None
+        setting = stored and stored.setting(parent.engine, workload, variant, self._code_hash)
+        if not setting:
+            with at(self._study.path.name):
+                stored, setting = None, ablations.setting_of(parent, name, self._study.algorithms)
+        origin = Origin(kind="ablation", algorithm=parent.algorithm.name, label=name)
+        return dataclasses.replace(
+            parent, algorithm=variant, setting=setting, stored=stored, origin=origin
+        )
 
     def _check_reserve(self, family: str) -> None:
         """A longer run shows whether the schedule scales with the budget, before any trial runs."""
@@ -158,17 +180,10 @@ class Planner:
     def _add_for_baseline(self, workload: Workload) -> None:
         """It has the setting of the nearest budget that all the algorithms have."""
         cell, family = workload.cell, self._families[workload.family]
-        assert cell and cell.budget
-        _, nearest = min(
-            (
-                (abs(math.log((own.budget or 1) / cell.budget)), searcher)
-                for searcher in family.searchers
-                if (own := searcher.plan.cell) and not own.is_baseline_only
-                if (own.workload, own.scale) == (cell.workload, cell.scale)
-                if searcher.algorithm.name == self._study.baseline
-            ),
-            key=lambda pair: pair[0],
-        )
+        assert cell
+        shared = [each.cell for each in self._study.workloads if each.cell]
+        name = nearest_shared(cell, [each for each in shared if each.workload == cell.workload])
+        nearest = next(s for s in family.cells[name] if s.algorithm.name == self._study.baseline)
         family.add([self._searcher(workload, nearest.algorithm, nearest.setting)])
 
     def _searchers_on(self, workload: Workload, kept: list[Setting] | None) -> list[Searcher]:

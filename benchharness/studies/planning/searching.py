@@ -13,8 +13,10 @@ from benchharness.plan.fields import at
 from benchharness.plan.identity import TrialSpec
 from benchharness.plan.manifest import (
     MIN_LOCAL_TRIALS,
+    Origin,
     Point,
     Search,
+    Size,
     WorkloadPlan,
     digest,
     folder_name,
@@ -45,6 +47,16 @@ def outline_of(workload: Workload) -> WorkloadPlan:
     )
 
 
+def _point_of(spec: TrialSpec, values: Hparams) -> Point:
+    return Point(
+        id=spec.id,
+        fingerprint=spec.fingerprint,
+        hparams=values,
+        num_train_steps=spec.num_steps,
+        examples_per_step=spec.examples_per_step,
+    )
+
+
 @dataclasses.dataclass
 class Searcher:
     """`stored` is the search of the same names in the directory's plan, if there is one."""
@@ -58,6 +70,7 @@ class Searcher:
     algorithm: Algorithm
     setting: Setting
     stored: StoredSearch | None
+    origin: Origin | None = None
 
     def __post_init__(self) -> None:
         self.plan, space = outline_of(self.workload), self.setting.space
@@ -78,12 +91,15 @@ class Searcher:
             starts=space.starts,
             written=as_written(self.workload, self.algorithm),
             code=self.code_hash,
+            origin=self.origin,
         )
         self._earlier: dict[str, list[tuple[Point, Path]]] = {}
         for point, path in self.stored.trials() if self.stored else ():
             self._earlier.setdefault(digest(point.hparams), []).append((point, path))
         with at(self.place):
-            first, *_ = map(self._hparams_at, space.extremes())
+            first, *_ = map(self.hparams_at, space.extremes())
+            for end in space.extremes() if self.plan.cell and self.plan.cell.data else ():
+                self._check_holds_data(self._resolve(end))
         self._integer_keys = frozenset(key for key in space.dimensions if is_integer(key, first))
 
     def begin(
@@ -99,8 +115,7 @@ class Searcher:
             return
         study, space, seed = self.study, self.setting.space, seeds.search_seed(self.study)
         if study.selection == "model" and space.starts:
-            with contextlib.suppress(InputError):  # Then the first trials will say what is wrong.
-                space = space.for_run(self._resolve(self._typical()).num_steps)
+            space = space.for_run(self.size.num_steps)
         stored = self.stored.search if goes_on and self.stored and space.dimensions else None
         for repeat in range(len(self.rounds), num_repeats):
             proposer = Proposer(
@@ -118,7 +133,7 @@ class Searcher:
                 budget,
                 study.prune,
                 functools.partial(self._make_point, repeat),
-                functools.partial(self._read_run, repeat),
+                functools.partial(self.read_run, repeat),
                 dict(enumerate(stored.repeats)).get(repeat, ()) if stored else (),
                 dict(enumerate(stored.selected)).get(repeat) if stored else None,
             )
@@ -134,9 +149,11 @@ class Searcher:
         """In place of `begin`: tries the point that `source` selects, at `factors` of its rate."""
         for repeat in range(len(self._transfers), len(source.rounds)):
             make_point = functools.partial(self._make_point, repeat)
-            transfer = Transfer(source.rounds[repeat], make_point, self._hparams_at, factors)
+            transfer = Transfer(source.rounds[repeat], make_point, self.hparams_at, factors)
             self._transfers.append(transfer)
-        if not self.specs:
+        if not self._transfers:
+            self.example()
+        elif not self.specs:
             with at(self.place):
                 point = self._transfers[0].example()
             self._make_point(0, 0, point)  # So that a mistake shows before the first trial.
@@ -144,8 +161,22 @@ class Searcher:
     def example(self) -> TrialSpec:
         """A trial like those that it will run. It is checked, though the search has not begun."""
         if not self.specs:
-            self._make_point(0, 0, self._typical())
+            self._make_point(0, 0, self.typical())
         return next(iter(self.specs.values()))
+
+    @functools.cached_property
+    def size(self) -> Size:
+        with contextlib.suppress(InputError):  # Then the first trials will say what is wrong.
+            spec = self._resolve(self.typical())
+            return Size(**{name: getattr(spec, name) for name in vars(Size())})
+        return Size()
+
+    def point_to_retest(self, values: Hparams) -> Point:
+        """One that has no tuning trial."""
+        spec = self._resolve(values)
+        self._check_holds_data(spec)
+        self.specs.setdefault(spec.id, spec)
+        return _point_of(spec, values)
 
     def has_finished(self, num_repeats: int) -> bool:
         begun = self.rounds[:num_repeats]
@@ -178,18 +209,18 @@ class Searcher:
             selected=tuple(selected),
         )
 
-    def _typical(self) -> Hparams:
+    def typical(self) -> Hparams:
         space = self.setting.space
         starts = {key: as_hparam(space.dimensions[key], at) for key, at in space.starts.items()}
         return space.points(1, 0, 0, self._integer_keys)[0] | starts
 
-    def _hparams_at(self, values: Hparams) -> Hparams:
+    def hparams_at(self, values: Hparams) -> Hparams:
         return self.engine.complete(self.setting.fixed, values)
 
     def _resolve(self, values: Hparams) -> TrialSpec:
         """A proposal is checked and then made a point, and resolving it costs as a short trial."""
         if (key := digest(values)) not in self._resolved:
-            self._resolved[key] = self.engine.resolve(self._hparams_at(values) | {"rng_seed": 0})
+            self._resolved[key] = self.engine.resolve(self.hparams_at(values) | {"rng_seed": 0})
         return self._resolved[key]
 
     def _make_point(self, repeat: int, index: int, values: Hparams) -> Point:
@@ -201,19 +232,23 @@ class Searcher:
                 repeat or self.setting.space.dimensions
             ):  # Listed points differ more.
                 self.engine.check(self.algorithm, spec, bool(stored))
-            point = Point(
-                id=stored.id if stored else spec.id,
-                fingerprint=stored.fingerprint if stored else spec.fingerprint,
-                hparams=values,
-                num_train_steps=spec.num_steps,
-                examples_per_step=spec.examples_per_step,
-            )
+            point = _point_of(spec, values)
+            if stored:
+                point = dataclasses.replace(point, id=stored.id, fingerprint=stored.fingerprint)
             if TrialDirectory(path := self._path(repeat, index, point)).is_used():
                 self.engine.check_reuse(path, spec, is_first)
             if stored:
                 self._check_same_origin(stored, spec)
         self.specs[point.id] = spec
         return point
+
+    def _check_holds_data(self, spec: TrialSpec) -> None:
+        cell = self.plan.cell
+        if cell and cell.data and spec.examples_per_step != (cell.examples_per_step or 1):
+            raise InputError(
+                f"it has {spec.examples_per_step:,} examples a step, and the budget of {cell.data} "
+                "is for the workload's batch size. To compare batch sizes, put them under vary."
+            )
 
     def _stored_point(self, values: Hparams, spec: TrialSpec) -> Point | None:
         """That with the same settings. It keeps its id, which another release may have given it."""
@@ -236,7 +271,7 @@ class Searcher:
                     "they had, delete them, or use another directory."
                 )
 
-    def _read_run(self, repeat: int, index: int, point: Point) -> Run:
+    def read_run(self, repeat: int, index: int, point: Point) -> Run:
         with at(self.place):
             record = self.read(self._path(repeat, index, point))
             check_has_target(self.plan.target, record)

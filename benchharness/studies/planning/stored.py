@@ -16,7 +16,8 @@ def as_written(workload: Workload, algorithm: Algorithm) -> str:
     recipe, space = workload.hparam_file, algorithm.space
     contents = load_document(recipe) if recipe and recipe.is_file() else recipe
     parts = [space.added, sorted(space.dropped)] if isinstance(space, Auto) else space
-    return digest(to_plain([contents, workload.hparams, algorithm.hparams, parts]))[:12]
+    asked = [] if algorithm.searches_initializer is None else [algorithm.searches_initializer]
+    return digest(to_plain([contents, workload.hparams, algorithm.hparams, parts, *asked]))[:12]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,5 +58,5 @@ def stored_searches(
     return {
         (workload.name, search.algorithm): StoredSearch(directory, before, workload, search)
         for workload in before.workloads
-        for search in workload.searches
+        for search in workload.with_tuning
     }

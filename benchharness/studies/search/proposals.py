@@ -14,6 +14,7 @@ from benchharness.plan.dimension import Dimension
 from benchharness.plan.manifest import digest
 from benchharness.plan.spaces import MAX_SKIPS, Hparams, Space, as_hparam, value_at
 from benchharness.studies.search import widening
+from benchharness.studies.search.lengths import round_size
 from benchharness.studies.search.scores import Score, Tried, far_behind, ranks_of
 from benchharness.studies.search.surrogate import Prior, Surrogate, scores_by_excess, scores_by_rank
 
@@ -22,11 +23,6 @@ _TRIALS_TO_TRUST = 12
 """From here on, each round also tries the point that the model believes in."""
 _PULL_OF_THE_START = 0.3
 """Values tell more than ranks, so with them the prior counts for less."""
-
-
-def round_size(num_tried: int) -> int:
-    """Independent of the budget, so that a larger budget keeps the earlier trials."""
-    return max(4, num_tried // 4)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Unfolds one repeat of a search, round by round, as far as its trials have finished."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -10,7 +11,8 @@ from benchharness.plan.spaces import Hparams
 from benchharness.results.records import FINISHED
 from benchharness.results.study_results import Run, select
 from benchharness.studies.search import pruning
-from benchharness.studies.search.proposals import Proposer, round_size
+from benchharness.studies.search.lengths import round_size
+from benchharness.studies.search.proposals import Proposer
 from benchharness.studies.search.scores import Score, Tried
 
 _MAX_TRIALS_A_BUDGET = 4
@@ -96,6 +98,17 @@ class Rounds:
     def best(self) -> Point | None:
         """The selected point of a search that has finished. None if all diverged."""
         run = select(self.runs, self.choice())
+        return run.point if run else None
+
+    def best_after(self, budget: int) -> Point | None:
+        """What it would have selected with a smaller budget, which keeps the earlier trials."""
+        spent = itertools.accumulate(share_run(run) if self.prune else 1 for run in self.runs)
+        runs = [run for run, own in zip(self.runs, spent, strict=True) if own <= budget + 1e-9]
+        if len(runs) == len(self.points):
+            return self.best()
+        done = [index for index, run in enumerate(runs) if run.status == "done"]
+        by_model = done and self.selects_by_model
+        run = select(runs, self.proposer.select(*_history(runs), done) if by_model else None)
         return run.point if run else None
 
     @property

@@ -44,14 +44,20 @@ class Transfer:
         """A rate that was not searched is varied too, so that all algorithms are treated alike."""
         if self.factors == (1,):
             return point
-        built = flatten(self.build(point))
-        # An AlgoPerf submission has its own rate, and ignores the schedule's.
-        own = {key: value for key, value in built.items() if key.startswith("opt_hparams.")}
-        for hparams in (point, own, built):
-            rates = {k: v for k, v in hparams.items() if is_rate(k) and isinstance(v, int | float)}
-            if rates:
-                return point | {key: factor * rate for key, rate in rates.items()}
+        if rates := rates_of(point, self.build(point)):
+            return point | {key: factor * rate for key, rate in rates.items()}
         raise InputError(
             f"tune_at checks the neighbours of the learning rate, but there is no {RATE}. Use a "
             "schedule that has one, or remove tune_at."
         )
+
+
+def rates_of(point: Hparams, built: Hparams) -> dict[str, float]:
+    """The learning rates that the point sets, or else those of its hparams."""
+    flat = flatten(built)
+    # An AlgoPerf submission has its own rate, and ignores the schedule's.
+    own = {key: value for key, value in flat.items() if key.startswith("opt_hparams.")}
+    for hparams in (point, own, flat):
+        if rates := {k: v for k, v in hparams.items() if is_rate(k) and isinstance(v, int | float)}:
+            return rates
+    return {}

@@ -9,7 +9,11 @@ from benchharness.storage.files import to_json
 from benchharness.studies.spec import scaling
 
 UNDER_A_WORKLOAD = " It goes under a workload."
-_FOR_ALL = ("search", "selection", "prune", "num_trials", "max_trials", "baseline", "precision")
+UNDER_AN_ALGORITHM = " It goes under an algorithm."
+_FOR_ALL = (
+    *("search", "selection", "prune", "num_trials", "max_trials", "baseline", "precision"),
+    *("sensitivity", "tuning_curve"),
+)
 
 
 def read_settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any]:
@@ -24,6 +28,8 @@ def read_settings(entry: Any, known: tuple[str, ...], key: str) -> dict[str, Any
                 hint = " It goes at the top of the file, since it is the same for all algorithms."
             elif name in scaling.KEYS:
                 hint = UNDER_A_WORKLOAD
+            elif name == "ablations":
+                hint = UNDER_AN_ALGORITHM
             hint = hint or " Hparams go under hparam_overrides."
             raise InputError(f"{key}.{name} is not a known key.{hint}")
     return {name: value for name, value in settings.items() if value is not None}

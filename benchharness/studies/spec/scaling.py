@@ -7,16 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from benchharness.errors import InputError, suggestion
-from benchharness.hyperparameters.bounds import PositiveInt
 from benchharness.hyperparameters.values import convert
 from benchharness.plan.fields import (
     ALL_WORKLOADS,
+    at,
     check_count,
     read_layer,
     read_names,
-    refuse_repeated,
 )
 from benchharness.plan.manifest import GRID_FACTOR, MAX_SPEEDUP, Cell, Target
+from benchharness.studies.spec.budgets import SizesOf, at_budgets, read_budgets
 
 KEYS = ("scales", "budgets", "baseline_budgets", "tune_at", "warm_start")
 _END_A_RUN = ("num_train_steps", "max_train_secs", "early_stopping_target_name")
@@ -25,7 +25,7 @@ _FEWEST_STEPS = 8
 
 
 def read_cells(
-    name: str, key: str, settings: Mapping[str, Any], target: Target, base: Path
+    name: str, key: str, settings: Mapping[str, Any], target: Target, base: Path, sizes_of: SizesOf
 ) -> list[Cell]:
     """One for each scale and budget. Empty if the workload has neither.
 
@@ -48,33 +48,31 @@ def read_cells(
             f"{key} has tune_at, so it can have neither warm_start nor `baseline_budgets: auto`. "
             "With those, each scale's search starts from that of the scale before it."
         )
-    shared = _read_budgets(settings, key, "budgets")
-    extra = () if is_auto else _read_budgets(settings, key, "baseline_budgets")
+    shared = read_budgets(settings, key, "budgets")
+    extra = () if is_auto else read_budgets(settings, key, "baseline_budgets")
     if (extra or is_auto) and not shared:
         raise InputError(f"{key}.baseline_budgets adds to {key}.budgets, which is missing.")
-    if both := set(shared) & set(extra):
-        raise InputError(f"{key}.baseline_budgets has {min(both)}, which budgets already has.")
+    if both := [budget for budget in extra if budget in shared]:
+        raise InputError(f"{key}.baseline_budgets has {both[0]}, which budgets already has.")
     if shared:
         _check_whole_runs(key, settings, target)
     elif not scales:
         return []
-    budgets: Sequence[int | None] = sorted(shared + extra) or [None]
-    check_count(max(len(scales), 1) * len(budgets), ALL_WORKLOADS)
-    cells = [
-        Cell(
+    check_count(max(len(scales), 1) * len(shared + extra), ALL_WORKLOADS)
+    cells: list[Cell] = []
+    for scale, hparams in (scales or {"": {}}).items():
+        outline = Cell(
             workload=name,
             scale=scale,
             hparams=hparams,
-            budget=budget,
-            is_baseline_only=budget in extra,
             has_automatic_budgets=is_auto,
             tuned_at=None if scale == tune_at else tune_at,
         )
-        for scale, hparams in (scales or {"": {}}).items()
-        for budget in budgets
-    ]
+        with at(f"{key}.scales.{scale}" if scale else key):
+            cells += at_budgets(outline, shared, extra, sizes_of) or [outline]
     common = [cell for cell in cells if not cell.is_baseline_only]
-    cells += [each for cell in common if is_auto for each in _reserve_around(cell, shared)]
+    for scale in (scales or [""]) if is_auto else ():
+        cells += _reserve_around([cell for cell in common if cell.scale == scale])
     return [
         dataclasses.replace(cell, starts_from=_neighbour(cell, common))
         if is_warm or cell.is_pilot
@@ -83,15 +81,14 @@ def read_cells(
     ]
 
 
-def _reserve_around(cell: Cell, shared: Sequence[int]) -> list[Cell]:
-    """A fixed grid, so that studies can share its trials. Those of a scale come from its first."""
+def _reserve_around(cells: Sequence[Cell]) -> list[Cell]:
+    """A fixed grid, so that studies can share its trials. `cells` are those of one scale."""
+    shared, outline = [cell.budget or 0 for cell in cells], dataclasses.replace(cells[0], data="")
     first, last = min(shared), max(shared)
-    if cell.budget != first:
-        return []
     fewest = max(first / MAX_SPEEDUP, _FEWEST_STEPS)
     grid = {k: round(first * GRID_FACTOR**k) for k in range(-64, 128)}
     return [
-        dataclasses.replace(cell, budget=budget, is_baseline_only=True, is_pilot=is_pilot)
+        dataclasses.replace(outline, budget=budget, is_baseline_only=True, is_pilot=is_pilot)
         for k, budget in grid.items()
         if round(fewest) <= budget < min(last * MAX_SPEEDUP * GRID_FACTOR**0.99, 2**31)
         if all(abs(math.log(budget / other)) > math.log(GRID_FACTOR) / 2 for other in shared)
@@ -99,12 +96,18 @@ def _reserve_around(cell: Cell, shared: Sequence[int]) -> list[Cell]:
     ]
 
 
+def nearest_shared(cell: Cell, cells: Sequence[Cell]) -> str:
+    """The name of the nearest budget of its scale that all the algorithms have."""
+    shared = (other for other in cells if other.scale == cell.scale and not other.is_baseline_only)
+    return min(shared, key=lambda o: abs(math.log((o.budget or 1) / (cell.budget or 1)))).name
+
+
 def _neighbour(cell: Cell, common: Sequence[Cell]) -> str | None:
     """For the baseline alone, the nearest budget of all. Else the budget, or the scale, before."""
-    budget, same_scale = cell.budget or 1, [other for other in common if other.scale == cell.scale]
     if cell.is_baseline_only:
-        return min(same_scale, key=lambda other: abs(math.log((other.budget or 1) / budget))).name
-    line = same_scale if cell != same_scale[0] else [c for c in common if c.budget == cell.budget]
+        return nearest_shared(cell, common)
+    same_scale = [other for other in common if other.scale == cell.scale]
+    line = same_scale if cell != same_scale[0] else [c for c in common if c.length == cell.length]
     return line[line.index(cell) - 1].name if cell != line[0] else None
 
 
@@ -121,16 +124,6 @@ def _read_scale(entry: Any, key: str, base: Path) -> dict[str, Any]:
     return hparams
 
 
-def _read_budgets(settings: Mapping[str, Any], key: str, kind: str) -> tuple[int, ...]:
-    if kind == "baseline_budgets" and isinstance(settings.get(kind), str):
-        raise InputError(f"{key}.{kind} must be `auto`, or a list of numbers of steps.")
-    budgets = convert(settings.get(kind, ()), tuple[PositiveInt, ...], f"{key}.{kind}")
-    if kind == "budgets" and kind in settings and not budgets:
-        raise InputError(f"{key}.budgets must list one or more numbers of steps.")
-    refuse_repeated(budgets, f"{key}.{kind}")
-    return budgets
-
-
 def _check_whole_runs(key: str, settings: Mapping[str, Any], target: Target) -> None:
     for option in _END_A_RUN:
         if option in settings:
@@ -144,5 +137,5 @@ def _check_whole_runs(key: str, settings: Mapping[str, Any], target: Target) -> 
 
 def has_curve(cells: Sequence[Cell]) -> bool:
     """Whether some workload has two or more budgets, between which a speed-up can be read."""
-    budgets = {(cell.workload, cell.budget) for cell in cells}
+    budgets = {(cell.workload, cell.length) for cell in cells}
     return len(budgets) > len({workload for workload, _ in budgets})

@@ -1,9 +1,8 @@
 """Reads a study file, and checks what can be checked without loading a component."""
 
 import dataclasses
-import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,16 +22,16 @@ from benchharness.plan.fields import (
     check_count,
     noting_references,
     read_fields,
-    read_layer,
     read_names,
     refuse_repeated,
     relative_to,
 )
-from benchharness.plan.spaces import Space, read_space
+from benchharness.plan.spaces import RATE, Space
 from benchharness.registry.plugins import is_file, load_plugins
 from benchharness.studies.spec import scaling
-from benchharness.studies.spec.entries import UNDER_A_WORKLOAD, as_text, read_settings
-from benchharness.studies.spec.workloads import engine_of, read_workloads
+from benchharness.studies.spec.algorithms import STORED_KEYS, Entrants, usual_baseline, variant_name
+from benchharness.studies.spec.entries import UNDER_A_WORKLOAD, UNDER_AN_ALGORITHM
+from benchharness.studies.spec.workloads import Measure, engine_of, read_workloads
 
 _FIRST_TRIALS, _MOST_TRIALS = 25, 72
 """Of a search whose length the user leaves open. Both are where a round ends."""
@@ -40,7 +39,10 @@ _MAX_TRIALS = 1_000_000
 _MAX_ADAPTIVE_TRIALS = 1000
 _MAX_LANES = 256
 """Each holds a lock open, and a process may often have only 1,024 open files."""
-_KEPT = ("seed", "num_studies", "num_seeds", "search", "prune", "pack", "keep_checkpoints")
+_KEPT = (
+    *("seed", "num_studies", "num_seeds", "search", "prune", "pack", "keep_checkpoints"),
+    *("sensitivity", "tuning_curve"),
+)
 _MIN_PRECISION = 0.005
 
 
@@ -56,6 +58,8 @@ class _File:
     selection: Literal["best", "model"] | None = None
     prune: bool = False
     precision: Positive | None = None
+    sensitivity: Any = False
+    tuning_curve: bool = False
     reuse: tuple[str, ...] | str = ()
     pack: Any = None
     keep_checkpoints: Literal["all", "selected"] = "all"
@@ -86,6 +90,8 @@ class Study:
     selection: Literal["best", "model"]
     prune: bool
     precision: float | None
+    sensitivity: tuple[str, ...]
+    tuning_curve: bool
     reuse: tuple[Path, ...]
     preferences: Preferences
     keeps_all_checkpoints: bool
@@ -104,12 +110,17 @@ StudySource = PathLike | Mapping[str, Any]
 
 
 def read_study(
-    given: StudySource, stored: Mapping[str, Any] | None = None, **overrides: Any
+    given: StudySource,
+    stored: Mapping[str, Any] | None = None,
+    measure: Measure | None = None,
+    **overrides: Any,
 ) -> Study:
     """The paths in a mapping are relative to the working directory.
 
     Args:
         stored: The `settings` of an earlier version, which stand for the keys that it leaves out.
+        measure: Asks a workload's engine. Without it, a budget in data gets a stand-in for its
+            steps.
         **overrides: Keys at the top of the file, from flags.
     """
     if isinstance(given, Mapping):
@@ -120,52 +131,41 @@ def read_study(
     if overrides and isinstance(document, Mapping):
         document = {**document, **overrides}
     with noting_references() as references:
-        study = _read(path, document, stored or {})
+        study = _read(path, document, stored or {}, measure)
     is_file = not (isinstance(given, Mapping) or overrides)
     references = list(dict.fromkeys(references))
     return dataclasses.replace(study, document=document, is_file=is_file, references=references)
 
 
-def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
+def _read(path: Path, document: Any, stored: Mapping[str, Any], measure: Measure | None) -> Study:
     base = path.parent
     with at(path.name):
-        for key in scaling.KEYS:
+        for key in (*scaling.KEYS, "ablations"):
             if isinstance(document, Mapping) and key in document:
-                raise InputError(f"{key} is not a known key.{UNDER_A_WORKLOAD}")
+                hint = UNDER_A_WORKLOAD if key in scaling.KEYS else UNDER_AN_ALGORITHM
+                raise InputError(f"{key} is not a known key.{hint}")
         file = read_fields(_File, _over_stored(document, stored), "")
         workloads: list[Workload] = []
         reserve: list[Workload] = []
         named = _listed(file.plugins)
+        sources = tuple(_plugin(source, base) for source in named)
         for name, entry in read_names(file.workloads, "workloads").items():
             if engine_of(entry) not in list(ENGINES):  # Otherwise plugins load where trials run.
                 with at("plugins"):
-                    load_plugins(_plugin(source, base) for source in named)
-            for workload in read_workloads(name, entry, base):
+                    load_plugins(sources)
+            for workload in read_workloads(name, entry, base, measure):
                 (reserve if workload.is_automatic else workloads).append(workload)
                 check_count(len(workloads), ALL_WORKLOADS)
-        entries = _algorithm_entries(file.algorithms, stored.get("search_spaces", {}))
-        check_count(
-            len(entries) * max(len(file.initializers), 1),
-            "algorithms, counting each with each initializer",
-        )
-        initializers = _read_initializers(file.initializers, base)
-        crossed = {
-            name: list(_read_algorithms(name, entry, initializers, base))
-            for name, entry in entries.items()
-        }
-        is_listed = not isinstance(file.algorithms, Mapping)
-        algorithms = [
-            dataclasses.replace(algorithm, is_listed=is_listed)
-            for group in crossed.values()
-            for algorithm in group
-        ]
+        entrants = Entrants.read(file.algorithms, file.initializers, stored, base)
+        algorithms = entrants.algorithms
         algorithms += _references(workloads, algorithms)
         refuse_repeated([workload.name for workload in workloads], "workloads")
-        refuse_repeated([algorithm.name for algorithm in algorithms], "algorithms")
+        variants = [variant_name(each.name, name) for each in algorithms for name in each.ablations]
+        refuse_repeated([*(each.name for each in algorithms), *variants], "algorithms")
         num_trials, max_trials = _search_lengths(file, algorithms)
         most = max_trials or num_trials
         runs = file.num_studies * (most + file.num_seeds)
-        if (count := runs * len(workloads) * len(algorithms)) > _MAX_TRIALS:
+        if (count := runs * len(workloads) * (len(algorithms) + len(variants))) > _MAX_TRIALS:
             raise InputError(
                 f"num_trials, num_seeds and num_studies make {count:,} trials, and the limit is "
                 f"{_MAX_TRIALS:,}."
@@ -175,16 +175,17 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
                 f"{'max' if max_trials else 'num'}_trials is {most:,}, and the limit of `search: "
                 f"adaptive` is {_MAX_ADAPTIVE_TRIALS:,}. Use `search: halton` for more."
             )
-        names = {*crossed, *(algorithm.name for algorithm in algorithms)}
+        names = {*entrants.crossed, *(algorithm.name for algorithm in algorithms)}
         candidate, baseline = (
             getattr(file, key) if key in document or stored.get(key) in names else None
             for key in ("candidate", "baseline")
         )
-        candidates = _algorithms_named(candidate, crossed, "candidate")
-        baseline, pack = _baseline(baseline, crossed), _read_pack(file.pack, workloads)
+        candidates = entrants.named(candidate, "candidate")
+        baseline, pack = entrants.baseline(baseline), _read_pack(file.pack, workloads)
+        sensitivity = _read_sensitivity(file.sensitivity)
         selection = _selection(file, workloads, is_written="selection" in document)
         if scaling.has_curve([each.cell for each in (*workloads, *reserve) if each.cell]):
-            baseline = baseline or _usual_baseline(algorithms)
+            baseline = baseline or usual_baseline(algorithms)
             _check_precision(file)
         elif file.precision:
             raise InputError("precision is that of a speed-up, so it needs `baseline_budgets`.")
@@ -200,10 +201,10 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
         "max_trials": max_trials,
         "candidate": candidate,
         "baseline": baseline,
-        "search_spaces": {name: entry["search_space"] for name, entry in entries.items()},
+        **entrants.settings,
     }
-    sources = [*named, *(source for workload in workloads for source in workload.plugins)]
-    plugins = tuple(dict.fromkeys(_plugin(source, base) for source in sources))
+    of_workloads = (_plugin(source, base) for each in workloads for source in each.plugins)
+    plugins = tuple(dict.fromkeys([*sources, *of_workloads]))
     return Study(
         path=path,
         seed=file.seed,
@@ -220,6 +221,8 @@ def _read(path: Path, document: Any, stored: Mapping[str, Any]) -> Study:
         selection=selection,
         prune=file.prune,
         precision=file.precision,
+        sensitivity=sensitivity,
+        tuning_curve=file.tuning_curve,
         reuse=tuple(beside(base, convert(f, PathOrBucket, "reuse")) for f in _listed(file.reuse)),
         preferences=Preferences(pack=pack),
         keeps_all_checkpoints=file.keep_checkpoints == "all",
@@ -237,7 +240,7 @@ def _references(workloads: list[Workload], algorithms: list[Algorithm]) -> list[
 def _over_stored(document: Any, stored: Mapping[str, Any]) -> Any:
     if not isinstance(document, Mapping):
         return document
-    kept = {key: value for key, value in stored.items() if key != "search_spaces"}
+    kept = {key: value for key, value in stored.items() if key not in STORED_KEYS.values()}
     if "num_trials" in document:  # Alone, it fixes the searches' length.
         kept.pop("max_trials", None)
     return kept | dict(document)
@@ -254,6 +257,15 @@ def _selection(
     if file.selection == "model" and is_written and not has_model:
         raise InputError("`selection: model` needs `search: adaptive` and the objective `final`.")
     return (file.selection or "model") if has_model else "best"
+
+
+def _read_sensitivity(given: Any) -> tuple[str, ...]:
+    if isinstance(given, bool):
+        return (RATE,) * given
+    with at("sensitivity must be true, or a list of hparams"):
+        keys = _listed(convert(given, tuple[str, ...] | str, "it"))
+    refuse_repeated(keys, "sensitivity")
+    return keys
 
 
 def _check_precision(file: _File) -> None:
@@ -277,32 +289,6 @@ def _search_lengths(file: _File, algorithms: list[Algorithm]) -> tuple[int, int 
     return first, most
 
 
-def _algorithm_entries(given: Any, stored_spaces: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """Each algorithm's keys, with its `search_space` filled in."""
-    if isinstance(given, list | tuple) and given and all(isinstance(name, str) for name in given):
-        refuse_repeated(given, "algorithms")
-        given = dict.fromkeys(given)
-    entries = {}
-    for name, entry in read_names(given, "algorithms").items():
-        known = ("initializer", "hparam_overrides", "search_space")
-        own = read_settings(entry, known, f"algorithms.{name}")
-        is_reset = isinstance(entry, Mapping) and "search_space" in entry
-        entries[name] = {
-            "search_space": "auto" if is_reset else stored_spaces.get(name, "auto")
-        } | own
-    return entries
-
-
-def _usual_baseline(algorithms: list[Algorithm]) -> str:
-    """The first that is AdamW, and else the first."""
-
-    def is_adamw(algorithm: Algorithm) -> bool:
-        optimizer = str(algorithm.hparams.get("optimizer", algorithm.label))
-        return optimizer.casefold() == "adam" or optimizer.casefold().rpartition(".")[2] == "adamw"
-
-    return next(filter(is_adamw, algorithms), algorithms[0]).name
-
-
 def _read_pack(pack: Any, workloads: list[Workload]) -> int | Literal["auto"]:
     if pack is None or pack is False or pack == "off":
         return 1
@@ -320,26 +306,6 @@ def _read_pack(pack: Any, workloads: list[Workload]) -> int | Literal["auto"]:
     return pack
 
 
-def _baseline(name: str | None, crossed: dict[str, list[Algorithm]]) -> str | None:
-    names = _algorithms_named(name, crossed, "baseline")
-    if len(names) > 1:
-        raise InputError(f"baseline {name} has several initializers. Name one, as in {names[0]}.")
-    return names[0] if names else None
-
-
-def _algorithms_named(
-    name: str | None, crossed: dict[str, list[Algorithm]], key: str
-) -> tuple[str, ...]:
-    """`name` is an algorithm, meaning its pairing with every initializer, or one pairing."""
-    if name is None:
-        return ()
-    choices = crossed | {each.name: [each] for group in crossed.values() for each in group}
-    for choice, algorithms in choices.items():
-        if unicodedata.normalize("NFC", choice) == unicodedata.normalize("NFC", name):
-            return tuple(algorithm.name for algorithm in algorithms)
-    raise InputError(f"{key} {name} is not one of the algorithms.{suggestion(name, choices)}")
-
-
 def _locate(path: Path) -> Path:
     shipped = {file.stem: file for file in sorted(shipped_folder("experiments").glob("*.yaml"))}
     if path.is_file() or str(path) in shipped:
@@ -352,40 +318,3 @@ def _locate(path: Path) -> Path:
 
 def _plugin(source: str, base: Path) -> str:
     return str(relative_to(base, source, "plugins")) if is_file(source) else source
-
-
-def _read_initializers(entries: tuple[Any, ...], base: Path) -> dict[str, dict[str, Any]]:
-    """Each initializer's hparams by label: its name, plus its hparams if the name is repeated."""
-    layers = []
-    for number, entry in enumerate(entries):
-        key = f"initializers[{number}]"
-        entry = {"name": entry} if isinstance(entry, str) else entry
-        settings = read_settings(entry, ("name", "hparam_overrides"), key)
-        hparams = read_layer(settings.get("hparam_overrides", {}), f"{key}.hparam_overrides", base)
-        layers.append((convert(settings.get("name"), str, f"{key}.name"), hparams))
-    names, labels = [name for name, _ in layers], []
-    for name, hparams in layers:
-        details = ", ".join(f"{key}={as_text(value)}" for key, value in sorted(hparams.items()))
-        labels.append(f"{name} ({details})" if details and names.count(name) > 1 else name)
-    refuse_repeated(labels, "initializers")
-    return {
-        label: hparams | {"initializer": name}
-        for label, (name, hparams) in zip(labels, layers, strict=True)
-    }
-
-
-def _read_algorithms(
-    name: str, settings: dict[str, Any], initializers: dict[str, dict[str, Any]], base: Path
-) -> Iterator[Algorithm]:
-    key = f"algorithms.{name}"
-    hparams = read_layer(settings.get("hparam_overrides", {}), f"{key}.hparam_overrides", base)
-    if "initializer" in settings:
-        hparams["initializer"] = convert(settings["initializer"], str, f"{key}.initializer")
-    space = read_space(settings["search_space"], f"{key}.search_space", base)
-    if not initializers:
-        yield Algorithm(name, key, hparams, space, name)
-    elif hparams.get("initializer", "noop") != "noop":
-        raise InputError(f"{key}.initializer and initializers both choose one. Remove either.")
-    for number, (label, layer) in enumerate(initializers.items()):
-        both = f"{key} with initializers[{number}]"
-        yield Algorithm(f"{name} + {label}", both, hparams | layer, space, name)

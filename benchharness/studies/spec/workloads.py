@@ -1,7 +1,8 @@
 """Reads a workload of a study file, as one for each value under `vary`, scale and budget."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from benchharness.errors import InputError
 from benchharness.hyperparameters.values import convert
 from benchharness.plan.entries import Workload
 from benchharness.plan.fields import at, read_fields, read_layer
-from benchharness.plan.manifest import Target, Variation
+from benchharness.plan.identity import DataSizes
+from benchharness.plan.manifest import Cell, Target, Variation
 from benchharness.studies.spec import scaling
 from benchharness.studies.spec.entries import as_text, read_settings
 
@@ -23,13 +25,17 @@ _DIRECTIONS = {
 }
 """How the names of known metrics end, by the side on which they are better."""
 
+Measure = Callable[[Workload], DataSizes]
+
 
 def engine_of(entry: Any) -> Any:
     given = entry if isinstance(entry, Mapping) else {}
     return given.get("engine") or ("command" if "command" in given else "trainer")
 
 
-def read_workloads(name: str, entry: Any, base: Path) -> Iterator[Workload]:
+def read_workloads(
+    name: str, entry: Any, base: Path, measure: Measure | None = None
+) -> Iterator[Workload]:
     key = f"workloads.{name}"
     engine = convert(engine_of(entry), str, f"{key}.engine")
     with at(key):
@@ -45,13 +51,19 @@ def read_workloads(name: str, entry: Any, base: Path) -> Iterator[Workload]:
         fields: dict[str, Any] = vars(own) | {"hparams": overrides | own.hparams | varied}
         return Workload(**fields, name=label, key=key, family=name, engine=engine, target=target)
 
+    def sizes_of(given: dict[str, Any], varied: dict[str, Any], cell: Cell) -> DataSizes | None:
+        # A process keeps one engine for each name, and no workload of a file has a line break.
+        own = f"{cell.name}\n", given | {"num_train_steps": 1}, varied | dict(cell.hparams)
+        return measure(workload(*own)) if measure else None
+
     for label, variation in _variations(name, settings, key):
         given, varied = settings, {}
         if variation and variation.key in own_keys:
             given = settings | {variation.key: variation.value}
         elif variation:
             varied = read_layer({variation.key: variation.value}, f"{key}.vary", base)
-        if not (cells := scaling.read_cells(label, key, given, target, base)):
+        sizes = functools.partial(sizes_of, given, varied)
+        if not (cells := scaling.read_cells(label, key, given, target, base, sizes)):
             yield dataclasses.replace(workload(label, given, varied), variation=variation)
         for cell in cells:
             place, own = f"{key}.scales.{cell.scale}" if cell.scale else key, None
@@ -61,12 +73,13 @@ def read_workloads(name: str, entry: Any, base: Path) -> Iterator[Workload]:
                 unvaried = dataclasses.replace(cell, workload=name).name
                 own = dataclasses.replace(variation, workload=unvaried)
             length = {"num_train_steps": cell.budget} if cell.budget else {}
+            shortest = next(each for each in cells if each.scale == cell.scale)
             yield dataclasses.replace(
                 workload(cell.name, given | length, varied | dict(cell.hparams)),
                 key=place,
                 variation=own,
                 cell=cell,
-                shortest_budget=min(cells[0].budget or 0, cell.budget or 0),
+                shortest_budget=min(shortest.budget or 0, cell.budget or 0),
             )
 
 

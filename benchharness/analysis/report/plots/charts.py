@@ -1,4 +1,4 @@
-"""The style of every plot, and the curves that both kinds of report draw."""
+"""The parts of every plot, and the curves that both kinds of report draw."""
 
 import dataclasses
 import io
@@ -16,7 +16,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from benchharness.analysis.report.labels import metric_label
 from benchharness.analysis.report.page import Plot
+from benchharness.analysis.report.plots.styles import PAGE, Style
 from benchharness.analysis.statistics.edges import as_number
 from benchharness.results.formatting import format_value
 from benchharness.results.records import Record, read_curvature
@@ -27,30 +29,11 @@ Curves = Mapping[str, Sequence[pd.DataFrame]]
 GREY = "#4b535c"
 MAX_LINES = 7
 """The most algorithms or configurations in one plot: as many as there are colours."""
-_WIDTH = 9.6
 _MAX_POINTS = 200
-# Okabe and Ito's colours without the yellow. Markers and dashes also tell the lines apart.
-_COLORS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#000000")
+_ONE_PANEL_INCHES = 6.0
 _MARKERS = "os^DvP<>"
 _DASHES = ("-", "--", "-.", ":")
-_X_LABELS = {"global_step": "step", "train_time": "seconds of training"}
-_SETTINGS: Any = {
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.formatter.useoffset": False,
-    "axes.formatter.use_mathtext": False,
-    "figure.autolayout": False,
-    "figure.constrained_layout.use": False,
-    "font.size": 10,
-    "grid.color": "#e8eaed",
-    "pdf.fonttype": 42,
-    "svg.fonttype": "none",
-    "svg.hashsalt": "benchharness",
-    "text.parse_math": False,  # Names are the user's text.
-    "text.usetex": False,
-}
+_X_LABELS = {"global_step": "training steps", "train_time": "seconds of training"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,33 +44,60 @@ class LineStyle:
 
 
 def line_styles(names: Iterable[str]) -> dict[str, LineStyle]:
+    colors = matplotlib.rcParams["axes.prop_cycle"].by_key().get("color", [GREY])
     return {
-        name: LineStyle(*(kind[i % len(kind)] for kind in (_COLORS, _MARKERS, _DASHES)))
+        name: LineStyle(*(kind[i % len(kind)] for kind in (colors, _MARKERS, _DASHES)))
         for i, name in enumerate(names)
     }
 
 
-def render(draw: Callable[[Figure], None]) -> dict[str, bytes]:
-    """Draws a figure, and returns its SVG and its PDF, whose bytes are reproducible."""
-    with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():
+def render(
+    draw: Callable[[Figure], None], style: Style = PAGE, kinds: Iterable[str] = ("svg", "pdf")
+) -> dict[str, bytes]:
+    """Draws a figure, and returns its files, whose bytes are reproducible."""
+    with matplotlib.rc_context(dict(style)), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # The browser's fonts have more.
         figure = Figure(layout="constrained")
         draw(figure)
+        _wrap_labels(figure)
         # The layout is slow. With an engine, `savefig` would also draw everything twice.
         if engine := figure.get_layout_engine():
             engine.execute(figure)
         figure.set_layout_engine(None)
         files = {}
-        for kind, date in (("svg", "Date"), ("pdf", "CreationDate")):
-            figure.savefig(file := io.BytesIO(), format=kind, metadata={date: None})
+        for kind in kinds:
+            undated = {"Date" if kind == "svg" else "CreationDate": None}
+            figure.savefig(file := io.BytesIO(), format=kind, metadata=undated)
             files[kind] = file.getvalue()
     return files
 
 
+def characters_in(inches: float) -> int:
+    """About how many fit, in the style's type."""
+    return max(int(inches * 125 / matplotlib.rcParams["font.size"]), 8)
+
+
+def _wrap_labels(figure: Figure) -> None:
+    for axes in figure.axes:
+        grid: Any = axes.get_gridspec()
+        room = 0.85 * figure.get_figwidth() / grid.ncols, figure.get_figheight() / grid.nrows
+        if axes.yaxis_inverted():  # It has rows, whose names take room.
+            room = 0.6 * room[0], room[1]
+        for label, inches in zip((axes.xaxis.label, axes.yaxis.label), room, strict=True):
+            label.set_text(textwrap.fill(label.get_text(), characters_in(inches)))
+
+
 def panels(figure: Figure, count: int, height: float = 3.2, **options: Any) -> list[Axes]:
-    columns = 2 if count == 4 else min(count, 3)
+    """`height` is that of a row on the page. In a paper's column, they go below one another."""
+    width = matplotlib.rcParams["figure.figsize"][0]
+    if width < _ONE_PANEL_INCHES:
+        columns = 1 if count <= 3 else 2
+        height = max(height * width / 5 / columns**0.5, min(height, 1.3))
+    else:
+        columns = 2 if count == 4 else min(count, 3)
+        width = width if columns > 1 else _ONE_PANEL_INCHES
     rows = -(-count // columns)
-    figure.set_size_inches(_WIDTH, height * rows)
+    figure.set_size_inches(width, height * rows)
     if rows > 1:  # Leaves room for marks on the frame.
         figure.set_layout_engine("constrained", hspace=0.08)
     grid = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
@@ -96,20 +106,41 @@ def panels(figure: Figure, count: int, height: float = 3.2, **options: Any) -> l
     return grid[:count]
 
 
+def is_first_column(axes: Axes) -> bool:
+    return bool((place := axes.get_subplotspec()) and place.is_first_col())
+
+
+def draw_means(axes: Axes, x: Any, intervals: Iterable[Sequence[float]], style: LineStyle) -> None:
+    """Each of `intervals` is a mean and the two ends of its error bar."""
+    mean, low, high = np.array(list(intervals), float).reshape(-1, 3).T
+    own: dict[str, Any] = vars(style) | {"markersize": 4.5, "elinewidth": 1, "capsize": 2}
+    axes.errorbar(x, mean, np.nan_to_num([mean - low, high - mean]).clip(0), **own)
+
+
+def outlier_limit(values: Any, reach: float) -> float:
+    """Where a plot of `values` ends, if lower is better: `reach` times as far as most of them."""
+    finite = np.array(values, float)[np.isfinite(values)]
+    if len(finite) < 4 or (most := np.quantile(finite, 0.7)) == finite.min():
+        return math.inf
+    return float(finite.min() + reach * (most - finite.min()))
+
+
 def add_legend(figure: Figure, names: Iterable[str]) -> None:
     add_styled_legend(figure, line_styles(names))
 
 
 def add_styled_legend(figure: Figure, styles: Mapping[str, LineStyle]) -> None:
+    if not styles:
+        return
     handles = [Line2D([], [], **vars(style)) for style in styles.values()]
-    labels = [textwrap.fill(name, 100) for name in styles]
-    columns = max(min(110 // (max(map(len, labels)) + 9), len(labels)), 1)
+    room = characters_in(figure.get_figwidth())
+    labels = [textwrap.fill(name, max(room - 12, 8)) for name in styles]
+    columns = max(min(room // (max(map(len, labels)) + 7), len(labels)), 1)
     rows = -(-len(labels) // columns)
     columns, lines = -(-len(labels) // rows), rows + "".join(labels).count("\n")
     figure.set_figheight(figure.get_figheight() + 0.22 * lines)
-    legend = figure.legend(
-        handles, ["x"] * len(labels), loc="outside upper center", ncols=columns, frameon=False
-    )
+    place: Any = {"loc": "outside upper center", "ncols": columns, "columnspacing": 1.2}
+    legend = figure.legend(handles, ["x"] * len(labels), frameon=False, **place)
     for text, label in zip(legend.get_texts(), labels, strict=True):
         text.set_text(label)  # Afterwards, as matplotlib hides labels that start with "_".
 
@@ -172,11 +203,11 @@ def draw_curves(axes: Axes, curves: Curves, x: str, y: str) -> None:
             gap = max(len(middle) // 6, 1)
             marked = index * gap // len(curves), gap
             axes.plot(grid[has_data], middle, **vars(style), markevery=marked, markersize=4)
-            _draw_band(axes, grid[has_data], low, middle, high, style.color)
-    axes.set(xlabel=_X_LABELS[x], ylabel=y)
+            draw_band(axes, grid[has_data], low, middle, high, style.color)
+    axes.set(xlabel=_X_LABELS[x], ylabel=metric_label(y))
 
 
-def _draw_band(
+def draw_band(
     axes: Axes, x: np.ndarray, low: np.ndarray, middle: np.ndarray, high: np.ndarray, color: str
 ) -> None:
     """Where runs blew up, the band is clipped and does not stretch the axis."""

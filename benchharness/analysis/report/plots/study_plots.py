@@ -9,6 +9,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from benchharness.analysis.report.labels import metric_label
 from benchharness.analysis.report.plots.charts import (
     GREY,
     MAX_LINES,
@@ -39,19 +40,19 @@ def seeds_and_differences(
     _draw_seeds(left, workload, line_styles(names_of(workload)))
     for axes in right:
         for row, pair in enumerate(tested):
-            _draw_difference(axes, row, pair)
+            draw_difference(axes, row, pair)
         axes.axvline(0, color=GREY, linewidth=0.9)
         pairs = [f"{short(p.algorithm_a)}\n\N{MINUS SIGN} {short(p.algorithm_b)}" for p in tested]
         if max(map(len, pairs)) <= _MAX_LABEL:
             pairs = [pair.replace("\n", " ") for pair in pairs]
-        _label_rows(axes, pairs, f"difference in {measure_label(workload)}")
+        label_rows(axes, pairs, f"difference in {measure_label(workload)}")
 
 
 def ranking(
     figure: Figure, workload: WorkloadResults, groups: Mapping[str, range], coloured: Sequence[str]
 ) -> None:
     """A row for each algorithm, in the workload's order, and a bar beside each group."""
-    figure.set_size_inches(9.6, 1.0 + 0.24 * len(workload.entries))
+    figure.set_size_inches(figure.get_figwidth(), 1.0 + 0.24 * len(workload.entries))
     if not groups:
         _draw_seeds(figure.subplots(), workload, line_styles(coloured))
         return
@@ -83,10 +84,10 @@ def _draw_seeds(axes: Axes, workload: WorkloadResults, styles: Mapping[str, Line
             axes.vlines(middle, row - 0.33, row + 0.33, color="black", linewidth=1.5)
     use_log_if_wide(axes, "x")
     labels = [short(name) for name in names_of(workload)]
-    _label_rows(axes, labels, measure_label(workload) + _direction(workload))
+    label_rows(axes, labels, measure_label(workload) + _direction(workload))
 
 
-def _draw_difference(axes: Axes, row: int, pair: Comparison) -> None:
+def draw_difference(axes: Axes, row: int, pair: Comparison) -> None:
     color = GREY if pair.verdict == UNDECIDED else "black"
     face = "white" if pair.verdict == UNDECIDED else color
     if pair.margin > 0:
@@ -143,7 +144,7 @@ def names_of(workload: WorkloadResults) -> list[str]:
 
 def measure_label(workload: WorkloadResults) -> str:
     labels = {"steps_to_target": "steps to target", "time_to_target": "seconds to target"}
-    return labels.get(measure_of(workload), f"final {workload.metric}")
+    return labels.get(measure_of(workload), f"final {metric_label(workload.metric)}")
 
 
 def _direction(workload: WorkloadResults) -> str:
@@ -158,7 +159,7 @@ def short(name: str) -> str:
     return name if len(name) <= _MAX_LABEL else f"{name[:half]}\u2026{name[1 - half :]}"
 
 
-def _label_rows(axes: Axes, labels: list[str], measure: str) -> None:
+def label_rows(axes: Axes, labels: list[str], measure: str) -> None:
     axes.set_yticks(range(len(labels)), labels)
     axes.set(ylim=(len(labels) - 0.5, -0.5), xlabel=measure)
     axes.grid(False, axis="y")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from benchharness.analysis.report.labels import metric_label
 from benchharness.analysis.report.page import PageTable
 from benchharness.analysis.report.sections.speedup_section import (
     EXTRAPOLATED,
@@ -55,10 +56,10 @@ def paper_table(
 def _measure(workload: WorkloadResults) -> str:
     target, cell = workload.plan.target, workload.plan.cell
     if target.objective == "final":
-        after = f" after {cell.budget:,} steps" if cell and cell.budget else ""
-        return f"the mean {workload.metric}{after}"
+        after = f" after {cell.length}" if cell and cell.budget else ""
+        return f"the mean {metric_label(workload.metric)}{after}"
     unit = "steps" if target.objective == "steps" else "seconds"
-    return f"the median {unit} to a {target.metric} of {target.value:g}"
+    return f"the median {unit} to a {metric_label(target.metric)} of {target.value:g}"
 
 
 def _result(workload: WorkloadResults, entry: Entry, row: Mapping[str, Any]) -> str:

@@ -1,11 +1,14 @@
 """What a study's page says of its speed-ups: the headlines, the tables and the plots' captions."""
 
+import collections
+import dataclasses
 import math
 from collections.abc import Sequence
 from functools import partial
 
 import pandas as pd
 
+from benchharness.analysis.report.labels import hparam_label, metric_label
 from benchharness.analysis.report.page import PageTable, Plot, Section
 from benchharness.analysis.report.plots import charts, speedup_plots
 from benchharness.analysis.report.sentences.tuning_sentences import limit_of_scope
@@ -34,6 +37,7 @@ def csv_tables(scalings: Sequence[Scaling]) -> dict[str, pd.DataFrame]:
             "extrapolated": m.speedup.extrapolated,
             "scope": scope_of(scaling.entries_of(m.algorithm)),
             "withheld": m.withheld,
+            "examples": m.losses.data if m.losses else math.nan,
         }
         for scaling in scalings
         for m in scaling.measurements
@@ -51,13 +55,16 @@ def csv_tables(scalings: Sequence[Scaling]) -> dict[str, pd.DataFrame]:
 
 def headlines(scaling: Scaling, candidates: Sequence[str]) -> dict[str, str]:
     """For the leading algorithms, the speed-up at the largest budget, and its trend."""
-    budget, trends, found = scaling.budgets[-1], scaling.trends(), {}
+    budget, trends, found = scaling.longest, scaling.trends(), {}
     for name in _leading(scaling, candidates, _MAX_HEADLINES):
         measurements = [scale.at(name, budget) for scale in scaling.scales]
         if all(m.withheld for m in measurements):
             text = f"None, because {measurements[0].withheld}."
         else:
-            text = f"{join_with_and(list(map(_in_words, measurements)))}, after {budget:,} steps."
+            text = f"{join_with_and(list(map(_in_words, measurements)))}, after {budget}."
+            if len(measurements) == 1 and not measurements[0].speedup.extrapolated:
+                by_time = measurements[0].speedup_by_time
+                text += f" In time, {format_factor(by_time)}." * math.isfinite(by_time)
             if name in trends:
                 text += f" {_describe_trend(scaling, trends[name])}"
             text = f"{text} {limit_of_scope(scaling.entries_of(name))}".strip()
@@ -74,9 +81,10 @@ def section(scaling: Scaling, candidates: Sequence[str], unit: str) -> Section:
     limit = limit_of_scope([m.entry for m in scaling.measurements])
     if any(not m.withheld and m.algorithm in shown for m in scaling.measurements):
         caption = (
-            f"The data that {scaling.baseline} needs to reach the same final {scaling.metric}, "
-            f"over the data that the algorithm used, with 95% intervals over {unit}. A hollow mark "
-            "is extrapolated, and an arrowhead means that the interval goes on."
+            f"The data that {scaling.baseline} needs to reach the same final "
+            f"{metric_label(scaling.metric)}, over the data that the algorithm used, with 95% "
+            f"intervals over {unit}. A hollow mark is extrapolated, and an arrowhead means that "
+            "the interval goes on."
         )
         draw = partial(speedup_plots.speedups, scaling=scaling, names=names)
         blocks.append(Plot(f"{folder}-speedup", "Speed-up", caption + which, draw, limit))
@@ -84,14 +92,66 @@ def section(scaling: Scaling, candidates: Sequence[str], unit: str) -> Section:
         blocks.append(_table(scaling, limit))
     if any(m.losses for m in scaling.measurements):
         caption = (
-            f"Each mark is the mean of whole runs. The line is the curve of {scaling.baseline}, "
-            "dotted where it is extrapolated. A mark's speed-up is its horizontal distance from it."
+            f"Each mark is the mean of whole runs, with its 95% interval over {unit}. The line is "
+            f"the curve of {scaling.baseline}, dotted where it is extrapolated. A mark's speed-up "
+            "is its horizontal distance from that curve."
         )
         draw = partial(speedup_plots.losses, scaling=scaling, names=names)
-        blocks.append(
-            Plot(f"{folder}-budgets", "What more data buys", caption + which, draw, limit)
-        )
+        plot = Plot(f"{folder}-budgets", "What more data buys", caption + which, draw, limit)
+        # With one speed-up for each rival, this shows more than they do, and so leads the page.
+        blocks.insert(0 if len(scaling.scales) * len(scaling.budgets) == 1 else len(blocks), plot)
     return Section(f"Speed-up on {scaling.name}", blocks)
+
+
+def varied_families(scalings: Sequence[Scaling]) -> dict[str, list[Scaling]]:
+    """Those that one `vary` made, by the name that the file has for their workload."""
+    found = collections.defaultdict(list)
+    for scaling in scalings:
+        if scaling.variation:
+            found[scaling.name.rpartition(f" ({scaling.variation.key}=")[0]].append(scaling)
+    return {name: own for name, own in found.items() if len(own) > 1 and own[0].rivals}
+
+
+def varied_headlines(
+    name: str, family: Sequence[Scaling], candidates: Sequence[str]
+) -> dict[str, str]:
+    """At the largest scale and budget."""
+    first, found = family[0], {}
+    for rival in _leading(first, candidates, _MAX_HEADLINES):
+        each = [
+            f"{_in_words(s.scales[-1].at(rival, s.longest))} with {s.variation.key} "
+            f"{format_value(s.variation.value)}"
+            for s in family
+            if s.variation
+        ]
+        text = f"{join_with_and(each)}, after {first.longest}. "
+        text += limit_of_scope([entry for s in family for entry in s.entries_of(rival)])
+        found[f"Speed-up of {rival} over {first.baseline} on {name}"] = text.strip()
+    return found
+
+
+def varied_section(
+    name: str, family: Sequence[Scaling], candidates: Sequence[str], unit: str
+) -> Section:
+    first, shown = family[0], _leading(family[0], candidates, charts.MAX_LINES - 1)
+    assert first.variation
+    names = [each for each in first.algorithms if each in (*shown, first.baseline)]
+    varied = hparam_label(first.variation.key)
+    caption = (
+        f"The speed-up in data over {first.baseline} after {first.longest}, with 95% intervals "
+        f"over {unit}. Every algorithm was tuned anew at each {varied}."
+    )
+    draw = partial(speedup_plots.against_varied, family=family, names=names)
+    limit = limit_of_scope([m.entry for scaling in family for m in scaling.measurements])
+    plot = Plot(f"{folder_name(name)}-speedup-vary", f"Speed-up by {varied}", caption, draw, limit)
+    rows = [
+        {first.variation.key: format_value(s.variation.value)} | row
+        for s in family
+        if s.variation
+        for row in _table(s, limit).rows
+    ]
+    table = dataclasses.replace(_table(first, limit), title=f"Every {varied}", rows=rows)
+    return Section(f"Speed-up on {name}", [plot, table])
 
 
 def format_factor(value: float, low: float = math.nan, high: float = math.nan) -> str:
@@ -132,7 +192,7 @@ def _leading(scaling: Scaling, candidates: Sequence[str], count: int) -> list[st
     """Any candidates and the fastest at the largest scale and budget, in the study's order."""
 
     def rank(name: str) -> tuple[bool, float]:
-        measurement = scaling.scales[-1].at(name, scaling.budgets[-1])
+        measurement = scaling.scales[-1].at(name, scaling.longest)
         return name not in candidates, 1 if measurement.withheld else -measurement.speedup.value
 
     kept = sorted(scaling.rivals, key=rank)[:count]
@@ -157,11 +217,12 @@ def _describe_trend(scaling: Scaling, trend: Trend) -> str:
     )
     finding = f"It {'grows' if trend.factor > 1 else 'shrinks'} with scale"
     text = f"{finding if trend.p_value < ALPHA else 'No trend with scale is shown'}: {size}."
-    if list(trend.budgets) == scaling.budgets[-1:]:
+    if list(trend.budgets) == [max(scaling.budgets)]:
         return text
     which = "the mean of those" if len(trend.budgets) > 1 else "that"
-    steps = join_with_and([f"{budget:,}" for budget in trend.budgets])
-    return f"{text} The trend is {which} after {steps} steps."
+    lengths = [scaling.budgets[budget] for budget in trend.budgets]
+    lengths[:-1] = [length.removesuffix(" steps") for length in lengths[:-1]]
+    return f"{text} The trend is {which} after {join_with_and(lengths)}."
 
 
 def _table(scaling: Scaling, limit: str) -> PageTable:

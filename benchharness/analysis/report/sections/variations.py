@@ -9,9 +9,11 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
+from benchharness.analysis.report.labels import hparam_label, metric_label
 from benchharness.analysis.report.page import PageTable, Plot, Section
 from benchharness.analysis.report.plots import charts, study_plots, tuning_plots
 from benchharness.analysis.statistics import rate_transfer
+from benchharness.analysis.statistics.follow_ups import estimate_of
 from benchharness.analysis.statistics.ranking import ranked
 from benchharness.plan.manifest import folder_name
 from benchharness.results.formatting import NO_VALUE, format_value
@@ -30,8 +32,9 @@ def variation_sections(results: Results) -> list[Section]:
             names = study_plots.names_of(study_plots.first_few(best, results.manifest.candidates))
             which = f" Only {len(names)} leading algorithms are drawn."
         caption = (
-            "Each value was tuned anew. Left: the retest's median. Right: the selected rate, with "
-            "a bar to the nearest rates tried. The search cannot show a shift within its bar."
+            f"Each value was tuned anew. First: the retest's {_statistic(family)}. Second: the "
+            "selected rate, with a bar to the nearest rates tried. The search cannot show a shift "
+            "within its bar."
         )
         draw = partial(against_varied, family=family, key=key, names=names)
         blocks: list[Plot | PageTable] = [
@@ -61,8 +64,7 @@ def against_varied(figure: Figure, family: Family, key: str, names: Sequence[str
     order = np.argsort(x)
     for name, style in charts.line_styles(names).items():
         entries = [(family[index], _entry(family[index], name)) for index in order]
-        medians = [study_plots.retest_median(*pair) for pair in entries]
-        result.plot(x[order], medians, **vars(style), markersize=5)
+        charts.draw_means(result, x[order], [_result(*pair) for pair in entries], style)
         selected = [rate_transfer.selected_rate(entry) for _, entry in entries]
         rates, below, above = np.array([(s.rate, s.below, s.above) for s in selected]).T
         rate.plot(x[order], rates, **vars(style), markersize=5)
@@ -73,7 +75,7 @@ def against_varied(figure: Figure, family: Family, key: str, names: Sequence[str
         if x.min() > 0 and x.max() >= 8 * x.min():
             charts.use_log(axes, "x")
         axes.set_xticks(x, [format_value(value) for value in values])
-        axes.set_xlabel(key)
+        axes.set_xlabel(hparam_label(key))
     result.set_ylabel(study_plots.measure_label(family[0]))
     rate.set_ylabel("selected learning rate")
     charts.add_legend(figure, names)
@@ -83,12 +85,13 @@ def against_rate(figure: Figure, family: Family, key: str, names: Sequence[str])
     """A panel for each algorithm, and a colour for each value."""
     target = family[0].plan.target
     is_final = target.objective == "final"
-    labels = [f"{key} = {format_value(value)}" for value in _values(family)]
+    labels = [f"{hparam_label(key)} {format_value(value)}" for value in _values(family)]
     colors = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(family)))
     styles = [
         charts.LineStyle(matplotlib.colors.to_hex(color), "os^Dv"[index % 5], "-")
         for index, color in enumerate(colors)
     ]
+    worst = tuning_plots.worst_to_draw(family) if is_final else math.nan
     grid = charts.panels(figure, len(names), 2.9, sharey=True)
     for axes, name in zip(grid, names, strict=True):
         for workload, style in zip(family, styles, strict=True):
@@ -100,16 +103,32 @@ def against_rate(figure: Figure, family: Family, key: str, names: Sequence[str])
             y = [
                 r.final(target.metric) if is_final else r.to_target(target.objective) for r in runs
             ]
-            tuning_plots.draw_trials(axes, entry, runs, x, y, style)
+            tuning_plots.draw_trials(axes, entry, runs, (x, y), style, worst)
             if all(len(run.point.hparams) == 1 for run in runs):  # Else other hparams vary too.
-                axes.plot(x, y, color=style.color, linewidth=1)
+                shown = np.where(target.sign * np.array(y) > target.sign * worst, worst, y)
+                axes.plot(x, shown, color=style.color, linewidth=1)
         charts.use_log_if_wide(axes, "x")
         axes.set_title(study_plots.short(name), fontsize="medium", pad=10)
         axes.set_xlabel("learning rate")
-        if axes.get_subplotspec().is_first_col():  # type: ignore[union-attr]
-            axes.set_ylabel(target.metric if is_final else study_plots.measure_label(family[0]))
+        if charts.is_first_column(axes):
+            measure = study_plots.measure_label(family[0])
+            axes.set_ylabel(metric_label(target.metric) if is_final else measure)
     charts.use_log_if_wide(grid[0])
     charts.add_styled_legend(figure, dict(zip(labels, styles, strict=True)))
+
+
+def _statistic(family: Family) -> str:
+    is_final = family[0].plan.target.objective == "final"
+    return "mean, with its 95% interval, or its median if a run diverged" if is_final else "median"
+
+
+def _result(workload: WorkloadResults, entry: Entry) -> tuple[float, float, float]:
+    """A mean would hide the runs that diverged or missed the target."""
+    if workload.plan.target.objective == "final":
+        own = estimate_of(workload, entry)
+        if not (own.num_diverged or own.withheld):
+            return own.mean, own.ci_low, own.ci_high
+    return study_plots.retest_median(workload, entry), math.nan, math.nan
 
 
 def _resolution(family: Family, key: str) -> PageTable:

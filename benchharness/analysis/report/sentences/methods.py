@@ -44,6 +44,7 @@ def methods(results: Results, ledger: Ledger, scalings: Sequence[Scaling]) -> st
             *about_hparams(results),
             *_tests(results),
             *_speedups(scalings, bool(results.manifest.precision)),
+            *_follow_ups(results),
             *_environment(results),
         ]
     )
@@ -70,6 +71,10 @@ def _workload(name: str, family: Sequence[WorkloadResults]) -> Iterator[str]:
     steps = _listed(run.point.num_train_steps for run in runs)
     sizes = _listed(sorted(run.point.examples_per_step for run in runs))
     text = f"The workload {name} trains {what} for {steps} steps of {sizes} examples"
+    if tokens := _listed(plan.size.tokens_per_example or None for plan in plans):
+        text += f" of {tokens} tokens"
+    if data := _listed(p.cell.data or None for p in plans if p.cell and not p.is_baseline_only):
+        text += f" ({data})"
     commands = (run.record.metadata.get("run_options", {}).get("command") for run in runs)
     if command := next(filter(None, commands), None):
         text = f"The workload {name} runs `{shlex.join(map(str, command))}` for {steps} steps"
@@ -197,7 +202,7 @@ def _tests(results: Results) -> Iterator[str]:
     )
     entries = [entry for workload in results.workloads for entry in workload.entries]
     yield from filter(None, [tuning_sentences.limit_of_scope(entries)])
-    retests = [run for run in results.runs if run.phase == "retest"]
+    retests = [run for entry in entries for run in entry.retests]
     diverged = sum(run.status == "diverged" for run in retests)
     yield f"Of {counted(len(retests), 'retest run')}, {diverged or 'none'} diverged."
     if failed := sum(entry.failed_searches for entry in entries):
@@ -213,8 +218,8 @@ def _speedups(scalings: Sequence[Scaling], has_precision: bool) -> Iterator[str]
     if not scalings:
         return
     yield (
-        f"The speed-up is the number of examples that {scalings[0].baseline} needs to reach an "
-        "algorithm's final result, divided by the number that the algorithm used."
+        f"The speed-up is the amount of data that {scalings[0].baseline} needs to reach an "
+        "algorithm's final result, divided by the amount that the algorithm used."
     )
     bracketed = [scaling.scales[0].baseline.is_bracketed for scaling in scalings]
     if not all(bracketed):
@@ -233,6 +238,23 @@ def _speedups(scalings: Sequence[Scaling], has_precision: bool) -> Iterator[str]
         yield "Each algorithm's variance was pooled over its own budgets, in log loss."
     if any(len(scaling.scales) > 1 for scaling in scalings):
         yield "The trend is a t-test of the slope of the log speed-up across scales."
+
+
+def _follow_ups(results: Results) -> Iterator[str]:
+    origins = [e.search.origin for w in results.workloads for e in w.follow_ups]
+    kinds = collections.Counter(origin.kind for origin in origins if origin)
+    if count := kinds["ablation"]:
+        yield (
+            "Each ablation was tuned and retested like its parent, and compared with it by the "
+            f"same test, with Holm's correction for {counted(count, 'ablation')}."
+        )
+    if kinds["sensitivity"]:
+        yield (
+            "For sensitivity, each repeat's selected point was retested with one hparam multiplied "
+            "by 1/4, 1/2, 2 and 4."
+        )
+    if kinds["tuning_curve"]:
+        yield "We also retested what each search would have selected after fewer trials."
 
 
 def _environment(results: Results) -> Iterator[str]:

@@ -18,6 +18,8 @@ def introduction(results: Results, ledger: Ledger) -> str:
     if (repeats := len(manifest.retest_seeds)) > 1:
         sentences.append(f"All this was repeated independently, {repeats} times in all.")
     sentences.append("Verdicts rest on the retest alone, and brackets hold 95% intervals.")
+    if manifest.exploratory:
+        sentences.append("The study was changed after a report, so it is exploratory.")
     return " ".join(sentences)
 
 

@@ -17,7 +17,7 @@ from benchharness.analysis.statistics.withholding import (
     why_incomparable,
     why_unjudged,
 )
-from benchharness.plan.manifest import Cell, Manifest
+from benchharness.plan.manifest import Cell, Manifest, Variation
 from benchharness.results.formatting import join_some
 from benchharness.results.study_results import Entry, Results, Run, WorkloadResults
 
@@ -51,9 +51,16 @@ class Scale:
     num_params: int | None
     baseline: Baseline
     measurements: list[CellResult]
+    tokens_per_example: int = 0
 
-    def at(self, algorithm: str, budget: int) -> CellResult:
-        return next(m for m in self.measurements if (m.algorithm, m.budget) == (algorithm, budget))
+    @property
+    def unit(self) -> str:
+        """Of its data."""
+        return "tokens" if self.tokens_per_example else "examples"
+
+    def at(self, algorithm: str, length: str) -> CellResult:
+        own = (each for each in self.measurements if each.algorithm == algorithm)
+        return next(each for each in own if each.cell.length == length)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,10 +72,15 @@ class Scaling:
     sign: int
     baseline: str
     algorithms: list[str]
-    budgets: list[int]
-    """Those of every algorithm."""
+    budgets: dict[int, str]
+    """Those of every algorithm: the steps at the file's first scale, and the `length`."""
     scales: list[Scale]
     """From small to large."""
+    variation: Variation | None = None
+
+    @property
+    def longest(self) -> str:
+        return self.budgets[max(self.budgets)]
 
     @property
     def rivals(self) -> list[str]:
@@ -84,6 +96,9 @@ class Scaling:
         sizes = [scale.num_params for scale in self.scales if scale.num_params]
         return sizes if len(set(sizes)) == len(self.scales) else []
 
+    def scale_named(self, name: str) -> Scale:
+        return next(scale for scale in self.scales if scale.name == name)
+
     def entries_of(self, algorithm: str) -> list[Entry]:
         """All that its speed-ups rest on: its own, and the baseline's."""
         return [m.entry for m in self.measurements if m.algorithm in (algorithm, self.baseline)]
@@ -95,7 +110,11 @@ class Scaling:
         positions = [math.log(size) for size in self.sizes] or range(len(self.scales))
         found = [
             trend_of(
-                positions, {b: [s.at(name, b).speedup for s in self.scales] for b in self.budgets}
+                positions,
+                {
+                    b: [s.at(name, own).speedup for s in self.scales]
+                    for b, own in self.budgets.items()
+                },
             )
             for name in self.rivals
         ]
@@ -121,10 +140,10 @@ def scalings_of(results: Results) -> list[Scaling]:
         scales = [_scale(scale, cells, results.manifest) for scale, cells in grid.items()]
         if all(scale.num_params for scale in scales):
             scales.sort(key=lambda scale: scale.num_params or 0)
-        budgets = [cell.budget or 0 for cell, _ in first if not cell.is_baseline_only]
+        budgets = {cell.budget or 0: cell.length for cell, _ in first if not cell.is_baseline_only}
         metric, sign = first[0][1].metric, first[0][1].plan.target.sign
-        algorithms = results.manifest.algorithms
-        found.append(Scaling(name, metric, sign, baseline, algorithms, budgets, scales))
+        algorithms, variation = results.manifest.algorithms, first[0][1].plan.variation
+        found.append(Scaling(name, metric, sign, baseline, algorithms, budgets, scales, variation))
     return found
 
 
@@ -159,7 +178,8 @@ def _scale(name: str, cells: Sequence[tuple[Cell, WorkloadResults]], manifest: M
                 )
             measurements.append(CellResult(cell, entry, losses, speedup, by_time, withheld))
     sizes = (run.record.metadata.get("num_params") for entry in own for run in entry.runs)
-    return Scale(name, next(filter(None, sizes), None), curve, measurements)
+    tokens = cells[0][1].plan.size.tokens_per_example
+    return Scale(name, next(filter(None, sizes), None), curve, measurements, tokens)
 
 
 def _with_pooled_noise(found: _Found, first_repeats: int | None) -> _Found:

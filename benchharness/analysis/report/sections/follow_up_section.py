@@ -1,0 +1,242 @@
+"""What a study's page says of its follow-ups. Each kind has a sentence, a plot and a table."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import pandas as pd
+
+from benchharness.analysis.report.labels import hparam_label
+from benchharness.analysis.report.page import PageTable, Plot, Section
+from benchharness.analysis.report.plots import follow_up_plots, study_plots
+from benchharness.analysis.report.plots.follow_up_plots import FACTOR_NAMES, Lines
+from benchharness.analysis.report.sentences.tuning_sentences import limit_of_scope
+from benchharness.analysis.statistics import follow_ups
+from benchharness.analysis.statistics.follow_ups import Ablation, Estimate
+from benchharness.analysis.statistics.pairing import objective_sign
+from benchharness.analysis.statistics.verdicts import Comparison, measure_of
+from benchharness.plan.manifest import UNDECIDED
+from benchharness.results.formatting import (
+    NO_VALUE,
+    format_interval,
+    format_value,
+    join_some,
+    join_with_and,
+)
+from benchharness.results.study_results import Results, WorkloadResults
+
+_MARKS = "A cross on the top edge means that some runs diverged, which the mean leaves out."
+
+
+@dataclasses.dataclass
+class FollowUps:
+    results: Results
+
+    def __post_init__(self) -> None:
+        self.sections: list[Section] = []
+        self._rows: dict[str, list[dict[str, Any]]] = collections.defaultdict(list)
+        ablations = follow_ups.ablations_of(self.results)
+        for workload in self.results.workloads:
+            self._add_ablations(
+                workload, [a for a in ablations if a.row.workload == workload.plan.name]
+            )
+            self._add_sensitivity(workload)
+            self._add_tuning_curve(workload)
+
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {name: pd.DataFrame(rows) for name, rows in self._rows.items()}
+
+    def _add_ablations(self, workload: WorkloadResults, found: Sequence[Ablation]) -> None:
+        if not found:
+            return
+        for origin, row in found:
+            self._rows["ablations"].append(
+                {"algorithm": origin.algorithm, "ablation": origin.label}
+                | {key: getattr(row, key) for key in ("difference", "ci_low", "ci_high")}
+                | {"verdict": origin.label if row.verdict == row.algorithm_a else row.verdict}
+                | {key: getattr(row, key) for key in ("p_value", "equivalent", "fragile")}
+                | {key: getattr(row, key) for key in ("workload", "measure", "scope", "withheld")}
+            )
+        measure, limit = study_plots.measure_label(workload), limit_of_scope(workload.entries)
+        caption = (
+            f"The change in the {measure} from each ablation, with its 95% interval. Each variant "
+            "was tuned like its parent."
+        )
+        rows = [
+            {
+                "Algorithm": origin.algorithm,
+                "Ablation": origin.label,
+                "Change": format_interval(row.difference, row.ci_low, row.ci_high),
+                "p": format_value(row.p_value),
+                "The variant is": f"withheld: {row.withheld}" if row.withheld else _outcome(row),
+            }
+            for origin, row in found
+        ]
+        about = (
+            " The p-values are corrected for all the study's ablations, and the intervals are not."
+        )
+        blocks: list[Plot | PageTable] = [PageTable("Each ablation", caption + about, rows, limit)]
+        if drawn := [each for each in found if math.isfinite(each.row.difference)]:
+            caption += " A filled dot is a difference, after allowing for the number of ablations."
+            draw = partial(follow_up_plots.ablations, workload=workload, found=drawn)
+            blocks.insert(
+                0,
+                Plot(
+                    f"{workload.plan.folder}-ablations", "Which part matters", caption, draw, limit
+                ),
+            )
+        finding = " ".join(_about_ablations(found, measure))
+        self.sections.append(Section(f"Ablations on {workload.plan.name}", blocks, finding))
+
+    def _add_sensitivity(self, workload: WorkloadResults) -> None:
+        by_hparam: dict[str, dict[str, dict[float, Estimate]]] = {}
+        keys: dict[str, str] = {}  # Algorithms may have different keys for the learning rate.
+        for origin, entry in follow_ups.of_kind(workload, "sensitivity"):
+            estimate = follow_ups.estimate_of(workload, entry)
+            lines = by_hparam.setdefault(
+                keys.setdefault(hparam_label(origin.label), origin.label), {}
+            )
+            lines.setdefault(origin.algorithm, {})[origin.amount] = estimate
+            about = {"algorithm": origin.algorithm, "hparam": origin.label, "factor": origin.amount}
+            self._rows["sensitivity"].append(_row(about, estimate, workload))
+        if not by_hparam:
+            return
+        rows = [
+            {"Hparam": hparam_label(key), "Algorithm": name}
+            | {FACTOR_NAMES.get(f, f"{f:g}"): _cell(estimate) for f, estimate in line.items()}
+            for key, lines in by_hparam.items()
+            for name, line in lines.items()
+        ]
+        caption = (
+            f"The mean {study_plots.measure_label(workload)}, with its 95% interval, when one "
+            "hparam of each algorithm's own selected point is multiplied by a factor."
+        )
+        draw = partial(follow_up_plots.sensitivity, by_hparam=by_hparam)
+        finding = " ".join(_about_sensitivity(k, own, workload) for k, own in by_hparam.items())
+        self._add(
+            workload, "Sensitivity", "How much a wrong value costs", caption, draw, rows, finding
+        )
+
+    def _add_tuning_curve(self, workload: WorkloadResults) -> None:
+        lines: dict[str, dict[float, Estimate]] = {}
+        for origin, entry in follow_ups.of_kind(workload, "tuning_curve"):
+            estimate = follow_ups.estimate_of(workload, entry)
+            lines.setdefault(origin.algorithm, {})[origin.amount] = estimate
+            about = {"algorithm": origin.algorithm, "num_trials": int(origin.amount)}
+            self._rows["tuning_curve"].append(_row(about, estimate, workload))
+        if not lines:
+            return
+        counts = sorted({count for line in lines.values() for count in line})
+        rows = [
+            {"Algorithm": name}
+            | {f"{n:,.0f} trials": _cell(line.get(n, Estimate())) for n in counts}
+            for name, line in lines.items()
+        ]
+        caption = (
+            f"The mean {study_plots.measure_label(workload)}, with its 95% interval, of the point "
+            "that each search would have selected after so many trials, on new seeds."
+        )
+        baseline = self.results.manifest.baseline
+        reference = baseline if baseline in lines else next(iter(lines))
+        tested = follow_ups.with_less_tuning(workload, reference)
+        finding = " ".join(_about_tuning(tested)) or _about_gains(lines, workload)
+        draw = partial(follow_up_plots.tuning_curve, lines=lines)
+        self._add(workload, "Tuning curve", "With less tuning", caption, draw, rows, finding)
+
+    def _add(
+        self,
+        workload: WorkloadResults,
+        kind: str,
+        title: str,
+        caption: str,
+        draw: partial[None],
+        rows: list[dict[str, str]],
+        finding: str,
+    ) -> None:
+        names = study_plots.names_of(
+            study_plots.first_few(workload, self.results.manifest.candidates)
+        )
+        limit, stem = limit_of_scope(workload.entries), kind.lower().replace(" ", "-")
+        has_diverged = any("diverged" in cell for row in rows for cell in row.values())
+        about = f"{caption} {_MARKS}" if has_diverged else caption
+        draw = partial(draw, workload=workload, names=names)
+        plot = Plot(f"{workload.plan.folder}-{stem}", title, about, draw, limit)
+        blocks: list[Plot | PageTable] = [plot, PageTable("The means", caption, rows, limit)]
+        self.sections.append(Section(f"{kind} on {workload.plan.name}", blocks, finding))
+
+
+def _row(about: dict[str, Any], estimate: Estimate, workload: WorkloadResults) -> dict[str, Any]:
+    return (
+        about | vars(estimate) | {"workload": workload.plan.name, "measure": measure_of(workload)}
+    )
+
+
+def _cell(estimate: Estimate) -> str:
+    if math.isnan(estimate.mean):
+        return "diverged" if estimate.num_diverged else NO_VALUE
+    text = format_interval(estimate.mean, estimate.ci_low, estimate.ci_high)
+    return f"{text}, {estimate.num_diverged} diverged" if estimate.num_diverged else text
+
+
+def _outcome(row: Comparison) -> str:
+    if row.verdict == UNDECIDED:
+        return "equivalent" if row.equivalent else "not told apart"
+    return ("better" if row.verdict == row.algorithm_a else "worse") + " (fragile)" * row.fragile
+
+
+def _about_ablations(found: Sequence[Ablation], measure: str) -> Iterator[str]:
+    for origin, row in found:
+        subject = f"With {origin.label}, {origin.algorithm}"
+        if row.withheld:
+            yield f"{subject} has no verdict, because {row.withheld}."
+        elif math.isnan(row.difference):
+            yield f"{subject} is {_outcome(row)}: one of the two always diverged."
+        else:
+            outcome = _outcome(row).replace("not told apart", "not shown to differ")
+            change = format_interval(row.difference, row.ci_low, row.ci_high)
+            yield f"{subject} is {outcome}: its {measure} changes by {change}."
+
+
+def _about_sensitivity(key: str, lines: Lines, workload: WorkloadResults) -> str:
+    def cost(line: Any, factors: tuple[float, float]) -> str:
+        near = [line[factor] for factor in factors]
+        if any(each.num_diverged for each in near):
+            return "a divergence"
+        changes = (objective_sign(workload) * (each.mean - line[1].mean) for each in near)
+        known = [change for change in changes if math.isfinite(change)]
+        return format_value(max([*known, 0.0])) if known else "an unknown amount"
+
+    each = [
+        f"{name} {cost(line, (0.5, 2))} and {cost(line, (0.25, 4))}" for name, line in lines.items()
+    ]
+    return (
+        f"On the worse side, missing the selected {hparam_label(key)} by a factor of 2 and of 4 "
+        f"costs {'; '.join(each[:6])}."
+    )
+
+
+def _about_tuning(tested: Sequence[tuple[int, Comparison]]) -> Iterator[str]:
+    by_rival: dict[str, dict[str, list[str]]] = collections.defaultdict(dict)
+    for count, row in tested:
+        verbs = {row.algorithm_a: "beats", row.algorithm_b: "loses to"}
+        verb = verbs.get(row.verdict, "cannot be told apart from")
+        verb = "has no verdict against" if row.withheld else verb
+        by_rival[row.algorithm_a].setdefault(f"{verb} {row.algorithm_b}", []).append(f"{count:,}")
+    for rival, counts in by_rival.items():
+        clauses = (f"{what} after {join_with_and(own)} trials" for what, own in counts.items())
+        yield f"{rival} {', and '.join(clauses)}."
+
+
+def _about_gains(lines: Lines, workload: WorkloadResults) -> str:
+    """For where no two algorithms had as many trials."""
+    sign, each = objective_sign(workload), []
+    for name, line in lines.items():
+        gain = sign * (line[min(line)].mean - line[max(line)].mean)
+        each.append(
+            f"from {min(line):,.0f} to {max(line):,.0f} trials, {name} gains {format_value(gain)}"
+        )
+    return f"Going {join_some(each)}."

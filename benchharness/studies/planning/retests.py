@@ -1,0 +1,175 @@
+"""The follow-ups that retest other points than a finished search selected.
+
+`sensitivity` scales one hparam of the selected point. `tuning_curve` takes the points that
+shorter searches would have selected.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from benchharness.errors import InputError, suggestion
+from benchharness.hyperparameters.merging import flatten
+from benchharness.plan.dimension import is_rate
+from benchharness.plan.manifest import Origin, Point, Search, folder_name
+from benchharness.plan.spaces import RATE, value_of
+from benchharness.results.records import FINISHED
+from benchharness.results.study_results import select
+from benchharness.studies.planning.searching import Searcher
+from benchharness.studies.search.transfer import rates_of
+from benchharness.studies.spec.study_file import Study
+
+FACTORS = (0.25, 0.5, 1.0, 2.0, 4.0)
+_FEWEST_TRIALS = 4
+_COMPLEMENT = "1 - "
+
+
+class Retests:
+    """Those of one search. `peers` are all the algorithms on its workload."""
+
+    def __init__(self, searcher: Searcher, peers: Sequence[Searcher], goes_on: bool) -> None:
+        self.searcher, study = searcher, searcher.study
+        found = {name: _key_for(name, searcher) for name in study.sensitivity}
+        self.keys = {name: key for name, key in found.items() if key}
+        """For each name under `sensitivity` that it has, its own key."""
+        # Twice a momentum of 0.9 is no momentum. Half its memory is.
+        ranges = (pair for peer in peers for pair in peer.setting.space.dimensions.items())
+        averages = {key for key, dimension in ranges if dimension.scaling == "one_minus_log"}
+        self._labels = [
+            _COMPLEMENT * (k in averages) + k for k in dict.fromkeys(self.keys.values())
+        ]
+        stored = searcher.stored.workload.follow_ups if goes_on and searcher.stored else ()
+        self._stored = {search.origin: search for search in stored}
+        self._known: tuple[Search, list[Search]] | None = None
+
+    @property
+    def has_tuning_curve(self) -> bool:
+        """A search that goes on from another has had more trials than its own."""
+        searcher, space = self.searcher, self.searcher.setting.space
+        is_own = not (searcher.plan.tuned_at or searcher.plan.starts_from)
+        has_choice = bool(space.dimensions) or len(space.listed) > 1
+        return searcher.study.tuning_curve and is_own and has_choice
+
+    def planned(self, search: Search, budget: int) -> list[Search]:
+        """They have no points until every repeat of `search` has finished."""
+        if self._known and self._known[0] == search:
+            return self._known[1]
+        if not (origins := list(self._origins(budget))):
+            return []
+        outline = Search(
+            algorithm=search.algorithm,
+            folder=folder_name(f"{search.algorithm} (follow-ups)"),
+            space={},
+            repeats=((),) * len(search.repeats),
+        )
+        if (selected := self._selected(search)) is None:
+            waiting = tuple(range(len(search.repeats)))
+            return [dataclasses.replace(outline, origin=o, open_repeats=waiting) for o in origins]
+        found = [self._filled(outline, origin, selected) for origin in origins]
+        self._known = search, found
+        return found
+
+    def _origins(self, budget: int) -> Iterator[Origin]:
+        name, space = self.searcher.algorithm.name, self.searcher.setting.space
+        for label in self._labels:
+            for factor in FACTORS:
+                yield Origin(kind="sensitivity", algorithm=name, label=label, amount=factor)
+        if self.has_tuning_curve:
+            most = budget if space.dimensions else min(budget, len(space.listed))
+            fewer = (_FEWEST_TRIALS * 2**power for power in range(most.bit_length()))
+            for count in (*(count for count in fewer if count < most), most):
+                yield Origin(kind="tuning_curve", algorithm=name, amount=count)
+
+    def _selected(self, search: Search) -> list[Point | None] | None:
+        """For each repeat, once all have finished. A repeat that always diverged has none."""
+        if search.open_repeats:
+            return None
+        found = []
+        for repeat, points in enumerate(search.repeats):
+            runs = [self.searcher.read_run(repeat, *pair) for pair in enumerate(points)]
+            if any(run.status not in FINISHED for run in runs):
+                return None
+            run = select(runs, dict(enumerate(search.selected)).get(repeat))
+            found.append(run.point if run else None)
+        return found
+
+    def _filled(self, outline: Search, origin: Origin, selected: list[Point | None]) -> Search:
+        try:
+            repeats = [
+                (self._point(origin, repeat, own) if own else ())
+                for repeat, own in enumerate(selected)
+            ]
+        except InputError as error:  # Only the selected value tells whether its multiple is valid.
+            return dataclasses.replace(outline, origin=origin, refusal=str(error).removesuffix("."))
+        return dataclasses.replace(outline, origin=origin, repeats=tuple(repeats))
+
+    def _point(self, origin: Origin, repeat: int, selected: Point) -> tuple[Point, ...]:
+        values = dict(selected.hparams)
+        if origin.kind == "tuning_curve":
+            if not (earlier := self._selected_after(origin, repeat)):
+                return ()
+            values = dict(earlier.hparams)
+        elif origin.amount != 1:
+            key = origin.label.removeprefix(_COMPLEMENT)
+            values[key] = _scaled(value_of(key, self.searcher.hparams_at(values)), origin)
+        return (selected if values == selected.hparams else self.searcher.point_to_retest(values),)
+
+    def _selected_after(self, origin: Origin, repeat: int) -> Point | None:
+        """A stored choice stands, since another machine may round the model differently."""
+        rounds, stored = self.searcher.rounds[repeat], self._stored.get(origin)
+        rounds.has_finished()  # It reads the trials.
+        tried = [point.hparams for point in rounds.points]
+        for point in dict(enumerate(stored.repeats)).get(repeat, ()) if stored else ():
+            if rounds.selects_by_model and origin.amount < rounds.budget and point.hparams in tried:
+                return point
+        return rounds.best_after(int(origin.amount))
+
+
+def check_are_of_use(study: Study, everyone: Sequence[Retests]) -> None:
+    for name in study.sensitivity:
+        if not any(name in each.keys for each in everyone):
+            searchers = (each.searcher for each in everyone)
+            known = {k for each in searchers for k in flatten(each.hparams_at(each.typical()))}
+            hint = "" if name in known else suggestion(name, known)
+            raise InputError(
+                f"sensitivity has {name}, but no algorithm has that as a number other than 0.{hint}"
+            )
+    if study.tuning_curve and not any(each.has_tuning_curve for each in everyone):
+        raise InputError("tuning_curve needs an algorithm that is tuned.")
+
+
+def _key_for(name: str, searcher: Searcher) -> str | None:
+    """`beta1` is `opt_hparams.beta1`, and the rate is whichever key the algorithm has for it."""
+    point = searcher.typical()
+    built = searcher.hparams_at(point)
+    keys = [name, f"opt_hparams.{name}", f"lr_hparams.{name}"]
+    if name == RATE or (is_rate(name) and "." not in name):
+        keys = [*filter(None, [searcher.setting.space.rate]), *rates_of(point, built)]
+    for key in keys:
+        number = _number(value_of(key, built))
+        if number or (number == 0 and key in searcher.setting.space.dimensions):
+            return key
+    return None
+
+
+def _number(value: Any) -> float | None:
+    """5.0 for `5%`."""
+    if isinstance(value, str) and value.removesuffix("%").replace(".", "", 1).isdecimal():
+        return float(value.removesuffix("%"))
+    return value if type(value) in (int, float) and math.isfinite(value) else None
+
+
+def _scaled(value: Any, origin: Origin) -> Any:
+    key, number = origin.label.removeprefix(_COMPLEMENT), _number(value)
+    if number is None:
+        raise InputError(f"a selected {key} is {value}, which is not a number")
+    if key != origin.label:
+        if (scaled := round(1 - origin.amount * (1 - number), 12)) < 0:
+            raise InputError(f"{key} would be below 0")
+        return scaled
+    if isinstance(value, str):
+        return f"{origin.amount * number:g}%"
+    if type(value) is int and value and not round(origin.amount * value):
+        raise InputError(f"{key} would round to 0")
+    return round(origin.amount * value) if type(value) is int else origin.amount * value

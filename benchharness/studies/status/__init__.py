@@ -1,0 +1,1 @@
+"""How far a study has come. Nothing here takes a lock."""
