@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -119,6 +120,33 @@ def test_a_file_without_one_optimizer_is_refused_before_any_training(
 ):
     assert app.run(["compare", write(tmp_path, "mine.py", source) + member, *FLAGS]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "runs").exists()
+
+
+def test_an_ablation_goes_to_the_candidates_that_have_it_and_stays_in_their_directory():
+    asked = {"ablate": ("nesterov=False", "grad_clip = null"), "tuning_curve": True}
+    found = algorithms("muon", "lion", **asked)
+    unclipped = {"grad_clip=null": {"grad_clip": None}}
+    assert {name: each.get("ablations") for name, each in found.items()} == {
+        "adamw": None,
+        "muon": {"nesterov=false": {"opt_hparams.nesterov": False}} | unclipped,
+        "lion": unclipped,
+    }
+    write_study_file(Path("runs/muon"), derive(["muon"], Design(), TINY))
+    assert default_directory(derive(["muon"], Design(**asked), TINY)) == Path("runs/muon")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--ablate=nesterov", "must be KEY=VALUE"),
+        ("--ablate=nesterof=false", "Did you mean .*nesterov"),
+        ("--ablate=nesterov=true", "changes nothing"),
+        ("--sensitivity=momentun", "Did you mean .*momentum"),
+    ],
+)
+def test_a_mistaken_follow_up_is_refused_before_any_training(tmp_path, capsys, flag, message):
+    assert app.run(["compare", "muon", flag, *FLAGS]) == 2
+    assert re.search(message, capsys.readouterr().err) and not (tmp_path / "runs").exists()
 
 
 def test_a_range_of_the_model_is_searched_for_the_baseline_too_and_the_rate_is_not():

@@ -4,7 +4,8 @@ import dataclasses
 
 import pytest
 
-from benchharness.analysis.report.page import paper_to_latex, to_html, to_latex
+from benchharness.analysis.report.latex import paper_to_latex, to_latex
+from benchharness.analysis.report.page import to_html
 from benchharness.analysis.report.study_page import study_page
 from benchharness.plan.dimension import Dimension
 from benchharness.plan.manifest import AS_IT_IS
@@ -43,7 +44,7 @@ def test_with_fewer_than_three_repeats_every_interval_is_about_two_configuration
     texts = [block.limit for block in (*blocks, page.paper_table) if "95%" in block.caption]
     assert len(texts) == 4
     texts += [page.verdicts["w"], page.methods, to_latex(page.summaries)]
-    texts.append(paper_to_latex("", page.paper_table))
+    texts.append(paper_to_latex(dataclasses.replace(page, methods=""), {}))
     assert [LIMIT in text for text in texts] == [is_limited] * 8
     assert to_html(page, {}).count(LIMIT) == 6 * is_limited
     scopes = {*page.tables["summary"].scope, *page.tables["comparisons"].scope}

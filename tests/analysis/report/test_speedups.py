@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from benchharness.analysis.report.page import paper_to_latex, to_html
+from benchharness.analysis.report.latex import paper_to_latex
+from benchharness.analysis.report.page import to_html
 from benchharness.analysis.report.study_page import study_page
 from benchharness.analysis.report.writing import write_report
 from benchharness.errors import InputError
@@ -99,7 +100,7 @@ def test_a_result_beyond_the_baselines_is_marked_everywhere():
     assert list(rival_rows(page).extrapolated) == [False, True] * 2
     assert "by extrapolation at small" in page.headlines["Speed-up of b over a on w"]
     assert "2 of the speed-ups are extrapolated, from results better" in page.warnings[0]
-    assert paper_to_latex("", page.paper_table).count(r"\dag") == 3
+    assert paper_to_latex(page, {}).count(r"\dag") == 3
     assert page.tables["trends"].budgets[0] == (100,)
     assert "The trend is that after 100 steps." in page.headlines["Speed-up of b over a on w"]
 
@@ -160,7 +161,7 @@ def test_the_paper_has_the_protocol_and_one_table_in_which_names_stay_text():
         "Of 48 retest runs, none diverged",
     ):
         assert fact in page.methods
-    latex = paper_to_latex(page.methods, page.paper_table)
+    latex = paper_to_latex(page, {})
     assert r"\input" not in latex
     assert latex.count(r"\begin{table}") == 1
     assert latex.count(r"{\textbackslash{}input\{x\}\_50\%\&\$\#} &") == 2

@@ -1,10 +1,11 @@
 """Runs that cannot be compared fairly get no verdict, and the report says why."""
 
+import dataclasses
 import json
 
 import pytest
 
-from benchharness.analysis.report.page import paper_to_latex
+from benchharness.analysis.report.latex import paper_to_latex
 from benchharness.analysis.report.study_page import study_page
 from tests.analysis.support import compared, plan, results, trial, write_study
 
@@ -32,7 +33,7 @@ def test_final_values_from_the_middle_of_a_schedule_get_no_verdict(reason, optio
     why = f"{option} cut the schedule of b short, as early as step 20 of 40"
     assert page.verdicts["w"] == f"No verdict, because {why}."
     assert [row["Result"] == "withheld" for row in page.paper_table.rows] == [False, True]
-    assert "cut the schedule" in paper_to_latex("", page.paper_table, page.caveats)
+    assert "cut the schedule" in paper_to_latex(dataclasses.replace(page, methods=""), {})
     assert compared(plan(objective="steps", value=5), outcome)[0].verdict == "a"
 
 

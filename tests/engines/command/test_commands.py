@@ -67,6 +67,22 @@ def test_a_command_in_awk_gets_its_true_speed_up_and_no_reader_runs_it(tmp_path)
     assert "out/study_source/bowl.sh" in zipfile.ZipFile(tmp_path / "out.zip").namelist()
 
 
+def test_follow_ups_and_budgets_in_data_work_for_a_command(tmp_path):
+    fast = {"hparam_overrides": {"pace": 2}, "ablations": {"idle": {"pace": 1}}}
+    workload = {"num_train_steps": None, "budgets": ["800 examples"]}
+    workload |= {"hparam_overrides": {"batch_size": 8}}
+    workload |= {"command": "sh bowl.sh {num_train_steps} {seed} {lr} {pace} {batch_size}"}
+    algorithms = {"fast": fast | {"search_space": SPACE}}
+    file = bowl_study(tmp_path, workload, algorithms=algorithms)
+    assert (
+        app.run(["sweep", str(file), f"--experiment_dir={tmp_path / 'out'}", "--sensitivity"]) == 0
+    )
+    [difference] = pd.read_csv(tmp_path / "out/ablations.csv").difference
+    assert difference == pytest.approx(100**-0.5 - 200**-0.5, rel=0.03)
+    assert pd.read_csv(tmp_path / "out/sensitivity.csv")["mean"].nunique() == 5
+    assert len(calls(tmp_path)) == 2 * 4 + 4 * 2
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM], ids=["kill", "term"])
 @pytest.mark.sampled("kill")
 def test_a_killed_study_leaves_no_process_and_reruns_only_what_was_in_flight(tmp_path, number):

@@ -87,7 +87,9 @@ def test_sensitivity_scales_the_rate_that_each_repeat_selected(added):
 @pytest.mark.parametrize("changes", [{}, {"selection": "best"}, {"prune": True}])
 def test_the_tuning_curve_is_what_shorter_studies_find(tmp_path, changes):
     changes = changes | {"num_studies": 3}
-    curve = run(study(num_trials=10, tuning_curve=True, **changes), tmp_path / "whole").tables["tuning_curve"]
+    curve = run(study(num_trials=10, tuning_curve=True, **changes), tmp_path / "whole").tables[
+        "tuning_curve"
+    ]
     assert list(curve)[:5] == ["algorithm", "num_trials", "mean", "ci_low", "ci_high"]
     assert list(curve.num_trials) == [4, 8, 10] * 2
     for count in (4, 8):
@@ -134,7 +136,12 @@ def test_shards_run_them_too(added, tmp_path):
     "w",
     [
         {"budgets": [50], "baseline_budgets": "auto", "scales": {"s": {}, "l": {"size": 9}}},
-        {"budgets": [50], "baseline_budgets": [200], "scales": {"s": {}, "l": {"size": 9}}, "tune_at": "s"},
+        {
+            "budgets": [50],
+            "baseline_budgets": [200],
+            "scales": {"s": {}, "l": {"size": 9}},
+            "tune_at": "s",
+        },
     ],
 )
 def test_an_ablation_gets_its_parents_trials_at_every_scale_and_moves_no_budget(tmp_path, w):
