@@ -223,7 +223,8 @@ def _progress(workload: WorkloadResults, manifest: Manifest, which: str) -> Plot
         caption += " Second: the best to expect from so many of these trials in a random order."
     caption += " A curve that flattens early belongs to an algorithm that is easy to tune."
     draw = partial(tuning_plots.best_against_trials, workload=workload, with_expected=is_random)
-    return Plot(f"{workload.plan.folder}-tuning", "What tuning buys", caption + which, draw)
+    limit = limit_of_scope(workload.entries) * (len(manifest.retest_seeds) >= MIN_REPEATS)
+    return Plot(f"{workload.plan.folder}-tuning", "What tuning buys", caption + which, draw, limit)
 
 
 def _tried(workload: WorkloadResults, which: str) -> Plot:

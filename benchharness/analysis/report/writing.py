@@ -36,6 +36,7 @@ def write_report(
     output: Path | None = None,
     read: Callable[[Path], Record] = read_record,
     style: str | None = None,
+    is_final: bool = True,
 ) -> WrittenReport:
     """`style` is that of the PDF files, which `paper.tex` then includes."""
     # These import matplotlib.
@@ -80,7 +81,8 @@ def write_report(
     _prepare_folder(output, list(files))
     for name, content in files.items():
         write_atomically(output / name, with_urls(content) if isinstance(content, str) else content)
-    flush(output)  # No verdict is shown before the bucket has it.
+    if is_final:
+        flush(output)  # No verdict is shown before the bucket has it.
     sentences = page.headlines | page.verdicts | page.findings
     lines = [f"{name}: {sentence}" for name, sentence in sentences.items()]
     lines += [*page.notes, *(f"Warning: {warning}" for warning in page.warnings)]

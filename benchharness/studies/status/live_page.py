@@ -31,7 +31,7 @@ class LivePage:
             if not was_reported(plan.directory):
                 write_placeholder(plan.directory, _page(plan))
             elif not is_first:
-                write_report([plan.directory], read=plan.read)
+                write_report([plan.directory], read=plan.read, is_final=False)
         self._due = began + max(_SECONDS, (time.monotonic() - began) / _MAX_SHARE_OF_TIME)
 
 

@@ -42,10 +42,10 @@ def test_with_fewer_than_three_repeats_every_interval_is_about_two_configuration
     page, is_limited = page_of(plan(repeats=repeats)), repeats < 3
     blocks = [block for section in page.sections for block in section.blocks]
     texts = [block.limit for block in (*blocks, page.paper_table) if "95%" in block.caption]
-    assert len(texts) == 4
+    assert len(texts) == 4 + (not is_limited)  # With repeats, the tuning has a band.
     texts += [page.verdicts["w"], page.methods, to_latex(page.summaries)]
     texts.append(paper_to_latex(dataclasses.replace(page, methods=""), {}))
-    assert [LIMIT in text for text in texts] == [is_limited] * 8
+    assert [LIMIT in text for text in texts] == [is_limited] * len(texts)
     assert to_html(page, {}).count(LIMIT) == 6 * is_limited
     scopes = {*page.tables["summary"].scope, *page.tables["comparisons"].scope}
     assert scopes == {"configurations" if is_limited else "algorithms"}

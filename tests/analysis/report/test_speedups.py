@@ -163,7 +163,7 @@ def test_the_paper_has_the_protocol_and_one_table_in_which_names_stay_text():
         assert fact in page.methods
     latex = paper_to_latex(page, {})
     assert r"\input" not in latex
-    assert latex.count(r"\begin{table}") == 1
+    assert latex.count(r"\begin{table*}") == 1
     assert latex.count(r"{\textbackslash{}input\{x\}\_50\%\&\$\#} &") == 2
 
 

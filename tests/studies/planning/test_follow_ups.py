@@ -160,8 +160,8 @@ def test_an_ablation_gets_its_parents_trials_at_every_scale_and_moves_no_budget(
 
 
 def test_an_ablation_gets_as_many_trials_as_a_search_that_went_on(tmp_path):
-    wide = {"lr": RATES["lr"] | {"min": 1e-30}}
-    document = study(ABLATIONS, space=wide, num_trials=8, max_trials=12, num_studies=1)
+    too_low = {"lr": {"min": 1e-6, "max": 1e-5, "scaling": "log", "widen": True}}
+    document = study(ABLATIONS, space=too_low, max_trials=12, num_studies=1)
     counts = run(document, tmp_path).tables["trials"].query("phase == 'tune'").algorithm
     assert counts.value_counts().tolist() == [12] * 4
 

@@ -83,8 +83,6 @@ def draw_trials(
     x, y = (np.array(each, float) for each in places)
     sign = runs[0].workload.target.sign if runs else 1
     is_beyond = np.isfinite(y) & (sign * y > sign * worst)
-    arrow = "^" if sign > 0 else "v"
-    axes.plot(x[is_beyond], [worst] * is_beyond.sum(), arrow, color=style.color, ms=4, mfc="none")
     is_pruned = np.array([run.status == "pruned" for run in runs], bool)
     is_selected = np.array([any(run is best for best in entry.selected) for run in runs], bool)
     size = 4 if len(runs) < 50 else 2.5
@@ -92,6 +90,11 @@ def draw_trials(
     axes.plot(
         x[is_selected], y[is_selected], "o", ms=2.6 * size, color=style.color, fillstyle="none"
     )
+    if is_beyond.any():
+        arrow = "^" if sign > 0 else "v"
+        axes.plot(
+            x[is_beyond], [worst] * is_beyond.sum(), arrow, color=style.color, ms=4, mfc="none"
+        )
     mark_on_frame(axes, "x", x[~np.isfinite(y) & ~is_pruned], "x", style.color)
     mark_on_frame(axes, "x", x[is_pruned], "|", style.color)
     # Marks on the frame do not count towards the axis's limits.

@@ -85,7 +85,7 @@ def against_rate(figure: Figure, family: Family, key: str, names: Sequence[str])
     """A panel for each algorithm, and a colour for each value."""
     target = family[0].plan.target
     is_final = target.objective == "final"
-    labels = [f"{hparam_label(key)} {format_value(value)}" for value in _values(family)]
+    labels = [f"{hparam_label(key)} = {format_value(value)}" for value in _values(family)]
     colors = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(family)))
     styles = [
         charts.LineStyle(matplotlib.colors.to_hex(color), "os^Dv"[index % 5], "-")
