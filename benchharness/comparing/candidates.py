@@ -1,7 +1,7 @@
 """Turns what `compare` is given, names and files, into the algorithms of a study."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -87,12 +87,18 @@ def _read(name: str, paths: set[Path]) -> Entrant:
     )
 
 
-def algorithms_of(entrants: Sequence[Entrant], design: Design) -> dict[str, Any]:
+def algorithms_of(
+    entrants: Sequence[Entrant], design: Design, of_the_workload: Collection[str]
+) -> dict[str, Any]:
     """As a study file has them. An optimizer's hparam goes to the candidates that have it."""
     ranges, fixed = (
-        _by_full_key(each, entrants[1:]) for each in (ranges_of(design.tune), design.fix)
+        _by_full_key(each, entrants[1:], of_the_workload)
+        for each in (ranges_of(design.tune), design.fix)
     )
-    ablations = {k: _by_full_key(v, entrants[1:]) for k, v in ablations_of(design.ablate).items()}
+    ablations = {
+        k: _by_full_key(v, entrants[1:], of_the_workload)
+        for k, v in ablations_of(design.ablate).items()
+    }
     check_tuned_and_fixed(ranges, fixed)
     algorithms = {}
     for entrant in entrants:
@@ -129,21 +135,23 @@ def _space(entrant: Entrant, ranges: dict[str, Any]) -> Any:
     return {**beside, **own}
 
 
-def _by_full_key(values: Mapping[str, Any], candidates: Sequence[Entrant]) -> dict[str, Any]:
+def _by_full_key(
+    values: Mapping[str, Any], candidates: Sequence[Entrant], of_the_workload: Collection[str]
+) -> dict[str, Any]:
     """`lr` is the rate, and `beta1` is `opt_hparams.beta1`."""
-    found = {}
+    found, known = {}, [name for each in candidates for name in each.component.schema]
     for key, value in values.items():
         is_own = any(key.partition(".")[0] in each.component.schema for each in candidates)
         is_open = any(each.component.adapted.takes_any for each in candidates)
         is_general = key.startswith("lr_hparams.") or key in _GENERAL
+        is_misspelt = key not in of_the_workload and bool(suggestion(key, known))
         if is_rate(key) and "." not in key and not is_own:
             key = RATE
         elif key in _OF_THE_SCHEDULE and not is_own:
             key = f"lr_hparams.{key}"
-        elif not key.startswith(OPT) and (is_own or (is_open and not is_general)):
+        elif not key.startswith(OPT) and (is_own or ((is_open or is_misspelt) and not is_general)):
             key = OPT + key
         if key.startswith(OPT) and not any(each.has(key) for each in candidates):
-            known = [name for each in candidates for name in each.component.schema]
             raise InputError(f"no candidate has {key}.{suggestion(key.removeprefix(OPT), known)}")
         found[key] = value
     return found

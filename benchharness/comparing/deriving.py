@@ -43,7 +43,7 @@ def derive(candidates: Sequence[str], design: Design, given: Mapping[str, Any]) 
         "pack": "auto",
         "keep_checkpoints": "selected",
         "workloads": {setup.config.dataset.name: workload},
-        "algorithms": algorithms_of(entrants, design),
+        "algorithms": algorithms_of(entrants, design, setup.config.to_dict()),
     }
     code = [file.content.hex() for file in plugins.source_files(document["plugins"])]
     roles, config = setup.workload.roles.items(), setup.config

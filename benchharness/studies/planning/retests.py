@@ -131,6 +131,7 @@ def check_are_of_use(study: Study, everyone: Sequence[Retests]) -> None:
         if not any(name in each.keys for each in everyone):
             searchers = (each.searcher for each in everyone)
             known = {k for each in searchers for k in flatten(each.hparams_at(each.typical()))}
+            known |= {key.removeprefix("opt_hparams.").removeprefix("lr_hparams.") for key in known}
             hint = "" if name in known else suggestion(name, known)
             raise InputError(
                 f"sensitivity has {name}, but no algorithm has that as a number other than 0.{hint}"
