@@ -33,7 +33,7 @@ def as_text(cost: Cost) -> str:
     else:
         disk = cost.num_bytes / 1e6
         size = f"{disk:,.0f} MB" if disk < 10_000 else f"{disk / 1000:,.0f} GB"
-        time = f"About {format_duration(cost.seconds)} on this machine, and {size} of disk."
+        time = f"About {format_duration(cost.seconds)} on one worker, and {size} of disk."
     return "\n".join(["Still to train:", table, " ".join([time, *cost.assumptions])])
 
 

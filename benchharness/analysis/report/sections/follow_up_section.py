@@ -165,7 +165,10 @@ class FollowUps:
         about = f"{caption} {_MARKS}" if has_diverged else caption
         draw = partial(draw, workload=workload, names=names)
         plot = Plot(f"{workload.plan.folder}-{stem}", title, about, draw, limit)
-        blocks: list[Plot | PageTable] = [plot, PageTable("The means", caption, rows, limit)]
+        blocks: list[Plot | PageTable] = [
+            plot,
+            PageTable("The means", "With their 95% intervals.", rows, limit),
+        ]
         self.sections.append(Section(f"{kind} on {workload.plan.name}", blocks, finding))
 
 
@@ -210,12 +213,13 @@ def _about_sensitivity(key: str, lines: Lines, workload: WorkloadResults) -> str
         known = [change for change in changes if math.isfinite(change)]
         return format_value(max([*known, 0.0])) if known else "an unknown amount"
 
-    each = [
-        f"{name} {cost(line, (0.5, 2))} and {cost(line, (0.25, 4))}" for name, line in lines.items()
-    ]
+    near, far = (
+        join_some([f"{cost(line, factors)} for {name}" for name, line in lines.items()], 6)
+        for factors in ((0.5, 2), (0.25, 4))
+    )
     return (
-        f"On the worse side, missing the selected {hparam_label(key)} by a factor of 2 and of 4 "
-        f"costs {'; '.join(each[:6])}."
+        f"Missing the selected {hparam_label(key)} by a factor of 2 costs up to {near}, in "
+        f"{study_plots.measure_label(workload)}. By a factor of 4, it costs up to {far}."
     )
 
 
