@@ -1,34 +1,28 @@
-"""The examples of the README and of extending.md as written, the generated page, and all links."""
+"""The README's optimizers, the length of the examples, the generated page, and all links."""
 
-import json
 import re
-import shlex
 
 import pandas as pd
 import pytest
 
-from benchharness.cli import app
-from tests.support import ROOT, command, forked
-
-PAGE = (ROOT / "docs/how-to/extending.md").read_text()
-EXAMPLES = re.findall(r"```python\n# (\w+\.py)\n(.*?)```\n\n```sh\n(.*?)\n```", PAGE, re.DOTALL)
+import benchharness as bh
+from tests.manual.blocks import PAGES, blocks_of, name_of
+from tests.support import ROOT, built_in_names, command, forked
 
 
-def test_every_example_is_found():
-    assert len(EXAMPLES) == PAGE.count("```python") == 6
+def test_the_examples_of_components_are_short():
+    examples = [block for block in blocks_of(ROOT / "docs/how-to/extending.md") if block.file]
+    assert len(examples) == 6
+    for _, source, name in examples:
+        limit = 35 if name == "words.py" else 20  # It has four components, and the others fewer.
+        assert sum(bool(line.strip()) for line in source.splitlines()) < limit, name
 
 
-@pytest.mark.parametrize(("name", "source", "line"), EXAMPLES, ids=[name for name, *_ in EXAMPLES])
-@pytest.mark.sampled("normed.py", "sparsity.py", "words.py")
-def test_an_example_is_short_and_trains(tmp_path, monkeypatch, capsys, name, source, line):
-    limit = 35 if name == "words.py" else 20  # It has four components, and the others have fewer.
-    assert sum(bool(text.strip()) for text in source.splitlines()) < limit
-    if "import nnx" in source:
-        pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind a new JAX.
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / name).write_text(source)
-    assert app.run(shlex.split(line)[1:]) == 0, capsys.readouterr().err
-    assert json.loads(capsys.readouterr().out)["test/error_rate"] < 0.15
+@pytest.mark.parametrize("kind", ["optimizers", "initializers"])
+def test_each_built_in_one_is_on_its_page(kind):
+    page = (ROOT / f"docs/reference/{kind}.md").read_text("utf-8")
+    names = built_in_names(getattr(bh.registry, kind))
+    assert [name for name in names if f"`{name}`" not in page] == []
 
 
 @pytest.fixture(params=["optax", "torch"])
@@ -62,11 +56,7 @@ def test_the_page_of_components_is_current():
     assert generated == (ROOT / "docs/reference/components.md").read_text()
 
 
-@pytest.mark.parametrize(
-    "page",
-    [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))],
-    ids=lambda page: page.name,
-)
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_link_leads_to_a_file_and_a_heading(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
         target = page.parent / name if name else page

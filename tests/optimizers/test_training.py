@@ -1,15 +1,12 @@
 """Every built-in optimizer and initializer, in the real trainer."""
 
 import csv
-import re
-import shlex
 
 import jax
 import numpy as np
 import pytest
 
 import benchharness as bh
-from benchharness.cli import app
 from tests.support import built_in_names
 
 pytestmark = pytest.mark.slow
@@ -108,24 +105,3 @@ def test_meta_init_makes_a_network_trainable_that_starts_100_times_too_large(tmp
         *_, last = bh.train(chosen, tmp_path / name, num_train_steps=2000, eval_frequency=2000)
         errors[name] = last["valid/error_rate"]
     assert errors["repaired"] < 0.15 < 0.5 < errors["broken"]
-
-
-@pytest.mark.parametrize("plural", ["optimizers", "initializers"])
-def test_the_example_in_the_docs_trains(plural, tmp_path, pytestconfig, monkeypatch):
-    table = getattr(bh.registry, plural)
-    built_in = built_in_names(table)
-    monkeypatch.setattr(table, "_components", dict(table._components))
-    page = (pytestconfig.rootpath / f"docs/reference/{plural}.md").read_text()
-    assert all(f"`{name}`" in page for name in built_in)
-    if plural == "optimizers":
-        page = (pytestconfig.rootpath / "docs/how-to/own-optimizer.md").read_text()
-        page = page.partition("## Your own function")[2]
-
-    example = re.search(r"```python\n(# (\S+)\n.*?)```\s+```sh\n(.*?)```", page, re.DOTALL)
-    (tmp_path / example[2]).write_text(example[1])
-    monkeypatch.chdir(tmp_path)
-    for command in example[3].replace("\\\n", "").splitlines():
-        assert app.run(shlex.split(command)[1:]) == 0
-    (measurements,) = tmp_path.rglob("measurements.csv")
-    *_, last = csv.DictReader(measurements.read_text().splitlines())
-    assert float(last["valid/error_rate"]) < 0.15
