@@ -45,10 +45,10 @@ def small_study(name):
     study = load_document(path if path.exists() else ROOT / "experiments" / path) | _SEARCH
     study.pop("max_trials", None)
     for workload in study.setdefault("workloads", {"digits": {}}).values():
-        if "budgets" in workload:
-            workload["budgets"] = [_STEPS, 2 * _STEPS][: len(workload["budgets"])]
-        else:
+        if "budgets" not in workload:
             workload["num_train_steps"] = 2 * _STEPS
+        elif isinstance(workload["budgets"][0], int):
+            workload["budgets"] = [_STEPS]
         if sizes := _HPARAMS.get(workload.get("hparam_file")):
             workload["hparam_overrides"] = sizes | workload.get("hparam_overrides", {})
     path.write_text(yaml.safe_dump(study, sort_keys=False))

@@ -14,7 +14,7 @@ from tests.support import command, forked
 
 # A command or study that matches one of these is only parsed, by test_blocks_parse.py.
 OUT_OF_REACH = {
-    "a cluster": r"/nfs/|\$SLURM|--ray_address|--coordinator_address|--distributed",
+    "a cluster": r"/nfs/|\$SLURM|--ray_address|--coordinator_address|--distributed|=slurm",
     "a GPU's compiler": r"--device=",
     "a network": r"\b(?!sqlite)\w+://|--download",
     "large data": r"[= ]/data/|algoperf\.yaml|runs/algoperf",
