@@ -51,5 +51,6 @@ def small_study(name):
             workload["budgets"] = [_STEPS]
         if sizes := _HPARAMS.get(workload.get("hparam_file")):
             workload["hparam_overrides"] = sizes | workload.get("hparam_overrides", {})
+            workload |= {"eval_num_batches": 1, "eval_frequency": _STEPS}
     path.write_text(yaml.safe_dump(study, sort_keys=False))
     return path.name
