@@ -92,10 +92,10 @@ def unbroken(scratch: Path, address: str) -> Path:
     return scratch / "unbroken"
 
 
-def until_it_reports(started: Path) -> None:
+def until_it_reports(started: Path, step: int) -> None:
     end = time.monotonic() + 300
-    while not started.exists():
-        assert time.monotonic() < end, "the run did not start"
+    while not started.exists() or int(started.read_text() or 0) < step:
+        assert time.monotonic() < end, f"the run did not reach step {step}"
         time.sleep(0.02)
 
 
@@ -185,19 +185,18 @@ def outage(scratch: Path, server: Server) -> None:
         process = start(
             PACED, scratch, server.address, f"{scheme}://bucket/{scheme}", started, 0.1, 0
         )
-        until_it_reports(started)
+        until_it_reports(started, 30)
         with futures.ThreadPoolExecutor(1) as thread:
             ending, server.failure = thread.submit(succeed, process), 503
-            time.sleep(45)
-            step, has_waited, server.failure = started.read_text(), not ending.done(), None
+            until_it_reports(started, 290)
+            time.sleep(20)  # Longer than the lease lasts.
+            has_waited, server.failure = not ending.done(), None
             mended = time.monotonic()
             ending.result()
+        waited = time.monotonic() - mended
         assert has_waited
         assert_same_trial(expected, server.save(scheme, scratch / scheme))
-        print(
-            f"{scheme}: in 45 s of errors it reported up to step {step} of 300, and waited. It "
-            f"ended {time.monotonic() - mended:.1f} s later, bit for bit."
-        )
+        print(f"{scheme}: it waited, and ended {waited:.1f} s after the outage, bit for bit")
 
 
 def latency(scratch: Path, server: Server, rounds: int, steps: int) -> None:

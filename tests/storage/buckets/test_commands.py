@@ -22,6 +22,7 @@ def arrays_among(keys):
     return {key.partition("/ckpt_")[2][0] for key in keys if "/ckpt_" in key and "progr" not in key}
 
 
+@pytest.mark.sampled("s3")
 def test_a_trial_goes_on_from_the_bucket_and_readers_fetch_only_what_they_need(
     server, bucket, tmp_path, capsys
 ):

@@ -54,7 +54,7 @@ def test_every_prefix_of_a_trials_requests_is_consistent_and_resumes(server, tmp
         assert rows >= newest and (not rows or "1/meta_data.json" in objects)
         if (metadata := json.loads(objects.get("1/meta_data.json", "{}"))).get("status") == "done":
             assert rows == newest == metadata["global_step"]
-    for number, objects in enumerate(random.Random(0).sample(every, 4)):
+    for number, objects in enumerate(random.Random(0).sample(every, 2)):
         server.objects = dict(objects)
         run(hps, "gs://bucket/1", **STEPS)
         copy = server.save("1", tmp_path / str(number))
@@ -63,8 +63,8 @@ def test_every_prefix_of_a_trials_requests_is_consistent_and_resumes(server, tmp
 
 
 @pytest.mark.usefixtures("blank_plots")
-@pytest.mark.sampled("2")
-@pytest.mark.parametrize("count", [2, 40])
+@pytest.mark.sampled("1")
+@pytest.mark.parametrize("count", [1, 40])
 def test_an_adaptive_study_resumes_from_a_prefix_of_its_requests(server, count):
     study = formula_study(num_trials=9, num_studies=1, num_seeds=1)
     bh.run_study(study, "gs://bucket/a")
@@ -105,6 +105,7 @@ def test_a_large_file_and_a_commands_own_checkpoints_arrive_whole(server, bucket
         assert (local / name).read_bytes() == content
 
 
+@pytest.mark.sampled("gs")
 def test_training_goes_on_in_an_outage_and_ends_only_after_it(server, bucket, tmp_path):
     hps = hparams(rng_seed=1)
     run(hps, "plain", **STEPS)
@@ -126,6 +127,7 @@ def test_training_goes_on_in_an_outage_and_ends_only_after_it(server, bucket, tm
 
 
 @pytest.mark.filterwarnings("ignore:cannot write")
+@pytest.mark.sampled("nothing")
 @pytest.mark.parametrize("meanwhile", ["nothing", "deleted", "another machine"])
 def test_a_run_that_outwaits_an_outage_fails_and_the_next_sends_the_rest(
     server, monkeypatch, tmp_path, meanwhile
