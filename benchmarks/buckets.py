@@ -58,16 +58,21 @@ for report in bh.train(hps, url, num_train_steps=300, **options):
     time.sleep(float(pause))
 """
 TIMED = """
-import json, sys, time
+import json, re, sys, threading, time
 import benchharness as bh
+
+def mirror_seconds():
+    own = [t for t in threading.enumerate() if re.search("fsspecIO|_keep", t.name)]
+    return {t.ident: time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in own}
 
 hps = bh.build_hparams(hparam_overrides={"rng_seed": 1, "hid_sizes": [512, 512]})
 steps, began, marks = int(sys.argv[2]), time.monotonic(), []
 options = dict(eval_frequency=steps // 20, checkpoint_frequency_secs=5)
 for report in bh.train(hps, sys.argv[1], num_train_steps=steps, **options):
-    marks.append((time.monotonic(), time.process_time()))
-wall, cpu = (end - start for start, end in zip(marks[0], marks[-2]))
-print(json.dumps({"wall": wall, "cpu": cpu, "rest": marks[-1][0] - began - wall}))
+    marks.append((time.monotonic(), mirror_seconds()))
+(start, before), (end, after) = marks[0], marks[-2]
+wall, own = end - start, sum(after[t] - before.get(t, 0) for t in after)
+print(json.dumps({"wall": wall, "share": own / wall, "rest": marks[-1][0] - began - wall}))
 """
 
 
@@ -214,12 +219,11 @@ def latency(scratch: Path, server: Server, rounds: int, steps: int) -> None:
     local = times.pop(str(scratch))
     for place, runs in times.items():
         pairs = list(zip(runs, local, strict=True))
-        for key in ("wall", "cpu"):
-            ratios = sorted(100 * (run[key] / other[key] - 1) for run, other in pairs)
-            spread = f"{ratios[0]:+.1f} to {ratios[-1]:+.1f}"
-            print(
-                f"{place[:2]}, training's {key} time: {statistics.median(ratios):+.1f}% ({spread})"
-            )
+        ratios = sorted(run["wall"] / other["wall"] - 1 for run, other in pairs)
+        spread = f"{ratios[0]:+.1%} to {ratios[-1]:+.1%}"
+        print(f"{place[:2]}, training's time: {statistics.median(ratios):+.1%} ({spread})")
+        share = statistics.median(run["share"] for run in runs)
+        print(f"{place[:2]}, the mirror's threads: {share:.1%} of a core")
         rest = statistics.median(run["rest"] - other["rest"] for run, other in pairs)
         print(f"{place[:2]}, start and end: {rest:+.1f} s")
     wall = statistics.median(run["wall"] for run in local)
@@ -230,8 +234,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=["kills", "outage", "latency"])
     parser.add_argument("--seaweedfs")
-    parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--steps", type=int, default=4000)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=2000)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Server() as server:
         os.environ.update(environment(server.address))
