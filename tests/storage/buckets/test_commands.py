@@ -52,7 +52,7 @@ def test_a_trial_goes_on_from_the_bucket_and_readers_fetch_only_what_they_need(
     assert bh.load_checkpoint("later")["global_step"] == 4
 
 
-def test_train_and_hessian_name_the_url(server, tmp_path, capsys):
+def test_train_names_the_url(capsys):
     line = ["train", "--experiment_dir=s3://bucket/a", "--num_train_steps=2"]
     assert app.run(line) == 0
     out, err = capsys.readouterr()
@@ -63,6 +63,10 @@ def test_train_and_hessian_name_the_url(server, tmp_path, capsys):
     assert app.run(["train", "--experiment_dir=s3://bucket/a/1"]) == 2
     assert "the folder above it, s3://bucket/a." in capsys.readouterr().err
 
+
+@pytest.mark.exhaustive
+def test_curvature_is_the_same_and_is_stored(server, tmp_path):
+    run(hparams(), "s3://bucket/a/1", num_train_steps=2)
     settings = {"num_batches": 1, "num_lanczos_steps": 3}
     expected = bh.eval_checkpoints(server.save("a/1", tmp_path / "copy"), settings)
     pd.testing.assert_frame_equal(bh.eval_checkpoints("s3://bucket/a/1/latest", settings), expected)

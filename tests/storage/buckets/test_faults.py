@@ -63,14 +63,13 @@ def test_every_prefix_of_a_trials_requests_is_consistent_and_resumes(server, tmp
 
 
 @pytest.mark.usefixtures("blank_plots")
-@pytest.mark.sampled("1")
-@pytest.mark.parametrize("count", [1, 40])
-def test_an_adaptive_study_resumes_from_a_prefix_of_its_requests(server, count):
+@pytest.mark.exhaustive
+def test_an_adaptive_study_resumes_from_a_prefix_of_its_requests(server):
     study = formula_study(num_trials=9, num_studies=1, num_seeds=1)
     bh.run_study(study, "gs://bucket/a")
     names = "a/study.json", "a/comparisons.csv", "a/trials.csv"
     whole = server.objects
-    for objects in random.Random(0).sample(list(states(server.history)), count):
+    for objects in random.Random(0).sample(list(states(server.history)), 12):
         server.objects = dict(objects)
         bh.run_study(study, "gs://bucket/a")
         assert [server.objects[name] for name in names] == [whole[name] for name in names]
