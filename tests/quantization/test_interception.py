@@ -118,7 +118,8 @@ def test_weights_are_rounded_from_their_start_step_and_a_fixed_bound_needs_no_st
 
 
 def nnx_layer(**options):
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)  # It can lag behind a new JAX.
+    from flax import nnx
+
     return nnx.bridge.to_linen(nnx.Linear, 4, 2, **options)
 
 

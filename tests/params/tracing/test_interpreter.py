@@ -254,7 +254,7 @@ def test_flax_s_recurrent_and_transposed_layers_and_two_heads():
 
 
 def test_an_nnx_model_with_scanned_layers_and_tied_embeddings():
-    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    from flax import nnx
 
     class Tied(nnx.Module):
         def __init__(self, rngs):

@@ -20,7 +20,8 @@ class Partitioned(nn.Module):
         ones, names = nn.initializers.ones, ("data", "model")
         if self.library == "linen":
             return nn.Dense(2, kernel_init=nn.with_partitioning(ones, names))(x)
-        nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+        from flax import nnx
+
         init = nnx.with_partitioning(ones, names)
         return nnx.bridge.to_linen(nnx.Linear, 3, 2, kernel_init=init)(x)
 
