@@ -103,6 +103,10 @@ class Engine:
         """All the hparams at a point of a search."""
         return fixed | point
 
+    def ignores(self, key: str, hparams: Hparams) -> bool:
+        """Whether a trial with these hparams is known to be the same for any value of `key`."""
+        return False
+
     def resolve(self, hparams: Hparams) -> TrialSpec:
         """Checks a trial, whose `hparams` are complete and have `rng_seed`. It writes nothing."""
         raise NotImplementedError

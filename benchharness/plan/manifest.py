@@ -156,7 +156,8 @@ class Cell:
     data: str = ""
     """The budget as it was given, if that is in data, such as `2 epochs`."""
     examples_per_step: int = 0
-    """What `data` was divided by."""
+    tokens_per_example: int = 0
+    """What `data` was divided by. The second is 0 unless it is in tokens."""
     is_baseline_only: bool = False
     tuned_at: str | None = None
     """The scale that the points come from, unless they are searched here."""

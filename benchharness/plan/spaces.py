@@ -293,6 +293,8 @@ def with_entry(whole: Any, path: list[str], value: Any, key: str) -> Any:
     if not path:
         # An entry of `lr_multipliers` is a pattern with its factor, and a number means the factor.
         is_rule = isinstance(whole, tuple | list) and len(whole) == 2 and isinstance(whole[0], str)
+        if type(whole) is float and type(value) is int:  # PyTorch refuses betas of (0, 0.999).
+            return float(value)
         return [whole[0], value] if is_rule and isinstance(value, int | float) else value
     part, *rest = path
     if isinstance(whole, dict):

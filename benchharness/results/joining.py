@@ -48,15 +48,16 @@ def join_studies(studies: Sequence[Results]) -> Results:
             if workload.plan.is_baseline_only:
                 entries = [] if names else [e for e in entries if e.name not in renamed.values()]
             added = [entry for entry in entries if entry.name not in names]
-            follow_ups = known.follow_ups + [
-                _follows(each, renamed)
-                for each in workload.follow_ups
-                if each.search.origin
-                if renamed.get(of := each.search.origin.algorithm, of) not in names
-            ]
+            origins = {each.search.origin for each in known.follow_ups}
+            own = (_follows(each, renamed) for each in workload.follow_ups)
+            follow_ups = known.follow_ups + [e for e in own if e.search.origin not in origins]
             entries = [*known.entries, *added]
             if entries:
-                plan = dataclasses.replace(known.plan, searches=tuple(e.search for e in entries))
+                plan = dataclasses.replace(
+                    known.plan,
+                    searches=tuple(entry.search for entry in entries),
+                    follow_ups=tuple(entry.search for entry in follow_ups),
+                )
                 workloads[plan.name] = WorkloadResults(plan, entries, follow_ups)
     manifests = [study.manifest for study in studies]
     warnings += [warning for each in manifests for warning in each.setup_warnings]

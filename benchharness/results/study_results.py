@@ -252,7 +252,8 @@ def load_results(
     def entry(plan: WorkloadPlan, search: Search) -> Entry:
         repeats = [repeat(plan, search, number) for number in range(len(search.repeats))]
         budget = manifest.trials_of(plan)
-        has_settled = not plan.tuned_at and budget < (manifest.max_trials or 0)
+        # An ablation stops with its parent, whether or not it still gains.
+        has_settled = not (plan.tuned_at or search.origin) and budget < (manifest.max_trials or 0)
         return Entry(search, repeats, budget, has_settled)
 
     workloads = []

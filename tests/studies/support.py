@@ -2,6 +2,7 @@
 
 import collections
 import json
+import shutil
 
 import pandas as pd
 
@@ -50,6 +51,12 @@ def study_file(folder, **changes):
     study["algorithms"] = STUDY["algorithms"] | {"a": a}
     (path := folder / "file.json").write_text(json.dumps(study | changes))
     return path
+
+
+def with_submission(folder, entry, **changes):
+    plugin = shutil.copy(PLUGINS / "adamw_submission.py", folder / f"entry_{folder.name}.py")
+    entry = entry | {"hparam_overrides": {"optimizer": plugin.stem}}
+    return study_file(folder, plugins=[plugin.name], algorithms={"entry": entry}, **changes)
 
 
 def text_workloads(folder):

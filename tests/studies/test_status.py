@@ -106,3 +106,31 @@ def test_the_page_refreshes_itself_until_the_study_ends_and_shows_no_result_befo
 def test_a_folder_that_is_no_study_is_named(tmp_path, capsys):
     assert app.run(["status", str(tmp_path)]) == 2
     assert "is no study's directory" in capsys.readouterr().err
+
+
+def test_the_repeats_that_precision_adds_are_announced_and_undo_no_follow_up(tmp_path):
+    class Watcher(Counter):
+        seen = ()
+
+        def trial_ended(self, label, status):
+            super().trial_ended(label, status)
+            if self.count % 12 == 0:
+                self.seen += (status_of(glance_at(tmp_path)).summary,)
+                assert f"Trials: {self.count} done" in self.seen[-1]
+
+    w = {"budgets": [200], "baseline_budgets": [800]}
+    document = study(w=w, space=[{"lr": 0.03}], num_studies=3, precision=0.01, sensitivity=True)
+    run(document, tmp_path, watcher := Watcher())
+    assert "More repeats may follow" in watcher.seen[0] and "More" not in watcher.seen[-1]
+
+
+def test_crashed_trials_have_a_column_and_a_damaged_file_is_named(tmp_path, capsys):
+    (tmp_path / "order").touch()
+    document = study(w={"hparam_overrides": {"crashes_if": str(tmp_path / "order")}}, num_studies=1)
+    run(document, out := tmp_path / "out", phase="tune")
+    assert [row["Crashed"] for row in status_of(glance_at(out)).rows] == ["4", "4"]
+    (tmp_path / "order").unlink()
+    stopped(document, out, after=8)
+    next(out.glob("trials/*/*/*/placement.json")).write_text('{"began": null}')
+    assert app.run(["status", str(out)]) == 2
+    assert "placement.json is damaged" in capsys.readouterr().err

@@ -37,9 +37,9 @@ def metric_label(key: str) -> str:
 
 def hparam_label(key: str) -> str:
     """`learning rate`"""
-    if is_rate(key):
-        return "learning rate"
     name = re.sub(r"\b(opt|lr|group)_hparams\.", "", key).replace("1 - ", "1 \N{MINUS SIGN} ")
+    if is_rate(name):
+        return _in_words(f"{name.rpartition('.')[0]}.lr")
     beta = _BETA.search(name) or _BETA.search(name.replace(" ", "_"))
     if beta:
         index = int(beta[1] or int(beta[2]) + 1)

@@ -84,10 +84,15 @@ class Page:
 
     @property
     def paper_plots(self) -> list[Plot]:
-        """Those of the results, and none of how the searches went."""
-        results = [plot for section in self.lead for plot in section.plots]
-        results = results or [plot for section in self.sections for plot in section.plots[:1]]
-        return results + [plot for section in self.follow_ups for plot in section.plots]
+        """Those of the results. Out of its section, a title that recurs must say where it is."""
+        found = [(section, plot) for section in self.lead for plot in section.plots]
+        found = found or [(section, p) for section in self.sections for p in section.plots[:1]]
+        found += [(section, plot) for section in self.follow_ups for plot in section.plots]
+        titles = [plot.title for _, plot in found]
+        return [
+            dataclasses.replace(plot, title=section.title) if titles.count(plot.title) > 1 else plot
+            for section, plot in found
+        ]
 
     @property
     def findings(self) -> dict[str, str]:

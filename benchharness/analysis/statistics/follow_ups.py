@@ -17,16 +17,22 @@ class Ablation(NamedTuple):
     origin: Origin
     row: Comparison
     """The variant is a, and its parent b."""
+    is_idle: bool
+    """Whether every retest ended exactly as its parent's, as when nothing reads the hparam."""
+    num_failed: int
+    """The retests of the two that diverged or missed the target."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Estimate:
-    """A retest's mean, which leaves out diverged runs. A miss counts as the budget."""
+    """A retest's mean. A final value leaves out diverged runs, and a miss counts as the budget."""
 
     mean: float = math.nan
     ci_low: float = math.nan
     ci_high: float = math.nan
     num_diverged: int = 0
+    num_missed: int = 0
+    """The runs that did not diverge, but never reached a target that is the objective."""
     withheld: str = ""
 
 
@@ -44,7 +50,10 @@ def ablations_of(results: Results) -> list[Ablation]:
             parent = next(entry for entry in workload.entries if entry.name == origin.algorithm)
             origins.append(origin)
             pairs.append(_pair(workload, variant, parent))
-    return list(map(Ablation, origins, judge(pairs)))
+    return [
+        Ablation(origin, row, _is_idle(pair), 0 if row.withheld else int(pair.missed.sum()))
+        for origin, row, pair in zip(origins, judge(pairs), pairs, strict=True)
+    ]
 
 
 def estimate_of(workload: WorkloadResults, entry: Entry) -> Estimate:
@@ -54,7 +63,9 @@ def estimate_of(workload: WorkloadResults, entry: Entry) -> Estimate:
     if not any(run.status == "done" for run in entry.retests):
         return Estimate(num_diverged=diverged)
     values = inference.independent_values(Pair(workload, entry, entry).measured[0].tolist())
-    return Estimate(*inference.mean_interval(values), diverged)
+    done = (run for run in entry.retests if run.status == "done")
+    missed = sum(math.isinf(run.rank.objective) for run in done)
+    return Estimate(*inference.mean_interval(values), diverged, missed)
 
 
 def with_less_tuning(workload: WorkloadResults, reference: str) -> list[tuple[int, Comparison]]:
@@ -63,6 +74,12 @@ def with_less_tuning(workload: WorkloadResults, reference: str) -> list[tuple[in
     keys = [key for key in entries if key[0] != reference and (reference, key[1]) in entries]
     pairs = [_pair(workload, entries[key], entries[reference, key[1]]) for key in keys]
     return [(count, row) for (_, count), row in zip(keys, judge(pairs), strict=True)]
+
+
+def _is_idle(pair: Pair) -> bool:
+    a, b = ([run.rank for run in entry.retests] for entry in (pair.a, pair.b))
+    is_done = all(run.status == "done" for run in (*pair.a.retests, *pair.b.retests))
+    return bool(a) and is_done and a == b and pair.has_same_losses()
 
 
 def _pair(workload: WorkloadResults, a: Entry, b: Entry) -> Pair:

@@ -107,6 +107,9 @@ class TrainerEngine(Engine):
         recipe = self.workload.hparam_file
         return build(recipe, with_point(recipe, fixed, point))
 
+    def ignores(self, key: str, hparams: Hparams) -> bool:
+        return key.startswith("lr_hparams.") and setting_checks.is_submission(hparams)
+
     def resolve(self, hparams: Hparams) -> TrialSpec:
         setup, packing = self._set_up(hparams), None
         with contextlib.suppress(TooLargeError):  # Such a trial fails alone, when it runs.

@@ -76,7 +76,11 @@ def written_space(workload: Workload, algorithm: Algorithm) -> Space:
     space = Space(algorithm.space.added) if isinstance(algorithm.space, Auto) else algorithm.space
     name = (workload.hparams | algorithm.hparams).get("optimizer")
     is_submission = name and select(registry.optimizers, name, "optimizer").bridge == BRIDGE
-    return space.renamed(key_in_search_space) if is_submission else space
+    if not is_submission:
+        return space
+    start = algorithm.hparams.get("initializer")
+    own = select(registry.initializers, start, "initializer").schema if start else ()
+    return space.renamed(lambda key: key if key in own else key_in_search_space(key))
 
 
 def problem_of(workload: Workload, given: Hparams) -> TrialSetup:

@@ -125,7 +125,7 @@ def unequal_choices(
             lost |= {workload.variation.key} & workload.hparams.keys()
         for name in sorted(lost - setting.fixed.keys() - setting.space.keys):
             yield f"{key} runs without the {name} of {workload.key}, which it does not have."
-    ours = [setting for setting in settings if not _is_submission(setting)]
+    ours = [setting for setting in settings if not is_submission(setting.ends[0])]
     yield from _lacking(workload, ours, _REGULARIZES, "its weight decay")
     yield from _without_decay(workload, ours)
     if has_embedding:
@@ -172,5 +172,5 @@ def _without_decay(workload: Workload, settings: Sequence[Contender]) -> Iterato
             )
 
 
-def _is_submission(setting: Contender) -> bool:
-    return select(registry.optimizers, setting.ends[0]["optimizer"], "optimizer").bridge == BRIDGE
+def is_submission(hparams: Hparams) -> bool:
+    return select(registry.optimizers, hparams["optimizer"], "optimizer").bridge == BRIDGE

@@ -57,7 +57,13 @@ def setting_of(parent: Searcher, name: str, algorithms: Sequence[Algorithm]) -> 
         alike = {*setting.fixed, *space.dimensions} - {*ranges, *changes}
         fixed = setting.fixed | {key: own for key, own in before.fixed.items() if key in alike}
         setting = Setting(fixed, Space(ranges, space.listed, starts))
-    if not _changes_anything(parent, setting, changes):
+    built = parent.engine.complete(setting.fixed, setting.space.extremes()[0])
+    if ignored := [key for key in changes if parent.engine.ignores(key, built)]:
+        raise InputError(
+            f"{variant.key} sets {ignored[0]}, which {parent.algorithm.name} ignores. Its own "
+            "hparams are under opt_hparams."
+        )
+    if not _changes_anything(parent, built, changes):
         raise InputError(
             f"{variant.key} on {parent.workload.key} changes nothing: {parent.algorithm.name} "
             "has those values already."
@@ -65,11 +71,10 @@ def setting_of(parent: Searcher, name: str, algorithms: Sequence[Algorithm]) -> 
     return setting
 
 
-def _changes_anything(parent: Searcher, setting: Setting, changes: Hparams) -> bool:
+def _changes_anything(parent: Searcher, after: Hparams, changes: Hparams) -> bool:
     searched = parent.setting.space.keys
     if searched & changes.keys() or entries_of(changes, searched):
         return True
     before = parent.hparams_at(parent.setting.space.extremes()[0])
-    after = parent.engine.complete(setting.fixed, setting.space.extremes()[0])
     is_new = changes.keys() & flatten(after).keys() - flatten(before).keys()
     return bool(is_new) or any(value_of(key, before) != value_of(key, after) for key in changes)

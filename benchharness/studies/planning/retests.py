@@ -6,6 +6,7 @@ shorter searches would have selected.
 
 import dataclasses
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ from benchharness.studies.spec.study_file import Study
 FACTORS = (0.25, 0.5, 1.0, 2.0, 4.0)
 _FEWEST_TRIALS = 4
 _COMPLEMENT = "1 - "
+_MOMENTUM = re.compile(r"(?<![^_.])(b(eta)?_?\d|beta|betas\.\d|momentum|ema_decay)$")
 
 
 class Retests:
@@ -34,14 +36,15 @@ class Retests:
         self.keys = {name: key for name, key in found.items() if key}
         """For each name under `sensitivity` that it has, its own key."""
         # Twice a momentum of 0.9 is no momentum. Half its memory is.
-        ranges = (pair for peer in peers for pair in peer.setting.space.dimensions.items())
-        averages = {key for key, dimension in ranges if dimension.scaling == "one_minus_log"}
         self._labels = [
-            _COMPLEMENT * (k in averages) + k for k in dict.fromkeys(self.keys.values())
+            _COMPLEMENT * any(_is_momentum(key, peer) for peer in peers) + key
+            for key in dict.fromkeys(self.keys.values())
         ]
         stored = searcher.stored.workload.follow_ups if goes_on and searcher.stored else ()
         self._stored = {search.origin: search for search in stored}
-        self._known: tuple[Search, list[Search]] | None = None
+        self._choices: dict[int, Point | None] = {}
+        self._points: dict[tuple[Origin, int], tuple[Point, ...]] = {}
+        """By repeat. One that has closed never opens again."""
 
     @property
     def has_tuning_curve(self) -> bool:
@@ -52,23 +55,11 @@ class Retests:
         return searcher.study.tuning_curve and is_own and has_choice
 
     def planned(self, search: Search, budget: int) -> list[Search]:
-        """They have no points until every repeat of `search` has finished."""
-        if self._known and self._known[0] == search:
-            return self._known[1]
+        """A repeat has no point until that of `search` has finished."""
         if not (origins := list(self._origins(budget))):
             return []
-        outline = Search(
-            algorithm=search.algorithm,
-            folder=folder_name(f"{search.algorithm} (follow-ups)"),
-            space={},
-            repeats=((),) * len(search.repeats),
-        )
-        if (selected := self._selected(search)) is None:
-            waiting = tuple(range(len(search.repeats)))
-            return [dataclasses.replace(outline, origin=o, open_repeats=waiting) for o in origins]
-        found = [self._filled(outline, origin, selected) for origin in origins]
-        self._known = search, found
-        return found
+        selected = dict(self._selected(search))
+        return [self._follow_up(search, origin, selected) for origin in origins]
 
     def _origins(self, budget: int) -> Iterator[Origin]:
         name, space = self.searcher.algorithm.name, self.searcher.setting.space
@@ -81,28 +72,41 @@ class Retests:
             for count in (*(count for count in fewer if count < most), most):
                 yield Origin(kind="tuning_curve", algorithm=name, amount=count)
 
-    def _selected(self, search: Search) -> list[Point | None] | None:
-        """For each repeat, once all have finished. A repeat that always diverged has none."""
-        if search.open_repeats:
-            return None
-        found = []
+    def _selected(self, search: Search) -> Iterator[tuple[int, Point | None]]:
+        """For each repeat that has finished. One that always diverged has no point."""
         for repeat, points in enumerate(search.repeats):
-            runs = [self.searcher.read_run(repeat, *pair) for pair in enumerate(points)]
-            if any(run.status not in FINISHED for run in runs):
-                return None
-            run = select(runs, dict(enumerate(search.selected)).get(repeat))
-            found.append(run.point if run else None)
-        return found
+            if repeat in search.open_repeats:
+                continue
+            if repeat not in self._choices:
+                runs = [self.searcher.read_run(repeat, *pair) for pair in enumerate(points)]
+                if any(run.status not in FINISHED for run in runs):
+                    continue
+                run = select(runs, dict(enumerate(search.selected)).get(repeat))
+                self._choices[repeat] = run.point if run else None
+            yield repeat, self._choices[repeat]
 
-    def _filled(self, outline: Search, origin: Origin, selected: list[Point | None]) -> Search:
+    def _follow_up(
+        self, search: Search, origin: Origin, selected: dict[int, Point | None]
+    ) -> Search:
+        repeats = range(len(search.repeats))
+        outline = Search(
+            algorithm=search.algorithm,
+            folder=folder_name(f"{search.algorithm} (follow-ups)"),
+            space={},
+            repeats=((),) * len(repeats),
+            origin=origin,
+        )
         try:
-            repeats = [
-                (self._point(origin, repeat, own) if own else ())
-                for repeat, own in enumerate(selected)
-            ]
+            for repeat, own in selected.items():
+                if own and (origin, repeat) not in self._points:
+                    self._points[origin, repeat] = self._point(origin, repeat, own)
         except InputError as error:  # Only the selected value tells whether its multiple is valid.
-            return dataclasses.replace(outline, origin=origin, refusal=str(error).removesuffix("."))
-        return dataclasses.replace(outline, origin=origin, repeats=tuple(repeats))
+            return dataclasses.replace(outline, refusal=str(error).removesuffix("."))
+        return dataclasses.replace(
+            outline,
+            repeats=tuple(self._points.get((origin, repeat), ()) for repeat in repeats),
+            open_repeats=tuple(repeat for repeat in repeats if repeat not in selected),
+        )
 
     def _point(self, origin: Origin, repeat: int, selected: Point) -> tuple[Point, ...]:
         values = dict(selected.hparams)
@@ -149,14 +153,26 @@ def _key_for(name: str, searcher: Searcher) -> str | None:
         keys = [*filter(None, [searcher.setting.space.rate]), *rates_of(point, built)]
     for key in keys:
         number = _number(value_of(key, built))
-        if number or (number == 0 and key in searcher.setting.space.dimensions):
+        is_scalable = number or (number == 0 and key in searcher.setting.space.keys)
+        if is_scalable and not searcher.engine.ignores(key, built):
             return key
     return None
 
 
+def _is_momentum(key: str, searcher: Searcher) -> bool:
+    """By the scale of its range, or else by its name and size."""
+    space = searcher.setting.space
+    if key in space.dimensions and space.dimensions[key].scaling == "one_minus_log":
+        return True
+    if not _MOMENTUM.search(key) or "one_minus" in key:
+        return False
+    values = (_number(value_of(key, searcher.hparams_at(end))) for end in space.extremes())
+    return 0.5 <= max(value or 0 for value in values) < 1
+
+
 def _number(value: Any) -> float | None:
     """5.0 for `5%`."""
-    if isinstance(value, str) and value.removesuffix("%").replace(".", "", 1).isdecimal():
+    if isinstance(value, str) and re.fullmatch(r"(\d+\.?\d*|\.\d+)%", value):
         return float(value.removesuffix("%"))
     return value if type(value) in (int, float) and math.isfinite(value) else None
 
@@ -171,6 +187,8 @@ def _scaled(value: Any, origin: Origin) -> Any:
         return scaled
     if isinstance(value, str):
         return f"{origin.amount * number:g}%"
-    if type(value) is int and value and not round(origin.amount * value):
+    if type(value) is not int or is_rate(key):
+        return origin.amount * value
+    if value and not round(origin.amount * value):
         raise InputError(f"{key} would round to 0")
-    return round(origin.amount * value) if type(value) is int else origin.amount * value
+    return round(origin.amount * value)

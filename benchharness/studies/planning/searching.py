@@ -243,8 +243,15 @@ class Searcher:
         return point
 
     def _check_holds_data(self, spec: TrialSpec) -> None:
-        cell = self.plan.cell
-        if cell and cell.data and spec.examples_per_step != (cell.examples_per_step or 1):
+        if not ((cell := self.plan.cell) and cell.data):
+            return
+        if cell.tokens_per_example not in (0, spec.tokens_per_example):
+            raise InputError(
+                f"it has {spec.tokens_per_example:,} tokens an example, and the budget of "
+                f"{cell.data} is for {cell.tokens_per_example:,}. To compare lengths, put them "
+                "under vary."
+            )
+        if spec.examples_per_step != (cell.examples_per_step or 1):
             raise InputError(
                 f"it has {spec.examples_per_step:,} examples a step, and the budget of {cell.data} "
                 "is for the workload's batch size. To compare batch sizes, put them under vary."

@@ -78,8 +78,13 @@ def at_budgets(
         cell = dataclasses.replace(outline, is_baseline_only=index >= len(shared))
         if isinstance(budget, Amount):
             steps = _in_steps(budget, sizes) if sizes else _STAND_IN + index
-            size = sizes.examples_per_step if sizes else 0
-            cell = dataclasses.replace(cell, data=str(budget), examples_per_step=size)
+            examples, tokens, _ = sizes or DataSizes(0)
+            cell = dataclasses.replace(
+                cell,
+                data=str(budget),
+                examples_per_step=examples,
+                tokens_per_example=tokens * (budget.unit == "token"),
+            )
         else:
             steps = budget
         if steps in cells:

@@ -33,23 +33,25 @@ def status_of(results: Results) -> Status:
         by_search[run.workload.name, run.algorithm].append(run)
     for each in left:
         num_left[each.workload.name, each.entry.name] += each.num_trials
-    rows = []
+    total, rows = _counts(runs, num_left.total()), []
+    shown = [name for name, count in total.items() if count or name != "crashed"]
     for workload in (*results.workloads, *results.pilots):
         for search in workload.plan.with_tuning:
             key = workload.plan.name, search.algorithm
             counts = _counts(by_search[key], num_left[key])
             rows.append(
                 {"Workload": key[0], "Algorithm": key[1]}
-                | {name.capitalize(): f"{counts[name]:,}" for name in ("done", "running", "left")}
+                | {name.capitalize(): f"{counts[name]:,}" for name in shown}
                 | {"Best in tuning": best_in_words(by_search[key]) or NO_VALUE}
             )
-    counts = _counts(runs, num_left.total())
-    listed = (f"{count:,} {name}" for name, count in counts.items() if count or name != "crashed")
+    listed = (f"{total[name]:,} {name}" for name in shown)
     sentences = [f"Trials: {', '.join(listed)}."]
     if left:
         sentences += [_about_time(time_left(results, left)), *_about_silence(runs)]
         if (most := results.manifest.max_trials or 0) > results.manifest.budget:
             sentences.append(f"Searches that still gain go on, to {most:,} trials.")
+        if results.manifest.first_repeats == len(results.manifest.retest_seeds):
+            sentences.append("More repeats may follow, to reach the precision.")
     else:
         sentences.append("All have finished.")
     return Status(" ".join(sentences), rows)

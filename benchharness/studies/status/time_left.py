@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchharness.plan.manifest import WorkloadPlan
-from benchharness.results.records import PLACEMENT_FILE, read_json
+from benchharness.results.records import read_placement
 from benchharness.results.study_results import Results, Run
 from benchharness.studies.cost.left import Left
 
@@ -97,7 +97,7 @@ def _measured(results: Results) -> tuple[dict[_Kind, list[_Timing]], list[_Span]
     timings, spans = collections.defaultdict(list), []
     for kind, runs in groups.items():
         for number, run in enumerate(reversed(runs)):
-            place = read_json(run.record.path / PLACEMENT_FILE)
+            place = read_placement(run.record.path)
             seconds = (place.get("ended", 0) - place.get("began", 0)) / _lanes(run)
             if seconds and not place.get("reused"):
                 spans.append(_Span(place["began"], place["ended"], seconds))

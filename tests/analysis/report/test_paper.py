@@ -9,6 +9,8 @@ import pytest
 from matplotlib.figure import Figure
 
 from benchharness.analysis.report.labels import hparam_label, metric_label
+from benchharness.analysis.report.latex import paper_to_latex
+from benchharness.analysis.report.page import Page, PageTable, Plot, Section
 from benchharness.analysis.report.plots import charts, styles
 from benchharness.analysis.report.study_page import study_page
 from benchharness.analysis.report.writing import write_report
@@ -36,6 +38,15 @@ def written(tmp_path_factory):
     return directory, write_report([directory], style="paper").page
 
 
+def compiled(folder):
+    latex = shutil.which("pdflatex") or pytest.skip("install LaTeX")
+    (folder / "article.tex").write_text(ARTICLE)
+    command = [latex, "-halt-on-error", "-no-shell-escape", "article"]
+    result = subprocess.run(command, cwd=folder, capture_output=True, errors="replace", input="")
+    assert result.returncode == 0, result.stdout[-2000:]
+    return result.stdout
+
+
 def drawn(plot):
     plot.draw(figure := Figure())
     return figure.axes
@@ -44,12 +55,8 @@ def drawn(plot):
 @pytest.mark.slow
 def test_the_paper_compiles_in_two_columns_and_nothing_sticks_out(written):
     directory, _ = written
-    latex = shutil.which("pdflatex") or pytest.skip("install LaTeX")
-    (directory.parent / "article.tex").write_text(ARTICLE)
-    command = [latex, "-halt-on-error", "-no-shell-escape", "article"]
-    result = subprocess.run(command, cwd=directory.parent, capture_output=True, text=True, input="")
-    assert result.returncode == 0, result.stdout[-2000:]
-    assert "in paragraph" not in "".join(re.findall(r"Overfull \\hbox \(\d\d.*", result.stdout))
+    log = compiled(directory.parent)
+    assert "in paragraph" not in "".join(re.findall(r"Overfull \\hbox \(\d\d.*", log))
     assert (directory / "paper.tex").read_text().count(r"\includegraphics") == 5
     for file in directory.glob("plots/*.pdf"):
         assert re.search(rb"/MediaBox \[ 0 0 234 ", file.read_bytes())  # 3.25 inches.
@@ -109,3 +116,30 @@ def test_keys_become_words():
     keys = "lr_hparams.base_lr", "embedding_lr_ratio", "opt_hparams.betas.1", "1 - opt_hparams.b1"
     words = ["learning rate", "embedding rate factor", "β₂", "1 \N{MINUS SIGN} β₁"]
     assert list(map(hparam_label, keys)) == words
+
+
+def test_two_rates_of_one_algorithm_have_different_labels():
+    labels = map(hparam_label, ("encoder.lr", "decoder.lr", "opt_hparams.learning_rate"))
+    assert list(labels) == ["encoder learning rate", "decoder learning rate", "learning rate"]
+
+
+@pytest.mark.slow
+def test_odd_names_and_many_large_figures_compile_and_stay_on_the_page(tmp_path):
+    names = "λ-\N{GREEK SMALL LETTER MU}P", "优化器 ✓", "_".join(["long"] * 19)
+    plot = Plot("tall", "Which part matters", "", print)
+    page = Page(
+        title="",
+        introduction="",
+        sections=[],
+        methods=f"We compared {', '.join(names)}.",
+        paper_table=PageTable("", "", [{"Algorithm": name, "Result": names[2]} for name in names]),
+        follow_ups=[Section(f"Ablations on w{n}", [plot]) for n in range(60)],
+    )
+    (tmp_path / "results/plots").mkdir(parents=True)
+    Figure((3.25, 9)).savefig(tmp_path / "results/plots/tall.pdf")
+    (tmp_path / "results/paper.tex").write_text(
+        text := paper_to_latex(page, {"tall": 3.25}), "utf-8"
+    )
+    assert len(set(re.findall(r"\\caption\{Ablations on w\d+", text))) == 60
+    log = compiled(tmp_path)
+    assert "too large" not in log and not re.search(r"Overfull \\hbox \((\d{3}|[3-9]\d)", log)

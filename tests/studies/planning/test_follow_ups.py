@@ -1,5 +1,6 @@
 """Ablations, sensitivity and the tuning curve, on a formula whose answers are known."""
 
+import dataclasses
 import math
 
 import pandas as pd
@@ -7,11 +8,14 @@ import pytest
 
 import benchharness as bh
 from benchharness.analysis.report.plots import charts
+from benchharness.analysis.report.writing import write_report
+from benchharness.analysis.statistics.follow_ups import ablations_of
 from benchharness.plan.manifest import read_manifest
+from benchharness.results.study_results import load_results
 from benchharness.studies.cost.estimate import cost_of
 from benchharness.studies.sweep import StudyMonitor, SweepOptions, checked_course
 from tests.studies.planning.test_bracketing import RATES, run
-from tests.studies.support import RATE, Counter, formula_study, planned, study_file
+from tests.studies.support import RATE, Counter, formula_study, planned, study_file, with_submission
 
 ABLATIONS = {"no_boost": {"speed": 1.0}, "no_frill": {"frill": False}}
 ASKED = {"sensitivity": ["lr"], "tuning_curve": True}
@@ -225,3 +229,93 @@ def test_under_auto_a_variant_differs_only_in_its_change_and_the_place_of_its_ra
     assert {point.hparams["opt_hparams.beta1"] for point in plain.repeats[0]} == {0}
     assert flat.first_space.keys() == parent.first_space.keys() - {"lr_hparams.warmup_steps"}
     assert flat.fixed["lr_hparams.schedule"] == "constant"
+
+
+@pytest.mark.parametrize("space", [[{"lr": 1}], {"beta1": {"min": 0.89, "max": 0.9}}])
+def test_a_momentum_is_known_by_its_name_and_a_whole_rate_is_no_integer(tmp_path, space):
+    fixed = {"lr": 1, "beta1": 0.9, "one_minus_beta2": 0.6, "layers": 6, "warmup": "10%"}
+    algorithms = {"a": {"hparam_overrides": fixed, "search_space": space}}
+    document = study(algorithms=algorithms, num_trials=1, num_studies=1, sensitivity=list(fixed))
+    run(document, tmp_path, phase="tune")
+    found = {
+        search.origin.label: search.repeats[0][0].hparams
+        for search in read_manifest(tmp_path).workloads[0].follow_ups
+        if search.origin.amount == 0.5
+    }
+    assert found["1 - beta1"]["beta1"] == pytest.approx(0.95, abs=0.005)
+    halves = {key: found[key][key] for key in fixed if key != "beta1"}
+    assert halves == {"lr": 0.5, "one_minus_beta2": 0.3, "layers": 3, "warmup": "5%"}
+
+
+def test_a_missed_target_is_not_passed_off_as_a_small_cost(tmp_path):
+    target = {"metric": "valid/loss", "value": 1.525, "objective": "steps"}
+    w, ablations = {"num_train_steps": 100, "target": target}, {"crawl": {"speed": 0.1}}
+    report = run(study(ablations, w, [{"lr": 0.03}], sensitivity=True), tmp_path)
+    assert list(report.tables["sensitivity"].query("algorithm == 'slow'").num_missed) == [
+        4,
+        0,
+        0,
+        0,
+        4,
+    ]
+    assert "By a factor of 4, it costs up to a missed target for slow" in report.text
+    assert "only nominal, since 4 of the runs missed the target" in report.text
+
+
+def test_a_cost_that_only_one_direction_has_says_so(tmp_path):
+    report = run(study(space=[{"lr": 0.03, "momentum": 0.6}], sensitivity=["momentum"]), tmp_path)
+    assert "By a factor of 4, it costs up to 0 (if lower) for slow" in report.text
+
+
+def test_an_ablation_that_nothing_reads_is_said_to_be_the_same_run(added):
+    assert "With no_frill, fast ends exactly as before on every seed" in added[3].text
+
+
+def test_a_variant_that_stopped_with_its_parent_while_it_gained_loses_only_fragilely(tmp_path):
+    too_low = {"lr": {"min": 1e-6, "max": 1e-5, "scaling": "log", "widen": True}}
+    run(study(ABLATIONS, space=too_low, num_trials=4, max_trials=4), tmp_path)
+    manifest = dataclasses.replace(
+        read_manifest(tmp_path), max_trials=72
+    )  # As if they had settled.
+    slower, _ = ablations_of(load_results(tmp_path, manifest))
+    assert slower.row.verdict == "fast" and "at the edge" in slower.row.why_fragile
+
+
+def test_a_joined_report_keeps_the_follow_ups_that_only_the_later_study_has(added, tmp_path):
+    document = study()
+    del document["algorithms"]["fast"]
+    run(document, tmp_path / "first")
+    joined = write_report([tmp_path / "first", added[0]], tmp_path / "joined")
+    for name in ("ablations", "sensitivity", "tuning_curve"):
+        pd.testing.assert_frame_equal(joined.tables[name], added[3].tables[name])
+
+
+def test_an_entry_of_pytorchs_betas_may_be_ablated_with_a_plain_0(tmp_path):
+    pytest.importorskip("torch")
+    own = {"hparam_overrides": {"optimizer": "torch.optim.AdamW"}}
+    plan = planned(study_file(tmp_path, a=own | {"ablations": {"x": {"opt_hparams.betas.0": 0}}}))
+    betas = {
+        repr(list(job.hparams["opt_hparams"]["betas"]))
+        for job in plan.jobs("tune")
+        if job.algorithm == "a (x)"
+    }
+    assert betas == {"[0.0, 0.999]"}
+
+
+@pytest.mark.parametrize(
+    ("own", "changes", "message"),
+    [
+        ({}, {"sensitivity": True}, "no algorithm has"),
+        ({"ablations": {"x": {RATE: 1}}}, {}, "ignores"),
+    ],
+)
+def test_the_rate_that_a_submission_ignores_is_not_varied(tmp_path, own, changes, message):
+    entry = {"search_space": [{"beta1": 0.9}]} | own
+    with pytest.raises(bh.InputError, match=message):
+        planned(with_submission(tmp_path, entry, **changes))
+
+
+def test_a_search_of_two_trials_has_no_curve_to_speak_of(tmp_path):
+    document = study(num_trials=2, num_studies=1, tuning_curve=True)
+    del document["algorithms"]["fast"]
+    assert "too short for a curve" in run(document, tmp_path).text

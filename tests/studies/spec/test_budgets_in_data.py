@@ -68,3 +68,20 @@ def test_a_budget_that_cannot_be_met_is_refused(tmp_path, budgets, algorithm, me
     workloads = {"w": {"budgets": budgets, "hparam_overrides": {"batch_size": 10}}}
     with pytest.raises(bh.InputError, match=message):
         planned(study_file(tmp_path, workloads=workloads, algorithms={"adam": UNTUNED | algorithm}))
+
+
+def test_an_algorithm_cannot_take_more_tokens_by_longer_examples(tmp_path):
+    workloads = text_workloads(tmp_path)
+    workloads["w"]["budgets"] = ["640 tokens"]
+    algorithms = {"adam": UNTUNED | {"hparam_overrides": {"max_target_length": 16}}}
+    with pytest.raises(bh.InputError, match="has 16 tokens an example"):
+        planned(study_file(tmp_path, workloads=workloads, algorithms=algorithms))
+
+
+def test_batch_sizes_are_compared_at_one_budget_though_the_longest_differs(tmp_path):
+    w = {"budgets": ["800 examples", 200], "baseline_budgets": [], "vary": {"batch_size": [2, 8]}}
+    report = run(study({"fast": 0.5}, w, num_studies=1), tmp_path)
+    [headline] = report.page.headlines.values()
+    assert "after 800 examples" in headline
+    table = report.tables["speedups"].query("algorithm == 'fast' and examples == 800")
+    assert headline.count("extrapolation") + headline.count("less than") == table.extrapolated.sum()

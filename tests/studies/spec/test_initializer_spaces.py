@@ -3,7 +3,7 @@
 import pytest
 
 import benchharness as bh
-from tests.studies.support import RATE, planned, study_file
+from tests.studies.support import RATE, planned, study_file, with_submission
 
 GAINS = {"init_gain": {"min": 1, "max": 2}}
 RATES = {RATE: {"min": 0.01, "max": 1}}
@@ -50,3 +50,11 @@ def test_its_floats_are_searched_as_an_optimizers_are(tmp_path, space, entry, ex
 def test_a_mistake_in_its_space_is_named(tmp_path, space, entry, message):
     with pytest.raises(bh.InputError, match=message):
         gain_range(tmp_path, space, {"search_space": entry})
+
+
+def test_a_submission_does_not_take_its_range_for_an_hparam_of_its_own(tmp_path):
+    entry = {"search_space": {"learning_rate": RATES[RATE]}}
+    initializers = [{"name": "orthogonal", "search_space": GAINS}]
+    file = with_submission(tmp_path, entry, initializers=initializers)
+    [search] = planned(file).manifest.workloads[0].searches
+    assert search.first_space.keys() == {"opt_hparams.learning_rate", "init_gain"}

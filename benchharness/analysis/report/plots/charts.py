@@ -92,7 +92,8 @@ def panels(figure: Figure, count: int, height: float = 3.2, **options: Any) -> l
     width = matplotlib.rcParams["figure.figsize"][0]
     if width < _ONE_PANEL_INCHES:
         columns = 1 if count <= 3 else 2
-        height = max(height * width / 5 / columns**0.5, min(height, 1.3))
+        share = 0.75 if count == 3 else 1 / columns**0.5  # Three must fit on a page too.
+        height = max(height * width / 5 * share, min(height, 1.3))
     else:
         columns = 2 if count == 4 else min(count, 3)
         width = width if columns > 1 else _ONE_PANEL_INCHES

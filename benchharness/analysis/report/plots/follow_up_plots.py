@@ -56,8 +56,8 @@ def _draw_lines(axes: Axes, workload: WorkloadResults, names: Sequence[str], lin
         x = np.log2(list(line)) + 0.04 * (index - (len(styles) - 1) / 2)
         intervals = [(each.mean, each.ci_low, each.ci_high) for each in line.values()]
         charts.draw_means(axes, x, intervals, style)
-        has_diverged = [bool(each.num_diverged) for each in line.values()]
-        charts.mark_on_frame(axes, "x", x[has_diverged], "x", style.color)
+        has_failed = [bool(each.num_diverged or each.num_missed) for each in line.values()]
+        charts.mark_on_frame(axes, "x", x[has_failed], "x", style.color)
     ticks = sorted({amount for line in lines.values() for amount in line})
     axes.set_xticks(np.log2(ticks), [FACTOR_NAMES.get(tick, f"{tick:g}") for tick in ticks])
     axes.set_xlim(math.log2(ticks[0]) - 0.25, math.log2(ticks[-1]) + 0.25)

@@ -52,7 +52,7 @@ def against_varied(figure: Figure, family: Sequence[Scaling], names: Sequence[st
     x = np.log(numbers) if is_ordered else np.arange(len(family))
     labels = [short(format_value(variation.value)) for variation in variations]
     panels = {
-        scale.name: [(each.scale_named(scale.name), each.longest) for each in family]
+        scale.name: [(each.scale_named(scale.name), family[0].longest) for each in family]
         for scale in family[0].scales[-_MAX_PANELS:]
     }
     axis = x, labels, hparam_label(variations[0].key)

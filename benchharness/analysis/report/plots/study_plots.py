@@ -56,7 +56,7 @@ def ranking(
     if not groups:
         _draw_seeds(figure.subplots(), workload, line_styles(coloured))
         return
-    width = min(0.025 * len(groups) + 0.04, 0.6)
+    width = min((0.24 * len(groups) + 0.384) / figure.get_figwidth(), 0.6)
     seeds, bars = figure.subplots(1, 2, width_ratios=(1, width))
     _draw_seeds(seeds, workload, line_styles(coloured))
     for column, rows in enumerate(groups.values()):

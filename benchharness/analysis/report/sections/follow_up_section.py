@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from benchharness.analysis.report.labels import hparam_label
@@ -28,7 +29,11 @@ from benchharness.results.formatting import (
 )
 from benchharness.results.study_results import Results, WorkloadResults
 
-_MARKS = "A cross on the top edge means that some runs diverged, which the mean leaves out."
+_DIVERGED = "A cross on the top edge means that some runs diverged, which the mean leaves out."
+_MISSED = (
+    "A cross on the top edge means that some runs missed the target. Each counts as its whole "
+    "length, so the true mean is higher."
+)
 
 
 @dataclasses.dataclass
@@ -53,13 +58,14 @@ class FollowUps:
     def _add_ablations(self, workload: WorkloadResults, found: Sequence[Ablation]) -> None:
         if not found:
             return
-        for origin, row in found:
+        for origin, row, *_ in found:
             self._rows["ablations"].append(
                 {"algorithm": origin.algorithm, "ablation": origin.label}
                 | {key: getattr(row, key) for key in ("difference", "ci_low", "ci_high")}
                 | {"verdict": origin.label if row.verdict == row.algorithm_a else row.verdict}
                 | {key: getattr(row, key) for key in ("p_value", "equivalent", "fragile")}
                 | {key: getattr(row, key) for key in ("workload", "measure", "scope", "withheld")}
+                | {"why_fragile": row.why_fragile}
             )
         measure, limit = study_plots.measure_label(workload), limit_of_scope(workload.entries)
         caption = (
@@ -74,7 +80,7 @@ class FollowUps:
                 "p": format_value(row.p_value),
                 "The variant is": f"withheld: {row.withheld}" if row.withheld else _outcome(row),
             }
-            for origin, row in found
+            for origin, row, *_ in found
         ]
         about = (
             " The p-values are corrected for all the study's ablations, and the intervals are not."
@@ -157,12 +163,17 @@ class FollowUps:
         rows: list[dict[str, str]],
         finding: str,
     ) -> None:
-        names = study_plots.names_of(
-            study_plots.first_few(workload, self.results.manifest.candidates)
-        )
+        manifest = self.results.manifest
+        leading = {*manifest.candidates, manifest.baseline or ""}
+        names = study_plots.names_of(study_plots.first_few(workload, leading))
+        own = follow_ups.of_kind(workload, kind.lower().replace(" ", "_"))
+        estimates = (follow_ups.estimate_of(workload, entry) for _, entry in own)
         limit, stem = limit_of_scope(workload.entries), kind.lower().replace(" ", "-")
-        has_diverged = any("diverged" in cell for row in rows for cell in row.values())
-        about = f"{caption} {_MARKS}" if has_diverged else caption
+        about = caption
+        if any(each.num_diverged or each.num_missed for each in estimates):
+            about += f" {_DIVERGED if workload.plan.target.objective == 'final' else _MISSED}"
+        if len(names) < len(workload.entries):
+            about += f" Only {len(names)} of the algorithms are drawn."
         draw = partial(draw, workload=workload, names=names)
         plot = Plot(f"{workload.plan.folder}-{stem}", title, about, draw, limit)
         blocks: list[Plot | PageTable] = [
@@ -180,9 +191,10 @@ def _row(about: dict[str, Any], estimate: Estimate, workload: WorkloadResults) -
 
 def _cell(estimate: Estimate) -> str:
     if math.isnan(estimate.mean):
-        return "diverged" if estimate.num_diverged else NO_VALUE
+        return "diverged" if estimate.num_diverged else estimate.withheld or NO_VALUE
+    counts = {"diverged": estimate.num_diverged, "missed the target": estimate.num_missed}
     text = format_interval(estimate.mean, estimate.ci_low, estimate.ci_high)
-    return f"{text}, {estimate.num_diverged} diverged" if estimate.num_diverged else text
+    return ", ".join([text, *(f"{count} {what}" for what, count in counts.items() if count)])
 
 
 def _outcome(row: Comparison) -> str:
@@ -192,26 +204,37 @@ def _outcome(row: Comparison) -> str:
 
 
 def _about_ablations(found: Sequence[Ablation], measure: str) -> Iterator[str]:
-    for origin, row in found:
+    for origin, row, is_idle, num_failed in found:
         subject = f"With {origin.label}, {origin.algorithm}"
         if row.withheld:
             yield f"{subject} has no verdict, because {row.withheld}."
+        elif is_idle:
+            yield f"{subject} ends exactly as before on every seed, so the change may be unused."
         elif math.isnan(row.difference):
             yield f"{subject} is {_outcome(row)}: one of the two always diverged."
         else:
             outcome = _outcome(row).replace("not told apart", "not shown to differ")
             change = format_interval(row.difference, row.ci_low, row.ci_high)
             yield f"{subject} is {outcome}: its {measure} changes by {change}."
+            if num_failed:
+                what = "diverged" if math.isnan(row.budget) else "missed the target"
+                yield f"That size is only nominal, since {num_failed} of the runs {what}."
+        if row.fragile:
+            yield f"More tuning might overturn that: {row.why_fragile}."
 
 
 def _about_sensitivity(key: str, lines: Lines, workload: WorkloadResults) -> str:
     def cost(line: Any, factors: tuple[float, float]) -> str:
         near = [line[factor] for factor in factors]
-        if any(each.num_diverged for each in near):
+        if any(each.num_diverged > line[1].num_diverged for each in near):
             return "a divergence"
-        changes = (objective_sign(workload) * (each.mean - line[1].mean) for each in near)
-        known = [change for change in changes if math.isfinite(change)]
-        return format_value(max([*known, 0.0])) if known else "an unknown amount"
+        if any(each.num_missed > line[1].num_missed for each in near):
+            return "a missed target"
+        lower, higher = (objective_sign(workload) * (each.mean - line[1].mean) for each in near)
+        if line[1].num_missed or (math.isnan(lower) and math.isnan(higher)):
+            return "an unknown amount"
+        side = " (if lower)" * math.isnan(higher) + " (if higher)" * math.isnan(lower)
+        return format_value(float(np.nanmax([lower, higher, 0]))) + side
 
     near, far = (
         join_some([f"{cost(line, factors)} for {name}" for name, line in lines.items()], 6)
@@ -238,9 +261,9 @@ def _about_tuning(tested: Sequence[tuple[int, Comparison]]) -> Iterator[str]:
 def _about_gains(lines: Lines, workload: WorkloadResults) -> str:
     """For where no two algorithms had as many trials."""
     sign, each = objective_sign(workload), []
-    for name, line in lines.items():
+    for name, line in ((name, line) for name, line in lines.items() if len(line) > 1):
         gain = sign * (line[min(line)].mean - line[max(line)].mean)
         each.append(
             f"from {min(line):,.0f} to {max(line):,.0f} trials, {name} gains {format_value(gain)}"
         )
-    return f"Going {join_some(each)}."
+    return f"Going {join_some(each)}." if each else "The searches are too short for a curve."

@@ -119,7 +119,7 @@ def varied_headlines(
     first, found = family[0], {}
     for rival in _leading(first, candidates, _MAX_HEADLINES):
         each = [
-            f"{_in_words(s.scales[-1].at(rival, s.longest))} with {s.variation.key} "
+            f"{_in_words(s.scales[-1].at(rival, first.longest))} with {s.variation.key} "
             f"{format_value(s.variation.value)}"
             for s in family
             if s.variation
