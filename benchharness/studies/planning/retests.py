@@ -42,9 +42,10 @@ class Retests:
         ]
         stored = searcher.stored.workload.follow_ups if goes_on and searcher.stored else ()
         self._stored = {search.origin: search for search in stored}
-        self._choices: dict[int, Point | None] = {}
-        self._points: dict[tuple[Origin, int], tuple[Point, ...]] = {}
-        """By repeat. One that has closed never opens again."""
+        self._choices: dict[tuple[int, int], Point | None] = {}
+        """By the repeat and its number of trials, which may still grow for a list of points."""
+        self._points: dict[tuple[Origin, int, str], tuple[Point, ...]] = {}
+        """By the repeat and the id of its choice."""
 
     @property
     def has_tuning_curve(self) -> bool:
@@ -77,13 +78,13 @@ class Retests:
         for repeat, points in enumerate(search.repeats):
             if repeat in search.open_repeats:
                 continue
-            if repeat not in self._choices:
+            if (key := (repeat, len(points))) not in self._choices:
                 runs = [self.searcher.read_run(repeat, *pair) for pair in enumerate(points)]
                 if any(run.status not in FINISHED for run in runs):
                     continue
                 run = select(runs, dict(enumerate(search.selected)).get(repeat))
-                self._choices[repeat] = run.point if run else None
-            yield repeat, self._choices[repeat]
+                self._choices[key] = run.point if run else None
+            yield repeat, self._choices[key]
 
     def _follow_up(
         self, search: Search, origin: Origin, selected: dict[int, Point | None]
@@ -97,16 +98,16 @@ class Retests:
             origin=origin,
         )
         try:
-            for repeat, own in selected.items():
-                if own and (origin, repeat) not in self._points:
-                    self._points[origin, repeat] = self._point(origin, repeat, own)
+            points = tuple(self._known_point(origin, r, selected.get(r)) for r in repeats)
         except InputError as error:  # Only the selected value tells whether its multiple is valid.
             return dataclasses.replace(outline, refusal=str(error).removesuffix("."))
-        return dataclasses.replace(
-            outline,
-            repeats=tuple(self._points.get((origin, repeat), ()) for repeat in repeats),
-            open_repeats=tuple(repeat for repeat in repeats if repeat not in selected),
-        )
+        waiting = tuple(repeat for repeat in repeats if repeat not in selected)
+        return dataclasses.replace(outline, repeats=points, open_repeats=waiting)
+
+    def _known_point(self, origin: Origin, repeat: int, own: Point | None) -> tuple[Point, ...]:
+        if own and (origin, repeat, own.id) not in self._points:
+            self._points[origin, repeat, own.id] = self._point(origin, repeat, own)
+        return self._points[origin, repeat, own.id] if own else ()
 
     def _point(self, origin: Origin, repeat: int, selected: Point) -> tuple[Point, ...]:
         values = dict(selected.hparams)

@@ -101,7 +101,13 @@ def test_a_style_of_ones_own_sets_the_width_and_the_colours(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(None, "no file"), ("font.size: big", "font.size"), ("", "sets nothing")],
+    [
+        (None, "no file"),
+        ("font.size: big", "font.size"),
+        ("", "sets nothing"),
+        ("# A\nfont.sizee: 8", "line 2.*Did you mean font.size"),
+        ("figure.figsize: 0, 2", "1 inch"),
+    ],
 )
 def test_a_bad_style_is_named(tmp_path, content, message):
     if content is not None:

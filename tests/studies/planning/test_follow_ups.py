@@ -319,3 +319,12 @@ def test_a_search_of_two_trials_has_no_curve_to_speak_of(tmp_path):
     document = study(num_trials=2, num_studies=1, tuning_curve=True)
     del document["algorithms"]["fast"]
     assert "too short for a curve" in run(document, tmp_path).text
+
+
+def test_a_list_of_points_that_is_tried_on_is_followed_up_at_its_last_choice(tmp_path):
+    too_low = {"lr": {"min": 1e-6, "max": 1e-5, "scaling": "log", "widen": True}}
+    rates = [{"lr": 0.03 / 2**power} for power in range(7, -1, -1)]
+    algorithms = {"gaining": {"search_space": too_low}, "listed": {"search_space": rates}}
+    document = study(algorithms=algorithms, num_trials=6, max_trials=8, num_studies=1, **ASKED)
+    trials = run(document, tmp_path).tables["trials"].query("algorithm == 'listed'")
+    assert sorted(trials.lr[trials.phase == "sensitivity"]) == [0.0075, 0.015, 0.06, 0.12]

@@ -7,7 +7,7 @@ from typing import Any
 
 import matplotlib
 
-from benchharness.errors import InputError
+from benchharness.errors import InputError, suggestion
 from benchharness.formats.text import read_text
 
 Style = Mapping[Any, Any]
@@ -56,12 +56,20 @@ def read_style(name: str) -> Style:
         return _PAPER
     if not (file := Path(name).expanduser()).is_file():
         raise InputError(f"style must be `paper` or a .mplstyle file, and there is no file {name}.")
+    text = read_text(file)
+    for number, line in enumerate(text.splitlines(), 1):  # Matplotlib would go on without it.
+        key = line.partition("#")[0].partition(":")[0].strip()
+        if key and key not in matplotlib.rcParams:
+            hint = suggestion(key, matplotlib.rcParams) or " A line is as `font.size: 8`."
+            raise InputError(f"{file}, line {number}: {key} is no setting of Matplotlib.{hint}")
     with tempfile.TemporaryDirectory() as folder:
-        (copy := Path(folder, file.name)).write_text(read_text(file), "utf-8")  # It reads no other.
+        (copy := Path(folder, file.name)).write_text(text, "utf-8")  # It reads no other.
         try:
             own = matplotlib.rc_params_from_file(copy, True, use_default_template=False)
         except ValueError as error:
             raise InputError(f"{file} is no Matplotlib style: {error}.") from None
     if not own:
         raise InputError(f"{file} sets nothing. A line of a style is as `font.size: 8`.")
+    if not own.get("figure.figsize", [1])[0] >= 1:
+        raise InputError(f"{file}: figure.figsize must be at least 1 inch wide.")
     return {**_PAPER, **{key: own[key] for key in own if key != "backend"}, **_ALWAYS}
