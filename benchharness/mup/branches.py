@@ -3,8 +3,9 @@
 import dataclasses
 
 from benchharness.errors import InputError
-from benchharness.mup.dataflow import KEEPING_VALUES, REARRANGING, Dataflow, Node
+from benchharness.mup.dataflow import Dataflow, Node
 from benchharness.mup.multipliers import Site
+from benchharness.params.tracing.views import KEEPING_VALUES, REARRANGING
 
 
 @dataclasses.dataclass(frozen=True)

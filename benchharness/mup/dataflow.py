@@ -12,10 +12,8 @@ from jax.extend.core import Jaxpr, Literal, jaxprs_in_params
 
 from benchharness.mup.multipliers import Site, mapping_outputs
 from benchharness.params.paths import Tree, by_path
+from benchharness.params.tracing.views import PRODUCTS, REARRANGING
 
-PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
-KEEPING_VALUES = ("name", "convert_element_type", "copy", "sharding_constraint")
-REARRANGING = (*KEEPING_VALUES, "reshape", "transpose", "squeeze", "broadcast_in_dim")
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "convert_element_type": float,
     "div": np.divide,

@@ -11,6 +11,7 @@ import jax.extend.core
 
 from benchharness.hyperparameters.quantization import LayerBits, Quantization
 from benchharness.params.paths import Tree, by_path
+from benchharness.params.tracing.views import shape_of
 
 FULL_BITS = 16
 
@@ -100,7 +101,7 @@ def summarize(
 
 def _multiplications(equation: jax.extend.core.JaxprEqn) -> int:
     """The number of output elements times the size of the contracted axes."""
-    kernel, output = (getattr(v.aval, "shape", ()) for v in (equation.invars[1], *equation.outvars))
+    kernel, output = map(shape_of, (equation.invars[1], *equation.outvars))
     numbers = equation.params["dimension_numbers"]
     contracted = numbers[0][1] if equation.primitive.name == "dot_general" else numbers.rhs_spec[1:]
     return math.prod(output) * math.prod(kernel[axis] for axis in contracted)

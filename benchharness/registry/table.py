@@ -6,13 +6,12 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Protocol, TypeVar, get_args
+from typing import Any, Literal, Protocol, get_args
 
 from benchharness.errors import InputError, suggestion
 from benchharness.registry import plugins
-from benchharness.registry.signature import REQUIRED, Schema, read_schema
+from benchharness.registry.signature import REQUIRED, Function, Schema, read_schema
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 Derivation = Callable[[Callable[..., Any]], Callable[..., Any] | None]
 Family = Literal["sgd", "adam", "muon", "soap"]
 

@@ -36,11 +36,8 @@ TableSize = Annotated[PositiveInt, Check("below 2^31", lambda size: size < 2**31
 class _Clicks(Split):
     """With one of `vocab_sizes`, all columns share that table."""
 
-    def __init__(
-        self, logs: FlatFile, vocab_sizes: tuple[int, ...], rows: range | None = None
-    ) -> None:
-        self._logs, self._vocab_sizes = logs, np.array(vocab_sizes)
-        self._rows = range(len(logs)) if rows is None else rows
+    def __init__(self, logs: FlatFile, vocab_sizes: tuple[int, ...], rows: range) -> None:
+        self._logs, self._vocab_sizes, self._rows = logs, np.array(vocab_sizes), rows
 
     def __len__(self) -> int:
         return len(self._rows)

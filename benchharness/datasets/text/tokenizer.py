@@ -13,8 +13,6 @@ from benchharness.formats.text import read_text
 from benchharness.hyperparameters.schema import TOKENIZER_FILE
 from benchharness.hyperparameters.values import convert
 
-FILE_NAME = TOKENIZER_FILE
-
 _END_TOKENS = (
     "<|endoftext|>",
     "<|end_of_text|>",
@@ -98,11 +96,11 @@ def read_file(name: str) -> bytes:
     """`name` is the path of a `tokenizer.json`, or of its folder."""
     path = convert(name, Path, "tokenizer")
     if path.is_dir():
-        path /= FILE_NAME
+        path /= TOKENIZER_FILE
     if not path.is_file():
         raise InputError(
-            f"tokenizer must be bytes, bpe:N or the path of a {FILE_NAME}, and {path} does not "
-            "exist. Nothing is downloaded."
+            f"tokenizer must be bytes, bpe:N or the path of a {TOKENIZER_FILE}, and {path} does "
+            "not exist. Nothing is downloaded."
         )
     return read_text(path, _MAX_FILE_BYTES).encode()
 

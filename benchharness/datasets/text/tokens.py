@@ -11,10 +11,11 @@ from benchharness.datasets.text import tokenizer as tokenizers
 from benchharness.datasets.text.corpus import Corpus
 from benchharness.datasets.text.shards import Shards
 from benchharness.datasets.text.token_files import TokenDtype
-from benchharness.datasets.text.tokenizer import FILE_NAME, Tokenizer, bpe_size
+from benchharness.datasets.text.tokenizer import Tokenizer, bpe_size
 from benchharness.datasets.text.windows import Span, Windows
 from benchharness.errors import InputError
 from benchharness.hyperparameters.bounds import PositiveInt
+from benchharness.hyperparameters.schema import TOKENIZER_FILE
 from benchharness.registry import datasets
 
 
@@ -72,7 +73,7 @@ def text(
         token_spec(max_target_length, vocab_size or 256),
         {split: Windows(span, lengths[split]) for split, span in spans.items()},
         origin=describe_origin(corpus.paths, tenths=["valid"]),
-        files={FILE_NAME: chosen.content} if chosen else {},
+        files={TOKENIZER_FILE: chosen.content} if chosen else {},
     )
 
 
@@ -115,7 +116,7 @@ def _tokenizer(
         return None
     tokenizers.import_library()
     check_fits(size or 0)
-    if (content := location.kept_files.get(FILE_NAME)) is None:
+    if (content := location.kept_files.get(TOKENIZER_FILE)) is None:
         content = corpus.trained_bpe(size) if size else tokenizers.read_file(name)
     chosen = Tokenizer.parse(content, name, end_token)
     check_fits(chosen.vocab_size)

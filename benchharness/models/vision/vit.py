@@ -29,7 +29,7 @@ class VisionTransformer(nn.Module):
     posemb: str
     rep_size: int | None
     dropout_rate: float
-    attention: AttentionForm = "dense"
+    attention: AttentionForm
 
     @nn.compact
     def __call__(self, images: jax.Array, train: bool) -> jax.Array:

@@ -16,15 +16,19 @@ from benchharness.params.tracing.resizing import Constant, constant_results, res
 from benchharness.params.tracing.scans import carried_operands
 from benchharness.params.tracing.uses import Kind, Use, role_of
 from benchharness.params.tracing.values import Activation, Value
-from benchharness.params.tracing.views import Piece, View, follow, result_axes, shape_of
+from benchharness.params.tracing.views import (
+    PRODUCTS,
+    REARRANGING,
+    Piece,
+    View,
+    follow,
+    result_axes,
+    shape_of,
+)
 
 _ADDING = ("add", "add_any", "sub")
 _MULTIPLYING = ("mul", "div")
 _INSERTING = ("concatenate", "dynamic_update_slice", "scatter", "select_n", "stack")
-_MOVING = (
-    *("broadcast_in_dim", "convert_element_type", "copy", "name", "reshape"),
-    *("sharding_constraint", "squeeze", "transpose"),
-)
 
 
 def trace_roles(
@@ -106,7 +110,7 @@ class _Interpreter:
     def _primitive(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
         name = equation.primitive.name
         has_views = any(views for views in operands if isinstance(views, tuple))
-        if has_views and name in ("dot_general", "ragged_dot_general", "conv_general_dilated"):
+        if has_views and name in PRODUCTS:
             return [self._product(equation, operands)]
         if not any(isinstance(operand, Activation) for operand in operands):
             return [self._derived(equation, operands, i) for i in range(len(equation.outvars))]
@@ -144,7 +148,7 @@ class _Interpreter:
         return tuple(dict.fromkeys(found))
 
     def _elementwise(self, name: str, operands: list[Value]) -> Activation:
-        if name in _MOVING and isinstance(operands[0], Activation):
+        if name in REARRANGING and isinstance(operands[0], Activation):
             return operands[0]
         result = _joined(operands)
         kernels = next(

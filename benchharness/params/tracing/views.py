@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 from jax.extend.core import JaxprEqn, Literal
 
 Shape = tuple[int, ...]
+PRODUCTS = ("dot_general", "ragged_dot_general", "conv_general_dilated")
+KEEPING_VALUES = ("name", "convert_element_type", "copy", "sharding_constraint")
+REARRANGING = (*KEEPING_VALUES, "reshape", "transpose", "squeeze", "broadcast_in_dim")
 
 
 class Piece(NamedTuple):
