@@ -27,7 +27,7 @@ def files_in(root: Path) -> dict[str, list[Path]]:
         return {"train": [root]}
     visible = sorted(path for path in root.iterdir() if path.is_file() and path.name[0] != ".")
     bins, arrays = ([p for p in visible if p.suffix.lower() == end] for end in (".bin", ".npy"))
-    texts = [path for path in visible if path.name.lower().endswith((".txt", ".txt.gz"))]
+    texts = without_packed_copies(p for p in visible if documents.kind_of(p) == "plain")
     readable = [p for p in visible if documents.kind_of(p) and not _NOTES.fullmatch(p.name)]
     readable = without_packed_copies(readable)
     notes = [path for path in texts if _NOTES.fullmatch(path.name)]

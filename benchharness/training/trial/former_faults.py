@@ -37,7 +37,10 @@ _MISREADINGS_UP_TO_FORMAT_2 = {
     "aligned_text": f"a stray carriage return ended a line, and {_COPIES}",
     "molecules": _COPIES,
     "table": _COPIES,
-    "text": "a README or a licence beside train.txt was trained on",
+    "text": (
+        "a README or a licence beside train.txt was trained on, a .txt.gz beside its .txt was read "
+        "too, and a .txt.xz counted as another kind of file"
+    ),
 }
 _INITIALIZERS_WITH_ROLES = ("lsuv", "orthogonal", "sparse_init", "variance_scaling")
 _ADVICE = "Its results still open, but it cannot go on. Train it again in another directory."

@@ -1,4 +1,5 @@
 import gzip
+import lzma
 
 import numpy as np
 import pytest
@@ -78,3 +79,22 @@ def test_a_changed_file_or_a_damaged_cache_is_converted_again(tmp_path, monkeypa
     (cached,) = (path for path in (tmp_path / "cache").rglob("*") if path.is_file())
     cached.write_bytes(cached.read_bytes()[:50])
     assert targets(load("text", tmp_path / "a.txt").splits["valid"])[-1] == ord("!")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        ["train_a.txt", "train_a.txt.gz", "train_b.txt", "val.txt"],
+        ["train_a.txt.gz", "train_a.txt.xz", "train_b.txt", "val.txt", "val.txt.gz"],
+        ["train_a.txt", "train_b.txt.xz", "val.txt.xz"],
+    ],
+)
+def test_each_text_of_a_folder_is_read_once_however_it_is_packed(tmp_path, saved):
+    texts = {"train_a": b"first text", "train_b": b"second text", "val": b"held out"}
+    packers = {"txt": bytes, "gz": gzip.compress, "xz": lzma.compress}
+    for name in saved:
+        stem, *_, suffix = name.split(".")
+        write(tmp_path / name, packers[suffix](texts[stem]))
+    dataset = load("text", tmp_path)
+    assert bytes(all_tokens(dataset, "train")) == b"first textsecond text"
+    assert bytes(all_tokens(dataset, "valid")) == b"held out"
