@@ -24,6 +24,7 @@ class Plot:
     draw: "Callable[[Figure], None]"
     limit: str = ""
     """As for a table."""
+    is_for_paper: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,6 +87,7 @@ class Page:
     def paper_plots(self) -> list[Plot]:
         """Those of the results. Out of its section, a title that recurs must say where it is."""
         found = [(section, plot) for section in self.lead for plot in section.plots]
+        found = [pair for pair in found if pair[1].is_for_paper]
         found = found or [(section, p) for section in self.sections for p in section.plots[:1]]
         found += [(section, plot) for section in self.follow_ups for plot in section.plots]
         titles = [plot.title for _, plot in found]

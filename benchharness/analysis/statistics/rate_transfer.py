@@ -31,7 +31,7 @@ def families(results: Results) -> dict[tuple[str, str], list[WorkloadResults]]:
     """The workloads that each `vary` made, by the original's name and the varied key."""
     found = collections.defaultdict(list)
     for workload in results.workloads:
-        if (variation := workload.plan.variation) and not workload.plan.is_automatic:
+        if (variation := workload.plan.variation) and not workload.plan.is_baseline_only:
             found[variation.workload, variation.key].append(workload)
     return found
 

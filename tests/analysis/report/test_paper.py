@@ -57,7 +57,7 @@ def test_the_paper_compiles_in_two_columns_and_nothing_sticks_out(written):
     directory, _ = written
     log = compiled(directory.parent)
     assert "in paragraph" not in "".join(re.findall(r"Overfull \\hbox \(\d\d.*", log))
-    assert (directory / "paper.tex").read_text().count(r"\includegraphics") == 5
+    assert (directory / "paper.tex").read_text().count(r"\includegraphics") == 4
     for file in directory.glob("plots/*.pdf"):
         assert re.search(rb"/MediaBox \[ 0 0 234 ", file.read_bytes())  # 3.25 inches.
 

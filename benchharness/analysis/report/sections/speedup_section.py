@@ -86,8 +86,11 @@ def section(scaling: Scaling, candidates: Sequence[str], unit: str) -> Section:
             f"intervals over {unit}. A hollow mark is extrapolated, and an arrowhead means that "
             "the interval goes on."
         )
+        has_several = len(shown) * len(scaling.scales) * len(scaling.budgets) > 1
         draw = partial(speedup_plots.speedups, scaling=scaling, names=names)
-        blocks.append(Plot(f"{folder}-speedup", "Speed-up", caption + which, draw, limit))
+        blocks.append(
+            Plot(f"{folder}-speedup", "Speed-up", caption + which, draw, limit, has_several)
+        )
     if scaling.rivals:
         blocks.append(_table(scaling, limit))
     if any(m.losses for m in scaling.measurements):
