@@ -50,7 +50,8 @@ def counted(describe):
         return request
     return described
 
-store.Store.write, store.Store.delete = counted(store.Store.write), counted(store.Store.delete)
+for name in ("write", "upload", "delete"):
+    setattr(store.Store, name, counted(getattr(store.Store, name)))
 hps = bh.build_hparams(hparam_overrides={"rng_seed": 1, "optimizer": "adam"})
 options = dict(eval_frequency=10, checkpoint_frequency_secs=0, checkpoint_steps=[50, 200])
 for report in bh.train(hps, url, num_train_steps=300, **options):

@@ -15,6 +15,8 @@ from benchharness.params.paths import Tree
 def write_tree(path: Path, tree: Tree) -> None:
     with _plainly_named(path) as plain, _orbax_trees().checkpointer() as checkpointer:
         checkpointer.save(plain, tree)
+    for note in path.glob("commit_success.txt"):  # It names the folder, which may name its user.
+        note.write_bytes(b"")
 
 
 def read_tree(path: Path, only: Iterable[str] | None = None) -> Tree:

@@ -21,7 +21,7 @@ from benchharness.storage import files
 from benchharness.storage.buckets.layout import METADATA
 from benchharness.storage.buckets.lease import Lease, LeaseHeldError
 from benchharness.storage.buckets.mirror import Mirror
-from benchharness.storage.buckets.store import StoreError, within
+from benchharness.storage.buckets.store import Store, StoreError, within
 from benchharness.storage.lock import DirectoryInUseError, writer_lock
 from benchharness.storage.trial import checkpoint_step
 
@@ -166,7 +166,8 @@ def _mirroring(
     def stop_writing() -> None:
         files.forbidden[mirror.local] = mirror.takeover()
 
-    lease = Lease(mirror.store, mirror.folder / only, name, mirror.forget, stop_writing)
+    store = Store(*mirror.url.parts[:2])  # Large uploads take all of the mirror's connections.
+    lease = Lease(store, mirror.folder / only, name, mirror.forget, stop_writing)
     mirror.lease = lease
     try:
         mirror.catch_up()

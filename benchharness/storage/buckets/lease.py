@@ -6,6 +6,7 @@ A successor creates N + 1 by a conditional write, so only one can. No two clocks
 
 import contextlib
 import json
+import math
 import os
 import secrets
 import socket
@@ -13,7 +14,7 @@ import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -27,6 +28,20 @@ EXPIRY_SECS = 10.0
 
 class LeaseHeldError(Exception):
     """Another writer is alive."""
+
+
+class _Moment(NamedTuple):
+    """The monotonic clock stands still while a machine is suspended, and the other may go back."""
+
+    monotonic: float
+    wall: float
+
+    @classmethod
+    def now(cls) -> "_Moment":
+        return cls(time.monotonic(), time.time())
+
+    def age(self) -> float:
+        return max(time.monotonic() - self.monotonic, time.time() - self.wall)
 
 
 class Lease:
@@ -49,14 +64,14 @@ class Lease:
         self._store, self._folder, self._on_loss = store, (folder / FOLDER).as_posix(), on_loss
         self._holder = {"copy": copy, "machine": _machine(), "process": _process(os.getpid())}
         self._ended, self._renewing = threading.Event(), threading.Lock()
-        self._valid_until = 0.0
+        self._renewed = _Moment(-math.inf, -math.inf)
         self.is_lost = False
         self._number = self._take(on_stale)
         self._thread = threading.Thread(target=self._keep, daemon=True)
         self._thread.start()
 
     def is_valid(self) -> bool:
-        return not self.is_lost and time.monotonic() < self._valid_until
+        return not self.is_lost and self._renewed.age() < 0.9 * EXPIRY_SECS
 
     def confirm(self) -> None:
         """Raises unless the holder may write now."""
@@ -88,7 +103,7 @@ class Lease:
                     raise LeaseHeldError
         if seen.get("copy") != self._holder["copy"]:
             on_stale()
-        began, own = time.monotonic(), self._content()
+        began, own = _Moment.now(), self._content()
         try:
             self._run(self._store.write(self._key(last + 1), _encoded(own), only_if_new=True))
         except StoreError:
@@ -99,7 +114,7 @@ class Lease:
                 raise LeaseHeldError from None
         if max(self._numbers(), default=0) > last + 1:
             raise LeaseHeldError
-        self._valid_until = began + 0.9 * EXPIRY_SECS
+        self._renewed = began
         if may_be_alive and self._read(last) != seen:  # It woke just now, and may write a while.
             time.sleep(EXPIRY_SECS)
         self._run(*(self._store.delete(self._key(number)) for number in numbers))
@@ -115,12 +130,12 @@ class Lease:
                 self._renew()
 
     def _renew(self) -> None:
-        began = time.monotonic()
+        began = _Moment.now()
         self._run(self._store.write(self._key(self._number), _encoded(self._content())))
         if max(self._numbers(), default=0) > self._number:
             self.is_lost = True
             self._on_loss()
-        self._valid_until = began + 0.9 * EXPIRY_SECS
+        self._renewed = began
 
     def _content(self) -> dict[str, Any]:
         return self._holder | {"renewal": secrets.token_hex(8)}

@@ -6,6 +6,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from pathlib import Path
 
 from benchharness.formats.locations import as_url
@@ -15,7 +16,7 @@ from benchharness.storage.buckets.changes import Signature, files_in, freeze
 from benchharness.storage.buckets.layout import METADATA, PROGRESS, Layout
 from benchharness.storage.buckets.lease import Lease
 from benchharness.storage.buckets.store import Store, StoreError, within
-from benchharness.storage.files import WriteError, write_atomically
+from benchharness.storage.files import WriteError, sync, write_atomically
 
 PAUSE_SECS = 2.0
 PATIENCE_SECS = 600.0
@@ -35,6 +36,7 @@ class Mirror:
         self._record, self._frozen = home / "sent.json", home / "frozen"
         self._sent: dict[str, Signature] = {}
         self._stored: set[str] = set()
+        self._times: dict[str, float] = {}
         self._turn, self._ended = threading.Lock(), threading.Event()
         self._is_failing = False
 
@@ -45,6 +47,10 @@ class Mirror:
         self._list()
         kinds = Layout(self._stored)
         self._download(filter(kinds.is_metadata, self._stored))  # First, as it vouches for rows.
+        if not for_writer:  # A trial that has just ended has files which that listing lacks.
+            self._list()
+            now = Layout(self._stored)
+            self._stored = {key for key in self._stored if now.trial(key) == kinds.trial(key)}
         # A command's trial that starts again deletes its output, and the bucket must follow.
         wanted = self._unfinished() if for_writer else ()
         self._download(
@@ -175,13 +181,19 @@ class Mirror:
             warnings.warn(message, SpeedWarning)
 
     def _list(self) -> None:
-        (keys,) = self.store.run([self.store.keys("/".join(self.folder.parts))])
-        below = {key: key.split("/")[len(self.folder.parts) :] for key in keys}
-        self._stored = {key for key in keys if not any(map(layout.is_private, below[key]))}
+        (self._times,) = self.store.run([self.store.keys("/".join(self.folder.parts))])
+        below = {key: key.split("/")[len(self.folder.parts) :] for key in self._times}
+        self._stored = {key for key in below if not any(map(layout.is_private, below[key]))}
 
     def _download(self, keys: Iterable[str]) -> None:
-        files = {key: self.base / key for key in keys}
-        self.store.run(self.store.download(*pair) for pair in files.items() if not pair[1].exists())
+        new = {key: self.base / key for key in keys if not (self.base / key).exists()}
+        self.store.run(
+            self.store.download(key, file, self._times.get(key, time.time()))
+            for key, file in new.items()
+        )
+        if self.lease:  # Emptied by a power failure, they would be sent back as changes.
+            with futures.ThreadPoolExecutor() as threads:
+                list(threads.map(sync, filter(Path.exists, new.values())))
 
     def _unfinished(self) -> set[str]:
         files = {

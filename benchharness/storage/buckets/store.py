@@ -16,10 +16,12 @@ from typing import Any
 from benchharness.errors import import_extra
 from benchharness.formats.locations import without_credentials
 
-_CLASSES = {"gs:": ("gcsfs.core", "GCSFileSystem"), "s3:": ("s3fs", "S3FileSystem")}
+_LIBRARIES = {
+    "gs:": ("gcsfs.core", "GCSFileSystem", "mtime"),
+    "s3:": ("s3fs", "S3FileSystem", "LastModified"),
+}
 _SECRET_VARIABLE = re.compile(r"(AWS|FSSPEC|GOOGLE)_.*(KEY|KEY_ID|SECRET|TOKEN)")
 _NUM_AT_ONCE = 16
-_MAX_BYTES_AT_ONCE = 2**22
 
 Request = Callable[[], Awaitable[Any]]
 
@@ -41,7 +43,7 @@ class Store:
     """Each method but `run` only describes a request. A key is a path within the bucket."""
 
     def __init__(self, scheme: str, bucket: str) -> None:
-        module, name = _CLASSES[scheme]
+        module, name, self._time_field = _LIBRARIES[scheme]
         file_system = getattr(import_extra(module, f"{scheme}//", "cloud"), name)
         logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs requests that fail.
         self._bucket = bucket
@@ -66,12 +68,16 @@ class Store:
         return running.result()
 
     def keys(self, folder: str) -> Request:
-        """All below `folder`, but for those that stand for folders or would lead out of one."""
+        """When each below `folder` was written. None stands for a folder or leads out of one."""
 
-        async def request() -> set[str]:
-            found = await self._files._find(self._path(folder))
-            keys = (name.partition("/")[2] for name in found)
-            return {key for key in keys if not {"", ".", ".."} & set(key.split("/"))}
+        async def request() -> dict[str, float]:
+            found = await self._files._find(self._path(folder), detail=True)
+            keys = {name.partition("/")[2]: about for name, about in found.items()}
+            return {
+                key: about[self._time_field].timestamp()
+                for key, about in keys.items()
+                if not {"", ".", ".."} & set(key.split("/")) and about["type"] == "file"
+            }
 
         return request
 
@@ -89,7 +95,7 @@ class Store:
 
         return request
 
-    def download(self, key: str, file: Path) -> Request:
+    def download(self, key: str, file: Path, mtime: float) -> Request:
         """Leaves all of the file, or none. An object that has gone is passed over."""
 
         async def request() -> None:
@@ -99,6 +105,7 @@ class Store:
                 await self._files._get_file(self._path(key), str(staged))
             except FileNotFoundError:
                 return
+            os.utime(staged, (mtime, mtime))
             staged.replace(file)
 
         return request
@@ -108,9 +115,8 @@ class Store:
         return lambda: self._files._pipe_file(self._path(key), content, mode=mode)
 
     def upload(self, key: str, file: Path) -> Request:
-        if file.stat().st_size > _MAX_BYTES_AT_ONCE:
-            return lambda: self._files._put_file(str(file), self._path(key))
-        return lambda: self.write(key, file.read_bytes())()
+        """Its name gives it a content type, so that a browser shows a page."""
+        return lambda: self._files._put_file(str(file), self._path(key))
 
     def delete(self, key: str) -> Request:
         async def request() -> None:

@@ -15,7 +15,6 @@ from xml.sax.saxutils import escape
 
 BUCKET = "bucket"
 KEY_ID, SECRET = "AKIDOFTHETESTS", "secret-of-the-tests"
-_DATE = "2020-01-01T00:00:00.000Z"
 
 
 def environment(address):
@@ -48,6 +47,9 @@ class Server(ThreadingHTTPServer):
         """Each key that was written, with its content or with None; and each that was read."""
         self.latency, self.failure = 0.0, None
         """`failure` is the status of every answer."""
+        self.times, self.types = {}, {}
+        """Each key's time of writing, and the Content-Type of a small one."""
+        self.before_answer = lambda method, path: None
         self.lock = threading.Lock()
 
     def __enter__(self):
@@ -66,7 +68,10 @@ class Server(ThreadingHTTPServer):
         if content is None:
             self.objects.pop(key, None)
         else:
-            self.objects[key] = content
+            self.objects[key], self.times[key] = content, time.time()
+
+    def date(self, key):
+        return time.strftime("%Y-%m-%dT%H:%M:%S.000Z", time.gmtime(self.times.get(key)))
 
     def below(self, prefix, delimiter=""):
         """The keys, and the folders that hide others."""
@@ -93,6 +98,7 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body) < size:
             return
         time.sleep(self.server.latency)
+        self.server.before_answer(self.command, unquote(self.path))
         gcs = re.fullmatch(r"(/\w+)?/storage/v1/b/([^/]+)(/o/?(.*))?", url.path)
         with self.server.lock:
             if gcs:
@@ -118,6 +124,7 @@ class _Handler(BaseHTTPRequestHandler):
     def content_of(self, key):
         content = self.server.objects[key]
         headers = {"ETag": f'"{hashlib.md5(content).hexdigest()}"'}
+        headers["Last-Modified"] = self.date_time_string(self.server.times.get(key))
         self.server.downloads += [key] * (self.command == "GET")
         if span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
             return 206, content[int(span[1]) : int(span[2] or len(content)) + 1], headers
@@ -138,7 +145,7 @@ class _Handler(BaseHTTPRequestHandler):
             keys, folders = server.below(query.get("prefix", ""), query.get("delimiter"))
             entries = [
                 f"<Contents><Key>{escape(key)}</Key><Size>{len(server.objects[key])}</Size>"
-                f"<LastModified>{_DATE}</LastModified></Contents>"
+                f"<LastModified>{server.date(key)}</LastModified></Contents>"
                 for key in keys
             ]
             entries += [
@@ -162,6 +169,7 @@ class _Handler(BaseHTTPRequestHandler):
             if self.headers.get("If-None-Match") == "*" and key in server.objects:
                 return error(412, "PreconditionFailed")
             server.put(key, body)
+            server.types[key] = self.headers.get("Content-Type")
             return 200, ""
         if self.command == "DELETE":
             server.put(key, None)
@@ -177,7 +185,8 @@ class _Handler(BaseHTTPRequestHandler):
         def about(key):
             content = server.objects[key]
             digest = base64.b64encode(hashlib.md5(content).digest()).decode()
-            return {"kind": "storage#object", "name": key, "size": len(content), "md5Hash": digest}
+            facts = {"size": len(content), "md5Hash": digest, "updated": server.date(key)}
+            return {"kind": "storage#object", "name": key, **facts}
 
         if server.failure:
             return error(server.failure)
@@ -203,6 +212,7 @@ class _Handler(BaseHTTPRequestHandler):
             if query.get("ifGenerationMatch") == "0" and key in server.objects:
                 return error(412)
             server.put(key, content)
+            server.types[key] = re.findall(rb"Content-Type: (\S+)", body)[1].decode()
             return 200, about(key)
         if not key:
             keys, folders = server.below(query.get("prefix", ""), query.get("delimiter"))

@@ -1,6 +1,8 @@
 """Each command and function gives in a bucket what it gives on a disk."""
 
 import json
+import shutil
+import time
 import zipfile
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import pytest
 
 import benchharness as bh
 from benchharness.cli import app
+from benchharness.storage.buckets import folders
 from tests.storage.buckets.server import KEY_ID, SECRET
 from tests.studies.support import formula_study, study_file
 from tests.support import assert_same_trial, hparams, run
@@ -52,9 +55,10 @@ def test_a_trial_goes_on_from_the_bucket_and_readers_fetch_only_what_they_need(
     assert bh.load_checkpoint("later")["global_step"] == 4
 
 
-def test_train_names_the_url(capsys):
+def test_train_names_the_url(server, capsys):
     line = ["train", "--experiment_dir=s3://bucket/a", "--num_train_steps=2"]
     assert app.run(line) == 0
+    assert not [key for key, content in server.history if b"/cache/" in (content or b"")]
     out, err = capsys.readouterr()
     assert json.loads(out)["trial_dir"] == "s3://bucket/a/1"
     assert "s3://bucket/a/1: starting" in err
@@ -104,6 +108,18 @@ def test_a_study_is_run_reused_reported_and_exported(server, tmp_path, capsys):
     for code in (0, 2):  # It does not overwrite.
         assert app.run(["export", "gs://bucket/a", "--output=gs://bucket/out/a.zip"]) == code
     assert zipfile.ZipFile(server.save("out", tmp_path / "out") / "a.zip").testzip() is None
+
+
+def test_status_tells_that_a_study_has_stopped_and_a_browser_shows_its_page(server, bucket, capsys):
+    bh.run_study(formula_study(**SMALL), "plain", phase="tune")
+    with folders.writing(Path(bucket, "a")) as local:
+        shutil.copytree("plain", local)
+        (local / "report.html").write_text("<p>")
+    assert server.types["a/report.html"] == "text/html"
+    for age in (0, 7200):
+        server.times = dict.fromkeys(server.objects, time.time() - age)
+        assert app.run(["status", f"{bucket}/a"]) == 0
+        assert ("may have stopped" in capsys.readouterr().out) == bool(age)
 
 
 @pytest.mark.exhaustive

@@ -198,3 +198,61 @@ def test_a_writer_that_was_succeeded_stops_and_sends_nothing(server):
         with pytest.raises(WriteError, match="another run has taken over gs://bucket/1"):
             next(reports)
     assert not server.history
+
+
+def test_the_lease_is_renewed_while_slow_uploads_take_every_connection(server):
+    held, is_free = [], threading.Event()
+
+    def hold(method, path):
+        if "/slow" in path:
+            held.append(path)
+            is_free.wait(20)
+
+    server.before_answer = hold
+    with folders.writing(Path("s3://bucket/a")) as local:
+        for number in range(12):
+            write_atomically(local / ".staging" / str(number), "")
+        (local / ".staging").rename(local / "slow")
+        try:
+            wait_for(lambda: len(held) >= 10)  # botocore's limit.
+            server.history.clear()
+            wait_for(lambda: len(server.history) >= 3 or len(held) > 12)
+            assert {key for key, _ in server.history} == {"a/.lease/1"} and len(held) <= 12
+        finally:
+            is_free.set()
+    assert len(server.below("a/slow")[0]) == 12
+
+
+def test_a_writer_that_wakes_from_suspension_asks_before_it_sends(server, monkeypatch):
+    monkeypatch.setattr(lease, "RENEWAL_SECS", 60)  # Its monotonic clock stands still meanwhile.
+    monkeypatch.setattr(mirror, "PAUSE_SECS", 60)
+    with pytest.raises(WriteError, match="taken over"):  # noqa: SIM117
+        with folders.writing(Path("gs://bucket/a")) as local:
+            server.objects = {"a/.lease/2": b"{}", "a/result": b"the successor's"}
+            monkeypatch.setattr(time, "time", lambda now=time.time: now() + 3600)
+            write_atomically(local / "result", "stale")
+    assert server.objects["a/result"] == b"the successor's"
+
+
+def test_a_power_failure_cannot_empty_what_a_writer_has_downloaded(server, monkeypatch):
+    """The next run on that disk would take the empty files for changes, and upload them."""
+    server.objects, synced = {"a/study.json": b"{}", "a/b/rows": b"1"}, set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: synced.add(os.fstat(descriptor).st_ino))
+    with folders.writing(Path("gs://bucket/a")) as local:
+        assert {(local / name).stat().st_ino for name in ("study.json", "b/rows")} <= synced
+
+
+def test_a_reader_gets_the_last_checkpoint_of_a_trial_that_ends_meanwhile(server):
+    ended = {"1/meta_data.json": b'{"status": "done"}', "1/latest/ckpt_2/progress.json": b"{}"}
+    server.objects = {"1/meta_data.json": b"{}", "1/latest/ckpt_1/progress.json": b"{}"}
+    listings = []
+
+    def end_after_the_listing(method, path):
+        if listings:
+            server.objects |= ended
+        listings.extend(["prefix=1/"] * ("prefix=1/" in path))
+
+    server.before_answer = end_after_the_listing
+    with folders.reading(Path("s3://bucket/1")) as local:
+        assert b"done" in (local / "meta_data.json").read_bytes()
+        assert (local / "latest/ckpt_2/progress.json").exists()
