@@ -14,6 +14,7 @@ from benchharness.storage.buckets import folders
 from benchharness.storage.files import to_json
 
 if TYPE_CHECKING:
+    from benchharness.studies.course import Course
     from benchharness.studies.sweep import Outcome
 
 SWEEP_OPTIONS = (
@@ -56,29 +57,17 @@ SWEEP_OPTIONS = (
 )
 def run_sweep(flags: Flags, study: str) -> int:
     from benchharness.cli.study_progress import StudyProgress
-    from benchharness.comparing import text
-    from benchharness.studies.cost import estimate, table
     from benchharness.studies.directory import study_directory
     from benchharness.studies.options import read_options
-    from benchharness.studies.progress import StudyMonitor
-    from benchharness.studies.sweep import check_study, checked_course, describe_job, sweep
+    from benchharness.studies.sweep import checked_course, sweep
 
     options = read_options(flags.given(*(flag.name for flag in SWEEP_OPTIONS)))
     directory = flags["experiment_dir"] or Path("runs", Path(study).stem)
     is_dry = bool(flags["list_trials"] or flags["dry_run"])
     directory = flags.resources.enter_context(study_directory(directory, options, dry_run=is_dry))
-    if flags["list_trials"]:
-        plan = check_study(study, directory, options)
-        for job in plan.jobs("tune"):
-            print(to_json(describe_job(job), indent=None))
-        if plan.has_rounds_left:
-            print("Later rounds depend on the results of these trials.", file=sys.stderr)
-        return 0
-    if flags["dry_run"]:
-        with checked_course(study, directory, options, StudyMonitor()) as course:
-            for tensors in course.tensors():
-                print(text.roles(tensors))
-            print(table.as_text(estimate.cost_of(course.plan(), course.library, course.executor)))
+    if is_dry:
+        with StudyProgress() as shown, checked_course(study, directory, options, shown) as course:
+            (_list_trials if flags["list_trials"] else _show_cost)(course)
         return 0
     with StudyProgress() as monitor:
         outcome = sweep(study, directory, options, monitor)
@@ -87,6 +76,25 @@ def run_sweep(flags: Flags, study: str) -> int:
     elif options.phase == "retest" and not outcome.advice:
         print(f"When every shard has ended: benchharness report {directory}", file=sys.stderr)
     return exit_code(outcome)
+
+
+def _list_trials(course: "Course") -> None:
+    from benchharness.studies.sweep import describe_job
+
+    plan = course.plan()
+    for job in plan.jobs("tune"):
+        print(to_json(describe_job(job), indent=None))
+    if plan.has_rounds_left:
+        print("Later rounds depend on the results of these trials.", file=sys.stderr)
+
+
+def _show_cost(course: "Course") -> None:
+    from benchharness.comparing import text
+    from benchharness.studies.cost import estimate, table
+
+    for tensors in course.tensors():
+        print(text.roles(tensors))
+    print(table.as_text(estimate.cost_of(course.plan(), course.library, course.executor)))
 
 
 def exit_code(outcome: "Outcome") -> int:

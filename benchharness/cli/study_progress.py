@@ -12,6 +12,10 @@ class StudyProgress(TerminalMonitor, StudyMonitor):
     """One line a trial. On a terminal, a progress bar replaces the lines of successful trials."""
 
     owns_process = True
+    _defers_signals = False
+
+    def defer_signals(self) -> None:
+        self.has_started = self._defers_signals = True
 
     def started(self, step: int, end: int) -> None:
         self.has_started = True
@@ -35,7 +39,7 @@ class StudyProgress(TerminalMonitor, StudyMonitor):
         self._remark = f"  ({', '.join(parts)})" if parts else ""
 
     def trial_ended(self, label: str, status: str) -> None:
-        self.has_started = False  # Until the next trial starts, a signal has nothing to save.
+        self.has_started = self._defers_signals  # Between trials, there is nothing to save.
         self._finished += 1
         if self._bar is not None:
             remark = f"{label}{self._remark}"

@@ -20,6 +20,9 @@ class Monitor:
 
     signal_number = 0
 
+    def defer_signals(self) -> None:
+        """From now on a signal only sets `signal_number`, even between trials."""
+
     def found_devices(self) -> None:
         """The processes have joined, so JAX may be asked for its devices."""
 

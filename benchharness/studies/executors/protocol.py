@@ -18,7 +18,7 @@ class Executor(Protocol):
         """The jobs run together, in one call of `Host.run`."""
 
     def completed(self) -> Sequence[Job]:
-        """Waits until some submitted jobs have ended, and returns them."""
+        """Waits for submitted jobs to end, and returns them. After a long wait, perhaps none."""
 
     def call(self, method: Callable[..., T], *arguments: Any) -> T:
         """Calls a method of a free `Host`, which has the data and the devices to check a trial."""

@@ -1,6 +1,7 @@
 """The executor slurm, with real submitit and real workers, and a mock of Slurm's commands."""
 
 import contextlib
+import json
 import os
 import random
 import signal
@@ -12,11 +13,15 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
+from benchharness.cli import app, signals
+from benchharness.cli.study_progress import StudyProgress
 from benchharness.runtime.monitor import Preempted
-from benchharness.studies.executors.slurm import cluster, pool
+from benchharness.studies.executors.slurm import cluster, executor, pool
 from benchharness.studies.executors.slurm.mailbox import Mailbox, Task
 from benchharness.studies.executors.slurm.request import minutes_in
 from benchharness.studies.options import read_options
+from benchharness.studies.progress import Standing
+from benchharness.studies.status import live_page
 from benchharness.studies.sweep import StudyMonitor, sweep
 from tests.engines.command.support import running_in, wait_until
 from tests.studies.executors.mock_slurm import MockSlurm
@@ -192,6 +197,47 @@ def test_a_dry_run_and_a_workers_refusal_leave_nothing(slurm, tmp_path):
         bh.run_study(formula_study(algorithms={"a": {}}), out, executor="slurm")
     wait_until(lambda: not slurm.queued())
     assert not out.parent.exists()
+
+
+@pytest.mark.parametrize("flag", ["--dry_run", "--list_trials"])
+def test_ctrl_c_cancels_the_job_that_a_dry_run_waits_for(slurm, tmp_path, monkeypatch, flag):
+    (slurm.folder / "prologue").write_text("sleep 60; exit")
+    (file := tmp_path / "study.json").write_text(json.dumps(formula_study()))
+    line = ["sweep", str(file), f"--experiment_dir={tmp_path}/out", "--executor=slurm", flag]
+    monkeypatch.setattr(signals, "_exit", lambda number: None)
+    grow = pool.Pool.grow
+
+    def grow_and_interrupt(self, size):
+        grow(self, size)
+        wait_until(lambda: ["sleep", "60"] in [each["cmdline"] for each in running_in(tmp_path)])
+        assert signals._can_save()  # Otherwise the process would end at once.
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(pool.Pool, "grow", grow_and_interrupt)
+    assert app.run(line) == 130
+    assert len(slurm.scripts()) == 1 and not slurm.queued()
+
+
+def test_ctrl_c_is_deferred_between_trials_too(slurm, tmp_path):
+    with StudyProgress() as monitor, contextlib.ExitStack() as resources:
+        executor.OnSlurm(tmp_path, read_options({"executor": "slurm"}), monitor, resources)
+        monitor.phase_began("retest", 0, 2)
+        monitor.stands_at(Standing(2, "", 0))
+        monitor.trial_ended("w: a", "done")
+        assert signals._can_save()
+
+
+@pytest.mark.usefixtures("blank_plots")
+def test_the_page_is_refreshed_while_no_trial_ends(slurm, tmp_path, monkeypatch):
+    monkeypatch.setattr(executor, "_REFRESH_SECS", 0.1)
+    monkeypatch.setattr(live_page, "_SECONDS", 0)
+    monkeypatch.setattr(live_page, "_MAX_SHARE_OF_TIME", 1)
+    driver = held(tmp_path, phase=None)
+    wait_until((page := tmp_path / "out/report.html").exists)
+    page.unlink()
+    wait_until(lambda: page.exists() and "1 running" in page.read_text())
+    assert isinstance(driver.end(signal.SIGINT), Preempted) and len(slurm.scripts()) == 1
 
 
 def test_jobs_that_cannot_start_end_the_study_with_their_log(slurm, tmp_path):

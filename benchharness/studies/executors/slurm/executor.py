@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import math
 import pickle
 import secrets
 import shutil
@@ -32,6 +33,8 @@ T = TypeVar("T")
 
 FOLDER = "slurm"
 _DEFAULT_MAX_JOBS = 8
+_REFRESH_SECS = 30
+"""The study's page can change only between two waits for trials."""
 _FILE_CACHE_SECS = 70
 """By default, an NFS client may take a minute to see that a file now exists."""
 
@@ -62,6 +65,7 @@ class OnSlurm:
         self._mailbox.withdraw_all()
         self._pool = Pool(self._cluster, self._mailbox, self._patience, monitor.notice)
         resources.push(self._leave)
+        monitor.defer_signals()  # Ctrl-C would end the process at once, and leave the jobs.
         self._token, self._numbers = secrets.token_hex(4), itertools.count()
         self._inherited = self._still_inherited(self._pool.jobs)
         self._held: list[Sequence[Job]] = []
@@ -74,7 +78,6 @@ class OnSlurm:
         self._setbacks: collections.Counter[Path | None] = collections.Counter()
 
     def has_room(self) -> bool:
-        self._defer_signals()
         return len(self._posted) + len(self._held) < self._max_jobs
 
     def submit(self, batch: Sequence[Job]) -> None:
@@ -82,7 +85,7 @@ class OnSlurm:
         self._release()
 
     def completed(self) -> Sequence[Job]:
-        self._wait_for(self._ended)
+        self._wait_for(self._ended, _REFRESH_SECS)
         ended, self._ended = self._ended, []
         began = time.monotonic()
         for job in ended:
@@ -95,12 +98,7 @@ class OnSlurm:
         self._wait_for(self._answers)
         return self._answers.pop().unwrap()
 
-    def _defer_signals(self) -> None:
-        """Ctrl-C would end the process at once, and leave the jobs. A trial's end undoes this."""
-        self._monitor.started(0, 0)
-
-    def _wait_for(self, arrivals: list[Any]) -> None:
-        self._defer_signals()
+    def _wait_for(self, arrivals: list[Any], at_most_secs: float = math.inf) -> None:
         began = time.monotonic()
         while True:
             if self._monitor.signal_number:
@@ -110,7 +108,7 @@ class OnSlurm:
             for job in gone:
                 self._recover(job)
             self._release()
-            if arrivals:
+            if arrivals or time.monotonic() - began > at_most_secs:
                 return
             self._pool.grow(min(len(self._posted) + len(self._inherited), self._max_jobs))
             time.sleep(pause_after(time.monotonic() - began))
