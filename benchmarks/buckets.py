@@ -19,6 +19,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent import futures
 from pathlib import Path
@@ -64,16 +65,19 @@ import benchharness as bh
 
 def mirror_seconds():
     own = [t for t in threading.enumerate() if re.search("fsspecIO|_keep", t.name)]
-    return {t.ident: time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in own}
+    return [time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in own]
 
 hps = bh.build_hparams(hparam_overrides={"rng_seed": 1, "hid_sizes": [512, 512]})
-steps, began, marks = int(sys.argv[2]), time.monotonic(), []
-options = dict(eval_frequency=steps // 20, checkpoint_frequency_secs=5)
-for report in bh.train(hps, sys.argv[1], num_train_steps=steps, **options):
-    marks.append((time.monotonic(), mirror_seconds()))
-(start, before), (end, after) = marks[0], marks[-2]
-wall, own = end - start, sum(after[t] - before.get(t, 0) for t in after)
-print(json.dumps({"wall": wall, "share": own / wall, "rest": marks[-1][0] - began - wall}))
+began, marks = time.monotonic(), []
+options = dict(num_train_steps=10**6, eval_frequency=100, checkpoint_frequency_secs=5)
+for report in (reports := bh.train(hps, sys.argv[1], **options)):
+    marks.append((time.monotonic(), time.process_time(), sum(mirror_seconds())))
+    if marks[-1][0] - marks[0][0] > float(sys.argv[2]):
+        break
+reports.close()
+wall, cpu, own = (last - first for first, last in zip(marks[0], marks[-1]))
+each = {"time": wall / (len(marks) - 1), "processor time": cpu / (len(marks) - 1)}
+print(json.dumps(each | {"share": own / wall, "rest": time.monotonic() - began - wall}))
 """
 
 
@@ -205,14 +209,17 @@ def outage(scratch: Path, server: Server) -> None:
         print(f"{scheme}: it waited, and ended {waited:.1f} s after the outage, bit for bit")
 
 
-def latency(scratch: Path, server: Server, rounds: int, steps: int) -> None:
-    """Training is from the first report to the last but one. The rest is the start and the end."""
-    succeed(start(TIMED, scratch, server.address, scratch / "warm", steps))
+def latency(scratch: Path, server: Server, rounds: int, seconds: float) -> None:
+    """Each run trains for `seconds` from its first report. The rest is its start and its end."""
+    succeed(start(TIMED, scratch, server.address, scratch / "warm", 0))
+    # A real store takes no processor from training. The runs' parent has started, and is not nice.
+    for thread in threading.enumerate():
+        os.setpriority(os.PRIO_PROCESS, thread.native_id, 10)
     server.latency, times, loads = 0.1, collections.defaultdict(list), []
     places = collections.deque([str(scratch), "s3://bucket/s3", "gs://bucket/gs"])
     for number in range(rounds):
         for place in places:
-            process = start(TIMED, scratch, server.address, f"{place}/{number}", steps)
+            process = start(TIMED, scratch, server.address, f"{place}/{number}", seconds)
             times[place].append(json.loads(succeed(process)))
             loads.append(os.getloadavg()[0])
             print(place, times[place][-1], f"load {loads[-1]:.1f}", file=sys.stderr)
@@ -220,23 +227,24 @@ def latency(scratch: Path, server: Server, rounds: int, steps: int) -> None:
     local = times.pop(str(scratch))
     for place, runs in times.items():
         pairs = list(zip(runs, local, strict=True))
-        ratios = sorted(run["wall"] / other["wall"] - 1 for run, other in pairs)
-        spread = f"{ratios[0]:+.1%} to {ratios[-1]:+.1%}"
-        print(f"{place[:2]}, training's time: {statistics.median(ratios):+.1%} ({spread})")
+        for key in ("time", "processor time"):
+            ratios = sorted(run[key] / other[key] - 1 for run, other in pairs)
+            spread = f"{ratios[0]:+.1%} to {ratios[-1]:+.1%}"
+            print(f"{place[:2]}, {key} a step: {statistics.median(ratios):+.1%} ({spread})")
         share = statistics.median(run["share"] for run in runs)
         print(f"{place[:2]}, the mirror's threads: {share:.1%} of a core")
         rest = statistics.median(run["rest"] - other["rest"] for run, other in pairs)
         print(f"{place[:2]}, start and end: {rest:+.1f} s")
-    wall = statistics.median(run["wall"] for run in local)
-    print(f"{wall:.1f} s of local training; load {min(loads):.1f} to {max(loads):.1f}")
+    noise = max(run["time"] for run in local) / min(run["time"] for run in local) - 1
+    print(f"The local runs differ by {noise:.1%}; load {min(loads):.1f} to {max(loads):.1f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("check", choices=["kills", "outage", "latency"])
     parser.add_argument("--seaweedfs")
-    parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=12)
     flags = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Server() as server:
         os.environ.update(environment(server.address))
@@ -246,7 +254,7 @@ def main() -> None:
         elif flags.check == "outage":
             outage(Path(folder), server)
         else:
-            latency(Path(folder), server, flags.rounds, flags.steps)
+            latency(Path(folder), server, flags.rounds, flags.seconds)
 
 
 if __name__ == "__main__":
