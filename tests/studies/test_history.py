@@ -53,7 +53,8 @@ def test_an_edit_after_a_report_is_recorded(reported, tmp_path, changes, edits):
 
 
 def test_an_edit_before_any_report_is_not(reported, tmp_path):
-    shutil.copytree(reported, out := tmp_path / "out", ignore=shutil.ignore_patterns("*.html"))
+    of_a_report = shutil.ignore_patterns("report.html", "summary.csv")
+    shutil.copytree(reported, out := tmp_path / "out", ignore=of_a_report)
     assert not planned(study_file(tmp_path, a=MOVED), out).manifest.exploratory
 
 

@@ -96,6 +96,8 @@ def write_placeholder(directory: Path, page: Page) -> None:
 
 def was_reported(directory: Path) -> bool:
     """Whether someone may have seen the study's results."""
+    if (directory / "summary.csv").exists():  # A running sweep may have written over the page.
+        return True
     file = directory / REPORT_FILE
     return file.exists() and _NO_RESULTS not in file.read_bytes()
 

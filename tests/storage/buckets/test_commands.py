@@ -11,6 +11,8 @@ import pandas as pd
 import pytest
 
 import benchharness as bh
+from benchharness.analysis.report.page import Page
+from benchharness.analysis.report.writing import was_reported, write_placeholder
 from benchharness.cli import app
 from benchharness.storage.buckets import folders
 from tests.storage.buckets.server import KEY_ID, SECRET
@@ -120,6 +122,19 @@ def test_status_tells_that_a_study_has_stopped_and_a_browser_shows_its_page(serv
         server.times = dict.fromkeys(server.objects, time.time() - age)
         assert app.run(["status", f"{bucket}/a"]) == 0
         assert ("may have stopped" in capsys.readouterr().out) == bool(age)
+
+
+@pytest.mark.usefixtures("blank_plots")
+def test_a_look_at_a_running_studys_results_is_remembered(server, monkeypatch):
+    url, page = Path("gs://bucket/a"), Page(title="Running", introduction="", sections=[])
+    bh.run_study(formula_study(**SMALL), url, phase="tune")
+    with folders.writing(url) as local:
+        with monkeypatch.context() as elsewhere:
+            elsewhere.setattr(folders, "_open", [])
+            assert app.run(["report", str(url)]) == 0
+        write_placeholder(local, page)
+    with folders.reading(url) as local:
+        assert "no results yet" in (local / "report.html").read_text() and was_reported(local)
 
 
 @pytest.mark.exhaustive
