@@ -36,7 +36,7 @@ quick: $(VENV)/.installed-dev
 # The core tests, in an environment of their own with the oldest JAX libraries that we declare.
 lowest:
 	$(PYTHON) -m venv $(VENV)/lowest
-	$(VENV)/lowest/bin/pip install --quiet -c constraints-lowest.txt -e . pytest
+	$(VENV)/lowest/bin/pip install --quiet -c constraints-lowest.txt -e '.[text]' pytest
 	$(VENV)/lowest/bin/pytest -m "not slow and not exhaustive" tests/training/trial tests/test_promises.py
 
 lint: $(VENV)/.installed-dev
