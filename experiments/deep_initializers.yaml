@@ -21,4 +21,5 @@ workloads:
     target: {metric: valid/error_rate}
 
 algorithms: [adamw]
-initializers: [noop, variance_scaling, orthogonal, lsuv, meta_init]  # noop is Flax's own start.
+# noop is Flax's own start. lsuv and meta_init fit here too, but take several seconds a trial.
+initializers: [noop, variance_scaling, orthogonal]
