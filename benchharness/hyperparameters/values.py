@@ -4,6 +4,7 @@ import collections.abc
 import contextlib
 import dataclasses
 import enum
+import functools
 import math
 import numbers
 import os
@@ -67,6 +68,9 @@ def convert_all(
     return converted
 
 
+_fields_of = functools.lru_cache(64)(read_schema)  # A plan has thousands of points.
+
+
 def build(cls: Callable[..., T], values: Any, key: str) -> T:
     """An instance of a keyword-only dataclass from the mapping that the user gave for `key`."""
     return convert(values, cls, key)
@@ -107,7 +111,7 @@ def convert(value: Any, annotation: Any, key: str, *, durations: bool = False) -
         if isinstance(value, origin):
             return value
         return origin(
-            **convert_all(_mapping(value, key), read_schema(origin), key, prefix=f"{key}.")
+            **convert_all(_mapping(value, key), _fields_of(origin), key, prefix=f"{key}.")
         )
     if isinstance(origin, enum.EnumMeta):
         return _enum_member(value, origin, key)

@@ -44,7 +44,8 @@ def glance_at(directory: Path) -> Results:
 def _frame(header: str, rows: list[str], columns: pd.Index) -> pd.DataFrame:
     names = header.split(",")
     places = [names.index(name) if name in names else None for name in columns.tolist()]
-    cells = (row.split(",") for row in rows)
+    last = max((place for place in places if place is not None), default=0)
+    cells = (row.split(",", last + 1) for row in rows)
     values = [[_number(row, place) for place in places] for row in cells]
     return pd.DataFrame(np.array(values).reshape(len(rows), len(columns)), columns=columns)
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchharness.plan.manifest import WorkloadPlan
-from benchharness.results.records import read_placement
+from benchharness.results.records import PLACEMENT_FILE, read_placement
 from benchharness.results.study_results import Results, Run
 from benchharness.studies.cost.left import Left
 
@@ -88,25 +88,29 @@ def _lanes(run: Run) -> int:
 
 
 def _measured(results: Results) -> tuple[dict[_Kind, list[_Timing]], list[_Span]]:
-    groups = collections.defaultdict(list)
-    for run in results.runs:
-        if run.record.status in ("done", "incomplete") and len(run.record.reports):
-            groups[_kind(run.workload, run.algorithm, run.phase not in ("tune", "pilot"))].append(
-                run
-            )
-    timings, spans = collections.defaultdict(list), []
-    for kind, runs in groups.items():
-        for number, run in enumerate(reversed(runs)):
-            place = read_placement(run.record.path)
-            seconds = (place.get("ended", 0) - place.get("began", 0)) / _lanes(run)
-            if seconds and not place.get("reused"):
-                spans.append(_Span(place["began"], place["ended"], seconds))
-            if number < _SAMPLE and (steps := run.record.last("global_step")) > 0:
-                training = run.record.last("train_time")
-                training = training if math.isfinite(training) else seconds
-                work = run.workload.size.work_per_step
-                timings[kind].append(_Timing(training / steps, max(seconds - training, 0), work))
+    begun = (run for run in results.runs if run.record.status in ("done", "incomplete"))
+    timings, spans = collections.defaultdict(list), list[_Span]()
+    for run in sorted(begun, key=_ended_at, reverse=True):
+        kind = _kind(run.workload, run.algorithm, run.phase not in ("tune", "pilot"))
+        if len(timings.get(kind, ())) >= _SAMPLE and len(spans) >= _RECENT:
+            continue
+        place = read_placement(run.record.path)
+        seconds = (place.get("ended", 0) - place.get("began", 0)) / _lanes(run)
+        if seconds and not place.get("reused"):
+            spans.append(_Span(place["began"], place["ended"], seconds))
+        if len(timings.get(kind, ())) < _SAMPLE and (steps := run.record.last("global_step")) > 0:
+            training = run.record.last("train_time")
+            training = training if math.isfinite(training) else seconds
+            work = run.workload.size.work_per_step
+            timings[kind].append(_Timing(training / steps, max(seconds - training, 0), work))
     return timings, spans
+
+
+def _ended_at(run: Run) -> float:
+    try:
+        return (run.record.path / PLACEMENT_FILE).stat().st_mtime
+    except FileNotFoundError:
+        return 0
 
 
 def _workers(spans: list[_Span]) -> float:
