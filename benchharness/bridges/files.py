@@ -16,8 +16,6 @@ from benchharness.errors import InputError, suggestion
 from benchharness.registry import plugins
 from benchharness.registry.signature import read_schema
 
-_RATES = ("learning_rate", "lr")
-
 
 def find(name: str) -> Callable[..., Any] | None:
     """None if `name` is not of that form."""
@@ -63,7 +61,7 @@ def _is_optimizer(value: Any) -> bool:
     origins = (getattr(each, "__module__", getattr(each, "__name__", "")) for each in known)
     uses_optax = any(str(origin).startswith("optax") for origin in origins) or "update" in used
     return uses_optax and bool(
-        {*parameters[:1], *parameters[-1:]} & {*_RATES} or _RATES[0] in parameters
+        {*parameters[:1], *parameters[-1:]} & {*finding.RATE_NAMES} or "learning_rate" in parameters
     )
 
 

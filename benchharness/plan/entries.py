@@ -26,6 +26,11 @@ class Algorithm:
     searches_initializer: bool | None = None
     """Whether `auto` searches its initializer's floats. None: if its own space is `auto`."""
 
+    @property
+    def written_space(self) -> Space:
+        """The ranges or points that the file gives, without any of `auto`."""
+        return Space(self.space.added) if isinstance(self.space, Auto) else self.space
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineSettings:

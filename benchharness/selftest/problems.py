@@ -43,9 +43,9 @@ def options_for(hparams: Hparams, folder: Path, num_steps: int) -> dict[str, Any
     return text | {"num_train_steps": num_steps, "eval_frequency": 5, "eval_num_batches": 2}
 
 
-def run(hparams: Hparams, folder: Path, name: str, num_steps: int, **options: Any) -> list[Any]:
-    options = options_for(hparams, folder, num_steps) | options
-    return list(train(build_hparams(hparam_overrides=hparams), folder / name, **options))
+def run(hparams: Hparams, folder: Path, name: str, num_steps: int) -> None:
+    options = options_for(hparams, folder, num_steps)
+    list(train(build_hparams(hparam_overrides=hparams), folder / name, **options))
 
 
 def distance(one: Path, other: Path) -> float:

@@ -9,11 +9,11 @@ import numpy as np
 
 from benchharness.analysis.statistics.edges import as_number
 from benchharness.plan.dimension import is_rate
+from benchharness.plan.spaces import RATE
 from benchharness.results.formatting import format_value
 from benchharness.results.records import FINISHED
 from benchharness.results.study_results import Entry, Results, Run, WorkloadResults
 
-RATE = "lr_hparams.base_lr"
 _FINE = 2
 """The factor between the selected rate's two neighbours up to which a search counts as fine."""
 

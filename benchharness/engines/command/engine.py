@@ -14,7 +14,7 @@ from benchharness.engines.auto.draft import OPT, settle
 from benchharness.engines.command import optimizers, sources, survey
 from benchharness.engines.command.keys import KEYS, Options, read_keys
 from benchharness.engines.command.rates import rates_of
-from benchharness.engines.command.swapping import SwapDraft, is_for_the_swap, written_space
+from benchharness.engines.command.swapping import SwapDraft, is_for_the_swap
 from benchharness.engines.command.trial import CommandTrial
 from benchharness.engines.protocol import Engine, Tensors, Trial
 from benchharness.engines.recording import WorkloadError, recording
@@ -54,7 +54,7 @@ class CommandEngine(Engine):
         for algorithm in named:
             if parts := split_name(str(algorithm.hparams.get("optimizer"))):
                 relative_to(options.base, parts[0], f"{algorithm.key}.optimizer")  # To be kept.
-        own = (key for each in named for key in (*each.hparams, *written_space(each).keys))
+        own = (key for each in named for key in (*each.hparams, *each.written_space.keys))
         needs_more = any(options.template.mentions(k) and k not in workload.hparams for k in own)
         modes = {_mode(workload, workload.hparams | each.hparams) for each in named}
         if needs_more or "swap" not in modes or "watch" in modes:
@@ -191,7 +191,7 @@ class CommandEngine(Engine):
 
     def _as_written(self, algorithm: Algorithm, has_swaps: bool) -> Setting:
         """Checks that the hparams and the placeholders go together."""
-        workload, template, space = self.workload, self._options.template, written_space(algorithm)
+        workload, template, space = self.workload, self._options.template, algorithm.written_space
         mode = _mode(workload, workload.hparams | algorithm.hparams)
         shared = dict(workload.hparams)
         if mode != "swap":
@@ -272,7 +272,7 @@ def _mode(workload: Workload, hparams: Mapping[str, Any]) -> str:
 
 def _named(workload: Workload, algorithm: Algorithm) -> Algorithm:
     """One that is called after an optimizer runs it, unless it tells the command what to run."""
-    template, own = workload.options.template, {*algorithm.hparams, *written_space(algorithm).keys}
+    template, own = workload.options.template, {*algorithm.hparams, *algorithm.written_space.keys}
     speaks = any(template.mentions(key) or not is_for_the_swap(key) for key in own)
     is_named = optimizers.is_optimizer_name(algorithm.label)
     is_open = isinstance(algorithm.space, Auto) and "optimizer" not in workload.hparams

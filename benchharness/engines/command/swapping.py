@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchharness.bridges.pytorch import classes
+from benchharness.bridges.pytorch.standalone.finding import MORE
 from benchharness.bridges.signatures import as_hparam
 from benchharness.engines.auto.draft import MASK, OPT, SCHEDULE, Draft, Problem
 from benchharness.engines.command.optimizers import OWN, locate
@@ -20,7 +21,7 @@ from benchharness.hyperparameters.merging import expand, flatten
 from benchharness.hyperparameters.schema import RATE_RATIOS, TrainingHparams
 from benchharness.hyperparameters.values import convert_all, to_plain
 from benchharness.plan.entries import Algorithm, Setting, Workload
-from benchharness.plan.spaces import Auto, Hparams, Space, joined
+from benchharness.plan.spaces import Hparams, joined
 from benchharness.registry.signature import REQUIRED, read_schema
 from benchharness.registry.table import Adapted, Component
 from benchharness.training.optimizer_check.step_sizes import DECAY, Traits, step_and_shrinkage
@@ -35,14 +36,10 @@ def is_for_the_swap(key: str) -> bool:
     return key.partition(".")[0] in ("optimizer", "opt_hparams", "lr_hparams", *_OF_THE_TRAINER)
 
 
-def written_space(algorithm: Algorithm) -> Space:
-    return Space(algorithm.space.added) if isinstance(algorithm.space, Auto) else algorithm.space
-
-
 class SwapDraft(Draft):
     def __init__(self, workload: Workload, algorithm: Algorithm, survey: Survey) -> None:
         given = workload.hparams | algorithm.hparams
-        super().__init__(workload, algorithm, given, written_space(algorithm))
+        super().__init__(workload, algorithm, given, algorithm.written_space)
         self._survey, self._optimizer = survey, locate(given["optimizer"], workload.options.base)
 
     def as_written(self) -> Setting:
@@ -105,7 +102,7 @@ class SwapDraft(Draft):
             vars(build)["__signature__"] = inspect.Signature(list(map(as_hparam, options)))
             adapted = Adapted(build)
         else:
-            named = {"**" if p.kind is p.VAR_KEYWORD else p.name: p for p in options}
+            named = {MORE if p.kind is p.VAR_KEYWORD else p.name: p for p in options}
             adapted = classes.with_options(build, named, signature["is_muon"])
         search = ast.literal_eval(signature["search"])
         name = self.given["optimizer"]
@@ -120,7 +117,7 @@ class SwapDraft(Draft):
 
     def _pinned(self, setting: Setting) -> Setting:
         """Checked, and with every default, so that later sweeps need not ask the script."""
-        fixed, schema = self._defaults_filled_in(setting.fixed), self.component.schema
+        fixed = self._defaults_filled_in(setting.fixed)
         if SCHEDULE not in {*fixed, *setting.space.keys}:
             raise InputError(
                 f"its lr_hparams are not those of the usual schedule. Give {SCHEDULE}."
@@ -136,9 +133,7 @@ class SwapDraft(Draft):
                 own = {key: value for key, value in hparams.items() if is_for_the_swap(key)}
                 self._ask("vet", hparams=to_plain(own | {"lr_hparams": {}}))
         # An integer stays, so that `joined` rounds what is drawn for it.
-        searched = setting.space.dimensions.keys() - {
-            OPT + k for k in schema if OPT + k in self._integers
-        }
+        searched = setting.space.dimensions.keys() - self._integers
         return Setting({k: v for k, v in fixed.items() if k not in searched}, setting.space)
 
     @property

@@ -18,7 +18,7 @@ from benchharness.hyperparameters.config import Choice, read_config, select
 from benchharness.hyperparameters.values import convert_all
 from benchharness.plan.entries import Algorithm, Setting, Workload
 from benchharness.plan.fields import at
-from benchharness.plan.spaces import Auto, Hparams, Space, points_into_list
+from benchharness.plan.spaces import Hparams, Space, points_into_list
 from benchharness.registry.table import Component
 from benchharness.training.optimizer_check.effects import with_values
 from benchharness.training.optimizer_check.step_sizes import Traits
@@ -72,8 +72,8 @@ def _built(component: Component, given: Hparams, changes: Hparams) -> Hparams | 
 
 
 def written_space(workload: Workload, algorithm: Algorithm) -> Space:
-    """The ranges or points that the file gives, without any of `auto`."""
-    space = Space(algorithm.space.added) if isinstance(algorithm.space, Auto) else algorithm.space
+    """That of the algorithm, with a submission's hparams under `opt_hparams`."""
+    space = algorithm.written_space
     name = (workload.hparams | algorithm.hparams).get("optimizer")
     is_submission = name and select(registry.optimizers, name, "optimizer").bridge == BRIDGE
     if not is_submission:

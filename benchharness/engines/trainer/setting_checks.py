@@ -37,8 +37,7 @@ def optimizer_called(label: str) -> str | None:
 def with_named_optimizer(workload: Workload, algorithm: Algorithm) -> Algorithm:
     """An algorithm that is called after an optimizer runs it, unless it chooses another."""
     space, label = algorithm.space, algorithm.label
-    searched = space.added.keys() if isinstance(space, Auto) else space.keys
-    if "optimizer" in {*algorithm.hparams, *searched}:
+    if "optimizer" in {*algorithm.hparams, *algorithm.written_space.keys}:
         return algorithm
     inherited = chosen_hparams(workload.hparam_file, workload.hparams)["optimizer"]
     known = {name.casefold(): name for name in registry.optimizers.names()}

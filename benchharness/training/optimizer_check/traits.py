@@ -137,12 +137,9 @@ class _Torch(_Runner):
                 gradient = 1.0, {path: [g[number]] for path, g in by_path(self._noise).items()}
                 optimizer.step(number, rate, lambda _, gradient=gradient: gradient)
                 kernels.append(kernel())
-            # A class may have `eval()` only for an option that is off.
-            with optimizer.evaluating(STEPS) as has_eval:
-                says_so = "schedulefree" in type(optimizer.driver.optimizers[0]).__name__.lower()
-                self.is_schedule_free = has_eval and (
-                    says_so or bool((kernel() != kernels[-1]).any())
-                )
+            with optimizer.evaluating(STEPS):
+                has_moved = bool((kernel() != kernels[-1]).any())
+                self.is_schedule_free = optimizer.driver.is_schedule_free(has_moved)
         return np.stack(kernels)
 
     def group_options(self) -> dict[str, Any]:

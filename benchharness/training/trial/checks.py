@@ -1,7 +1,6 @@
 """The start-up check of `train` and of studies: finds what would make a trial fail."""
 
 import jax
-import jax.extend.core
 
 from benchharness.errors import InputError
 from benchharness.optimizers.core.role_rates import check_ratios

@@ -15,7 +15,7 @@ import torch
 
 from ..standalone.driver import Driver, off_stage, seeded, set_gradient
 from ..standalone.failures import Refusal
-from ..standalone.finding import is_plain, under_partials
+from ..standalone.finding import RATE_NAMES, is_plain, under_partials
 from ..standalone.groups import Trained
 from ..standalone.rehearsal import Rehearsal
 from ..standalone.wiring import check_wiring
@@ -74,7 +74,7 @@ class Answers:
     def signature(self, optimizer: _Json) -> _Json:
         chosen = _chosen(**optimizer)
         first = next(iter(inspect.signature(chosen.builder).parameters), "")
-        if first in ("lr", "learning_rate"):
+        if first in RATE_NAMES:
             raise Refusal(only_for_jax(chosen.name))
         bases = getattr(under_partials(chosen.builder), "__mro__", ())
         return {
@@ -112,9 +112,8 @@ class Answers:
             driver.step(number, rate, backward)
             gradient[:-1] = kernel.detach()
         place.write_bytes(_bytes_of(values))
-        with driver.evaluating() as has_eval:  # A class may have it only for an option that is off.
-            says_so = "schedulefree" in type(driver.optimizers[0]).__name__.lower()
-            return has_eval and (says_so or not torch.equal(kernel, gradients[-1][:-1]))
+        with driver.evaluating():
+            return driver.is_schedule_free(not torch.equal(kernel, gradients[-1][:-1]))
 
     def vet(self, optimizer: _Json, hparams: _Json) -> None:
         """Refuses a class that would be another algorithm than its name says."""

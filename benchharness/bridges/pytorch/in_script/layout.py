@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from ..standalone.groups import Trained
-from ..standalone.recipe import Recipe
+from ..standalone.recipe import MATRIX_ROLES, Recipe
 
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
@@ -25,7 +25,7 @@ class Layout:
             one.param
             for one in trained
             if recipe.flatten_kernels and one.param.ndim > 2
-            if one.role in ("input", "hidden", "head")
+            if one.role in MATRIX_ROLES
         }
         self._matrices = {
             param: nn.Parameter(self._laid_out(param, param.detach()))

@@ -88,6 +88,11 @@ class Driver:
     def has_eval(self) -> bool:
         return bool(self._with_eval)
 
+    def is_schedule_free(self, eval_moves_params: bool) -> bool:
+        """A class may have `eval()` only for an option that is off."""
+        says_so = "schedulefree" in type(self.optimizers[0]).__name__.lower()
+        return self.has_eval and (says_so or eval_moves_params)
+
     @functools.cached_property
     def least_rate(self) -> float:
         return _least_rate(self.recipe, self._rate)

@@ -4,7 +4,7 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 RATE_NAMES = ("lr", "learning_rate")
@@ -59,9 +59,15 @@ def optimizers_in(
     }
 
 
+def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from code_objects(constant)
+
+
 def names_used(code: types.CodeType) -> set[str]:
-    inner = (each for each in code.co_consts if isinstance(each, types.CodeType))
-    return {*code.co_names, code.co_name}.union(*map(names_used, inner))
+    return {name for each in code_objects(code) for name in (*each.co_names, each.co_name)}
 
 
 def is_plain(value: Any) -> bool:

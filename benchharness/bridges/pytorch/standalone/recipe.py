@@ -12,7 +12,7 @@ import torch
 from .failures import Refusal
 from .finding import MORE, RATE_NAMES, is_plain
 
-_MATRIX_ROLES = ("input", "hidden", "head")
+MATRIX_ROLES = ("input", "hidden", "head")
 
 Builder = Callable[..., Any]
 """A class, a partial of one or a function, whose first argument takes the parameters."""
@@ -100,7 +100,7 @@ class Recipe:
 
     def chooses(self, role: str, ndim: int) -> bool:
         """Whether `only_roles` covers such a tensor."""
-        is_vector = role in _MATRIX_ROLES and ndim < 2
+        is_vector = role in MATRIX_ROLES and ndim < 2
         return self.only_roles is None or (role in self.only_roles and not is_vector)
 
     def build(self, first: Any, rate: float) -> Any:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from .finding import code_objects
+
 _LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "scipy", "jax", "jaxlib", "benchharness"}
 _LIBRARIES |= {"_pytest"}  # It rewrites each `assert` into calls that lead to all its own state.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes)
@@ -80,13 +82,6 @@ class Survey:
 def is_foreign(module: str | None) -> bool:
     """Whether its code is an optimizer's own, and not that of a library under it."""
     return (module or "").partition(".")[0] not in _LIBRARIES
-
-
-def code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from code_objects(constant)
 
 
 def named_globals(function: types.FunctionType) -> list[Any]:

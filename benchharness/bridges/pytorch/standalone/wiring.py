@@ -11,8 +11,9 @@ import torch
 
 from .driver import is_context
 from .failures import Refusal
+from .finding import code_objects
 from .rehearsal import Rehearsal
-from .survey import code_objects, is_foreign, named_globals
+from .survey import is_foreign, named_globals
 
 _ALWAYS_CALLED = ("__init__", "step", "add_param_group", "train", "eval")
 _COMMON_NAMES = {*dir(dict), *dir(list), *dir(torch.Tensor)}
