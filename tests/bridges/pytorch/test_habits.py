@@ -78,6 +78,25 @@ def test_a_flag_tells_a_class_which_groups_are_matrices(tmp_path):
     assert_close(tmp_path / "torch", tmp_path / "own")
 
 
+class Asking(torch.optim.SGD):
+    def __init__(self, param_groups):
+        assert all("is_matrix" in group for group in param_groups)
+        super().__init__(param_groups)
+
+
+class Indexing(torch.optim.SGD):
+    def __init__(self, groups):
+        super().__init__([group for group in groups if group["is_matrix"]])
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-tuple sequence")
+@pytest.mark.parametrize("cls", [Asking, Indexing])
+@pytest.mark.parametrize("more", [{}, {"lr_multipliers": [["role:bias", 2.0]]}])
+def test_a_class_that_misses_its_flag_is_told_how_to_get_it(tmp_path, cls, more):
+    with pytest.raises(bh.InputError, match=r"takes parameter groups.*--fix=.*group_flag"):
+        run(using(cls, **more), tmp_path)
+
+
 def test_hparams_that_may_have_no_effect_get_warnings(tmp_path):
     with pytest.warns(UserWarning) as caught:
         run(using(Careless, opt_hparams={"stepsize": 0.5}), tmp_path, num_train_steps=1)

@@ -100,7 +100,17 @@ def _build(
         if recipe.takes == "model":
             given = set(params)
             first = model or _stand_in([one for one in tensors if one.param in given])
-    built = recipe.build(first, rate)
+    try:
+        built = recipe.build(first, rate)
+    except (AssertionError, LookupError, RuntimeError) as error:  # As for a missing key.
+        if recipe.group_flag or recipe.group_hparams or not recipe.first_name.endswith("groups"):
+            raise
+        raise Refusal(
+            f"{recipe.name} takes parameter groups, and failed with {error!r:.200}. If a key marks "
+            "the groups of its matrices, name it in opt_hparams, or in compare with --fix="
+            """'{"only_roles": ["hidden"], "group_flag": "use_muon"}'. """
+            "(docs/how-to/own-optimizer.md#groups)"
+        ) from error
     built = list(built) if isinstance(built, list | tuple) else [built]
     for optimizer in built:
         if not (hasattr(optimizer, "param_groups") and hasattr(optimizer, "step")):

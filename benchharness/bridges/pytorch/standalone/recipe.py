@@ -86,12 +86,15 @@ class Recipe:
         return next(declared, "lr" if MORE in self.options else None)
 
     @property
+    def first_name(self) -> str:
+        return next(iter(inspect.signature(self.builder).parameters))
+
+    @property
     def takes(self) -> str:
         """What its first argument is: `params`, `named_parameters` or `model`."""
-        first = next(iter(inspect.signature(self.builder).parameters))
-        if first.startswith("named"):
+        if self.first_name.startswith("named"):
             return "named_parameters"
-        return "model" if first in ("model", "module", "net", "network") else "params"
+        return "model" if self.first_name in ("model", "module", "net", "network") else "params"
 
     @property
     def undeclared(self) -> list[str]:
