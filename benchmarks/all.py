@@ -21,6 +21,7 @@ BENCHMARKS = [
     ["commands.py"],
     ["text_and_clicks.py"],
     ["tables.py"],
+    ["status.py"],
     ["curvature_speed.py"],
     *(["packs.py", name] for name in ("tuning", "memory")),
     ["release_check.py"],

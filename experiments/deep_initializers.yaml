@@ -1,8 +1,6 @@
 # Copy this file into a folder with data/fashion-mnist/ (the four IDX files).
 # Then: benchharness sweep deep_initializers.yaml
 description: In a deep MLP without normalization, does the start matter once AdamW is tuned for it?
-num_trials: 16
-num_seeds: 2
 pack: auto
 keep_checkpoints: selected
 

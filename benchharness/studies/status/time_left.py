@@ -89,7 +89,8 @@ def _lanes(run: Run) -> int:
 
 def _measured(results: Results) -> tuple[dict[_Kind, list[_Timing]], list[_Span]]:
     begun = (run for run in results.runs if run.record.status in ("done", "incomplete"))
-    timings, spans = collections.defaultdict(list), list[_Span]()
+    timings: dict[_Kind, list[_Timing]] = collections.defaultdict(list)
+    spans: list[_Span] = []
     for run in sorted(begun, key=_ended_at, reverse=True):
         kind = _kind(run.workload, run.algorithm, run.phase not in ("tune", "pilot"))
         if len(timings.get(kind, ())) >= _SAMPLE and len(spans) >= _RECENT:

@@ -51,4 +51,4 @@ def test_make_lowest_pins_the_declared_lower_bounds():
     assert pins
     for pin in pins:
         bound = Requirement(pin.replace("==", ">="))
-        assert declared[bound.name] == bound.specifier
+        assert {own for own in declared[bound.name] if own.operator != "<"} == {*bound.specifier}
