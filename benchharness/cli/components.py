@@ -113,13 +113,12 @@ def check(flags: Flags) -> int:
     return 0 if show_findings(check_optimizer(config, searched)) else 1
 
 
-_OF_A_MODEL = (*shared_flags.HPARAMS, shared_flags.DATA_DIR, shared_flags.PLUGIN)
-
-
 @command(
     "cost [FLAGS]",
     "Count a model's parameters, compute and memory",
-    *_OF_A_MODEL,
+    *shared_flags.HPARAMS,
+    shared_flags.DATA_DIR,
+    shared_flags.PLUGIN,
     Flag("device", "h100: also compile the step for that GPU, which need not be here."),
     Flag("num_devices", "How many of them. Default: 1.", PositiveInt),
 )
@@ -136,7 +135,7 @@ def cost(flags: Flags) -> None:
     print(to_json(model_cost(*problem) | on_device))
 
 
-@command("params [FLAGS]", "List a model's tensors with their roles, as CSV", *_OF_A_MODEL)
+@command("params [FLAGS]", "List a model's tensors with their roles, as CSV", *cost.flags)
 def params(flags: Flags) -> None:
     from benchharness.formats.sheets import to_csv
     from benchharness.training.inspection import parameter_table
