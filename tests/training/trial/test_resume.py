@@ -1,13 +1,16 @@
+import contextlib
 import json
 import shutil
 import signal
 import time
 
+import jax
 import numpy as np
 import pytest
 
 import benchharness as bh
 from benchharness.datasets.core.splits import Records
+from benchharness.storage.array_folders import read_tree
 from benchharness.storage.checkpoints import Checkpoint, find_checkpoint, save_checkpoint
 from benchharness.training.steppers.compiled import CompiledStepper
 from benchharness.training.trial import recorder
@@ -130,10 +133,18 @@ def test_a_crash_around_a_row_or_its_checkpoint_leaves_one_row(
 
 
 def flip_a_bit(checkpoint):
+    """One that is read. Depending on timing, Orbax's files also hold indexes that are outdated."""
+
+    def seen():
+        with contextlib.suppress(Exception):
+            return [array.tobytes() for array in jax.tree.leaves(read_tree(checkpoint))]
+
     largest = max((p for p in checkpoint.rglob("d/*")), key=lambda p: p.stat().st_size)
-    content = bytearray(largest.read_bytes())
-    content[len(content) // 2] ^= 1
-    largest.write_bytes(content)
+    whole, before = largest.read_bytes(), seen()
+    for place in range(len(whole) // 2, 0, -100):
+        largest.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        if seen() != before:
+            return
 
 
 def truncate(checkpoint):
