@@ -7,9 +7,12 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from tests.datasets.written_data import encode, photograph, write
+import numpy as np
+
+from tests.datasets.written_data import encode, photograph, write, write_idx_folder
 from tests.datasets.written_pairs import write_aligned
 from tests.datasets.written_recordings import write_fastmri, write_librispeech
+from tests.datasets.written_workloads import as_text, molecule_rows
 from tests.manual.blocks import blocks_of
 from tests.support import PLUGINS, ROOT
 
@@ -26,6 +29,15 @@ def _text(folder):
 def _photographs(folder):
     for n in range(20):
         write(folder / ("cat", "dog")[n % 2] / f"{n}.jpg", encode(photograph(n)))
+
+
+def _clothes(folder):
+    rng = np.random.default_rng(0)
+    train, test = (
+        (rng.integers(0, 256, (count, 28, 28), np.uint8), rng.integers(0, 10, count, np.uint8))
+        for count in (60_000, 10_000)
+    )
+    write_idx_folder(folder, train, test)
 
 
 def _flowers(path):
@@ -47,6 +59,9 @@ def _program(path):
 _WRITERS = {
     "mine.py": _optimizer,
     "my_text": _text,
+    "data/novels": _text,
+    "data/fashion-mnist": _clothes,
+    "data/tox21.csv": lambda path: write(path, as_text(molecule_rows(400)).encode()),
     "photos": _photographs,
     "flowers.csv": _flowers,
     "multi30k": write_aligned,

@@ -18,6 +18,7 @@ OUT_OF_REACH = {
     "a GPU's compiler": r"--device=",
     "a network": r"\b(?!sqlite)\w+://|--download",
     "large data": r"[= ]/data/|algoperf\.yaml|runs/algoperf",
+    "nanoGPT's checkout": r"train_shakespeare_char",
     "minutes, which its own test spends": r"benchharness selftest",
 }
 CHEAP = (

@@ -58,7 +58,8 @@ def test_the_page_of_components_is_current():
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_link_leads_to_a_file_and_a_heading(page):
-    for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+    links = r'(?:\]\(|src=")([\w./-]*)(?:#([\w-]+))?[)"]'
+    for name, anchor in re.findall(links, page.read_text()):
         target = page.parent / name if name else page
         assert target.exists(), name
         if anchor:
