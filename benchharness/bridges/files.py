@@ -46,10 +46,8 @@ def module_of(name: str) -> str:
 
 
 def several_in(file: str, names: list[str]) -> str:
-    return (
-        f"{file} has {len(names)} optimizers: {', '.join(sorted(names)):.400}. Choose one, as in "
-        f"{file}:{min(names)}."
-    )
+    listed = ", ".join(sorted(names))
+    return f"{file} has {len(names)} optimizers: {listed:.400}. Choose one, as {file}:NAME."
 
 
 def _is_optimizer(value: Any) -> bool:

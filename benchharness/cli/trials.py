@@ -16,7 +16,7 @@ from benchharness.hyperparameters.values import convert
 from benchharness.registry.signature import read_schema
 from benchharness.runtime.monitor import Preempted
 from benchharness.storage.buckets import folders
-from benchharness.storage.files import check_writable, to_json
+from benchharness.storage.files import check_writable, to_json, write_atomically
 from benchharness.storage.trial import TrialDirectory
 from benchharness.training.options import EVALUATION, RunOptions, read_options
 
@@ -152,9 +152,8 @@ def coord_check(flags: Flags) -> int:
     sizes = measure_coordinates(config, key, values, options)
     slopes, steps = slopes_of(sizes), options.num_train_steps or DEFAULT_STEPS
     title = f"{config.model.name}, {config.optimizer.name}, {config.training.parameterization}"
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "coord_check.csv").write_text(to_csv(sizes), encoding="utf-8")
-    (folder / "coord_check.png").write_bytes(as_png(sizes, key, steps, title))
+    write_atomically(folder / "coord_check.csv", to_csv(sizes))
+    write_atomically(folder / "coord_check.png", as_png(sizes, key, steps, title))
     folders.flush(folder)
     print(slopes.to_string(index=False, float_format="{:+.2f}".format, na_rep="-"))
     growing = int((slopes.trend == "grows").sum())

@@ -1,10 +1,10 @@
 """An ablation: an algorithm with some hparams changed, and tuned by the same rules."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
-from benchharness.errors import InputError
+from benchharness.errors import InputError, suggestion
 from benchharness.hyperparameters.merging import flatten
 from benchharness.plan.dimension import Dimension
 from benchharness.plan.entries import Algorithm, Setting
@@ -63,7 +63,10 @@ def setting_of(parent: Searcher, name: str, algorithms: Sequence[Algorithm]) -> 
             f"{variant.key} sets {ignored[0]}, which {parent.algorithm.name} ignores. Its own "
             "hparams are under opt_hparams."
         )
-    if not _changes_anything(parent, built, changes):
+    of_parent = parent.hparams_at(before.space.extremes()[0])
+    if "optimizer" not in changes:
+        _refuse_new_names(variant.key, built, of_parent)
+    if not _changes_anything(before.space.keys, of_parent, built, changes):
         raise InputError(
             f"{variant.key} on {parent.workload.key} changes nothing: {parent.algorithm.name} "
             "has those values already."
@@ -71,10 +74,21 @@ def setting_of(parent: Searcher, name: str, algorithms: Sequence[Algorithm]) -> 
     return setting
 
 
-def _changes_anything(parent: Searcher, after: Hparams, changes: Hparams) -> bool:
-    searched = parent.setting.space.keys
+def _refuse_new_names(key: str, after: Hparams, before: Hparams) -> None:
+    """Under an optimizer that takes any name, a misspelt one would pass for an idle part."""
+    known = before.get("opt_hparams", {})
+    for name in after.get("opt_hparams", {}):
+        if name not in known:
+            raise InputError(
+                f"{key} sets opt_hparams.{name}, which its algorithm lacks."
+                f"{suggestion(name, known)} If the name is right, give the algorithm its own value."
+            )
+
+
+def _changes_anything(
+    searched: Set[str], before: Hparams, after: Hparams, changes: Hparams
+) -> bool:
     if searched & changes.keys() or entries_of(changes, searched):
         return True
-    before = parent.hparams_at(parent.setting.space.extremes()[0])
     is_new = changes.keys() & flatten(after).keys() - flatten(before).keys()
     return bool(is_new) or any(value_of(key, before) != value_of(key, after) for key in changes)

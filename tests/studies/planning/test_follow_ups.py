@@ -307,12 +307,22 @@ def test_an_entry_of_pytorchs_betas_may_be_ablated_with_a_plain_0(tmp_path):
     [
         ({}, {"sensitivity": True}, "no algorithm has"),
         ({"ablations": {"x": {RATE: 1}}}, {}, "ignores"),
+        ({"ablations": {"x": {"opt_hparams.betta1": 0}}}, {}, "lacks. Did you mean beta1"),
     ],
 )
-def test_the_rate_that_a_submission_ignores_is_not_varied(tmp_path, own, changes, message):
+def test_what_a_submission_would_ignore_is_not_varied(tmp_path, own, changes, message):
     entry = {"search_space": [{"beta1": 0.9}]} | own
     with pytest.raises(bh.InputError, match=message):
         planned(with_submission(tmp_path, entry, **changes))
+
+
+def test_an_hparam_that_a_submission_is_given_may_be_ablated(tmp_path):
+    entry = {"search_space": [{"learning_rate": 0.01, "beta1": 0.9}]}
+    plan = planned(
+        with_submission(tmp_path, entry | {"ablations": {"x": {"opt_hparams.beta1": 0}}})
+    )
+    found = {job.algorithm: job.hparams["opt_hparams"]["beta1"] for job in plan.jobs("tune")}
+    assert found == {"entry": 0.9, "entry (x)": 0}
 
 
 def test_a_search_of_two_trials_has_no_curve_to_speak_of(tmp_path):

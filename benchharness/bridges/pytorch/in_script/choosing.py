@@ -75,7 +75,7 @@ def _in_file(name: str, file: Path, member: str | None) -> Chosen:
     if member in found or (not member and len(found) == 1):
         return Chosen(name, *found[member or next(iter(found))])
     if found:
-        raise Refusal(f"{file} has {', '.join(found):.400}. Choose one, as in {file}:{min(found)}.")
+        raise Refusal(f"{file} has {', '.join(found):.400}. Choose one, as {file}:NAME.")
     if any(getattr(value, "__name__", "") in _OF_JAX for value in vars(module).values()):
         raise Refusal(only_for_jax(name))
     raise Refusal(
