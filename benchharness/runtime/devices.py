@@ -13,6 +13,7 @@ import flax.struct
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from benchharness.errors import InputError
@@ -65,6 +66,10 @@ def loops_wait_for_host() -> bool:
 
 @functools.cache
 def _whole_mesh() -> Mesh:
+    if jax.default_backend() == "cpu" and jax.device_count() > 1:
+        # Once loaded from the cache, a program can deadlock, with devices in different collectives.
+        jax.config.update("jax_enable_compilation_cache", False)
+        compilation_cache.reset_cache()
     return _mesh_of(jax.devices())
 
 

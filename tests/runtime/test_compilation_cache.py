@@ -9,7 +9,7 @@ import pytest
 
 from benchharness.datasets.core.data_files import converted
 from benchharness.runtime import compilation_cache
-from tests.support import assert_same_trial, command, files_under
+from tests.support import assert_same_trial, command, files_under, virtual_devices
 
 COUNTER = """
 import atexit, collections, sys
@@ -50,6 +50,16 @@ def test_a_second_run_compiles_nothing_and_damaged_entries_are_replaced(tmp_path
     flipped.write_bytes(clean[:-1] + bytes([clean[-1] ^ 1]))
     assert compilations("damaged") == 2
     assert compilations("again") == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_program_for_several_cpu_devices_is_not_stored(tmp_path, count):
+    env = virtual_devices(count) | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache")}
+    flags = "--num_train_steps=2", '--hparam_overrides={"hid_sizes": []}'
+    result = command("train", *flags, f"--experiment_dir={tmp_path / 'run'}", env=env)
+    assert result.returncode == 0, result.stderr
+    assert bool(list(tmp_path.glob("cache/*step*"))) == (count == 1)
 
 
 @pytest.fixture

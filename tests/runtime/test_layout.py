@@ -151,6 +151,15 @@ def test_soap_with_a_small_epsilon_agrees_in_its_losses(tmp_path, options):
 
 
 @pytest.mark.exhaustive
+def test_a_program_that_an_earlier_process_compiled_does_not_deadlock(tmp_path, options):
+    """Loaded from the compilation cache, it mostly did within 15 trials on a busy machine."""
+    hps = LLAMA | ALGORITHMS["soap"] | {"param_shards": "all", "remat": "layer"}
+    run_children({tmp_path / "first": hps}, options)
+    run_children({tmp_path / str(number): hps for number in range(30)}, options)
+    assert len({rows(trial)[-1]["valid/ce_loss"] for trial in tmp_path.iterdir()}) == 1
+
+
+@pytest.mark.exhaustive
 def test_replicas_of_shards_and_a_model_with_batch_norm(tmp_path):
     hps = {"model": "noisy_net", "dataset": "noisy_arrays", "batch_size": 20}
     hps |= ALGORITHMS["shampoo"] | {"opt_hparams.shard_optimizer_states": True}
