@@ -1,7 +1,9 @@
 """Follows each page from top to bottom in an empty folder, as its reader would."""
 
 import json
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,6 +75,7 @@ def run_alone(block, capsys):
 @pytest.mark.sampled(*CHEAP)
 def test_a_page_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)  # Activated.
     blocks = blocks_of(page)
     commands = "".join(block.text for block in blocks if block.language == "sh")
     for block in blocks:

@@ -26,7 +26,8 @@ for path in sys.argv[2:]:
     ("name", "file", "unit", "repeats"),
     [
         ("text", "train.bin", bytes(range(256)), 16_000),
-        ("criteo1tb", "day_0", as_text(click_rows(), "\t").encode(), 200),
+        # Even the smaller file must have more blocks than the reader holds at once.
+        ("criteo1tb", "day_0", as_text(click_rows(), "\t").encode(), 1000),
     ],
     ids=["tokens", "clicks"],
 )
