@@ -22,6 +22,7 @@ BENCHMARKS = [
     ["text_and_clicks.py"],
     ["tables.py"],
     ["status.py"],
+    ["busy_workers.py"],
     ["curvature_speed.py"],
     *(["packs.py", name] for name in ("tuning", "memory")),
     ["release_check.py"],

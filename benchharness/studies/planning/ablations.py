@@ -81,7 +81,8 @@ def _refuse_new_names(key: str, after: Hparams, before: Hparams) -> None:
         if name not in known:
             raise InputError(
                 f"{key} sets opt_hparams.{name}, which its algorithm lacks."
-                f"{suggestion(name, known)} If the name is right, give the algorithm its own value."
+                f"{suggestion(name, known)} If the name is right, give the algorithm its usual "
+                "value, in hparam_overrides or with --fix."
             )
 
 
