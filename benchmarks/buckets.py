@@ -182,7 +182,9 @@ def seaweedfs(weed: str, scratch: Path):
                     socket.create_connection(("127.0.0.1", ports[0])),
                 ):
                     break
-            client("s3", address).mkdir("bucket")
+            (files := client("s3", address)).mkdir("bucket")
+            for number in range(3):  # One of its first writes takes longer than a lease lasts.
+                files.pipe_file(f"bucket/warm-{number}", b"data")
             yield address
         finally:
             process.kill()
