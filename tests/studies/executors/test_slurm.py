@@ -25,7 +25,7 @@ from benchharness.studies.status import live_page
 from benchharness.studies.sweep import StudyMonitor, sweep
 from tests.engines.command.support import running_in, wait_until
 from tests.studies.executors.mock_slurm import MockSlurm
-from tests.studies.support import formula_study
+from tests.studies.support import UNTUNED, formula_study, study_file
 from tests.support import ROOT
 
 pytest.importorskip("submitit")
@@ -49,25 +49,29 @@ def slurm(tmp_path, monkeypatch):
 
 
 class Driver(StudyMonitor):
-    """Runs the one tuning trial of a shell script, which waits while there is a file `hold`."""
+    """By default, it runs one trial of a shell script, which waits while there is a file `hold`."""
 
-    def __init__(self, folder, **options):
+    def __init__(self, folder, study=None, **options):
         (work := folder / "work").mkdir(exist_ok=True)
-        self.workload = {
+        workload = {
             "command": ["sh", "-c", SCRIPT, "script", str(folder)],
             "workdir": str(work),
             "num_train_steps": 1,
+        }
+        self.study = study or {
+            "workloads": {"w": workload},
+            "algorithms": {"a": UNTUNED},
+            "num_studies": 1,
+            "num_seeds": 1,
         }
         self.folder, self.options, self.lines, self.error = folder, options, [], None
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
     def _run(self):
-        study = {"workloads": {"w": self.workload}, "algorithms": {"a": {"search_space": "none"}}}
         options = read_options({"executor": "slurm", "phase": "tune"} | self.options)
         try:
-            study |= {"num_studies": 1, "num_seeds": 1}
-            self.outcome = sweep(study, self.folder / "out", options, self)
+            self.outcome = sweep(self.study, self.folder / "out", options, self)
         except (Exception, Preempted) as error:
             self.error = error
 
@@ -156,6 +160,44 @@ def test_a_new_driver_adopts_a_running_trial_which_a_mistyped_one_spares(slurm, 
     assert driver.lines[0] == "slurm: adopted the jobs 1"
     assert starts(tmp_path) == ["1"]
     assert len(slurm.scripts()) == 2  # The second checked the study while the first was busy.
+
+
+VERSIONED = """
+import os, pathlib, time
+import benchharness as bh
+
+@bh.registry.callbacks.register("version")
+def version(trial, *, folder: str):
+    def measure(snapshot):
+        if os.environ.get("SLURM_JOB_ID") == "1":
+            pathlib.Path(folder, "starts").write_text("1")
+            while pathlib.Path(folder, "hold").exists():
+                time.sleep(0.05)
+        return {"number": 1}
+    return measure
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+@pytest.mark.usefixtures("blank_plots")
+def test_no_earlier_job_ends_a_retest_with_the_former_code(slurm, tmp_path):
+    (plugin := tmp_path / "versioned.py").write_text(VERSIONED)
+    callback = {"callback_name": "version", "folder": str(tmp_path)}
+    keys = {"plugins": [plugin.name], "algorithms": {"a": UNTUNED}, "num_seeds": 1}
+    study = study_file(tmp_path, w={"callback_configs": [callback]}, **keys)
+    bh.run_study(study, tmp_path / "out", phase="tune")
+    held(tmp_path, study=study, phase="retest").end(signal.SIGTERM)
+
+    plugin.write_text(VERSIONED.replace('"number": 1', '"number": 2'))
+    driver = Driver(tmp_path, study=study, phase="retest", allow_code_change=True)
+    was_stopped = tmp_path / "out/slurm/tasks/stopped/1"
+    wait_until(lambda: driver.error or hasattr(driver, "total") or was_stopped.exists())
+    (tmp_path / "hold").unlink()
+    assert driver.end() is None and not driver.outcome.crashed
+    tables = map(pd.read_csv, (tmp_path / "out").glob("trials/w/a/*/measurements.csv"))
+    assert sorted(list(table["version/number"]) for table in tables) == [[1] * 3, [2] * 3]
+    assert len(list((tmp_path / "out").glob("superseded/w/a/*"))) == 1
 
 
 @pytest.mark.slow

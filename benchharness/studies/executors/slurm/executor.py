@@ -76,6 +76,8 @@ class OnSlurm:
         self._ended: list[Job] = []
         self._deaths = remote.Deaths()
         self._setbacks: collections.Counter[Path | None] = collections.Counter()
+        if options.allow_code_change:
+            self._stop_inherited()
 
     def has_room(self) -> bool:
         return len(self._posted) + len(self._held) < self._max_jobs
@@ -131,6 +133,12 @@ class OnSlurm:
                 self._held.append(batch)
             else:
                 self._post(_Request((remote.run_unfinished, batch, self._patience), batch))
+
+    def _stop_inherited(self) -> None:
+        """They have loaded the former code, and would finish a retest that must run again."""
+        self._cluster.cancel(self._inherited)
+        while self._inherited:
+            self._wait_for([], at_most_secs=1)
 
     def _still_inherited(self, jobs: Iterable[str]) -> dict[str, list[Path]]:
         """The trials that each of these jobs runs for an earlier driver."""
