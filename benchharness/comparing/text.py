@@ -48,14 +48,16 @@ def verdicts(speedups: pd.DataFrame, baseline: str) -> Iterator[str]:
             yield f"{start} none, because {row['withheld']}."
             continue
         in_data = speedup_in_words(
-            row["speedup"], row["ci_low"], row["ci_high"], row["extrapolated"]
+            row["speedup"], row["ci_low"], row["ci_high"], row["extrapolated"], " in data"
         )
         step_ratio = row["speedup_by_time"] / row["speedup"] if row["speedup"] else math.nan
         in_time = row["speedup_by_time"], math.nan, math.nan
         if row["extrapolated"] and math.isfinite(step_ratio):
             in_time = in_time[0], row["ci_low"] * step_ratio, row["ci_high"] * step_ratio
-        time = speedup_in_words(*in_time, row["extrapolated"]) if math.isfinite(step_ratio) else ""
-        yield f"{start} {in_data} in data, and {time or 'unknown'} in time."
+        time = "unknown in time"
+        if math.isfinite(step_ratio):
+            time = speedup_in_words(*in_time, row["extrapolated"], " in time")
+        yield f"{start} {in_data}, and {time}."
 
 
 def gain_from_tuning(summary: pd.DataFrame, baseline: str) -> Iterator[str]:

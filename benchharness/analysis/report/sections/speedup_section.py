@@ -167,13 +167,15 @@ def format_factor(value: float, low: float = math.nan, high: float = math.nan) -
     return write(value) + ("" if math.isnan(low) else f" ({write(low)} to {write(high)})")
 
 
-def speedup_in_words(value: float, low: float, high: float, is_extrapolated: bool) -> str:
+def speedup_in_words(
+    value: float, low: float, high: float, is_extrapolated: bool, measure: str = ""
+) -> str:
     """Beyond the baseline's budgets, the closed end of an open interval is all that is known."""
     if is_extrapolated and low > 0 and math.isinf(high):
-        return f"more than {format_factor(low)}"
+        return f"more than {format_factor(low)}{measure}"
     if is_extrapolated and low == 0 and math.isfinite(high):
-        return f"less than {format_factor(high)}"
-    return format_factor(value, low, high) + " by extrapolation" * is_extrapolated
+        return f"less than {format_factor(high)}{measure}"
+    return format_factor(value, low, high) + measure + " by extrapolation" * is_extrapolated
 
 
 def format_speedup(measurement: CellResult) -> str:
